@@ -1,0 +1,3 @@
+"""Number formats and rounding: the layer that knows dtypes and devices."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Wrapping models: the layer that knows Flax."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Loss scaling and lossless updates: the layer that knows optax."""
+
+__all__: list[str] = []

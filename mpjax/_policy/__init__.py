@@ -1,0 +1,3 @@
+"""Policies, their spellings and their casts: the layer that knows pytrees."""
+
+__all__: list[str] = []

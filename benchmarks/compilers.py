@@ -1,0 +1,99 @@
+"""Compile for an NVIDIA H100 or a TPU v5e with no device, and read the compiler's figures.
+
+The H100 needs `jax[cuda13]` installed and the v5e `jax[tpu]`. Import this module before JAX starts
+a back end: it confines the process to the CPU, and tells the TPU library not to look for a cloud.
+
+```python
+training = build(WORKLOADS["accelerator"]["transformer"], "hand-bf16")
+compiled = compile_for("h100", training.step, *training.abstract_arguments())
+print(figures("h100", compiled))
+```
+"""
+
+import functools
+import importlib.metadata
+import os
+from typing import Any, NamedTuple
+
+# Without the first of these, the TPU library asks a cloud metadata server what it runs on.
+os.environ.update(
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_WORKER_ID="0",
+    JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1",
+)
+
+import jax
+from jax.experimental import topologies
+
+from benchmarks import hlo
+
+jax.config.update("jax_platforms", "cpu")
+
+# The JAX extra that brings each target's compiler, and a distribution that shows it is there.
+TARGETS = {"h100": ("cuda13", "jax-cuda13-pjrt"), "v5e": ("tpu", "libtpu")}
+
+H100_SXM = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 minor: 10 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: 84942979072
+  driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
+  dnn_version: "9.10.0"
+}
+"""
+# Autotuning runs kernels, which takes a device, and Triton's matmuls are chosen by it.
+H100_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+
+class Figures(NamedTuple):
+    """What a compiler says of a program. None of it is a timing."""
+
+    memory: int  # Bytes of temporary buffers.
+    cost: int  # H100: bytes that kernels read and write. v5e: estimated cycles.
+    matmuls: dict[str, int]  # How many matmuls and convolutions take each operand dtype.
+
+
+def is_installed(target: str) -> bool:
+    """Whether this environment has the compiler for "h100" or "v5e"."""
+    return any(importlib.metadata.distributions(name=TARGETS[target][1]))
+
+
+@functools.cache
+def devices(target: str) -> list[Any]:
+    """Stand-ins for the devices of "h100" (one) or "v5e" (four), good only for compiling."""
+    if not is_installed(target):
+        raise RuntimeError(
+            f"The {target} compiler is not installed. Run `make compilers`, or"
+            f" `pip install 'jax[{TARGETS[target][0]}]'`."
+        )
+    jax.devices()  # Registers the plugins.
+    if target == "v5e":
+        return topologies.get_topology_desc("v5e:2x2", "tpu").devices
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=H100_SXM, topology="1x1x1"
+    ).devices
+
+
+def compile_for(target: str, fn: Any, *args: Any) -> jax.stages.Compiled:
+    """Compile `fn`, jitted or not, for one device. `args` hold arrays or `ShapeDtypeStruct`s."""
+    sharding = jax.sharding.SingleDeviceSharding(devices(target)[0])
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    jitted = fn if hasattr(fn, "lower") else jax.jit(fn)
+    return jitted.lower(*args).compile(H100_OPTIONS if target == "h100" else None)
+
+
+def figures(target: str, compiled: jax.stages.Compiled) -> Figures:
+    """Read memory, cost and the matmuls' dtypes from what `compile_for` returned."""
+    text = compiled.as_text()
+    cost = hlo.traffic(text) if target == "h100" else hlo.cycles(text)
+    return Figures(compiled.memory_analysis().temp_size_in_bytes, cost, hlo.matmul_dtypes(text))

@@ -1,0 +1,181 @@
+"""The benchmarks' linen models, and the sizes at which they run.
+
+With no `dtype` each is a plain f32 model. With one it is the hand-tuned version: the dtype goes
+to every layer, and parameters stay f32.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+
+class Model(nn.Module):
+    """The two settings by which a model is tuned by hand."""
+
+    _: dataclasses.KW_ONLY
+    dtype: Any = None
+    dot_general_cls: Any = None  # `nn.Fp8DirectDotGeneralOp` gives Flax's fp8 layers.
+
+    def dense(self, features: int, **options: Any) -> nn.Dense:
+        return nn.Dense(features, dtype=self.dtype, dot_general_cls=self.dot_general_cls, **options)
+
+
+class MLP(Model):
+    width: int
+    depth: int
+    classes: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for _ in range(self.depth):
+            x = nn.relu(self.dense(self.width)(x))
+        return self.dense(self.classes)(x)
+
+
+class CNN(Model):
+    channels: Sequence[int]
+    classes: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for channels in self.channels:
+            x = nn.relu(nn.Conv(channels, (3, 3), dtype=self.dtype)(x))
+            x = nn.avg_pool(x, (2, 2), strides=(2, 2))
+        x = nn.relu(self.dense(256)(x.reshape(len(x), -1)))
+        return self.dense(self.classes)(x)
+
+
+class ResNet(Model):
+    """Bottleneck blocks with BatchNorm: `stages=(3, 4, 6, 3)` at width 64 is ResNet-50."""
+
+    width: int
+    stages: Sequence[int]
+    classes: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = nn.relu(self.conv_and_norm(x, self.width, size=7, stride=2))
+        x = nn.max_pool(x, (3, 3), strides=(2, 2), padding="SAME")
+        for stage, blocks in enumerate(self.stages):
+            for block in range(blocks):
+                stride = 2 if stage > 0 and block == 0 else 1
+                x = self.bottleneck(x, self.width * 2**stage, stride)
+        return self.dense(self.classes)(x.mean(axis=(1, 2)))
+
+    def bottleneck(self, x: jax.Array, width: int, stride: int) -> jax.Array:
+        y = nn.relu(self.conv_and_norm(x, width))
+        y = nn.relu(self.conv_and_norm(y, width, size=3, stride=stride))
+        y = self.conv_and_norm(y, 4 * width)
+        if x.shape != y.shape:
+            x = self.conv_and_norm(x, 4 * width, stride=stride)
+        return nn.relu(x + y)
+
+    def conv_and_norm(self, x: jax.Array, width: int, size: int = 1, stride: int = 1) -> jax.Array:
+        x = nn.Conv(width, (size, size), stride, use_bias=False, dtype=self.dtype)(x)
+        return nn.BatchNorm(use_running_average=False, momentum=0.9, dtype=self.dtype)(x)
+
+
+class Transformer(Model):
+    """A pre-norm causal language model from stock layers."""
+
+    width: int
+    heads: int
+    depth: int
+    classes: int
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        norm = functools.partial(nn.LayerNorm, dtype=self.dtype)
+        attention = functools.partial(
+            nn.MultiHeadDotProductAttention,
+            self.heads,
+            dtype=self.dtype,
+            qkv_dot_general_cls=self.dot_general_cls,
+            out_dot_general_cls=self.dot_general_cls,
+        )
+        mask = nn.make_causal_mask(tokens)
+        x = nn.Embed(self.classes, self.width, dtype=self.dtype)(tokens)
+        for _ in range(self.depth):
+            x = x + attention()(norm()(x), mask=mask)
+            hidden = nn.gelu(self.dense(4 * self.width)(norm()(x)))
+            x = x + self.dense(self.width)(hidden)
+        return self.dense(self.classes)(norm()(x))
+
+
+class Decoder(Model):
+    """A language model with rotary positions, RMSNorm and a gated MLP."""
+
+    width: int
+    heads: int
+    depth: int
+    classes: int
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        norm = functools.partial(nn.RMSNorm, dtype=self.dtype)
+        dense = functools.partial(self.dense, use_bias=False)
+        mask = nn.make_causal_mask(tokens)
+        x = nn.Embed(self.classes, self.width, dtype=self.dtype)(tokens)
+        for _ in range(self.depth):
+            y = norm()(x)
+            q, k, v = (dense(self.width)(y).reshape(*tokens.shape, self.heads, -1) for _ in "qkv")
+            y = nn.dot_product_attention(rotate(q), rotate(k), v, mask=mask, dtype=self.dtype)
+            x = x + dense(self.width)(y.reshape(x.shape))
+            y = norm()(x)
+            x = x + dense(self.width)(nn.silu(dense(3 * self.width)(y)) * dense(3 * self.width)(y))
+        return dense(self.classes)(norm()(x))
+
+
+def rotate(x: jax.Array) -> jax.Array:
+    """Rotary positions on (batch, length, heads, size): computed in f32, then cast back."""
+    length, half = x.shape[1], x.shape[-1] // 2
+    angles = jnp.arange(length)[:, None, None] * 10_000.0 ** (-jnp.arange(half) / half)
+    sin, cos = jnp.sin(angles), jnp.cos(angles)
+    a, b = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """An f32 model and the shape of its batch."""
+
+    model: Any
+    shape: tuple[int, ...]
+
+    def batch(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Random inputs and labels."""
+        input_key, label_key = jax.random.split(key)
+        classes = functools.partial(jax.random.randint, minval=0, maxval=self.model.classes)
+        if isinstance(self.model, Transformer | Decoder):
+            return classes(input_key, self.shape), classes(label_key, self.shape)
+        return jax.random.normal(input_key, self.shape), classes(label_key, self.shape[:1])
+
+
+WORKLOADS = {
+    "tiny": {
+        "transformer": Workload(Transformer(64, 2, 1, 64), (2, 32)),
+        "decoder": Workload(Decoder(64, 2, 1, 64), (2, 32)),
+        "mlp": Workload(MLP(64, 1, 64), (64, 64)),
+        "cnn": Workload(CNN((8,), 10), (4, 8, 8, 3)),
+        "resnet": Workload(ResNet(8, (1,), 10), (4, 16, 16, 3)),
+    },
+    "cpu": {
+        "transformer": Workload(Transformer(512, 8, 2, 2048), (8, 128)),
+        "decoder": Workload(Decoder(512, 8, 2, 2048), (8, 128)),
+        "mlp": Workload(MLP(1024, 4, 1024), (1024, 1024)),
+        "cnn": Workload(CNN((32, 64, 128), 10), (64, 32, 32, 3)),
+        "resnet": Workload(ResNet(16, (1, 1, 1), 10), (16, 64, 64, 3)),
+    },
+    "accelerator": {
+        "transformer": Workload(Transformer(1024, 16, 4, 8192), (8, 1024)),
+        "decoder": Workload(Decoder(1024, 16, 4, 8192), (8, 1024)),
+        "mlp": Workload(MLP(4096, 4, 4096), (8192, 4096)),
+        "cnn": Workload(CNN((64, 128, 256), 1000), (256, 64, 64, 3)),
+        "resnet": Workload(ResNet(64, (2, 2, 2, 2), 1000), (128, 224, 224, 3)),
+    },
+}

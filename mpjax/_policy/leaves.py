@@ -1,0 +1,26 @@
+"""Telling the leaves that a policy governs from the ones it passes through."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@functools.cache
+def is_float_dtype(dtype: Any) -> bool:
+    """Whether `dtype` is real floating, which a PRNG key's and `float0` are not."""
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def is_float_array(leaf: Any) -> bool:
+    """Whether `leaf` is a real floating JAX or NumPy array, NumPy scalar or tracer."""
+    return isinstance(leaf, (jax.Array, np.ndarray, np.generic)) and is_float_dtype(leaf.dtype)
+
+
+@functools.cache
+def narrows(source: Any, target: Any) -> bool:
+    """Whether a cast between two floating dtypes can lose digits or range."""
+    old, new = jnp.finfo(source), jnp.finfo(target)
+    return bool(new.nmant < old.nmant or new.nexp < old.nexp)

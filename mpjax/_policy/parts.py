@@ -1,0 +1,56 @@
+"""The parts of a policy, and which combinations of them exist."""
+
+import itertools
+from typing import NamedTuple
+
+from mpjax._formats.precision import Precision
+
+STORABLE = (Precision.FP64, Precision.FP32, Precision.BF16, Precision.FP16)
+
+
+class Parts(NamedTuple):
+    """What tells one policy from another."""
+
+    compute: Precision
+    store: Precision
+    output: Precision | None = None
+    is_off: bool = False
+
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        """The two or three precisions, in the order in which they are written."""
+        return tuple(part for part in (self.compute, self.store, self.output) if part is not None)
+
+    @property
+    def name(self) -> str:
+        return "OFF" if self.is_off else "".join(part.name for part in self.precisions)
+
+    def __str__(self) -> str:
+        return "off" if self.is_off else "/".join(part.value for part in self.precisions)
+
+
+OFF = Parts(Precision.FP32, Precision.FP32, is_off=True)
+
+
+def make_parts(compute: Precision, store: Precision, output: Precision | None = None) -> Parts:
+    """Checks a combination, and drops a third part that changes nothing."""
+    if store not in STORABLE:
+        raise ValueError(
+            f"{store} is for compute only: storage is f64, f32, bf16 or f16. Compute comes first, "
+            f"so for {store} matmuls on f32 parameters write '{store}/f32'."
+        )
+    if output is not None and output not in STORABLE:
+        raise ValueError(
+            f"{output} is for compute only: results are f64, f32, bf16 or f16. "
+            f"Leave the third part out, as in '{compute}/{store}'."
+        )
+    # Without a third part `autocast` returns the storage dtype and `wrap` a wide one, so it is
+    # idle only where it names both: "f16/f16/f16" does narrow a wrapped model's results.
+    is_wide = output is Precision.FP64 or (
+        output is Precision.FP32 and compute is not Precision.FP64
+    )
+    return Parts(compute, store, None if output is store and is_wide else output)
+
+
+_COMBINATIONS = itertools.product(Precision, STORABLE, (None, *STORABLE))
+ALL_PARTS = (OFF, *dict.fromkeys(itertools.starmap(make_parts, _COMBINATIONS)))

@@ -1,0 +1,196 @@
+"""The roles of a batch's named fields, some of which forbid narrowing."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Field:
+    """What a named field of a batch is. Any role but `per_atom` and `rank` keeps it wide.
+
+    Example:
+        >>> forces = Field(target=True, gradient=True, per_atom=True, rank=1)
+        >>> forces.keeps_wide
+        True
+
+    Attributes:
+        integer: It has an integer dtype.
+        index: It indexes or counts other fields, and so is an integer too.
+        whole: It is a whole number held as a float, such as a total charge.
+        target: The loss compares predictions with it.
+        differentiated: It is an input with respect to which the model is differentiated.
+        gradient: It is a derivative, such as a force.
+        uncertainty: It is the variance or standard deviation of a target.
+        per_atom: It has one entry for each atom (or node, or token), not for each example.
+        rank: The tensor rank of one entry: 0 for a scalar, 1 for a vector.
+    """
+
+    integer: bool = False
+    index: bool = False
+    whole: bool = False
+    target: bool = False
+    differentiated: bool = False
+    gradient: bool = False
+    uncertainty: bool = False
+    per_atom: bool = False
+    rank: int = 0
+
+    def __post_init__(self) -> None:
+        for role, value in vars(self).items():
+            if role != "rank" and not isinstance(value, bool):
+                raise TypeError(f"{role} must be True or False, not {value!r}.")
+        if type(self.rank) is not int or self.rank < 0:
+            raise ValueError(f"rank must be an int from 0 (a scalar) up, not {self.rank!r}.")
+        if self.index:
+            object.__setattr__(self, "integer", True)
+        if self.integer and (self.whole or self.differentiated or self.gradient):
+            raise ValueError(
+                "An integer field cannot be whole, differentiated or a gradient: those are floats. "
+                "For a whole number held as a float, write Field(whole=True) alone."
+            )
+
+    @property
+    def keeps_wide(self) -> bool:
+        """Whether it has a role that forbids narrowing."""
+        return any(value for role, value in vars(self).items() if role not in ("per_atom", "rank"))
+
+    def __repr__(self) -> str:
+        roles = ", ".join(f"{role}={value}" for role, value in vars(self).items() if value)
+        return f"Field({roles})"
+
+
+_NO_ROLE = Field()
+_GRADIENT = Field(gradient=True)
+
+
+class Fields:
+    """An immutable, hashable registry of field roles, for `fields=` of the casts and `autocast`.
+
+    Besides the registered names, `X_var` and `X_std` are uncertainties of a target `X`, and any
+    `X_grad` is a gradient. Other names have no role.
+
+    Example:
+        >>> fields = Fields({"price": Field(target=True)}).register("day", Field(whole=True))
+        >>> fields.is_target("price"), fields.is_uncertainty("price_std"), fields.is_whole("x")
+        (True, True, False)
+
+    Args:
+        fields: A `Field` for each name.
+        **named: More of them, as keywords.
+    """
+
+    __slots__ = ("_fields",)
+    _fields: dict[str, Field]
+
+    def __init__(self, fields: "Mapping[str, Field] | Fields" = {}, /, **named: Field) -> None:
+        if not isinstance(fields, (Mapping, Fields)):
+            raise TypeError(
+                f"Expected a Field for each name, such as Fields({{'y': Field(target=True)}}), "
+                f"or mpjax.fields.ATOMISTIC, not {fields!r}."
+            )
+        merged = {name: fields[name] for name in fields} | named
+        for name, field in merged.items():
+            if not isinstance(name, str) or not isinstance(field, Field):
+                raise TypeError(
+                    f"Expected a name and a Field, such as 'y': Field(target=True), "
+                    f"not {name!r}: {field!r}."
+                )
+        object.__setattr__(self, "_fields", merged)
+
+    def register(self, name: str, field: Field | None = None, **roles: Any) -> "Fields":
+        """Returns a new registry in which `name` is `field`, or `Field(**roles)`."""
+        if field is not None and roles:
+            raise TypeError(f"Give {name!r} either a Field or roles as keywords, not both.")
+        return Fields({**self._fields, name: Field(**roles) if field is None else field})
+
+    def __getitem__(self, name: str) -> Field:
+        """The roles of `name`: registered, implied by its suffix, or none."""
+        if name in self._fields:
+            return self._fields[name]
+        base, underscore, suffix = str(name).rpartition("_")
+        if underscore and suffix == "grad":
+            return _GRADIENT
+        if suffix in ("var", "std") and (target := self._fields.get(base, _NO_ROLE)).target:
+            return Field(uncertainty=True, per_atom=target.per_atom, rank=target.rank)
+        return _NO_ROLE
+
+    def is_integer(self, name: str) -> bool:
+        """Whether `name` has an integer dtype, as every index does."""
+        return self[name].integer
+
+    def is_index(self, name: str) -> bool:
+        """Whether `name` indexes or counts other fields."""
+        return self[name].index
+
+    def is_whole(self, name: str) -> bool:
+        """Whether `name` is a whole number held as a float."""
+        return self[name].whole
+
+    def is_target(self, name: str) -> bool:
+        """Whether the loss compares predictions with `name`."""
+        return self[name].target
+
+    def is_differentiated(self, name: str) -> bool:
+        """Whether the model is differentiated with respect to `name`."""
+        return self[name].differentiated
+
+    def is_gradient(self, name: str) -> bool:
+        """Whether `name` is a derivative."""
+        return self[name].gradient
+
+    def is_uncertainty(self, name: str) -> bool:
+        """Whether `name` is the variance or standard deviation of a target."""
+        return self[name].uncertainty
+
+    def is_per_atom(self, name: str) -> bool:
+        """Whether `name` has one entry for each atom."""
+        return self[name].per_atom
+
+    def rank(self, name: str) -> int:
+        """The tensor rank of one entry of `name`."""
+        return self[name].rank
+
+    def keeps_wide(self, path: str | Iterable[Any]) -> bool:
+        """Whether a name, or any name on a JAX key path, has a role that forbids narrowing."""
+        keys = [path] if isinstance(path, str) else path
+        return any(self[name].keeps_wide for name in names_on(keys))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._fields
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fields) and self._fields == other._fields
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._fields.items()))
+
+    def __repr__(self) -> str:
+        return f"Fields({self._fields})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fields, (self._fields,)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError("Fields is immutable: register returns a new one")
+
+
+def as_fields(fields: Mapping[str, Field] | Fields) -> Fields:
+    """Reads a `fields=` argument, with a clear error for what is no registry."""
+    return fields if isinstance(fields, Fields) else Fields(fields)
+
+
+def names_on(path: Iterable[Any]) -> Iterator[str]:
+    """The dictionary keys and attribute names on a JAX key path, outermost first."""
+    for key in path:
+        name = key.name if isinstance(key, jax.tree_util.GetAttrKey) else getattr(key, "key", key)
+        if isinstance(name, str):
+            yield name

@@ -1,0 +1,190 @@
+"""Reading a policy from any of its spellings, and saying what is wrong with other text."""
+
+import difflib
+import numbers
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from mpjax._formats.precision import Precision
+from mpjax._policy.parts import ALL_PARTS, OFF, STORABLE, Parts, make_parts
+
+_PRECISIONS = {
+    **{precision.value: precision for precision in Precision},
+    **{precision.name.lower(): precision for precision in Precision},
+    **{precision.jax_dtype.name: precision for precision in STORABLE},
+}
+_FOREIGN = {
+    "mixed_float16": "f16/f32",
+    "mixed_bfloat16": "bf16/f32",
+    "16-mixed": "f16/f32",
+    "bf16-mixed": "bf16/f32",
+    "16-true": "f16/f16",
+    "bf16-true": "bf16/bf16",
+    "tf32": "tf32/f32",
+    **dict.fromkeys(("f32", "fp32", "float32", "32", "32-true", "full"), "f32/f32"),
+    **dict.fromkeys(("f64", "fp64", "float64", "64", "64-true"), "f64/f64"),
+}
+_NAMED = {"no": OFF, "false": OFF, **{parts.name.lower(): parts for parts in ALL_PARTS}}
+_AMBIGUOUS = {
+    **dict.fromkeys(("16", "f16", "fp16", "float16", "half"), "f16"),
+    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+}
+_JMP_KEYS = {key: name for name in ("params", "compute", "output") for key in (name, name[0])}
+_JMP_ATTRIBUTES = ("compute_dtype", "param_dtype", "output_dtype")
+# Names from other tools whose nearest spelling by letters would be the wrong format.
+_MEANT = {
+    **{"16": "f16", "half": "f16", "32": "f32", "full": "f32", "single": "f32", "float": "f32"},
+    **{"64": "f64", "double": "f64", "f8": "fp8", "float8": "fp8", "e4m3": "fp8", "i8": "int8"},
+    **{"fp4": "mxfp4", "b16": "bf16", "bfp16": "bf16", "bfloat": "bf16", "tensorfloat32": "tf32"},
+}
+_EXAMPLES = "Write compute/storage, such as 'bf16/f32', or 'off'."
+
+
+def clean(text: str) -> str:
+    """Drops the space and the byte-order mark that editors leave around a value."""
+    return text.replace("\ufeff", "").strip()
+
+
+def parse(spec: Any) -> Parts:
+    """Reads a string, what a config file makes of one, or a jmp policy."""
+    try:
+        if isinstance(spec, str):
+            return _parse_text(clean(spec).lower())
+        return _parse_object(spec)
+    except ValueError as reason:
+        raise ValueError(f"{spec!r} is not a precision policy: {reason}") from None
+
+
+def _parse_object(spec: Any) -> Parts:
+    if isinstance(spec, (bool, np.bool_)):
+        if spec:
+            raise ValueError(f"it does not say which precision to turn on. {_EXAMPLES}")
+        return OFF
+    if isinstance(spec, numbers.Integral):
+        return _parse_text(str(spec))
+    if all(hasattr(spec, attribute) for attribute in _JMP_ATTRIBUTES):
+        return make_parts(*(_from_dtype(getattr(spec, name)) for name in _JMP_ATTRIBUTES))
+    name = _dtype_name(spec) if isinstance(spec, (type, np.dtype)) else str(spec)
+    if name in _PRECISIONS:
+        part = _PRECISIONS[name]
+        raise ValueError(f"it is one precision. Write compute/storage, such as '{part}/f32'.")
+    raise ValueError(f"expected a string, a PrecisionPolicy or a jmp policy. {_EXAMPLES}")
+
+
+def _dtype_name(dtype: Any) -> str:
+    try:
+        return "None" if dtype is None else np.dtype(dtype).name  # NumPy reads None as f64.
+    except TypeError:
+        return repr(dtype)
+
+
+def _from_dtype(dtype: Any) -> Precision:
+    name = _dtype_name(dtype)
+    if _PRECISIONS.get(name) not in STORABLE:
+        raise ValueError(f"its dtypes must be float64, float32, bfloat16 or float16, not {name}.")
+    return _PRECISIONS[name]
+
+
+def _parse_text(text: str) -> Parts:
+    if text in _NAMED:
+        return _NAMED[text]
+    if "=" in text:
+        return _parse_jmp(text)
+    text = _FOREIGN.get(text, text)
+    if "/" in text:
+        return _parse_slashes(text)
+    if text in _AMBIGUOUS:
+        half = _AMBIGUOUS[text]
+        raise ValueError(
+            f"it means mixed precision in some tools and pure in others. Write '{half}/f32' "
+            f"({half} compute, f32 parameters) or '{half}/{half}' ({half} for both)."
+        )
+    if text in _PRECISIONS:
+        raise ValueError(f"it names no storage. Did you mean '{_PRECISIONS[text]}/f32'?")
+    raise _unknown("it is not a known spelling", _nearest_policy(text))
+
+
+def _parse_slashes(text: str) -> Parts:
+    words = [word.strip() for word in text.split("/")]
+    if len(words) > 3 or not all(words):
+        raise _unknown("it needs two or three parts", _nearest_parts(filter(None, words)))
+    for word in words:
+        if word not in _PRECISIONS:
+            raise _unknown(f"{word!r} is not a precision", _nearest_parts(words))
+    return make_parts(*(_PRECISIONS[word] for word in words))
+
+
+def _parse_jmp(text: str) -> Parts:
+    given: dict[str, Precision] = {}
+    for item in text.removesuffix(",").split(","):
+        key, _, value = (word.strip() for word in item.partition("="))
+        if key not in _JMP_KEYS:
+            raise _unknown(
+                f"{key!r} is not one of the keys params (p), compute (c) and output (o)",
+                _respell(text, key, _nearest(key, _JMP_KEYS)),
+            )
+        if _JMP_KEYS[key] in given:
+            raise ValueError(f"it sets {_JMP_KEYS[key]} twice. Keep one.")
+        if value == "half":
+            value = "bf16" if jax.default_backend() == "tpu" else "f16"
+        if value != "full" and value not in _PRECISIONS:
+            raise _unknown(
+                f"{value!r} is not a precision", _respell(text, value, _nearest_precision(value))
+            )
+        given[_JMP_KEYS[key]] = _PRECISIONS.get(value, Precision.FP32)
+    store = given.get("params", Precision.FP32)
+    compute = given.get("compute", store)
+    return make_parts(compute, store, given.get("output", _held_as(compute)))
+
+
+def _held_as(compute: Precision) -> Precision:
+    if compute.is_scaled:
+        return Precision.BF16
+    return Precision.FP32 if compute is Precision.TF32 else compute
+
+
+def _unknown(reason: str, nearest: str | None) -> ValueError:
+    return ValueError(f"{reason}. " + (f"Did you mean {nearest!r}?" if nearest else _EXAMPLES))
+
+
+def _nearest(word: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word, list(known), n=1)), None)
+
+
+def _respell(text: str, wrong: str, right: str | None) -> str | None:
+    return re.sub(rf"\b{re.escape(wrong)}\b", right, text) if right else None
+
+
+def _nearest_precision(word: str) -> str | None:
+    if word in _PRECISIONS:
+        return _PRECISIONS[word].value
+    # Two swapped letters, as in "fb16", are as near to another format by edit distance.
+    swapped = (name for name in _PRECISIONS if sorted(name) == sorted(word))
+    nearest = _MEANT.get(word) or next(swapped, None) or _nearest(word, _PRECISIONS)
+    return _PRECISIONS[nearest].value if nearest else None
+
+
+def _nearest_parts(words: Iterable[str]) -> str | None:
+    names = [_nearest_precision(word) for word in words][:3]
+    if not names or None in names:
+        return None
+    compute, *rest = map(Precision, names)
+    stored = [part if part in STORABLE else Precision.FP32 for part in rest]
+    return str(make_parts(compute, *(stored or [Precision.FP32])))
+
+
+def _nearest_policy(text: str) -> str | None:
+    words = re.split(r"[\W_]+", text.strip("'\""))
+    if len(words) > 1 and all(word in _PRECISIONS for word in words):
+        return _nearest_parts(words)
+    constants = (parts.name.lower() for parts in ALL_PARTS if parts.output is None)
+    nearest = _nearest(text, (*_FOREIGN, *constants))
+    if nearest in _FOREIGN and "mixed" in nearest + text:
+        return nearest
+    if len(text) <= len("bfloat16") and (single := _nearest_parts([text])):
+        return single
+    return nearest if nearest is None or nearest in _FOREIGN else str(_NAMED[nearest])

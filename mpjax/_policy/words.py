@@ -1,0 +1,32 @@
+"""A policy in plain words."""
+
+from mpjax._formats.precision import Precision
+from mpjax._policy.parts import Parts
+
+_COMPUTE = {
+    Precision.FP64: "f64",
+    Precision.FP32: "true f32",
+    Precision.TF32: "tf32 (f32's range, 10 bits of mantissa)",
+    Precision.BF16: "bf16",
+    Precision.FP16: "f16",
+    Precision.FP8: "fp8 with one scale a tensor",
+    Precision.FP8_ROW: "fp8 with one scale a row",
+    Precision.INT8: "int8 with one scale a row",
+    Precision.MXFP8: "mxfp8, with one power-of-two scale for each 32 values",
+    Precision.MXFP4: "mxfp4, with one power-of-two scale for each 32 values",
+}
+
+
+def describe(parts: Parts) -> str:
+    """Says what is computed, stored and returned in what."""
+    if parts.is_off:
+        return "off: computes and stores parameters in f32, at JAX's own matmul precision."
+    compute = _COMPUTE[parts.compute]
+    if parts.compute.is_scaled:
+        compute += " (weight matmuls; the other matmuls in bf16)"
+    text = f"{parts}: computes in {compute} and stores parameters in {parts.store}."
+    if parts.output is not None:
+        text += f" Results are {parts.output}."
+    if Precision.FP16 in parts.precisions:
+        text += " It needs loss scaling, which mpjax.optimizer turns on."
+    return text

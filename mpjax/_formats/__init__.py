@@ -1,3 +1,6 @@
 """Number formats and rounding: the layer that knows dtypes and devices."""
 
-__all__: list[str] = []
+from mpjax._formats.format import Format, get_format
+from mpjax._formats.precision import Precision
+
+__all__ = ["Format", "Precision", "get_format"]

@@ -1,0 +1,99 @@
+"""The facts about each scalar format, and the names that it goes by."""
+
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from mpjax._formats.rounding import Encoding
+
+
+class Row(NamedTuple):
+    """One format. `aliases` are its names besides the table's key and the dtype's own."""
+
+    dtype: Any
+    onnx_name: str
+    c_type: str | None
+    aliases: str = ""
+    encoding: Encoding | None = None
+
+
+def _ieee(exponent_bits: int, mantissa_bits: int) -> Encoding:
+    bias = 2 ** (exponent_bits - 1) - 1
+    largest = (2 - 2.0**-mantissa_bits) * 2.0**bias
+    return Encoding(exponent_bits, mantissa_bits, bias, largest, "ieee")
+
+
+ROWS = {
+    "f64": Row(np.float64, "DOUBLE", "double", "fp64 double", _ieee(11, 52)),
+    "f32": Row(np.float32, "FLOAT", "float", "fp32 float single", _ieee(8, 23)),
+    "tf32": Row(np.float32, "FLOAT", "float", "tfloat32 tensorfloat32", _ieee(8, 10)),
+    "bf16": Row(ml_dtypes.bfloat16, "BFLOAT16", None, "", _ieee(8, 7)),
+    "f16": Row(np.float16, "FLOAT16", "_Float16", "fp16 half", _ieee(5, 10)),
+    "e4m3": Row(
+        ml_dtypes.float8_e4m3fn, "FLOAT8E4M3FN", None, "e4m3fn", Encoding(4, 3, 7, 448.0, "fn")
+    ),
+    "e4m3fnuz": Row(
+        ml_dtypes.float8_e4m3fnuz, "FLOAT8E4M3FNUZ", None, "", Encoding(4, 3, 8, 240.0, "fnuz")
+    ),
+    "e5m2": Row(ml_dtypes.float8_e5m2, "FLOAT8E5M2", None, "bf8", _ieee(5, 2)),
+    "e5m2fnuz": Row(
+        ml_dtypes.float8_e5m2fnuz, "FLOAT8E5M2FNUZ", None, "", Encoding(5, 2, 16, 57344.0, "fnuz")
+    ),
+    "e8m0": Row(
+        ml_dtypes.float8_e8m0fnu,
+        "FLOAT8E8M0",
+        None,
+        "e8m0fnu",
+        Encoding(8, 0, 127, 2.0**127, "fn", signed=False),
+    ),
+    "fp4": Row(
+        ml_dtypes.float4_e2m1fn,
+        "FLOAT4E2M1",
+        None,
+        "f4 float4 e2m1 e2m1fn fp4_e2m1 f4e2m1fn fp4x2 float4_e2m1fn_x2",
+        Encoding(2, 1, 1, 6.0, "none"),
+    ),
+    "i4": Row(ml_dtypes.int4, "INT4", None, "s4 i4x2 int4x2"),
+    "i8": Row(np.int8, "INT8", "int8_t", "s8"),
+    "i16": Row(np.int16, "INT16", "int16_t", "s16 short"),
+    "i32": Row(np.int32, "INT32", "int32_t", "s32 int"),
+    "i64": Row(np.int64, "INT64", "int64_t", "s64 long"),
+    "u8": Row(np.uint8, "UINT8", "uint8_t"),
+    "u16": Row(np.uint16, "UINT16", "uint16_t"),
+    "u32": Row(np.uint32, "UINT32", "uint32_t"),
+    "u64": Row(np.uint64, "UINT64", "uint64_t"),
+    "bool": Row(np.bool_, "BOOL", "bool", "boolean pred i1"),
+}
+
+
+def normalize(name: str) -> str:
+    """Drops what differs between spellings of one name: case, space and separators."""
+    return name.strip().lower().replace("_", "").replace("-", "")
+
+
+def spellings(key: str) -> list[str]:
+    """Every name of a format, the usual one first."""
+    row = ROWS[key]
+    names = [key, *row.aliases.split()]
+    if np.dtype(row.dtype).name.startswith("float8"):
+        layouts = [name for name in names if name.startswith("e")]
+        names += [f"{family}_{name}" for family in ("fp8", "f8", "float8") for name in layouts]
+    if key != "tf32":  # It borrows f32's dtype.
+        names.append(np.dtype(row.dtype).name)
+    return names
+
+
+def c_literal(key: str, value: float) -> str | None:
+    """A C expression for one of the format's values, or None where C lacks the format."""
+    row = ROWS[key]
+    if row.c_type is None:
+        return None
+    if key == "bool":
+        return "true" if value else "false"
+    if row.encoding is not None:
+        return repr(float(value)) + {"double": "", "float": "f", "_Float16": "f16"}[row.c_type]
+    suffix = {"i64": "LL", "u32": "U", "u64": "ULL"}.get(key, "")
+    if value <= -(2**31):  # C negates a positive literal, which would not fit the type.
+        return f"({value + 1}{suffix} - 1)"
+    return f"{value}{suffix}"

@@ -1,0 +1,52 @@
+from types import SimpleNamespace
+
+import pytest
+
+from mpjax import Format, Precision, get_format
+from mpjax._formats import devices
+
+
+def gpu(architecture):
+    return SimpleNamespace(platform="gpu", compute_capability=architecture)
+
+
+def tpu(kind):
+    return SimpleNamespace(platform="tpu", device_kind=kind)
+
+
+def native_on(device):
+    return " ".join(str(p) for p in Precision if devices.runs_natively(p, device))
+
+
+@pytest.mark.parametrize(
+    ("device", "native"),
+    [
+        (gpu("7.5"), "f64 f32 f16 int8"),
+        (gpu("8.0"), "f64 f32 tf32 bf16 f16 int8"),
+        (gpu("9.0"), "f64 f32 tf32 bf16 f16 fp8 fp8-row int8"),
+        (gpu("10.0"), "f64 f32 tf32 bf16 f16 fp8 fp8-row int8 mxfp8 mxfp4"),
+        (gpu("gfx90a"), "f64 f32 bf16 f16 int8"),
+        (gpu("gfx942"), "f64 f32 tf32 bf16 f16 fp8 fp8-row int8"),
+        (gpu("gfx950"), "f64 f32 bf16 f16 fp8 fp8-row int8 mxfp8 mxfp4"),
+        (tpu("TPU v4"), "bf16"),
+        (tpu("TPU v5 lite"), "bf16 int8"),
+        (tpu("TPU7x"), "bf16 fp8 fp8-row"),
+        (SimpleNamespace(platform="other"), "f32"),
+    ],
+)
+def test_accelerators(device, native):
+    assert native_on(device) == native
+
+
+@pytest.mark.parametrize(
+    ("flags", "native"),
+    [("avx2", "f64 f32"), ("avx512_vnni", "f64 f32 int8"), ("avx512_bf16", "f64 f32 bf16")],
+)
+def test_the_default_device_is_the_cpu_and_its_flags_decide(flags, native, monkeypatch):
+    monkeypatch.setattr(devices, "_cpu_flags", lambda: {flags})
+    assert native_on(None) == native
+
+
+def test_plain_fp8_is_the_devices_own():
+    assert get_format("fp8", gpu("gfx942")) is Format.E4M3FNUZ
+    assert get_format("fp8", gpu("gfx950")) is get_format("fp8", gpu("9.0")) is Format.E4M3

@@ -1,0 +1,63 @@
+# Each target makes the virtual environment that it needs, and keeps it for the next time.
+#
+#   make test PYTHON=python3.11 JAX=0.10.2     another Python, or one release of JAX
+#   make bench ARGS="--models transformer"     flags for the command that the target runs
+
+PYTHON ?= python3
+JAX ?=
+CUDA ?= cuda13
+ARGS ?=
+
+PYTHON_VERSION := $(shell $(PYTHON) -c 'import sys; print(*sys.version_info[:2], sep=".")')
+ENVS := .venvs/python$(PYTHON_VERSION)$(if $(JAX),-jax$(JAX))
+PIN := $(if $(JAX),==$(JAX))
+
+packages-demo := -e '.[examples]' 'jax$(PIN)'
+packages-test := -e '.[test]' 'jax$(PIN)'
+packages-lint := --no-compile -e '.[lint,docs]' 'jax$(PIN)'
+packages-cuda := -e '.[test]' 'jax[$(CUDA)]$(PIN)'
+packages-tpu := -e '.[test]' 'jax[tpu]$(PIN)'
+
+.PHONY: help demo test test-all lint docs bench compilers gpu clean
+
+help: ## List the targets.
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+
+demo: $(ENVS)/demo/installed ## Train on the digits in mixed precision, beside f32.
+	$(<D)/bin/python -m examples.digits $(ARGS)
+
+test: $(ENVS)/test/installed ## Run the tests, except the slow ones.
+	$(<D)/bin/python -m pytest -q -n 2 -m "not slow" $(ARGS)
+
+test-all: $(ENVS)/test/installed ## Run every test.
+	$(<D)/bin/python -m pytest -q -n 2 $(ARGS)
+
+lint: $(ENVS)/lint/installed ## Check style and types.
+	$(<D)/bin/ruff check .
+	$(<D)/bin/ruff format --check .
+	$(<D)/bin/mypy mpjax
+
+docs: $(ENVS)/lint/installed ## Build the manual into site/.
+	$(<D)/bin/mkdocs build --strict
+
+bench: $(ENVS)/test/installed ## Time train steps against f32, hand-tuned Flax and jmp.
+	$(<D)/bin/python -m benchmarks.steps $(ARGS)
+
+compilers: $(ENVS)/cuda/installed $(ENVS)/tpu/installed ## Compile for an H100 and a TPU v5e, with no device (5 GB).
+	JAX_PLATFORMS=cpu $(ENVS)/cuda/bin/python -m pytest -q tests/compilers
+	JAX_PLATFORMS=cpu $(ENVS)/tpu/bin/python -m pytest -q tests/compilers
+	$(ENVS)/cuda/bin/python -m benchmarks.accelerators --targets h100 $(ARGS)
+	$(ENVS)/tpu/bin/python -m benchmarks.accelerators --targets v5e $(ARGS)
+
+gpu: $(ENVS)/cuda/installed ## On a machine with a GPU: test and time there, into gpu-results.md.
+	$(<D)/bin/python -m benchmarks.gpu $(ARGS)
+
+clean: ## Remove the virtual environments and the built manual.
+	rm -rf .venvs site
+
+$(ENVS)/%/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "mpjax needs Python 3.11 or newer. Name one: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(packages-$*)
+	@touch $@

@@ -1,0 +1,74 @@
+"""Compile train steps for an H100 and a TPU v5e with no device, and print the compilers' figures.
+
+They are estimates, not timings. Each v5e step takes about a minute to compile.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from benchmarks import compilers, flags, report
+from benchmarks.compilers import Figures
+from benchmarks.models import WORKLOADS
+from benchmarks.variants import build
+
+COSTS = {"h100": ("traffic", "GiB", 2**30), "v5e": ("cycles", "millions", 10**6)}
+HAND_TUNED = {"bf16/f32": "hand-bf16", "f16/f32": "hand-f16"}
+
+
+def table(target: str, model: str, results: dict[str, Figures]) -> str:
+    cost, unit, size = COSTS[target]
+    base = next(iter(results.values()))
+    rows = [
+        [
+            variant,
+            report.with_ratio(figures.memory / 2**20, base.memory / 2**20),
+            report.with_ratio(figures.cost / size, base.cost / size, ".1f"),
+            ", ".join(f"{count} {dtype}" for dtype, count in figures.matmuls.items()),
+        ]
+        for variant, figures in results.items()
+    ]
+    return report.table([f"{model}, {target}", "memory, MiB", f"{cost}, {unit}", "matmuls"], rows)
+
+
+def targets(target: str, results: dict[str, Figures]) -> Iterator[str]:
+    """Each policy against the hand-tuned model of its dtype, where both were compiled."""
+    for ours, peer in HAND_TUNED.items():
+        if ours in results and peer in results:
+            for field, name in [("memory", "memory"), ("cost", COSTS[target][0])]:
+                mine, theirs = getattr(results[ours], field), getattr(results[peer], field)
+                if theirs:  # A tiny model may need no temporary memory at all.
+                    yield report.at_most(f"{ours} {name} over {peer}", mine / theirs, 1.05)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = flags.parser(
+        __doc__,
+        size="accelerator",
+        models=list(WORKLOADS["accelerator"]),
+        variants=["f32", "hand-bf16", "bf16/f32", "hand-f16", "f16/f32", "fp8/f32"],
+    )
+    installed = [target for target in compilers.TARGETS if compilers.is_installed(target)]
+    parser.add_argument(
+        "--targets",
+        type=flags.some_of(compilers.TARGETS),
+        default=installed,
+        help="h100, v5e or both",
+    )
+    args = parser.parse_args(argv)
+    if not args.targets or not set(args.targets) <= set(installed):
+        parser.error(
+            "h100 needs jax[cuda13] and v5e needs jax[tpu]: `make compilers` installs both"
+        )
+
+    print(report.versions(), "The compilers' estimates, with no device: not timings.", sep="\n")
+    for target in args.targets:
+        for model in args.models:
+            results = {}
+            for variant in args.variants:
+                training = build(WORKLOADS[args.size][model], variant)
+                step = compilers.compile_for(target, training.step, *training.abstract_arguments())
+                results[variant] = compilers.figures(target, step)
+            print("", table(target, model, results), *targets(target, results), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -9,35 +9,81 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from mpjax._policy.leaves import is_float_array, narrows
+from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows
 from mpjax._policy.roles import Fields, as_fields
 
 
 def cast_floats(tree: Any, dtype: np.dtype, fields: Fields | None = None) -> Any:
     """Casts real floating array leaves to `dtype`, but narrows none that `fields` keeps wide."""
     leaves, treedef = jax.tree.flatten(tree)
-    pending = [i for i, leaf in enumerate(leaves) if is_float_array(leaf) and leaf.dtype != dtype]
-    if fields is not None:
-        keeps_wide = as_fields(fields).keeps_wide
-        paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
-        pending = [
-            i for i in pending if not (narrows(leaves[i].dtype, dtype) and keeps_wide(paths[i]))
-        ]
-    groups = collections.defaultdict(list)
-    for i in pending:
-        leaf = leaves[i]
-        if isinstance(leaf, (np.ndarray, np.generic, jax.core.Tracer)):
+    kept = () if fields is None else _kept_wide(tree, dtype, as_fields(fields))
+    on_devices = []
+    for i, leaf in enumerate(leaves):
+        if i in kept:
+            continue
+        if _is_device_array(type(leaf)):
+            if _needs_cast(leaf.dtype, dtype):
+                on_devices.append(i)
+        elif is_float_array(leaf) and leaf.dtype != dtype:
             leaves[i] = leaf.astype(dtype)
-        else:
-            sharding = leaf.sharding
-            place = sharding.mesh if isinstance(sharding, NamedSharding) else sharding
-            groups[place, leaf.committed].append(i)
-    for (_, committed), indices in groups.items():
-        arrays = [leaves[i] for i in indices]
-        shardings = tuple(array.sharding for array in arrays) if committed else None
-        for i, array in zip(indices, _compiled_cast(dtype, shardings)(*arrays), strict=True):
-            leaves[i] = array
+    if on_devices:
+        results = _cast_on_devices([leaves[i] for i in on_devices], dtype)
+        for i, result in zip(on_devices, results, strict=True):
+            leaves[i] = result
     return treedef.unflatten(leaves)
+
+
+def _kept_wide(tree: Any, dtype: np.dtype, fields: Fields) -> set[int]:
+    return {
+        i
+        for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(tree))
+        if is_float_array(leaf) and narrows(leaf.dtype, dtype) and fields.keeps_wide(path)
+    }
+
+
+# These two are cached because, on small leaves, asking costs as much as the cast.
+@functools.lru_cache(maxsize=256)
+def _is_device_array(kind: type) -> bool:
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
+
+
+@functools.cache
+def _needs_cast(source: Any, target: np.dtype) -> bool:
+    return is_float_dtype(source) and source != target
+
+
+def _cast_on_devices(arrays: list[jax.Array], dtype: np.dtype) -> list[jax.Array]:
+    """Casts in one compiled call for each set of devices, since one call cannot span two."""
+    try:
+        # An ambient mesh would pull every result onto itself, and refuse arrays from elsewhere.
+        without_mesh = jax.set_mesh(None)
+    except ValueError:
+        # Under a transformation the caller's own program does the casts and places the results.
+        return [array.astype(dtype) for array in arrays]
+    with without_mesh:
+        results = list(arrays)
+        for indices in _group_by_place(arrays):
+            group = _cast_together([arrays[i] for i in indices], dtype)
+            for i, result in zip(indices, group, strict=True):
+                results[i] = result
+    return results
+
+
+def _group_by_place(arrays: list[jax.Array]) -> list[list[int]]:
+    groups = collections.defaultdict(list)
+    for i, array in enumerate(arrays):
+        sharding = array.sharding
+        place = sharding.mesh if type(sharding) is NamedSharding else sharding
+        groups[place, array.committed].append(i)
+    return list(groups.values())
+
+
+def _cast_together(arrays: list[jax.Array], dtype: np.dtype) -> Sequence[jax.Array]:
+    if arrays[0].committed:
+        return _compiled_cast(dtype, tuple(array.sharding for array in arrays))(*arrays)
+    # Naming a sharding would commit the results, and a later jit could no longer move them.
+    with jax.default_device(next(iter(arrays[0].devices()))):
+        return _compiled_cast(dtype, None)(*arrays)
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,0 +1,58 @@
+"""The roles of a `dot_general`'s axes, and the rearrangements that scaling needs."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+class Axes(NamedTuple):
+    """One operand's axes by role."""
+
+    batch: tuple[int, ...]
+    free: tuple[int, ...]
+    contracting: tuple[int, ...]
+
+
+def operand_axes(
+    lhs_rank: int, rhs_rank: int, dimension_numbers: lax.DotDimensionNumbers
+) -> tuple[Axes, Axes]:
+    """Sorts both operands' axes by role."""
+    left, right = (
+        Axes(tuple(batch), tuple(a for a in range(rank) if a not in (*batch, *over)), tuple(over))
+        for rank, over, batch in zip((lhs_rank, rhs_rank), *dimension_numbers, strict=True)
+    )
+    return left, right
+
+
+def dimension_numbers_of(left: Axes, right: Axes) -> lax.DotDimensionNumbers:
+    """The inverse of `operand_axes`."""
+    return (left.contracting, right.contracting), (left.batch, right.batch)
+
+
+def contraction_last(x: jax.Array, axes: Axes, multiple: int = 1) -> tuple[jax.Array, Axes]:
+    """Arranges `x` as (*batch, *free, contracting), the last padded with zeros to a multiple."""
+    kept = len(axes.batch) + len(axes.free)
+    x = x.transpose(*axes.batch, *axes.free, *axes.contracting)
+    size = math.prod(x.shape[kept:])
+    x = jnp.pad(x.reshape(*x.shape[:kept], size), [(0, 0)] * kept + [(0, -size % multiple)])
+    return x, Axes(tuple(range(len(axes.batch))), tuple(range(len(axes.batch), kept)), (kept,))
+
+
+def spread_over_result(
+    lhs_scale: jax.Array, rhs_scale: jax.Array, left: Axes, right: Axes
+) -> tuple[jax.Array, jax.Array]:
+    """Lines up scales, whose contracting axes have size 1, with the product's axes."""
+
+    def arranged(scale: jax.Array, axes: Axes) -> jax.Array:
+        scale = scale.transpose(*axes.batch, *axes.free, *axes.contracting)
+        return scale.reshape(scale.shape[: len(axes.batch) + len(axes.free)])
+
+    start = len(left.batch)
+    middle = start + len(left.free)
+    return (
+        jnp.expand_dims(arranged(lhs_scale, left), tuple(range(middle, middle + len(right.free)))),
+        jnp.expand_dims(arranged(rhs_scale, right), tuple(range(start, middle))),
+    )

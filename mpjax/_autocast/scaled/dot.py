@@ -1,0 +1,173 @@
+"""One product in a scaled kind, as each platform runs it best."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from mpjax._autocast.scaled import quantize
+from mpjax._autocast.scaled.axes import (
+    Axes,
+    contraction_last,
+    dimension_numbers_of,
+    operand_axes,
+    spread_over_result,
+)
+from mpjax._formats import Format, Precision, devices
+
+MX_BLOCK = 32
+INT32_TERMS = (2**31 - 1) // quantize.INT8_MAX**2  # A longer sum of int8 products can overflow.
+_GPUS = ("cuda", "rocm")
+
+Operand = tuple[jax.Array, Axes]
+
+
+def scaled_dot(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    dimension_numbers: lax.DotDimensionNumbers,
+    *,
+    precision: Precision,
+    gradient_operand: int | None,
+    out_dtype: DTypeLike,
+    platform: str | None,
+) -> jax.Array:
+    """`lax.dot_general` on operands quantized with scales taken from their own values.
+
+    Args:
+        lhs: The left operand, of any float dtype.
+        rhs: The right operand.
+        dimension_numbers: As for `lax.dot_general`.
+        precision: A scaled kind.
+        gradient_operand: Which operand, 0 or 1, is a cotangent, if any.
+        out_dtype: The result's dtype. The sum is always wide.
+        platform: The platform being compiled for. It changes the operations, not the numbers.
+    """
+    left, right = operand_axes(lhs.ndim, rhs.ndim, dimension_numbers)
+    operands = [(lhs, left), (rhs, right)]
+    if precision is Precision.INT8:
+        return _int8_dot(operands, platform).astype(out_dtype)
+    formats = [_element_format(precision, i == gradient_operand, platform) for i in range(2)]
+    # bf16 has f32's range, so rounding to it commutes with scaling by a power of two.
+    dtype = jnp.bfloat16 if out_dtype == jnp.bfloat16 and platform in _GPUS else jnp.float32
+    if precision in (Precision.MXFP8, Precision.MXFP4):
+        return _mx_dot(operands, formats, dtype, platform).astype(out_dtype)
+    by_row = precision is Precision.FP8_ROW
+    return _fp8_dot(operands, formats, by_row, dtype, platform).astype(out_dtype)
+
+
+def _element_format(precision: Precision, is_gradient: bool, platform: str | None) -> Format:
+    if precision is Precision.MXFP4:
+        return Format.FP4
+    if precision is Precision.MXFP8:
+        return Format.E4M3  # A scale for each block gives gradients the range that they need.
+    device = devices.first_device(platform) if platform == "rocm" else None
+    if device is not None and devices.uses_fnuz(device):
+        return Format.E5M2FNUZ if is_gradient else Format.E4M3FNUZ
+    return Format.E5M2 if is_gradient else Format.E4M3
+
+
+def _fp8_dot(
+    operands: list[Operand],
+    formats: list[Format],
+    by_row: bool,
+    dtype: DTypeLike,
+    platform: str | None,
+) -> jax.Array:
+    values, scales = [], []
+    for (x, axes), fmt in zip(operands, formats, strict=True):
+        narrow, scale = quantize.to_float(x, axes.contracting + (() if by_row else axes.free), fmt)
+        values.append(narrow.astype(fmt.dtype) if platform in (*_GPUS, "tpu") else narrow)
+        scales.append(scale)
+    (_, left), (_, right) = operands
+    # At the default precision, cuBLAS sums fp8 products in fewer bits than f32 has.
+    precision = lax.Precision.HIGHEST if platform in _GPUS else lax.Precision.DEFAULT
+    product = lax.dot_general(
+        values[0],
+        values[1],
+        dimension_numbers_of(left, right),
+        precision=precision,
+        preferred_element_type=dtype,
+    )
+    lhs_scale, rhs_scale = spread_over_result(scales[0], scales[1], left, right)
+    return product.astype(np.float32) * lhs_scale * rhs_scale
+
+
+def _mx_dot(
+    operands: list[Operand], formats: list[Format], dtype: DTypeLike, platform: str | None
+) -> jax.Array:
+    operands = [contraction_last(x, axes, MX_BLOCK) for x, axes in operands]
+    (lhs, left), (rhs, right) = operands
+    blocks = [
+        quantize.to_float(x.reshape(*x.shape[:-1], x.shape[-1] // MX_BLOCK, MX_BLOCK), (-1,), fmt)
+        for (x, _), fmt in zip(operands, formats, strict=True)
+    ]
+    if platform in _GPUS:
+        batches = math.prod(lhs.shape[axis] for axis in left.batch)
+        values, scales = [], []
+        for (x, axes), (narrow, scale), fmt in zip(operands, blocks, formats, strict=True):
+            rows = math.prod(x.shape[axis] for axis in axes.free)
+            values.append(narrow.reshape(batches, rows, x.shape[-1]).astype(fmt.dtype))
+            scales.append(quantize.to_e8m0(scale).reshape(batches, rows, x.shape[-1] // MX_BLOCK))
+        product = lax.scaled_dot(
+            values[0],
+            values[1],
+            lhs_scale=scales[0],
+            rhs_scale=scales[1],
+            dimension_numbers=(((2,), (2,)), ((0,), (0,))),
+            preferred_element_type=dtype,
+        )
+        return product.reshape(lhs.shape[:-1] + rhs.shape[len(right.batch) : -1])
+    carrier = jnp.bfloat16 if platform == "tpu" else jnp.float32  # Either holds them exactly.
+    lhs, rhs = (
+        (narrow * scale).reshape(x.shape).astype(carrier)
+        for (x, _), (narrow, scale) in zip(operands, blocks, strict=True)
+    )
+    return lax.dot_general(
+        lhs,
+        rhs,
+        dimension_numbers_of(left, right),
+        precision=lax.Precision.DEFAULT,
+        preferred_element_type=dtype,
+    )
+
+
+def _int8_dot(operands: list[Operand], platform: str | None) -> jax.Array:
+    (lhs, left), (rhs, right) = operands
+    lhs, lhs_scale = quantize.to_int8(lhs, left.contracting)
+    rhs, rhs_scale = quantize.to_int8(rhs, right.contracting)
+    lhs_scale, rhs_scale = spread_over_result(lhs_scale, rhs_scale, left, right)
+    product = _integer_product(
+        [(lhs.astype(np.int8), left), (rhs.astype(np.int8), right)], platform
+    )
+    return product * lhs_scale * rhs_scale
+
+
+def _integer_product(operands: list[Operand], platform: str | None) -> jax.Array:
+    (lhs, left), (rhs, right) = operands
+    terms = math.prod(lhs.shape[axis] for axis in left.contracting)
+    if terms > INT32_TERMS:
+        parts = 2 ** math.ceil(math.log2(terms / INT32_TERMS))
+        return _integer_product([_split(x, axes, parts) for x, axes in operands], platform).sum(0)
+    if platform == "cpu":
+        lhs, left = contraction_last(lhs, left)
+        rhs, right = contraction_last(rhs, right)
+        lhs = lax.optimization_barrier(lhs)
+    product = lax.dot_general(
+        lhs,
+        rhs,
+        dimension_numbers_of(left, right),
+        precision=lax.Precision.DEFAULT,
+        preferred_element_type=np.int32,
+    )
+    return product.astype(np.float32)
+
+
+def _split(x: jax.Array, axes: Axes, parts: int) -> Operand:
+    """Cuts the contraction into parts, which become the first batch axis."""
+    x, axes = contraction_last(x, axes, parts)
+    x = x.reshape(*x.shape[:-1], parts, x.shape[-1] // parts)
+    return x, Axes((x.ndim - 2, *axes.batch), axes.free, (x.ndim - 1,))

@@ -1,0 +1,69 @@
+"""Splitting a tensor into narrow values and the scales that bring them back.
+
+Each function returns `(values, scale)` as f32, with the axes that share a scale kept at size 1.
+What is not finite shows as NaN in the values or as infinity in the scale, so it reaches the result.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mpjax._formats import Format
+
+INT8_MAX = 127
+_F32_MANTISSA = 23
+_F32_EXPONENT_MASK = 0xFF << _F32_MANTISSA
+
+
+def to_int8(x: jax.Array, shared: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """Scales each largest magnitude to 127, and rounds to whole numbers."""
+    x = x.astype(np.float32)
+    largest = _largest_magnitude(x, shared, if_not_finite=np.inf)
+    scale = jnp.maximum(largest * (1 / INT8_MAX), Format.FP32.smallest_normal)
+    return jnp.rint(x * (1 / scale)), scale
+
+
+def to_float(x: jax.Array, shared: tuple[int, ...], fmt: Format) -> tuple[jax.Array, jax.Array]:
+    """Scales by the smallest power of two that clips nothing, and rounds to `fmt`.
+
+    A power of two costs a float format no precision, and multiplying by it is exact in any dtype
+    and any order. So every platform gets the same values, wherever it applies the scale.
+    """
+    x = x.astype(np.float32)
+    # One bad example should not spoil the others that share its scale, but fp4 has no NaN.
+    largest = _largest_magnitude(x, shared, if_not_finite=np.inf if fmt is Format.FP4 else 0.0)
+    one, limit = (int(np.float32(value).view(np.int32)) for value in (1, fmt.max))
+    exponent = (_bits(largest) - limit + (1 << _F32_MANTISSA) - 1) >> _F32_MANTISSA
+    exponent = jnp.maximum(exponent, -126) << _F32_MANTISSA
+    scale = jnp.where(largest == np.inf, np.inf, _float(one + exponent))
+    return _round_in_range(x * _float(one - exponent), fmt), scale
+
+
+def to_e8m0(scale: jax.Array) -> jax.Array:
+    """A power of two as e8m0, which is f32's exponent field. Infinity becomes NaN."""
+    field = (_bits(scale) >> _F32_MANTISSA).astype(np.uint8)
+    return lax.bitcast_convert_type(field, Format.E8M0.dtype)
+
+
+def _largest_magnitude(x: jax.Array, shared: tuple[int, ...], if_not_finite: float) -> jax.Array:
+    magnitude = jnp.where(jnp.isfinite(x), jnp.abs(x), if_not_finite)
+    return magnitude.max(shared, keepdims=True, initial=0)
+
+
+def _round_in_range(x: jax.Array, fmt: Format) -> jax.Array:
+    """`fmt.round` in a third of the operations, for values that cannot overflow.
+
+    Adding a number whose last place is the format's step pushes the rest out of the f32.
+    """
+    binade = jnp.maximum(_float(_bits(x) & _F32_EXPONENT_MASK), fmt.smallest_normal)
+    offset = binade * (1.5 * fmt.eps / Format.FP32.eps)
+    return (x + offset) - offset
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, np.int32)
+
+
+def _float(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, np.float32)

@@ -1,3 +1,5 @@
 """Evaluating a function under a policy: the layer that knows jaxprs."""
 
-__all__: list[str] = []
+from mpjax._autocast.transform import autocast
+
+__all__ = ["autocast"]

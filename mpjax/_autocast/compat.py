@@ -1,0 +1,24 @@
+"""What differs between the JAX releases that mpjax supports."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import core
+
+
+def scan_layout(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in eqn.params:  # JAX 0.10
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].update(eqn.invars).unpack()
+    return len(list(consts)), len(list(carry))
+
+
+def split_consts(body: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
+    """A jaxpr and its constants. Before JAX 0.12, only a `ClosedJaxpr` has any."""
+    return (body.jaxpr, body.consts) if isinstance(body, core.ClosedJaxpr) else (body, ())
+
+
+def same_kind(closed: core.ClosedJaxpr, original: Any) -> Any:
+    """`closed` in the form, open or closed, in which a primitive held `original`."""
+    return closed if isinstance(original, core.ClosedJaxpr) else closed.jaxpr

@@ -1,0 +1,68 @@
+"""Tracing a user's function to a jaxpr, and explaining when that cannot be done."""
+
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+_NEEDS_A_VALUE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+_LIBRARIES = frozenset({"jax", "flax", "equinox", "numpy", "mpjax", *sys.stdlib_module_names})
+_EXPLANATION = "mpjax traces the function as jax.jit does"
+
+
+def is_traced(leaf: Any) -> bool:
+    """Whether `leaf` is an array. NumPy's integer and bool scalars serve as sizes and flags."""
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        if not jax.dtypes.issubdtype(leaf.dtype, np.inexact):
+            return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iub"
+        return True
+    return isinstance(leaf, jax.Array)
+
+
+def trace(fn: Callable, args: Sequence[Any]) -> tuple[core.ClosedJaxpr, Callable[[list], Any]]:
+    """The jaxpr of `fn(*args)`, and a function that builds the result from the jaxpr's outputs.
+
+    Nothing is cached, so that a function whose closure has changed is never run stale.
+    """
+    shells = []
+
+    def flat(*args: Any) -> list[Any]:
+        leaves, structure = jax.tree.flatten(fn(*args))
+        shells.append((structure, [None if is_traced(leaf) else leaf for leaf in leaves]))
+        return [leaf for leaf in leaves if is_traced(leaf)]
+
+    def rebuild(outputs: list[Any]) -> Any:
+        structure, leaves = shells[0]
+        arrays = iter(outputs)
+        return structure.unflatten(next(arrays) if leaf is None else leaf for leaf in leaves)
+
+    # An ambient precision would look the same as one that a product's author asked for.
+    with jax.default_matmul_precision(None):
+        try:
+            return jax.make_jaxpr(flat)(*args), rebuild
+        except _NEEDS_A_VALUE as error:
+            _explain(error)
+            raise
+
+
+def _explain(error: Exception) -> None:
+    if _EXPLANATION in str(error):
+        return
+    place = "this function"
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            place = f"{frame.f_code.co_filename}:{line}"
+    error.args = (
+        f"{_EXPLANATION}, so {place} cannot read the value of an array. Branch with jnp.where or "
+        "jax.lax.cond, pass sizes and flags as Python values, or move that line out of the "
+        f"function or module that is under the policy.\n\n{error}",
+    )

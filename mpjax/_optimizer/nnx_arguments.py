@@ -1,0 +1,77 @@
+"""Widens the arguments that are differentiated, NNX objects among them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from mpjax._optimizer.weights import widen
+from mpjax._policy.leaves import is_float_array
+
+Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
+
+
+def _is_object(node: object) -> bool:
+    return isinstance(node, nnx.Pytree)
+
+
+def _is_reference(node: object) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+def _entries(argnums: Argnums) -> Sequence[int | nnx.DiffState]:
+    return argnums if isinstance(argnums, Sequence) else [argnums]
+
+
+def needs_nnx(argnums: Argnums, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the call holds something whose changes NNX would carry out of the function."""
+    return (
+        any(isinstance(entry, nnx.DiffState) for entry in _entries(argnums))
+        or any(isinstance(arg, nnx.Variable) for arg in args)
+        or any(map(_is_object, jax.tree.leaves((args, kwargs), is_leaf=_is_object)))
+    )
+
+
+@contextlib.contextmanager
+def widened(
+    argnums: Argnums, args: tuple[Any, ...], at_least: Any, *, by_reference: bool
+) -> Iterator[list[Any]]:
+    """Yields `args` with the differentiated ones wide.
+
+    With `by_reference`, NNX variables are widened in place and narrowed again on the way out.
+    A copy would lose what the function does to the module: statistics, RNG counts, sown values.
+    """
+    swapped: list[tuple[nnx.Variable, Any]] = []
+
+    def widen_node(node: Any, wanted: Any) -> Any:
+        if not _is_reference(node):
+            return widen(node, at_least)
+        is_wanted = nnx.filterlib.to_predicate(wanted if _is_object(node) else ...)
+        for path, variable in nnx.iter_graph(node, graph=True):
+            if isinstance(variable, nnx.Variable) and is_wanted(path, variable):
+                stored = variable.get_raw_value()
+                if is_float_array(stored) and (wide := widen(stored, at_least)).dtype != stored.dtype:
+                    variable.set_raw_value(wide)
+                    swapped.append((variable, stored))
+        return node
+
+    wide_args = list(args)
+    try:
+        for entry in _entries(argnums):
+            index, wanted = (
+                (entry.argnum, entry.filter)
+                if isinstance(entry, nnx.DiffState)
+                else (entry, nnx.Param)
+            )
+            if -len(args) <= index < len(args):  # JAX has the error for one that is not.
+                wide_args[index] = jax.tree.map(
+                    lambda node, wanted=wanted: widen_node(node, wanted),
+                    args[index],
+                    is_leaf=_is_reference if by_reference else None,
+                )
+        yield wide_args
+    finally:
+        for variable, stored in swapped:
+            variable.set_raw_value(variable.get_raw_value().astype(stored.dtype))

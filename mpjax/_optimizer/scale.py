@@ -1,0 +1,170 @@
+"""The loss scale's settings, and how it moves from step to step."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from mpjax._optimizer.state import FORMAT_VERSION, ScaleState, check_version
+from mpjax._policy import PrecisionPolicy
+
+# Both the scale and its reciprocal must be normal f32 numbers.
+_LOWEST, _HIGHEST = 2.0**-126, 2.0**126
+_LARGEST_COUNT = 2**31 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class LossScale:
+    """Settings of a dynamic loss scale, for the `loss_scale` option of `optimizer`.
+
+    Example:
+        >>> import mpjax, optax
+        >>> scale = mpjax.LossScale(initial=2**10, hysteresis=2)
+        >>> tx = mpjax.optimizer(optax.adam(1e-3), "f16/f32", loss_scale=scale)
+
+    Attributes:
+        initial: The first step's scale.
+        growth_interval: The scale grows after this many finite steps in a row.
+        growth: The factor that it grows by, at least 1.
+        backoff: The factor that it shrinks by on an overflow, between 0 and 1.
+        minimum: Its floor.
+        maximum: Its ceiling.
+        hysteresis: It shrinks only from this many overflows in a row. Each is still skipped.
+    """
+
+    initial: float = 2**15
+    growth_interval: int = 2000
+    growth: float = 2
+    backoff: float = 0.5
+    minimum: float = 1
+    maximum: float = 2**32
+    hysteresis: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("initial", "minimum", "maximum"):
+            object.__setattr__(self, name, _scale(getattr(self, name), f"LossScale's {name}"))
+        for name in ("growth", "backoff"):
+            object.__setattr__(self, name, _number(getattr(self, name), f"LossScale's {name}"))
+        for name in ("growth_interval", "hysteresis"):
+            object.__setattr__(self, name, _count(getattr(self, name), f"LossScale's {name}"))
+        if not 1 <= self.growth <= _HIGHEST:
+            raise ValueError(f"LossScale's growth must be finite and at least 1, not {self.growth}.")
+        if not 0 < self.backoff < 1:
+            raise ValueError(
+                f"LossScale's backoff multiplies the scale on an overflow, so it must lie between "
+                f"0 and 1, not at {self.backoff}. For a scale that never moves, pass a number."
+            )
+        if not self.minimum <= self.initial <= self.maximum:
+            raise ValueError(
+                f"LossScale needs minimum <= initial <= maximum, but has minimum={self.minimum:g}, "
+                f"initial={self.initial:g} and maximum={self.maximum:g}."
+            )
+
+
+Scaling = LossScale | float | None
+"""A dynamic scale, a static one, or none."""
+
+
+def _number(value: Any, name: str) -> float:
+    is_real = isinstance(value, int | float) or (
+        isinstance(value, np.generic | np.ndarray | jax.Array)
+        and value.shape == ()
+        and any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer))
+    )
+    if isinstance(value, bool | jax.core.Tracer) or not is_real:
+        raise TypeError(f"{name} must be a number known before tracing, not {value!r}.")
+    return float(value)
+
+
+def _scale(value: Any, name: str) -> float:
+    scale = _number(value, name)
+    if not _LOWEST <= scale <= _HIGHEST:
+        raise ValueError(
+            f"{name} must be positive, from 2**-126 to 2**126, not {value!r}. "
+            "To turn scaling off, write loss_scale=False."
+        )
+    return scale
+
+
+def _count(value: Any, name: str) -> int:
+    count = _number(value, name)
+    if not 1 <= count <= _LARGEST_COUNT or count != math.floor(count):
+        raise ValueError(f"{name} must be a whole number from 1 to 2**31 - 1, not {value!r}.")
+    return int(count)
+
+
+def resolve_scaling(loss_scale: Any, policy: PrecisionPolicy) -> Scaling:
+    """Reads the `loss_scale` option."""
+    if loss_scale is None:
+        loss_scale = policy.needs_loss_scaling
+    if isinstance(loss_scale, bool | np.bool_):
+        return LossScale() if loss_scale else None
+    if isinstance(loss_scale, LossScale):
+        return loss_scale
+    try:
+        return _scale(loss_scale, "loss_scale")
+    except TypeError:
+        raise TypeError(
+            "loss_scale must be None (follow the policy), False (off), a number (static), or True "
+            f"or a mpjax.LossScale(...) (dynamic), not {loss_scale!r}."
+        ) from None
+
+
+def init_scale(scaling: Scaling, policy: PrecisionPolicy) -> ScaleState:
+    initial = scaling.initial if isinstance(scaling, LossScale) else scaling or 1.0
+    state = ScaleState(
+        version=jnp.full((), FORMAT_VERSION, jnp.int32),
+        wide=jnp.zeros((), policy.wide_dtype(jnp.float32)),
+        loss_scale=jnp.full((), initial, jnp.float32),
+    )
+    # Each leaf is an array of its own, since a buffer cannot be donated twice.
+    if scaling is not None:
+        state = state._replace(
+            skipped=jnp.zeros((), bool),
+            skipped_total=jnp.zeros((), jnp.int32),
+            stalled=jnp.zeros((), bool),
+        )
+    if isinstance(scaling, LossScale):
+        state = state._replace(
+            calm_steps=jnp.zeros((), jnp.int32), overflow_streak=jnp.zeros((), jnp.int32)
+        )
+    return state
+
+
+def check_scale(state: ScaleState, scaling: Scaling) -> None:
+    """Refuses a state that was made with another kind of scaling."""
+    check_version(state)
+    wanted = "off" if scaling is None else "dynamic" if isinstance(scaling, LossScale) else "static"
+    held = "off" if state.skipped is None else "static" if state.calm_steps is None else "dynamic"
+    if held != wanted:
+        raise ValueError(
+            f"This state was made with loss scaling {held}, and the optimizer has it {wanted}. "
+            "Move it over with mpjax.convert(params, policy, tx, opt_state)."
+        )
+
+
+def next_scale(state: ScaleState, scaling: LossScale | float, finite: jax.Array) -> ScaleState:
+    """The state after a step whose gradient was finite, or was not."""
+    total: Any = state.skipped_total
+    state = state._replace(
+        skipped=~finite, skipped_total=jnp.where(finite, total, optax.safe_increment(total))
+    )
+    if not isinstance(scaling, LossScale):
+        return state._replace(loss_scale=jnp.full_like(state.loss_scale, scaling), stalled=~finite)
+
+    calm = jnp.where(finite, optax.safe_increment(state.calm_steps), 0)
+    streak = jnp.where(finite, 0, optax.safe_increment(state.overflow_streak))
+    grows = calm >= scaling.growth_interval
+    scale = jnp.asarray(state.loss_scale)
+    moved = jnp.where(streak >= scaling.hysteresis, scale * scaling.backoff, scale)
+    moved = jnp.where(grows, scale * scaling.growth, moved)
+    return state._replace(
+        loss_scale=jnp.clip(moved, scaling.minimum, scaling.maximum),
+        stalled=~finite & (scale <= scaling.minimum),
+        calm_steps=jnp.where(grows, 0, calm),
+        overflow_streak=streak,
+    )

@@ -1,0 +1,100 @@
+"""The optimizer's state. This is a stored format: docs/optimizer.md is its specification.
+
+No field shares a name with one of optax's scalars (`count`, `scale`, `step`, `value`), because
+`optax.tree.get` refuses a name that it finds twice.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+FORMAT_VERSION = 1
+
+Tree = Any
+
+ABSENT = optax.MaskedNode()
+"""Stands where a tree shaped like the parameters keeps nothing for a leaf."""
+
+
+class ScaleState(NamedTuple):
+    """The loss scale: the whole state of `loss_scaling`, and a part of `optimizer`'s.
+
+    Attributes:
+        version: The format version.
+        wide: A zero, whose dtype is the narrowest that gradients are returned in.
+        loss_scale: The factor for the next step's loss, in f32.
+        skipped: Whether the last step was skipped. None with scaling off, as are all below.
+        skipped_total: Steps skipped so far.
+        stalled: Whether the last step was skipped with the scale at its floor.
+        calm_steps: Finite steps since the last overflow or growth. None unless dynamic.
+        overflow_streak: Overflows in a row. None unless dynamic.
+    """
+
+    version: jax.Array
+    wide: jax.Array
+    loss_scale: jax.Array
+    skipped: jax.Array | None = None
+    skipped_total: jax.Array | None = None
+    stalled: jax.Array | None = None
+    calm_steps: jax.Array | None = None
+    overflow_streak: jax.Array | None = None
+
+
+class Blocks(NamedTuple):
+    """One moment of the inner optimizer in 8 bits, as two trees shaped like the parameters.
+
+    Attributes:
+        codes: int8 or uint8 for each value of a large leaf; a small leaf itself.
+        exponents: One uint8 for each block of a large leaf, with the leaf's rank.
+    """
+
+    codes: Tree
+    exponents: Tree
+
+
+class OptimizerState(NamedTuple):
+    """The state of `optimizer`.
+
+    Attributes:
+        scaling: The loss scale and the format version.
+        rounding_step: Steps taken, as uint32. With the seed it decides the random bits.
+        saturated: Whether an f16 weight is held at the end of f16's range.
+        residual: What rounding dropped from each 16-bit weight, or None if nothing is kept.
+        inner_state: The inner optimizer's state, its moments perhaps narrowed.
+    """
+
+    scaling: ScaleState
+    rounding_step: jax.Array
+    saturated: jax.Array
+    residual: Tree
+    inner_state: optax.OptState
+
+
+def is_absent(node: object) -> bool:
+    return isinstance(node, optax.MaskedNode)
+
+
+def is_ours(node: object) -> bool:
+    return isinstance(node, OptimizerState | ScaleState)
+
+
+def scale_state(state: OptimizerState | ScaleState) -> ScaleState:
+    return state.scaling if isinstance(state, OptimizerState) else state
+
+
+def is_concrete(value: object) -> bool:
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
+def check_version(state: ScaleState) -> None:
+    """Refuses another format's state, wherever its version is a value and not a tracer."""
+    if not (is_concrete(state.version) or isinstance(state.version, np.ndarray | np.generic)):
+        return
+    version = int(state.version.max())
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"This optimizer state has format version {version}, and this release of mpjax reads "
+            f"version {FORMAT_VERSION}. Upgrade mpjax to the release that wrote the checkpoint."
+        )

@@ -1,0 +1,61 @@
+"""What the optimizer has been doing, for logs and alarms."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mpjax._optimizer.search import check_arrangement, find_state
+from mpjax._optimizer.state import OptimizerState, Tree, scale_state
+
+
+class Stats(NamedTuple):
+    """The result of `stats`, as scalar arrays.
+
+    Attributes:
+        scale: The loss scale that the next step will use.
+        skipped: Whether the last step was skipped.
+        skipped_total: How many steps have been skipped.
+        stalled: Whether the last step was skipped with the scale at its floor, so that backing off
+            cannot help. A static scale is always at its floor.
+        saturated: Whether an f16 weight is held at 65504 or -65504, the end of its range.
+    """
+
+    scale: jax.Array
+    skipped: jax.Array
+    skipped_total: jax.Array
+    stalled: jax.Array
+    saturated: jax.Array
+
+
+def stats(opt_state: Tree) -> Stats:
+    """Reads the loss scale and the record of skipped steps, inside `jit` or outside it.
+
+    Example:
+        >>> import jax.numpy as jnp, mpjax, optax
+        >>> opt_state = mpjax.optimizer(optax.adam(1e-3), "f16/f32").init(jnp.ones(3))
+        >>> float(mpjax.stats(opt_state).scale)
+        32768.0
+
+    Args:
+        opt_state: Anything that holds the state of one `optimizer` or `loss_scaling`: a chain's
+            state, a `TrainState` or an `nnx.Optimizer`.
+
+    Returns:
+        A named tuple of `scale`, `skipped`, `skipped_total`, `stalled` and `saturated`.
+    """
+    check_arrangement(opt_state, strict=False)
+    state = find_state(opt_state)
+    scaling = scale_state(state)
+
+    # Copies, so that they outlive a state that is donated to the next step.
+    def read(value: jax.Array | None, dtype: type) -> jax.Array:
+        return jnp.zeros_like(scaling.loss_scale, dtype) if value is None else jnp.array(value)
+
+    return Stats(
+        scale=read(scaling.loss_scale, jnp.float32),
+        skipped=read(scaling.skipped, bool),
+        skipped_total=read(scaling.skipped_total, jnp.int32),
+        stalled=read(scaling.stalled, bool),
+        saturated=read(state.saturated if isinstance(state, OptimizerState) else None, bool),
+    )

@@ -1,0 +1,209 @@
+"""The `init` and `update` of `optimizer`."""
+
+import dataclasses
+import warnings
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from mpjax._optimizer import guard, moments, noise
+from mpjax._optimizer.grid import is_16_bit
+from mpjax._optimizer.placement import Placement
+from mpjax._optimizer.scale import Scaling, check_scale, init_scale, next_scale
+from mpjax._optimizer.state import ABSENT, OptimizerState, Tree, is_absent, is_concrete, is_ours
+from mpjax._optimizer.trainable import trainable_flags
+from mpjax._optimizer.weights import exact_weight, round_step, widen
+from mpjax._policy import PrecisionPolicy
+
+_MOVE_IT = "Move it over with mpjax.convert(params, policy, tx, opt_state)."
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Steps:
+    """The checked options of one `optimizer`."""
+
+    inner: optax.GradientTransformationExtraArgs
+    policy: PrecisionPolicy
+    scaling: Scaling
+    rounding: str
+    moment_kind: str | None
+    trainable: Any
+    seed: int
+    axis_name: Hashable
+
+    def init(self, params: Tree) -> OptimizerState:
+        self.policy.check_usable()
+        weights = _only(trainable_flags(self.trainable, params), params)
+        leaves = jax.tree.leaves(weights)
+        placement = Placement(weights)
+        if self.moment_kind is None or not leaves or not all(map(is_concrete, leaves)):
+            return self._init(weights, placement)
+        # Run op by op, this would hold all the wide moments, which is what the user cannot afford.
+        build = jax.jit(lambda weights: self._init(weights, placement), keep_unused=True)
+        shardings = placement.shardings(build.eval_shape(weights))
+        return jax.jit(build, out_shardings=shardings, keep_unused=True)(weights)
+
+    def _init(self, weights: Tree, placement: Placement) -> OptimizerState:
+        inner_state = self.inner.init(widen(weights, self.policy.compute_dtype))
+        if any(map(is_ours, jax.tree.leaves(inner_state, is_leaf=is_ours))):
+            raise ValueError(
+                "mpjax.optimizer already scales the loss, so the transformation inside it must not "
+                "hold mpjax.loss_scaling or another mpjax.optimizer. Remove the inner one."
+            )
+        inner_state = guard.select(None, inner_state, inner_state)
+        step = jnp.zeros((), jnp.uint32)
+        if self.moment_kind is not None:
+            layout = moments.plan(inner_state, self.moment_kind, placement.shard_shape)
+            self._warn_if_nothing_is_narrow(layout, weights)
+            inner_state = moments.narrow(inner_state, layout, noise.step_key(self.seed, step))
+        residual = jax.tree.map(self._zero_residual, weights)
+        # optax.tree_map_params probes `init` with a tree that has no leaves.
+        is_probe = not jax.tree.leaves(weights) and self._residual_dtype(self.policy.param_dtype)
+        return OptimizerState(
+            scaling=init_scale(self.scaling, self.policy),
+            rounding_step=step,
+            saturated=jnp.zeros((), bool),
+            residual=residual if jax.tree.leaves(residual) or is_probe else None,
+            inner_state=inner_state,
+        )
+
+    def _warn_if_nothing_is_narrow(self, layout: Tree, weights: Tree) -> None:
+        planned = (isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(layout))
+        if jax.tree.leaves(weights) and not any(planned):
+            warnings.warn(
+                f"state={self.moment_kind!r} saves nothing on this optimizer's state: it holds no "
+                f"known moment of {moments.SMALLEST_NARROWED} values or more that is wider.",
+                stacklevel=2,
+            )
+
+    def _residual_dtype(self, weight_dtype: Any) -> Any:
+        if self.rounding != "compensated" or not is_16_bit(weight_dtype):
+            return None
+        return jnp.int8 if self.moment_kind == "int8" else jnp.int16
+
+    def _zero_residual(self, weight: Any) -> Any:
+        dtype = self._residual_dtype(jnp.result_type(weight))
+        return ABSENT if dtype is None else jnp.zeros_like(weight, dtype)
+
+    def update(
+        self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, OptimizerState]:
+        self._check_call(state, params)
+        flags = trainable_flags(self.trainable, params)
+        weights = _only(flags, params)
+        residual = self._checked_residual(state.residual, weights)
+        grads = updates if all(flags) else _only(flags, updates, params)
+
+        scaling, finite = state.scaling, None
+        if self.scaling is not None:
+            finite = guard.all_finite(grads, scaling.loss_scale, self.axis_name)
+            scaling = next_scale(scaling, self.scaling, finite)
+
+        exact = jax.tree.map(self._exact, weights, residual)
+        steps, inner_state = self.inner.update(
+            widen(grads, self.policy.compute_dtype),
+            self._wide_inner_state(state.inner_state, exact),
+            exact,
+            **extra_args,
+        )
+        key = noise.step_key(self.seed, state.rounding_step)
+        if self.moment_kind is not None:
+            inner_state = moments.narrow(inner_state, state.inner_state, noise.fork(key, 0))
+        steps, residual, saturated = self._round(weights, residual, exact, steps, noise.fork(key, 1))
+
+        new = state._replace(
+            rounding_step=state.rounding_step + jnp.uint32(1),
+            saturated=(
+                guard.any_anywhere(saturated, state.saturated, self.axis_name)
+                if saturated
+                else state.saturated
+            ),
+            residual=None if state.residual is None else residual,
+            inner_state=inner_state,
+        )
+        steps = guard.select(finite, steps, jax.tree.map(guard.no_update, steps))
+        steps = jax.tree.map(
+            lambda param, step: guard.no_update(param) if is_absent(step) else step, params, steps
+        )
+        return steps, guard.select(finite, new, state)._replace(scaling=scaling)
+
+    def _check_call(self, state: Any, params: Tree) -> None:
+        if not isinstance(state, OptimizerState):
+            raise TypeError(
+                f"mpjax.optimizer was given a {type(state).__name__} as its state. Pass what its "
+                "own init returned, and restore a checkpoint with that as the template. For a "
+                "plain optax run's state, use mpjax.convert(params, policy, tx, opt_state)."
+            )
+        if params is None:
+            raise ValueError(
+                "mpjax.optimizer needs the parameters, to read their dtypes and round their "
+                "updates. Write tx.update(grads, opt_state, params)."
+            )
+        self.policy.check_usable()
+        check_scale(state.scaling, self.scaling)
+        if moments.has_blocks(state.inner_state) and self.moment_kind != "int8":
+            raise ValueError(
+                f"This state has int8 moments, and the optimizer has state={self.moment_kind!r}. "
+                + _MOVE_IT
+            )
+
+    def _checked_residual(self, residual: Tree, weights: Tree) -> Tree:
+        """`residual` shaped like the weights, if it is what `init` would make for them."""
+
+        def check(path: Any, weight: Any, kept: Any) -> Any:
+            wanted = self._residual_dtype(jnp.result_type(weight))
+            held = getattr(kept, "dtype", None)
+            if str(held) != str(wanted and jnp.dtype(wanted)):
+                raise ValueError(
+                    f"The state does not suit the {jnp.result_type(weight)} parameter "
+                    f"{jax.tree_util.keystr(path)}: it was made for another dtype, or with other "
+                    "rounding= or state= options. " + _MOVE_IT
+                )
+            return kept
+
+        if residual is None:
+            residual = jax.tree.map(lambda _: ABSENT, weights)
+        return jax.tree.map_with_path(check, weights, residual)
+
+    def _exact(self, weight: Any, residual: Any) -> jax.Array:
+        if is_absent(residual):
+            return widen(weight, self.policy.compute_dtype)
+        return exact_weight(weight, residual, self.policy.wide_dtype(weight.dtype))
+
+    def _wide_inner_state(self, stored: Tree, exact: Tree) -> Tree:
+        if self.moment_kind is None:
+            return stored
+        leaves, structure = jax.tree.flatten(moments.decode(stored))
+        originals = jax.tree.leaves(jax.eval_shape(self.inner.init, exact))
+        return structure.unflatten(
+            guard.with_dtype(leaf, original.dtype)
+            for leaf, original in zip(leaves, originals, strict=True)
+        )
+
+    def _round(
+        self, weights: Tree, residual: Tree, exact: Tree, steps: Tree, key: jax.Array
+    ) -> tuple[Tree, Tree, list[jax.Array]]:
+        """The updates to emit, the new residual, and each f16 leaf's saturation flag."""
+        leaves, structure = jax.tree.flatten(weights)
+        kept, values, emitted = map(structure.flatten_up_to, (residual, exact, steps))
+        saturated = []
+        for index, weight in enumerate(leaves):
+            if not is_16_bit(jnp.result_type(weight)):
+                continue
+            target = values[index] + emitted[index].astype(values[index].dtype)
+            emitted[index], kept[index], at_limit = round_step(
+                weight, kept[index], target, noise.fork(key, index), self.rounding
+            )
+            if at_limit is not None:
+                saturated.append(at_limit)
+        return structure.unflatten(emitted), structure.unflatten(kept), saturated
+
+
+def _only(flags: list[bool], tree: Tree, like: Tree = None) -> Tree:
+    """`tree`, which is shaped like the parameters `like`, without its frozen leaves."""
+    structure = jax.tree.structure(tree if like is None else like)
+    leaves = zip(flags, structure.flatten_up_to(tree), strict=True)
+    return structure.unflatten(leaf if trains else ABSENT for trains, leaf in leaves)

@@ -1,0 +1,66 @@
+"""How one weight is widened for the inner optimizer, and how its update is rounded."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mpjax._optimizer import grid
+from mpjax._optimizer.state import ABSENT, Tree, is_absent
+from mpjax._policy.leaves import is_float_array
+
+ROUNDINGS = ("compensated", "stochastic", "nearest")
+
+
+class Rounded(NamedTuple):
+    """A 16-bit weight's step.
+
+    Attributes:
+        update: The wide difference that takes the stored weight to its chosen value.
+        residual: What that value leaves out, or `ABSENT`.
+        saturated: Whether some f16 weight is at the end of the range. None for bf16.
+    """
+
+    update: jax.Array
+    residual: Any
+    saturated: jax.Array | None
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def exact_weight(weight: jax.Array, residual: Any, dtype: Any) -> jax.Array:
+    """The weight in the wide `dtype`, with its residual if it has one."""
+    return (weight if is_absent(residual) else grid.join(weight, residual)).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnames="rounding")
+def round_step(
+    weight: jax.Array, residual: Any, target: jax.Array, key: jax.Array, rounding: str
+) -> Rounded:
+    """Chooses the 16-bit value that stands for the wide `target`."""
+    position = grid.position_of(target, weight.dtype)
+    if rounding == "compensated":
+        position, residual = grid.split(position, residual.dtype, key)
+    elif rounding == "stochastic":
+        position, residual = grid.round_stochastically(position, key), ABSENT
+    else:
+        position, residual = grid.round_to_even(position), ABSENT
+    chosen = grid.value_at(position, weight.dtype).astype(target.dtype)
+    saturated = None
+    if weight.dtype == jnp.float16:
+        saturated = (jnp.abs(chosen) == float(jnp.finfo(jnp.float16).max)).any()
+    # A run that diverged unguarded must show it, as it would in f32, not hide at the range's end.
+    chosen = jnp.where(jnp.isfinite(target), chosen, target)
+    return Rounded(chosen - weight.astype(target.dtype), residual, saturated)
+
+
+def widen(tree: Tree, at_least: Any) -> Tree:
+    """Casts each real floating leaf to the widest of its dtype, f32 and `at_least`."""
+
+    def widen_leaf(leaf: Any) -> Any:
+        if not is_float_array(leaf):
+            return leaf
+        dtypes = (jnp.result_type(leaf), jnp.dtype(jnp.float32), jnp.dtype(at_least))
+        return jnp.asarray(leaf, max(dtypes, key=lambda dtype: dtype.itemsize))
+
+    return jax.tree.map(widen_leaf, tree)

@@ -52,7 +52,10 @@ def widened(
         for path, variable in nnx.iter_graph(node, graph=True):
             if isinstance(variable, nnx.Variable) and is_wanted(path, variable):
                 stored = variable.get_raw_value()
-                if is_float_array(stored) and (wide := widen(stored, at_least)).dtype != stored.dtype:
+                if (
+                    is_float_array(stored)
+                    and (wide := widen(stored, at_least)).dtype != stored.dtype
+                ):
                     variable.set_raw_value(wide)
                     swapped.append((variable, stored))
         return node

@@ -26,7 +26,9 @@ class Placement:
         for start in range(len(path) + 1):
             param = self._params.get(path[start:])
             if (sharding := visible_sharding(param)) is not None and param.ndim == leaf.ndim:
-                shards = zip(leaf.shape, param.shape, sharding.shard_shape(param.shape), strict=True)
+                shards = zip(
+                    leaf.shape, param.shape, sharding.shard_shape(param.shape), strict=True
+                )
                 if all(length * shard % max(whole, 1) == 0 for length, whole, shard in shards):
                     return sharding
         return None

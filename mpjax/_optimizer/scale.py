@@ -52,7 +52,9 @@ class LossScale:
         for name in ("growth_interval", "hysteresis"):
             object.__setattr__(self, name, _count(getattr(self, name), f"LossScale's {name}"))
         if not 1 <= self.growth <= _HIGHEST:
-            raise ValueError(f"LossScale's growth must be finite and at least 1, not {self.growth}.")
+            raise ValueError(
+                f"LossScale's growth must be finite and at least 1, not {self.growth}."
+            )
         if not 0 < self.backoff < 1:
             raise ValueError(
                 f"LossScale's backoff multiplies the scale on an overflow, so it must lie between "

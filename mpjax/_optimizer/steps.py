@@ -112,7 +112,9 @@ class Steps:
         key = noise.step_key(self.seed, state.rounding_step)
         if self.moment_kind is not None:
             inner_state = moments.narrow(inner_state, state.inner_state, noise.fork(key, 0))
-        steps, residual, saturated = self._round(weights, residual, exact, steps, noise.fork(key, 1))
+        steps, residual, saturated = self._round(
+            weights, residual, exact, steps, noise.fork(key, 1)
+        )
 
         new = state._replace(
             rounding_step=state.rounding_step + jnp.uint32(1),

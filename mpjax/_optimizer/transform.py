@@ -148,4 +148,6 @@ def _check_choice(option: str, value: Any, choices: Collection[str | None]) -> N
         return
     nearest = difflib.get_close_matches(str(value).lower(), list(filter(None, choices)), n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    raise ValueError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.{hint}")
+    raise ValueError(
+        f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.{hint}"
+    )

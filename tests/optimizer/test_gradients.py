@@ -107,7 +107,7 @@ def test_argnums_aux_and_keywords_work_as_in_jax():
     )
     chex.assert_trees_all_equal_dtypes(ours, reference)
     chex.assert_trees_all_close(ours, reference, rtol=1e-6)
-    grads, aux = jax.jit(mpjax.grad(fn, state, has_aux=True))(a, 2, b, power=2)
+    grads, aux = jax.jit(mpjax.grad(fn, state, has_aux=True))(a, 2, np.float32(b), power=2)
     chex.assert_trees_all_close((grads, aux), (reference[1][0], reference[0][1]), rtol=1e-6)
 
 
@@ -191,19 +191,19 @@ def test_an_nnx_optimizer_trains_and_the_module_keeps_its_changes(options):
     assert mpjax.stats(optimizer).scale == 2**15
 
 
-def test_nnx_filters_sown_values_and_failures():
+def test_nnx_filters_new_variables_and_failures():
     model, x = Net(), normal(1, 2, 4)
     state, before = state_for(full(1, 1)), model.adapter[...]
 
     def loss(model):
-        model.sow(nnx.Intermediate, "seen", x)
+        model.seen = nnx.Intermediate(x)
         return 1e-9 * model(x).sum()
 
     grads = nnx.jit(mpjax.grad(loss, state, nnx.DiffState(0, nnx.LoRAParam)))(model)
     assert list(grads) == ["adapter"]
     expected = 1e-9 * (wide(x) @ wide(model.kernel[...])).sum(0)
     np.testing.assert_allclose(grads["adapter"][...], expected, rtol=1e-5)
-    assert len(model.seen.get_value()) == 1
+    assert_same_bits(model.seen[...], x)
 
     with pytest.raises(ZeroDivisionError):
         mpjax.grad(lambda model: 1 / 0, state)(model)

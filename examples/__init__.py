@@ -1,0 +1,1 @@
+"""Small, whole programs that use mpjax. Run each with `python -m examples.NAME`."""

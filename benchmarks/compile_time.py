@@ -4,10 +4,10 @@ import argparse
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-import mpjax
 from benchmarks import flags, report, timing
 from benchmarks.models import WORKLOADS, Workload
 from benchmarks.variants import build
+from mpjax import config
 
 PEER = "hand-bf16"
 
@@ -37,10 +37,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=WORKLOADS, default="cpu")
     parser.add_argument("--model", choices=["transformer", "decoder", "mlp"], default="transformer")
-    parser.add_argument("--precision", type=mpjax.get_policy, default="bf16/f32")
-    parser.add_argument(
-        "--depths", type=lambda s: [int(n) for n in s.split(",")], default="4,16,40"
-    )
+    parser.add_argument("--precision", type=config.parse_policy, default="bf16/f32")
+    parser.add_argument("--depths", type=config.parse_shape, default="4,16,40")
     parser.add_argument("--rounds", type=flags.positive, default=1, help="the best of these counts")
     args = parser.parse_args(argv)
 

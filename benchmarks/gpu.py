@@ -18,6 +18,7 @@ import jax
 from benchmarks import flags, report, timing
 from benchmarks.models import WORKLOADS
 from benchmarks.variants import build
+from mpjax import config
 
 ROOT = Path(__file__).parent.parent
 NUMERICAL_TESTS = [
@@ -97,7 +98,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--rounds", type=flags.positive, default=50, help="timed steps of each")
     parser.add_argument("--tests", nargs="*", default=NUMERICAL_TESTS, help="paths for pytest")
     parser.add_argument("--output", type=Path, default="gpu-results.md", help="the results file")
-    parser.add_argument("--allow-cpu", action="store_true", help="run even with no GPU")
+    parser.add_argument("--allow-cpu", type=config.parse_bool, default="no", help="run with no GPU")
     args = parser.parse_args(argv)
     if not args.output.parent.is_dir():
         parser.error(f"{args.output.parent} is not a directory")

@@ -1,0 +1,99 @@
+"""The commands run and judge rightly. How fast anything is, is no test's business."""
+
+import jax
+import pytest
+
+from benchmarks import accelerators, compile_time, convergence, gpu, steps, timing
+from benchmarks.compilers import Figures
+
+TINY_MLP = ["--size", "tiny", "--models", "mlp", "--rounds", "2"]
+
+
+def met(verdicts):
+    return [verdict.startswith("met") for verdict in verdicts]
+
+
+def test_calls_take_turns_and_the_warm_up_is_dropped():
+    order = []
+    calls = {name: lambda name=name: order.append(name) for name in "abc"}
+    seconds = timing.interleave(calls, rounds=2)
+    assert "".join(order) == "abc" + "bca" + "cab"
+    assert [len(times) for times in seconds.values()] == [2, 2, 2]
+
+
+def test_speed_targets_follow_the_release_of_jax():
+    best = {"f32": 140, "hand-bf16": 120, "bf16/f32": 100, "f32/f32": 145}
+    assert met(steps.targets("transformer", best, "0.10.2")) == [True, False, False, False]
+    assert met(steps.targets("transformer", best, "0.12.1")) == [True, False, True, True]
+    assert met(steps.targets("cnn", {"hand-bf16": 100, "bf16/f32": 106}, "0.12.1")) == [False]
+
+
+def test_compile_time_has_to_grow_in_line_with_depth():
+    assert met(compile_time.targets({4: 5, 40: 45}, {4: 4, 40: 40})) == [True, True]
+    assert met(compile_time.targets({4: 4, 40: 80}, {4: 4, 40: 40})) == [False, False]
+
+
+def test_compiler_figures_are_judged_against_the_peer_of_the_same_dtype():
+    results = {
+        "hand-bf16": Figures(50, 50, {}),
+        "hand-f16": Figures(100, 100, {}),
+        "f16/f32": Figures(104, 106, {}),
+    }
+    assert met(accelerators.targets("h100", results)) == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "hint"),
+    [
+        ("--models", "gpt", "transformer"),
+        ("--variants", "bf16", "hand-bf16"),
+        ("--rounds", "0", "positive"),
+    ],
+)
+def test_a_bad_flag_says_what_to_write(flag, value, hint, capsys):
+    with pytest.raises(SystemExit):
+        steps.main([flag, value])
+    assert hint in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_steps_prints_the_machine_ratios_and_targets(capsys):
+    steps.main([*TINY_MLP, "--variants", "hand-bf16,bf16/f32"])
+    output = capsys.readouterr().out
+    assert f"jax {jax.__version__}" in output
+    assert output.count("x) ") == 8
+    assert "bf16/f32 time over hand-bf16" in output
+
+
+@pytest.mark.slow
+def test_compile_time_prints_each_depth(capsys):
+    compile_time.main(["--size", "tiny", "--model", "mlp", "--depths", "1,3"])
+    assert "at depth 3 over depth 1" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_convergence_prints_and_plots(tmp_path, capsys):
+    picture = tmp_path / "curves.png"
+    convergence.main(["--studies", "lean", "--seeds", "1", "--steps", "20", "--plot", str(picture)])
+    assert "rounding=stochastic" in capsys.readouterr().out
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_gpu_command_records_failed_tests_and_still_times(tmp_path):
+    failing, results = tmp_path / "test_failing.py", tmp_path / "results.md"
+    failing.write_text("def test_it():\n    raise ValueError\n")
+    flags = ["--allow-cpu", "yes", "--tests", str(failing), "--output", str(results)]
+    assert gpu.main([*TINY_MLP, "--variants", "flax-fp8,bf16/f32", *flags]) == 1
+    text = results.read_text()
+    assert "## Numerical tests: FAILED" in text
+    assert "## mlp\n" in text
+    assert "| flax-fp8 " in text
+    assert "| bf16/f32 " in text
+
+
+@pytest.mark.slow
+def test_the_gpu_command_refuses_a_cpu(monkeypatch, capsys):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    with pytest.raises(SystemExit):
+        gpu.main([])
+    assert "no GPU" in capsys.readouterr().err

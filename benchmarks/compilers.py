@@ -86,7 +86,7 @@ def devices(target: str) -> list[Any]:
 
 def compile_for(target: str, fn: Any, *args: Any) -> jax.stages.Compiled:
     """Compile `fn`, jitted or not, for one device. `args` hold arrays or `ShapeDtypeStruct`s."""
-    sharding = jax.sharding.SingleDeviceSharding(devices(target)[0])
+    sharding = jax.NamedSharding(jax.sharding.Mesh(devices(target)[:1], "device"), jax.P())
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     jitted = fn if hasattr(fn, "lower") else jax.jit(fn)
     return jitted.lower(*args).compile(H100_OPTIONS if target == "h100" else None)

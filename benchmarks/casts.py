@@ -1,55 +1,40 @@
-"""Times casting a tree of many small leaves, in mpjax and in jmp: `python -m benchmarks.casts`."""
+"""Time casting a tree of many small leaves, in mpjax and in jmp."""
 
 import argparse
-import platform
+import functools
 import statistics
-import time
 
 import jax
 import jmp
 import numpy as np
 
 import mpjax
+from benchmarks import report
+from benchmarks.timing import interleave
 
 
-def make_tree(leaves, width):
+def make_tree(leaves: int, width: int) -> dict[str, jax.Array]:
     """Kernels and biases in turn, as a deep model's parameters are."""
     shapes = ((width, width), (width,))
     return {f"p{i}": jax.device_put(np.ones(shapes[i % 2], np.float32)) for i in range(leaves)}
 
 
-def seconds(cast, tree):
-    start = time.perf_counter()
-    result = jax.block_until_ready(cast(tree))
-    elapsed = time.perf_counter() - start
-    del result  # Freed after the clock stops, for both libraries.
-    return elapsed
-
-
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--leaves", type=int, default=500)
     parser.add_argument("--width", type=int, default=16, help="a kernel is width x width")
-    parser.add_argument("--repeats", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=100)
     args = parser.parse_args()
 
     tree = make_tree(args.leaves, args.width)
-    casts = {
-        "jmp": jmp.get_policy("p=f32,c=bf16").cast_to_compute,
-        "mpjax": mpjax.get_policy("bf16/f32").cast_to_compute,
-    }
-    first = {name: seconds(cast, tree) for name, cast in casts.items()}
-    rounds = [
-        {name: seconds(cast, tree) for name, cast in casts.items()} for _ in range(args.repeats)
-    ]
-    median = {name: statistics.median(times[name] for times in rounds) for name in casts}
+    policies = {"jmp": jmp.get_policy("p=f32,c=bf16"), "mpjax": mpjax.get_policy("bf16/f32")}
+    calls = {name: functools.partial(p.cast_to_compute, tree) for name, p in policies.items()}
+    median = {name: statistics.median(s) for name, s in interleave(calls, args.rounds).items()}
 
-    device = jax.devices()[0].device_kind
-    print(f"JAX {jax.__version__}, jmp {jmp.__version__}, {device}, {platform.machine()}")
-    print(f"{args.leaves} leaves, f32 to bf16, median of {args.repeats} interleaved calls")
-    for name in casts:
-        print(f"{name:6} {median[name] * 1e3:7.2f} ms   first call {first[name] * 1e3:5.0f} ms")
-    print(f"mpjax is {median['jmp'] / median['mpjax']:.1f}x as fast as jmp")
+    print(report.machine())
+    print(f"\n{args.leaves} leaves from f32 to bf16, outside jit, median of {args.rounds} rounds\n")
+    print(report.table(["library", "ms"], [[name, f"{s * 1e3:.2f}"] for name, s in median.items()]))
+    print("\n" + report.at_least("mpjax's speed over jmp's", median["jmp"] / median["mpjax"], 4))
 
 
 if __name__ == "__main__":

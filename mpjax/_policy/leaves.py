@@ -1,6 +1,7 @@
 """Telling the leaves that a policy governs from the ones it passes through."""
 
 import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -24,3 +25,11 @@ def narrows(source: Any, target: Any) -> bool:
     """Whether a cast between two floating dtypes can lose digits or range."""
     old, new = jnp.finfo(source), jnp.finfo(target)
     return bool(new.nmant < old.nmant or new.nexp < old.nexp)
+
+
+def names_on(path: Iterable[Any]) -> Iterator[str]:
+    """The dictionary keys and attribute names on a JAX key path, outermost first."""
+    for key in path:
+        name = key.name if isinstance(key, jax.tree_util.GetAttrKey) else getattr(key, "key", key)
+        if isinstance(name, str):
+            yield name

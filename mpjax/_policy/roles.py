@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import jax
+from mpjax._policy.batch_check import find_faults
+from mpjax._policy.leaves import names_on
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -158,6 +159,20 @@ class Fields:
         keys = [path] if isinstance(path, str) else path
         return any(self[name].keeps_wide for name in names_on(keys))
 
+    def check(self, batch: Any, *, leading_axes: int = 0) -> None:
+        """Raises `ValueError` naming each field of `batch` that has a wrong dtype or rank.
+
+        The batch may be one example, examples concatenated along the atoms' axis, or examples
+        padded and stacked. It need not hold every field. Only shapes and dtypes are read, so
+        this works under `jit`.
+
+        Args:
+            batch: Any pytree, with the fields at any depth.
+            leading_axes: How many more axes, such as one over devices, stand before the batch's.
+        """
+        if faults := find_faults(self, batch, leading_axes):
+            raise ValueError("\n  ".join(["The batch does not fit its fields:", *faults]))
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)
 
@@ -186,11 +201,3 @@ class Fields:
 def as_fields(fields: Mapping[str, Field] | Fields) -> Fields:
     """Reads a `fields=` argument, with a clear error for what is no registry."""
     return fields if isinstance(fields, Fields) else Fields(fields)
-
-
-def names_on(path: Iterable[Any]) -> Iterator[str]:
-    """The dictionary keys and attribute names on a JAX key path, outermost first."""
-    for key in path:
-        name = key.name if isinstance(key, jax.tree_util.GetAttrKey) else getattr(key, "key", key)
-        if isinstance(name, str):
-            yield name

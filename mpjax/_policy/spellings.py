@@ -49,6 +49,12 @@ def clean(text: str) -> str:
     return text.replace("\ufeff", "").strip()
 
 
+def storage_named(text: str) -> Precision | None:
+    """The storage precision that `text` names by itself, if any."""
+    precision = _PRECISIONS.get(clean(text).lower())
+    return precision if precision in STORABLE else None
+
+
 def parse(spec: Any) -> Parts:
     """Reads a string, what a config file makes of one, or a jmp policy."""
     try:
@@ -84,9 +90,9 @@ def _dtype_name(dtype: Any) -> str:
 
 def _from_dtype(dtype: Any) -> Precision:
     name = _dtype_name(dtype)
-    if _PRECISIONS.get(name) not in STORABLE:
+    if (precision := storage_named(name)) is None:
         raise ValueError(f"its dtypes must be float64, float32, bfloat16 or float16, not {name}.")
-    return _PRECISIONS[name]
+    return precision
 
 
 def _parse_text(text: str) -> Parts:
@@ -178,13 +184,11 @@ def _nearest_parts(words: Iterable[str]) -> str | None:
 
 
 def _nearest_policy(text: str) -> str | None:
-    words = re.split(r"[\W_]+", text.strip("'\""))
-    if len(words) > 1 and all(word in _PRECISIONS for word in words):
-        return _nearest_parts(words)
-    constants = (parts.name.lower() for parts in ALL_PARTS if parts.output is None)
-    nearest = _nearest(text, (*_FOREIGN, *constants))
-    if nearest in _FOREIGN and "mixed" in nearest + text:
-        return nearest
-    if len(text) <= len("bfloat16") and (single := _nearest_parts([text])):
-        return single
-    return nearest if nearest is None or nearest in _FOREIGN else str(_NAMED[nearest])
+    # Lightning writes f16 as plain 16, and by letters "fp16-mixed" is nearer to "bf16-mixed".
+    foreign = _nearest(re.sub(r"^fp?(?=\d+.(mixed|true))", "", text), _FOREIGN)
+    if foreign and re.search("mixed|true", foreign):
+        return foreign
+    words = re.findall(r"[a-z]*\d+(?:.?row)?|[a-z]+", text)
+    if len(words) == 1 and (name := _nearest_precision(words[0])) in _FOREIGN:
+        return _FOREIGN[name]
+    return _nearest_parts(words)

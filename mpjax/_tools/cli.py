@@ -1,0 +1,75 @@
+"""The `mpjax` command."""
+
+import argparse
+import pathlib
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from mpjax import config
+from mpjax._policy.spellings import storage_named
+from mpjax._tools import explain
+from mpjax._tools.weights import command
+from mpjax._tools.weights.conversion import Conversion, WeightFileError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line, and returns its exit status."""
+    args = _build_parser().parse_args(argv)
+    try:
+        args.run(args)
+    except WeightFileError as error:
+        print("mpjax:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("mpjax: interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mpjax", description="Mixed precision for JAX.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    sub = add("explain", "Say what a policy stores and computes in what, and how it runs here.")
+    sub.add_argument("policy", type=config.parse_policy, metavar="POLICY", help="such as bf16/f32")
+    sub.set_defaults(run=lambda args: explain.print_policy(args.policy))
+
+    sub = add("formats", "Print the table of number formats.")
+    sub.set_defaults(run=lambda args: explain.print_formats())
+
+    sub = add("convert", "Rewrite a safetensors or Flax msgpack file in another storage dtype.")
+    sub.add_argument("source", type=pathlib.Path, metavar="IN", help="the file to read")
+    sub.add_argument("target", type=pathlib.Path, metavar="OUT", help="the file to write")
+    sub.add_argument(
+        "--precision",
+        required=True,
+        type=_parse_storage,
+        help="f64, f32, bf16 or f16; or a policy, whose second part is its storage",
+    )
+    sub.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="leave the tensors whose names match as they are; may be repeated",
+    )
+    sub.add_argument(
+        "--all", action="store_true", help="convert running statistics and optimizer state too"
+    )
+    sub.set_defaults(run=_convert)
+    return parser
+
+
+def _parse_storage(text: str) -> np.dtype:
+    # A bare "bf16" is no policy, but a file has only storage, so here it has one meaning.
+    storage = storage_named(text)
+    return config.parse_policy(text).param_dtype if storage is None else storage.jax_dtype
+
+
+def _convert(args: argparse.Namespace) -> None:
+    command.run(args.source, args.target, Conversion(args.precision, args.keep, args.all))

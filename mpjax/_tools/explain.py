@@ -1,0 +1,93 @@
+"""What `mpjax explain` and `mpjax formats` print."""
+
+import jax
+import optax
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from mpjax._formats import Format, Precision, get_format
+from mpjax._formats.devices import runs_natively
+from mpjax._optimizer import optimizer
+from mpjax._policy import PrecisionPolicy
+
+
+def print_policy(policy: PrecisionPolicy) -> None:
+    """Prints what is stored and computed in what, at what cost, and how this device runs it."""
+    rows = {
+        "Matmuls": _matmuls(policy),
+        "Parameters": f"{policy.store_precision}, {policy.param_dtype.itemsize} bytes a parameter",
+        "With Adam": _training_bytes(policy),
+        "Results": _results(policy),
+        "Loss scaling": "dynamic" if policy.needs_loss_scaling else "not needed",
+        "This device": _device(policy),
+    }
+    try:
+        policy.check_usable()
+    except ValueError as remedy:
+        rows["Before use"] = str(remedy)
+    grid = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    for row in rows.items():
+        grid.add_row(*row)
+    Console(markup=False, highlight=False).print(policy.describe(), "", grid, sep="\n")
+
+
+def _matmuls(policy: PrecisionPolicy) -> str:
+    if policy.is_off:
+        return "JAX's default: tf32 on recent NVIDIA GPUs, bf16 on TPUs, f32 elsewhere"
+    others = " (bf16 where no weight is one)" if policy.compute_precision.is_scaled else ""
+    sums = "i32" if policy.compute_precision is Precision.INT8 else get_format(policy.wide_dtype())
+    return f"{policy.compute_precision} operands{others}, summed in {sums}"
+
+
+def _training_bytes(policy: PrecisionPolicy) -> str:
+    """Counted from the optimizer's own state, so that it cannot go out of date."""
+    weight = jax.ShapeDtypeStruct((4096, 4096), policy.param_dtype)
+
+    def count(state: str | None) -> str:
+        with jax.enable_x64(True):
+            held = jax.eval_shape(optimizer(optax.adam(1e-3), policy, state=state).init, weight)
+        total = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((weight, held)))
+        return f"{round(total / weight.size, 1):g}"
+
+    return f'{count(None)} bytes a parameter in all, or {count("int8")} with state="int8"'
+
+
+def _results(policy: PrecisionPolicy) -> str:
+    output = get_format(policy.output_dtype)
+    wrapped = output if policy.has_output_part else get_format(policy.wide_dtype(output.dtype))
+    if wrapped is output:
+        return str(output)
+    return f"{wrapped} from a wrapped model, {output} from autocast"
+
+
+def _device(policy: PrecisionPolicy) -> str:
+    device = jax.local_devices()[0]
+    name, compute = device.device_kind, policy.compute_precision
+    if policy.is_off:
+        return f"{name} runs it natively"
+    if runs_natively(compute, device):
+        return f"{name} runs {compute} natively"
+    return f"{name} does not run {compute} natively: it is emulated, and will not be faster"
+
+
+def print_formats() -> None:
+    """Prints every scalar format's size, range and dtype, within 80 columns."""
+    numbers = ("bits", "exp", "man", "largest", "least normal", "epsilon")
+    table = Table(
+        Column("format", overflow="fold"),
+        *(Column(header, justify="right", overflow="fold") for header in numbers),
+        Column("dtype", overflow="fold"),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        padding=(0, 1, 0, 0),
+        pad_edge=False,
+    )
+    for format in Format:
+        layout, small = ("", ""), ("", "")
+        if format.is_float:
+            layout = str(format.exponent_bits), str(format.mantissa_bits)
+            small = f"{format.smallest_normal:.3g}", f"{format.eps:.3g}"
+        largest = f"{format.max:.0f}" if format.max < 1e6 else f"{format.max:.3g}"
+        table.add_row(str(format), str(format.bits), *layout, largest, *small, format.dtype.name)
+    Console(highlight=False).print(table)

@@ -1,0 +1,1 @@
+"""Rewriting a file of weights in another storage dtype, for `mpjax convert`."""

@@ -1,3 +1,5 @@
-"""Wrapping models: the layer that knows Flax."""
+"""Flax modules under a policy: `wrap`, and its per-module rules."""
 
-__all__: list[str] = []
+from mpjax._modules.wrapping import wrap
+
+__all__ = ["wrap"]

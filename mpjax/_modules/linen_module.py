@@ -1,0 +1,188 @@
+"""The class of a wrapped linen module.
+
+linen copies a module from its class and fields at every turn, so the policy lives on the class.
+"""
+
+import copy
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import linen
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from mpjax._modules.linen_call import call_under_policy, store_new_parameters
+from mpjax._modules.linen_lift import constructor_fields
+from mpjax._modules.linen_paths import Survey, held_modules
+from mpjax._modules.placement import Placement
+from mpjax._modules.rules import Plan
+from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
+
+
+def wrap(module: linen.Module, plan: Plan) -> linen.Module:
+    cls = original_class(type(module))
+    placement = Placement(plan, (), plan.match([()], [cls]))
+    # A module made inside a running one has its name and scope already, and the copy takes them.
+    parent = module.parent if module.scope is None else module.scope.rewound()
+    fields = _with_placed_modules(constructor_fields(module), placement)
+    return _placed_class(cls, placement)(**fields, parent=parent)
+
+
+def placement_of(module: Any) -> Placement | None:
+    return getattr(type(module), "_mpjax_linen_placement", None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _placed_class(cls: Any, placement: Placement | None) -> type:
+    def __post_init__(self: Any) -> None:
+        cls.__post_init__(self)
+        if self.scope is not None:
+            _place_children(self)
+
+    @linen.nowrap
+    def setup(self: Any) -> None:
+        _set_up(self, cls.setup)
+
+    @linen.nowrap
+    def _call_wrapped_method(self: Any, method: Any, args: Any, kwargs: Any) -> Any:
+        # `Original.encode(wrapped, x)` passes by every override but this one.
+        def original(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return cls._call_wrapped_method(module, method, args, kwargs)
+
+        return _route(self, original, args, kwargs)
+
+    skipped = {*dir(linen.Module), *(field.name for field in dataclasses.fields(cls))}
+    members = routed_methods(cls, _route, skipped)
+    members |= {hook.__name__: hook for hook in (__post_init__, setup, _call_wrapped_method)}
+    entries = {"apply": _apply, "init": _init, "init_with_output": _init_with_output}
+    if all(getattr(cls, name) is getattr(linen.Module, name) for name in entries):
+        members |= entries
+    members |= {"__hash__": cls.__hash__, "_mpjax_linen_placement": placement}
+    return same_named_subclass(cls, members, (_placed_class, (cls, placement)))
+
+
+def _route(module: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    # An unbound module has no parameters, and `setup` only declares them.
+    if placement_of(module) is None or module.scope is None or module._state.in_setup:
+        return method(module, *args, **kwargs)
+    return _call(module, method, (args, kwargs))
+
+
+def _call(module: Any, method: Callable[..., Any], arguments: Any, **options: bool) -> Any:
+    def plain_class(bound: linen.Module) -> type:
+        cls = type(bound)
+        if placement_of(bound) is None or (bound is not module and _was_wrapped(bound)):
+            return cls
+        is_users_subclass = original_class(cls) is cls
+        return _placed_class(cls, None) if is_users_subclass else original_class(cls)
+
+    placement = type(module)._mpjax_linen_placement
+    return call_under_policy(module, placement, method, arguments, plain_class, **options)
+
+
+def _was_wrapped(module: linen.Module) -> bool:
+    """Whether `wrap` returned this module, as opposed to one around it."""
+    placement = placement_of(module)
+    return placement is not None and not placement.path
+
+
+def _entry(method: Any, **options: bool) -> Any:
+    """What to hand linen as `method=`, so that all of a plain function runs under the policy."""
+    if inspect.ismethod(method) and isinstance(method.__self__, linen.Module):
+        method = method.__func__
+    if method is None or isinstance(method, str):
+        name = method or "__call__"
+
+        def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return getattr(module, name)(*args, **kwargs)
+
+    if not callable(method):
+        return method  # linen explains this.
+
+    def entry(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A subclass may be one of linen's transforms, which goes around the policy.
+        if original_class(type(module)) is type(module):
+            return method(module, *args, **kwargs)
+        return _call(module, method, (args, kwargs), **options)
+
+    return entry
+
+
+@linen.nowrap
+def _apply(self: Any, *args: Any, method: Any = None, **kwargs: Any) -> Any:
+    return linen.Module.apply(self, *args, method=_entry(method), **kwargs)
+
+
+@linen.nowrap
+def _init(self: Any, *args: Any, method: Any = None, **kwargs: Any) -> Any:
+    entry = _entry(method, is_whole_model=True)
+    return linen.Module.init_with_output(self, *args, method=entry, **kwargs)[1]
+
+
+@linen.nowrap
+def _init_with_output(self: Any, *args: Any, method: Any = None, **kwargs: Any) -> Any:
+    """Initialisation runs wide, so the output comes from a second run, on stored parameters."""
+    variables = _init(self, *args, method=method, **kwargs)
+
+    def rerun(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for name, value in jax.tree.map(lambda x: x, variables.get("params", {})).items():
+            module.put_variable("params", name, value)
+        return _entry(method, is_rerun=True)(module, *args, **kwargs)
+
+    return linen.Module.init_with_output(self, *args, method=rerun, **kwargs)[0], variables
+
+
+def _set_up(module: Any, setup: Callable[[Any], None]) -> None:
+    """Calls set up a copy, so this runs only when an attribute is read, as in `bound.child`."""
+    placement = placement_of(module)
+    if placement is None:
+        return setup(module)
+    before = flatten_dict(module.variables.get("params", {})).keys()
+    survey = Survey(module, placement, is_initializing=module.is_initializing())
+    survey.claim(module)
+    with linen.intercept_methods(survey.intercept):
+        setup(module)
+    after = flatten_dict(module.variables.get("params", {}))
+    new = {names: after[names] for names in after.keys() - before}
+    stored = store_new_parameters(new, [module.path + names for names in new], survey)
+    for name, value in unflatten_dict(stored).items():
+        module.put_variable("params", name, value)
+    _place_children(module)
+
+
+def _place_children(module: linen.Module) -> None:
+    """Wraps the bound submodules that `module` owns, so that calling one directly is covered."""
+    if (placement := placement_of(module)) is None:
+        return
+    for child in held_modules(module):
+        if child.parent is module and not _was_wrapped(child):
+            _place(child, str(child.name), placement)
+            _place_children(child)
+
+
+def _with_placed_modules(fields: dict[str, Any], placement: Placement) -> dict[str, Any]:
+    """Wraps copies of the unbound submodules in `fields`, which have an `apply` of their own."""
+
+    def is_unplaced(leaf: Any) -> bool:
+        return isinstance(leaf, linen.Module) and leaf.parent is None and not _was_wrapped(leaf)
+
+    def placed(keys: Any, leaf: Any) -> Any:
+        if not is_unplaced(leaf):
+            return leaf
+        child = copy.copy(leaf)  # Unlike `clone`, this keeps the identity that ties weights.
+        inner = _place(child, jax.tree_util.keystr(keys, simple=True, separator="_"), placement)
+        vars(child).update(_with_placed_modules(constructor_fields(child), inner))
+        return child
+
+    holders = {k: v for k, v in fields.items() if any(map(is_unplaced, jax.tree.leaves(v)))}
+    return fields | jax.tree.map_with_path(placed, holders)
+
+
+def _place(child: linen.Module, name: str, parent: Placement) -> Placement:
+    cls, path = original_class(type(child)), (*parent.path, name)
+    placement = Placement(parent.plan, path, parent.plan.match([path], [cls]) or parent.ruled)
+    object.__setattr__(child, "__class__", _placed_class(cls, placement))
+    return placement

@@ -1,0 +1,89 @@
+"""Carrying what a call did to copies of NNX objects back to the objects themselves.
+
+NNX's own transforms write every object back, which would leave tracers in a model that a jitted
+function merely closes over. So only what changed is written.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+
+from mpjax._modules import values
+from mpjax._modules.nnx_paths import is_node
+
+_MUTABLE_CONTAINERS = (list, dict)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Changes:
+    """What was done to some objects, each of which is known by its index."""
+
+    values: dict[int, Any] = dataclasses.field(default_factory=dict)
+    metadata: dict[int, Any] = dataclasses.field(default_factory=dict)
+    assigned: dict[tuple[int, str], Any] = dataclasses.field(default_factory=dict)
+    deleted: list[tuple[int, str]] = dataclasses.field(default_factory=list)
+
+
+class Snapshot:
+    """The attributes and values of some objects before a call."""
+
+    def __init__(self, objects: Mapping[int, Any]) -> None:
+        self._variables = {
+            index: (node, _copy_containers(node.get_raw_value()), node.get_metadata())
+            for index, node in objects.items()
+            if isinstance(node, nnx.Variable)
+        }
+        self._nodes = {
+            index: (node, {name: (v, _contents(v)) for name, v in vars(node).items()})
+            for index, node in objects.items()
+            if isinstance(node, nnx.Pytree)
+        }
+
+    def changes(self) -> Changes:
+        changes = Changes()
+        for index, (variable, value, metadata) in self._variables.items():
+            if values.has_changed(variable.get_raw_value(), value):
+                changes.values[index] = variable.get_raw_value()
+            if values.has_changed(variable.get_metadata(), metadata):
+                changes.metadata[index] = variable.get_metadata()
+        for index, (node, before) in self._nodes.items():
+            changes.deleted += [(index, name) for name in before.keys() - vars(node).keys()]
+            for name, value in vars(node).items():
+                if name not in before or not _is_same(value, *before[name]):
+                    changes.assigned[index, name] = value
+        return changes
+
+
+def apply_changes(changes: Changes, objects: Mapping[int, Any]) -> None:
+    for index, new in changes.values.items():
+        variable = objects[index]
+        is_statistic = isinstance(variable, nnx.BatchStat)
+        old = variable.get_raw_value()
+        variable.set_raw_value(values.next_state(new, old, is_statistic=is_statistic))
+    for index, metadata in changes.metadata.items():
+        objects[index].set_metadata(metadata)
+    # NNX's record of which attributes are data goes first, so that it accepts the others.
+    for index, name in sorted(changes.assigned, key=lambda key: not key[1].startswith("_pytree")):
+        setattr(objects[index], name, changes.assigned[index, name])
+    for index, name in changes.deleted:
+        delattr(objects[index], name)
+
+
+def _copy_containers(value: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf, value)
+
+
+def _contents(value: Any) -> Any:
+    is_mutable = isinstance(value, _MUTABLE_CONTAINERS)
+    return jax.tree.flatten(value, is_leaf=is_node) if is_mutable else None
+
+
+def _is_same(value: Any, old: Any, old_contents: Any) -> bool:
+    if value is not old or old_contents is None:
+        return value is old
+    (leaves, structure), (old_leaves, old_structure) = _contents(value), old_contents
+    return structure == old_structure and list(map(id, leaves)) == list(map(id, old_leaves))

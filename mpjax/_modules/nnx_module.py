@@ -1,0 +1,152 @@
+"""The modules of a wrapped NNX model.
+
+Each takes a subclass and holds its place as a static attribute. That puts the policy in the graph
+definition, so it survives `split` and `merge`, and no transform reuses a trace across policies.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from mpjax._modules import values
+from mpjax._modules.nnx_call import call_under_policy
+from mpjax._modules.nnx_paths import Layout
+from mpjax._modules.placement import Placement, marked
+from mpjax._modules.rules import Path, Plan
+from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
+
+# With this prefix, `repr` and `nnx.Dict` do not list the attribute.
+_ATTRIBUTE = "_pytree__mpjax"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Seat:
+    """What a module of a wrapped model holds.
+
+    Attributes:
+        placement: Its place in the model that `wrap` was given.
+        prefix: That model's own path, if it is part of a larger wrapped one.
+        is_traced: Whether it is a copy inside a call, which is under the policy already.
+    """
+
+    placement: Placement
+    prefix: Path = ()
+    is_traced: bool = False
+
+
+def wrap(module: nnx.Module, plan: Plan) -> nnx.Module:
+    _check_variables(module)
+    model = nnx.clone(module, graph=True)
+    layout = Layout(model, Placement(plan), _was_wrapped)
+    layout.check_all_rules_match()
+    for submodule, placement in layout.modules():
+        _seat(submodule, _Seat(placement))
+    _prefix_nested(layout, ())
+    _store(layout)
+    _own_arrays(model, module)
+    return model
+
+
+def placement_of(module: Any) -> Placement | None:
+    seat = _seat_of(module)
+    return None if seat is None else seat.placement
+
+
+def _seat_of(node: Any) -> _Seat | None:
+    return vars(node).get(_ATTRIBUTE) if isinstance(node, nnx.Module) else None
+
+
+def _was_wrapped(node: Any) -> bool:
+    """Whether `wrap` returned this module, as opposed to one around it."""
+    placement = placement_of(node)
+    return placement is not None and not placement.path
+
+
+def _seat(module: nnx.Module, seat: _Seat) -> None:
+    object.__setattr__(module, "__class__", _routed_class(original_class(type(module))))
+    vars(module)[_ATTRIBUTE] = seat
+
+
+@functools.cache
+def _routed_class(cls: Any) -> type:
+    # These manage structure and modes. They compute nothing, and NNX calls some while it flattens.
+    containers = [base for base in (nnx.List, nnx.Dict) if issubclass(cls, base)]
+    skipped = {"set_view"}.union(*map(dir, (nnx.Module, *containers)))
+    members = routed_methods(cls, _route, skipped)
+    recipe = (_routed_class, (cls,))
+    return same_named_subclass(cls, members, recipe, pytree=cls._pytree__is_pytree)
+
+
+def _route(module: nnx.Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    seat = _seat_of(module)
+    if seat is None:
+        return method(module, *args, **kwargs)
+
+    def marked_method(module: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with marked(seat.prefix + seat.placement.path, seat.placement.ruled):
+            return method(module, *args, **kwargs)
+
+    if seat.is_traced:
+        return marked_method(module, *args, **kwargs)
+    policy = seat.placement.plan.policy
+    enter = functools.partial(_enter, seat)
+    result, created = call_under_policy(module, policy, marked_method, (args, kwargs), enter)
+    for node in created:
+        if created_seat := _seat_of(node):
+            vars(node)[_ATTRIBUTE] = dataclasses.replace(created_seat, is_traced=False)
+    if new_parameters := {id(node) for node in created if isinstance(node, nnx.Param)}:
+        _store(Layout(module, seat.placement, _was_wrapped), only=new_parameters)
+    return result
+
+
+def _enter(seat: _Seat, copy: nnx.Module, nodes: Iterable[Any]) -> None:
+    """Tells the copies of a model's modules that they are inside its call."""
+    seats = [(node, _seat_of(node)) for node in nodes if isinstance(node, nnx.Module)]
+    model = (seat.placement.plan, seat.prefix)
+    for node, own in seats:
+        if own is not None and (own.placement.plan, own.prefix) == model:
+            vars(node)[_ATTRIBUTE] = _Seat(own.placement, own.prefix, is_traced=True)
+    if any(own is None for _, own in seats):  # Some were attached after `wrap`.
+        for node, placement in Layout(copy, seat.placement, _was_wrapped).modules():
+            if _seat_of(node) is None:
+                _seat(node, _Seat(placement, seat.prefix, is_traced=True))
+
+
+def _prefix_nested(layout: Layout, prefix: Path) -> None:
+    for path, nested in layout.nested:
+        inner = Layout(nested, vars(nested)[_ATTRIBUTE].placement, _was_wrapped)
+        for module, placement in inner.modules():
+            _seat(module, _Seat(placement, prefix + path))
+        _prefix_nested(inner, prefix + path)
+
+
+def _store(layout: Layout, only: Collection[int] | None = None) -> None:
+    chosen = [entry for entry in layout.parameters() if only is None or id(entry[0]) in only]
+    stored = values.store([(name, p.get_raw_value(), policy) for p, name, policy in chosen])
+    for (parameter, _, _), value in zip(chosen, stored, strict=True):
+        parameter.set_raw_value(value)
+
+
+def _own_arrays(model: nnx.Module, original: nnx.Module) -> None:
+    """Copies the arrays that are still the original's, so that donating one spares the other."""
+    shared = set(map(id, jax.tree.leaves(nnx.state(original, graph=True))))
+
+    def own(leaf: Any) -> Any:
+        is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        return jax.device_put(leaf, may_alias=False) if is_concrete and id(leaf) in shared else leaf
+
+    nnx.update(model, jax.tree.map(own, nnx.state(model, graph=True)))
+
+
+def _check_variables(module: nnx.Module) -> None:
+    for path, node in nnx.iter_graph(module, graph=True):
+        if isinstance(node, nnx.Variable) and (node.hijax or node.ref):
+            raise TypeError(
+                f"The variable {'/'.join(map(str, path))!r} is a mutable reference (hijax or "
+                "ref), which has one dtype for storage and compute. Wrap "
+                "nnx.with_vars(model, hijax=False, ref=False) instead."
+            )

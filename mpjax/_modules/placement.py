@@ -1,0 +1,36 @@
+"""Where a module stands in a wrapped model, and the marks that its calls leave in a trace."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+from mpjax._autocast.scopes import module_scope, policy_scope
+from mpjax._modules.rules import Path, Plan
+from mpjax._policy.policy import PrecisionPolicy
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """All that a module needs to run under its model's policy when it is called on its own.
+
+    Attributes:
+        plan: The model's policy and rules.
+        path: The module's path from the one that was wrapped.
+        ruled: The policy of the innermost rule on it or around it, if there is one.
+    """
+
+    plan: Plan
+    path: Path = ()
+    ruled: PrecisionPolicy | None = None
+
+    @property
+    def policy(self) -> PrecisionPolicy:
+        return self.ruled or self.plan.policy
+
+
+@contextlib.contextmanager
+def marked(path: Path, ruled: PrecisionPolicy | None) -> Iterator[None]:
+    """Marks what is traced as a module's work. With no rule, it follows its caller's policy."""
+    rule_scope = contextlib.nullcontext() if ruled is None else policy_scope(ruled)
+    with module_scope("/".join(path)), rule_scope:
+        yield

@@ -1,0 +1,107 @@
+"""The dtypes of what crosses a wrapped module's edge: parameters, state and results."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mpjax._policy.leaves import is_float_array, is_float_dtype
+from mpjax._policy.policy import PrecisionPolicy
+
+
+def widen(tree: Any, policy: PrecisionPolicy) -> Any:
+    return jax.tree.map(
+        lambda leaf: _cast(leaf, policy.wide_dtype(leaf.dtype)) if is_float_array(leaf) else leaf,
+        tree,
+    )
+
+
+def finish_result(leaf: Any, policy: PrecisionPolicy) -> Any:
+    """Makes one leaf of a result wide, or gives it the dtype of the policy's third part."""
+    if not is_float_array(leaf):
+        return leaf
+    is_narrowed = policy.has_output_part and leaf.ndim > 0  # A scalar is likely a loss.
+    return _cast(leaf, policy.output_dtype if is_narrowed else policy.wide_dtype(leaf.dtype))
+
+
+def as_authored(widened: Any, state: Any) -> Any:
+    """Undoes the widening of state that its author keeps narrow, such as a bf16 decode cache."""
+
+    def restore(leaf: Any, old: Any) -> Any:
+        return _cast(leaf, old.dtype) if is_float_array(old) and old.dtype.itemsize < 4 else leaf
+
+    return jax.tree.map(restore, widened, state)
+
+
+def has_changed(new: Any, old: Any) -> bool:
+    """Whether a variable's value was replaced, which an equal copy of its containers is not."""
+    if new is old:
+        return False
+    (new_leaves, new_structure), (old_leaves, old_structure) = map(jax.tree.flatten, (new, old))
+    return new_structure != old_structure or any(
+        a is not b for a, b in zip(new_leaves, old_leaves, strict=True)
+    )
+
+
+def next_state(new: Any, old: Any, *, is_statistic: bool) -> Any:
+    """A variable's new value in its old dtype. A statistic takes only the finite entries."""
+
+    def update(new_leaf: Any, old_leaf: Any) -> Any:
+        if not (is_float_array(new_leaf) and is_float_array(old_leaf)):
+            return new_leaf
+        new_leaf = _cast(new_leaf, old_leaf.dtype)
+        if is_statistic and new_leaf.shape == old_leaf.shape:
+            return jnp.where(jnp.isfinite(new_leaf), new_leaf, old_leaf)
+        return new_leaf
+
+    if jax.tree.structure(new) != jax.tree.structure(old):
+        return new
+    return jax.tree.map(update, new, old)
+
+
+def store(parameters: Sequence[tuple[str, Any, PrecisionPolicy]]) -> list[Any]:
+    """Casts each (name, value, policy) to its storage dtype, in one call for each policy."""
+    stored: list[Any] = [None] * len(parameters)
+    groups = collections.defaultdict(list)
+    for index, (_, _, policy) in enumerate(parameters):
+        groups[policy].append(index)
+    for policy, indices in groups.items():
+        values = policy.cast_to_param([parameters[index][1] for index in indices])
+        for index, value in zip(indices, _cast_abstract(values, policy), strict=True):
+            _check_fits(*parameters[index], value)
+            stored[index] = value
+    return stored
+
+
+def _cast_abstract(tree: Any, policy: PrecisionPolicy) -> Any:
+    def cast(leaf: Any) -> Any:
+        is_float = isinstance(leaf, jax.ShapeDtypeStruct) and is_float_dtype(leaf.dtype)
+        return leaf.update(dtype=policy.param_dtype) if is_float else leaf
+
+    return jax.tree.map(cast, tree)
+
+
+def _check_fits(name: str, value: Any, policy: PrecisionPolicy, stored: Any) -> None:
+    for old, new in zip(jax.tree.leaves(value), jax.tree.leaves(stored), strict=True):
+        if not is_float_array(old) or jnp.finfo(new.dtype).nexp >= jnp.finfo(old.dtype).nexp:
+            continue
+        if isinstance(new, jax.core.Tracer):
+            continue
+        with jax.ensure_compile_time_eval():
+            if _has_overflowed(old, new):
+                raise ValueError(
+                    f"The parameter {name!r} holds a value beyond the range of {new.dtype}, in "
+                    f"which '{policy}' stores it. Give its module a rule with wider storage, such "
+                    "as 'f32/f32'."
+                )
+
+
+@jax.jit
+def _has_overflowed(old: jax.Array, new: jax.Array) -> jax.Array:
+    return jnp.any(jnp.isfinite(old) & jnp.isinf(new))
+
+
+def _cast(array: Any, dtype: Any) -> Any:
+    return array if array.dtype == dtype else array.astype(dtype)

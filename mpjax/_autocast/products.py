@@ -14,6 +14,7 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.jaxprs import bind
 from mpjax._autocast.matmul import Product, product_like
 from mpjax._autocast.origins import Origin, Origins, union
+from mpjax._autocast.scaled import is_eligible
 from mpjax._autocast.scopes import wide_scope
 from mpjax._formats.precision import Precision
 from mpjax._policy.leaves import is_float_dtype
@@ -63,7 +64,7 @@ def choose(eqn: core.JaxprEqn, origins: Origins, context: Context) -> Product | 
     if precision in (Precision.FP32, Precision.FP64):
         is_as_traced = all(dtype == policy.compute_dtype for dtype in (*dtypes, out_dtype))
         return Stock("its policy is wide", _HIGHEST, None if is_as_traced else policy.compute_dtype)
-    if precision.is_scaled:
+    if precision.is_scaled and not _can_be_scaled(eqn, origins, context):
         precision = Precision.BF16
     # A lone number is a sum, often the loss, and costs nothing to keep wide.
     keeps_dtype = is_cast or eqn.outvars[0].aval.ndim == 0
@@ -97,6 +98,21 @@ def _reason_to_stay_wide(eqn: core.JaxprEqn, origins: Origins, context: Context)
     if context.knows_parameters and Origin.PARAMETER not in union(origins):
         return "no parameter feeds it"
     return None
+
+
+def _can_be_scaled(eqn: core.JaxprEqn, origins: Origins, context: Context) -> bool:
+    """Whether `eqn` is a weight matmul, and not attention's own, of a size that hardware takes."""
+    if eqn.primitive is not lax.dot_general_p:
+        return False
+    contracted, batch = eqn.params["dimension_numbers"]
+    if batch[0] and not context.knows_parameters:
+        return False
+    shapes = [atom.aval.shape for atom in eqn.invars]
+    precision = context.policy.compute_precision
+    if is_weight(origins[1], context):
+        return is_eligible(precision, shapes[0], shapes[1], (contracted, batch))
+    swapped = (contracted[::-1], batch[::-1])
+    return is_weight(origins[0], context) and is_eligible(precision, shapes[1], shapes[0], swapped)
 
 
 def _is_outer_product(eqn: core.JaxprEqn) -> bool:

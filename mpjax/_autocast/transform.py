@@ -15,7 +15,7 @@ from mpjax._autocast.scopes import finished_scope
 from mpjax._autocast.tracing import is_traced, trace
 from mpjax._policy.leaves import is_float_array
 from mpjax._policy.policy import PolicyLike, PrecisionPolicy, get_policy
-from mpjax._policy.roles import Fields
+from mpjax._policy.roles import Fields, as_fields
 
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
@@ -49,21 +49,17 @@ def autocast(
         raise TypeError(
             f"autocast takes the function first, as in autocast(fn, policy); got {fn!r}."
         )
-    if fields is not None and not isinstance(fields, Fields):
-        raise TypeError(f"fields must be an mpjax.Fields or None, not {type(fields).__name__}.")
+    roles = as_fields({} if fields is None else fields)
     resolved = get_policy(policy)
     resolved.check_usable()
 
-    def has_role(path: Any) -> bool:
-        return fields is not None and fields.keeps_wide(path)
-
     def origin(path: Any) -> Origin:
-        return Origin.INPUT | Origin.FIELD if has_role(path) else Origin.INPUT
+        return Origin.INPUT | Origin.FIELD if roles.keeps_wide(path) else Origin.INPUT
 
     def finish(path: Any, leaf: Any) -> Any:
         if not is_float_array(leaf):
             return leaf
-        stays_wide = leaf.ndim == 0 or has_role(path)
+        stays_wide = leaf.ndim == 0 or roles.keeps_wide(path)
         return _cast(leaf, resolved.wide_dtype(leaf.dtype) if stays_wide else resolved.output_dtype)
 
     @functools.wraps(fn, updated=())

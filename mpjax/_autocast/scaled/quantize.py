@@ -18,10 +18,9 @@ _F32_EXPONENT_MASK = 0xFF << _F32_MANTISSA
 
 def to_int8(x: jax.Array, shared: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
     """Scales each largest magnitude to 127, and rounds to whole numbers."""
-    x = x.astype(np.float32)
     largest = _largest_magnitude(x, shared, if_not_finite=np.inf)
     scale = jnp.maximum(largest * (1 / INT8_MAX), Format.FP32.smallest_normal)
-    return jnp.rint(x * (1 / scale)), scale
+    return jnp.rint(x.astype(np.float32) * (1 / scale)), scale
 
 
 def to_float(x: jax.Array, shared: tuple[int, ...], fmt: Format) -> tuple[jax.Array, jax.Array]:
@@ -30,14 +29,13 @@ def to_float(x: jax.Array, shared: tuple[int, ...], fmt: Format) -> tuple[jax.Ar
     A power of two costs a float format no precision, and multiplying by it is exact in any dtype
     and any order. So every platform gets the same values, wherever it applies the scale.
     """
-    x = x.astype(np.float32)
     # One bad example should not spoil the others that share its scale, but fp4 has no NaN.
     largest = _largest_magnitude(x, shared, if_not_finite=np.inf if fmt is Format.FP4 else 0.0)
     one, limit = (int(np.float32(value).view(np.int32)) for value in (1, fmt.max))
     exponent = (_bits(largest) - limit + (1 << _F32_MANTISSA) - 1) >> _F32_MANTISSA
     exponent = jnp.maximum(exponent, -126) << _F32_MANTISSA
     scale = jnp.where(largest == np.inf, np.inf, _float(one + exponent))
-    return _round_in_range(x * _float(one - exponent), fmt), scale
+    return _round_in_range(x.astype(np.float32) * _float(one - exponent), fmt), scale
 
 
 def to_e8m0(scale: jax.Array) -> jax.Array:
@@ -47,8 +45,9 @@ def to_e8m0(scale: jax.Array) -> jax.Array:
 
 
 def _largest_magnitude(x: jax.Array, shared: tuple[int, ...], if_not_finite: float) -> jax.Array:
+    # The CPU's maximum drops NaN in some releases. It also stores `magnitude`, so that stays narrow.
     magnitude = jnp.where(jnp.isfinite(x), jnp.abs(x), if_not_finite)
-    return magnitude.max(shared, keepdims=True, initial=0)
+    return magnitude.max(shared, keepdims=True, initial=0).astype(np.float32)
 
 
 def _round_in_range(x: jax.Array, fmt: Format) -> jax.Array:

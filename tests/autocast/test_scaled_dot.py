@@ -40,10 +40,10 @@ def normal(*shape):
 
 def quantized(rows, kind, is_gradient=False):
     """What the docs say that a kind makes of (batch, rows, contraction), in f64."""
-    rows = rows.astype(np.float64)
+    rows = rows.astype(ml_dtypes.bfloat16).astype(np.float64)
     if kind is Precision.INT8:
-        scale = np.abs(rows).max(-1, keepdims=True) / 127
-        return np.rint(rows / scale) * scale
+        largest = np.abs(rows).max(-1, keepdims=True)
+        return np.trunc(127 * rows / largest + np.sign(rows) / 2) * largest / 127
     dtype = kind.jax_dtype
     if is_gradient and kind in (Precision.FP8, Precision.FP8_ROW):
         dtype = ml_dtypes.float8_e5m2

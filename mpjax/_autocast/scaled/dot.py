@@ -38,7 +38,7 @@ def scaled_dot(
     """`lax.dot_general` on operands quantized with scales taken from their own values.
 
     Args:
-        lhs: The left operand, of any float dtype.
+        lhs: The left operand. Both are rounded to bf16 first.
         rhs: The right operand.
         dimension_numbers: As for `lax.dot_general`.
         precision: A scaled kind.
@@ -47,7 +47,7 @@ def scaled_dot(
         platform: The platform being compiled for. It changes the operations, not the numbers.
     """
     left, right = operand_axes(lhs.ndim, rhs.ndim, dimension_numbers)
-    operands = [(lhs, left), (rhs, right)]
+    operands = [(lhs.astype(jnp.bfloat16), left), (rhs.astype(jnp.bfloat16), right)]
     if precision is Precision.INT8:
         return _int8_dot(operands, platform).astype(out_dtype)
     formats = [_element_format(precision, i == gradient_operand, platform) for i in range(2)]

@@ -1,4 +1,4 @@
-"""Splitting a tensor into narrow values and the scales that bring them back.
+"""Splitting a bf16 tensor into narrow values and the scales that bring them back.
 
 Each function returns `(values, scale)` as f32, with the axes that share a scale kept at size 1.
 What is not finite shows as NaN in the values or as infinity in the scale, so it reaches the result.
@@ -20,7 +20,9 @@ def to_int8(x: jax.Array, shared: tuple[int, ...]) -> tuple[jax.Array, jax.Array
     """Scales each largest magnitude to 127, and rounds to whole numbers."""
     largest = _largest_magnitude(x, shared, if_not_finite=np.inf)
     scale = jnp.maximum(largest * (1 / INT8_MAX), Format.FP32.smallest_normal)
-    return jnp.rint(x.astype(np.float32) * (1 / scale)), scale
+    # Ratios of bf16 values often tie. The nudge sends them away from zero, where otherwise each
+    # platform's error in division would choose, and is too small to move any other.
+    return jnp.rint(_widen(x) * ((1 + 2**-19) / scale)), scale
 
 
 def to_float(x: jax.Array, shared: tuple[int, ...], fmt: Format) -> tuple[jax.Array, jax.Array]:
@@ -35,7 +37,7 @@ def to_float(x: jax.Array, shared: tuple[int, ...], fmt: Format) -> tuple[jax.Ar
     exponent = (_bits(largest) - limit + (1 << _F32_MANTISSA) - 1) >> _F32_MANTISSA
     exponent = jnp.maximum(exponent, -126) << _F32_MANTISSA
     scale = jnp.where(largest == np.inf, np.inf, _float(one + exponent))
-    return _round_in_range(x.astype(np.float32) * _float(one - exponent), fmt), scale
+    return _round_in_range(_widen(x) * _float(one - exponent), fmt), scale
 
 
 def to_e8m0(scale: jax.Array) -> jax.Array:
@@ -46,8 +48,15 @@ def to_e8m0(scale: jax.Array) -> jax.Array:
 
 def _largest_magnitude(x: jax.Array, shared: tuple[int, ...], if_not_finite: float) -> jax.Array:
     # The CPU's maximum drops NaN in some releases. It also stores `magnitude`, so that stays narrow.
-    magnitude = jnp.where(jnp.isfinite(x), jnp.abs(x), if_not_finite)
+    bits = lax.bitcast_convert_type(x, np.uint16) & 0x7FFF
+    infinity, instead = (np.array(v, jnp.bfloat16).view(np.uint16) for v in (np.inf, if_not_finite))
+    magnitude = lax.bitcast_convert_type(jnp.where(bits < infinity, bits, instead), jnp.bfloat16)
     return magnitude.max(shared, keepdims=True, initial=0).astype(np.float32)
+
+
+def _widen(x: jax.Array) -> jax.Array:
+    """bf16 as f32. Given a cast, the GPU compiler would drop the one to bf16 and store f32."""
+    return _float(lax.bitcast_convert_type(x, np.uint16).astype(np.int32) << 16)
 
 
 def _round_in_range(x: jax.Array, fmt: Format) -> jax.Array:

@@ -1,10 +1,12 @@
 """The roles of a `dot_general`'s axes, and the rearrangements that scaling needs."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 
@@ -27,9 +29,9 @@ def operand_axes(
     return left, right
 
 
-def dimension_numbers_of(left: Axes, right: Axes) -> lax.DotDimensionNumbers:
-    """The inverse of `operand_axes`."""
-    return (left.contracting, right.contracting), (left.batch, right.batch)
+def size_of(shape: Sequence[int], axes: tuple[int, ...]) -> int:
+    """The product of some axes' sizes. It may be symbolic, under `jax.export`."""
+    return math.prod(shape[axis] for axis in axes)
 
 
 def contraction_last(x: jax.Array, axes: Axes, multiple: int = 1) -> tuple[jax.Array, Axes]:
@@ -37,7 +39,10 @@ def contraction_last(x: jax.Array, axes: Axes, multiple: int = 1) -> tuple[jax.A
     kept = len(axes.batch) + len(axes.free)
     x = x.transpose(*axes.batch, *axes.free, *axes.contracting)
     size = math.prod(x.shape[kept:])
-    x = jnp.pad(x.reshape(*x.shape[:kept], size), [(0, 0)] * kept + [(0, -size % multiple)])
+    x = x.reshape(*x.shape[:kept], size)
+    if multiple > 1:
+        padding = (size + multiple - 1) // multiple * multiple - size
+        x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0)] * kept + [(0, padding, 0)])
     return x, Axes(tuple(range(len(axes.batch))), tuple(range(len(axes.batch), kept)), (kept,))
 
 

@@ -12,8 +12,8 @@ from mpjax._autocast.scaled import quantize
 from mpjax._autocast.scaled.axes import (
     Axes,
     contraction_last,
-    dimension_numbers_of,
     operand_axes,
+    size_of,
     spread_over_result,
 )
 from mpjax._formats import Format, Precision, devices
@@ -85,13 +85,7 @@ def _fp8_dot(
     (_, left), (_, right) = operands
     # At the default precision, cuBLAS sums fp8 products in fewer bits than f32 has.
     precision = lax.Precision.HIGHEST if platform in _GPUS else lax.Precision.DEFAULT
-    product = lax.dot_general(
-        values[0],
-        values[1],
-        dimension_numbers_of(left, right),
-        precision=precision,
-        preferred_element_type=dtype,
-    )
+    product = _dot((values[0], left), (values[1], right), dtype, precision)
     lhs_scale, rhs_scale = spread_over_result(scales[0], scales[1], left, right)
     return product.astype(np.float32) * lhs_scale * rhs_scale
 
@@ -99,40 +93,45 @@ def _fp8_dot(
 def _mx_dot(
     operands: list[Operand], formats: list[Format], dtype: DTypeLike, platform: str | None
 ) -> jax.Array:
-    operands = [contraction_last(x, axes, MX_BLOCK) for x, axes in operands]
-    (lhs, left), (rhs, right) = operands
-    blocks = [
-        quantize.to_float(x.reshape(*x.shape[:-1], x.shape[-1] // MX_BLOCK, MX_BLOCK), (-1,), fmt)
+    terms = size_of(operands[0][0].shape, operands[0][1].contracting)
+    block = terms if isinstance(terms, int) and 0 < terms < MX_BLOCK else MX_BLOCK
+    operands = [contraction_last(x, axes, block) for x, axes in operands]
+    quantized = [
+        quantize.to_float(x.reshape(*x.shape[:-1], x.shape[-1] // block, block), (-1,), fmt)
         for (x, _), fmt in zip(operands, formats, strict=True)
     ]
-    if platform in _GPUS:
-        batches = math.prod(lhs.shape[axis] for axis in left.batch)
-        values, scales = [], []
-        for (x, axes), (narrow, scale), fmt in zip(operands, blocks, formats, strict=True):
-            rows = math.prod(x.shape[axis] for axis in axes.free)
-            values.append(narrow.reshape(batches, rows, x.shape[-1]).astype(fmt.dtype))
-            scales.append(quantize.to_e8m0(scale).reshape(batches, rows, x.shape[-1] // MX_BLOCK))
-        product = lax.scaled_dot(
-            values[0],
-            values[1],
-            lhs_scale=scales[0],
-            rhs_scale=scales[1],
-            dimension_numbers=(((2,), (2,)), ((0,), (0,))),
-            preferred_element_type=dtype,
-        )
-        return product.reshape(lhs.shape[:-1] + rhs.shape[len(right.batch) : -1])
-    carrier = jnp.bfloat16 if platform == "tpu" else jnp.float32  # Either holds them exactly.
+    if platform in _GPUS and block == MX_BLOCK:
+        return _block_scaled_dot(operands, quantized, formats, dtype)
+    carrier = jnp.float32 if platform in ("cpu", None) else jnp.bfloat16  # Either is exact.
     lhs, rhs = (
-        (narrow * scale).reshape(x.shape).astype(carrier)
-        for (x, _), (narrow, scale) in zip(operands, blocks, strict=True)
+        ((values * scale).reshape(x.shape).astype(carrier), axes)
+        for (x, axes), (values, scale) in zip(operands, quantized, strict=True)
     )
-    return lax.dot_general(
-        lhs,
-        rhs,
-        dimension_numbers_of(left, right),
-        precision=lax.Precision.DEFAULT,
+    return _dot(lhs, rhs, dtype)
+
+
+def _block_scaled_dot(
+    operands: list[Operand],
+    quantized: list[tuple[jax.Array, jax.Array]],
+    formats: list[Format],
+    dtype: DTypeLike,
+) -> jax.Array:
+    """Hands MX operands to XLA, which multiplies them in bf16 where it has no kernel for them."""
+    values, scales = [], []
+    for (x, axes), (narrow, scale), fmt in zip(operands, quantized, formats, strict=True):
+        rows = size_of(x.shape, axes.batch), size_of(x.shape, axes.free)
+        values.append(narrow.reshape(*rows, x.shape[-1]).astype(fmt.dtype))
+        scales.append(quantize.to_e8m0(scale).reshape(*rows, x.shape[-1] // MX_BLOCK))
+    product = lax.scaled_dot(
+        values[0],
+        values[1],
+        lhs_scale=scales[0],
+        rhs_scale=scales[1],
+        dimension_numbers=(((2,), (2,)), ((0,), (0,))),
         preferred_element_type=dtype,
     )
+    (lhs, _), (rhs, right) = operands
+    return product.reshape(lhs.shape[:-1] + rhs.shape[len(right.batch) : -1])
 
 
 def _int8_dot(operands: list[Operand], platform: str | None) -> jax.Array:
@@ -140,30 +139,23 @@ def _int8_dot(operands: list[Operand], platform: str | None) -> jax.Array:
     lhs, lhs_scale = quantize.to_int8(lhs, left.contracting)
     rhs, rhs_scale = quantize.to_int8(rhs, right.contracting)
     lhs_scale, rhs_scale = spread_over_result(lhs_scale, rhs_scale, left, right)
-    product = _integer_product(
-        [(lhs.astype(np.int8), left), (rhs.astype(np.int8), right)], platform
-    )
-    return product * lhs_scale * rhs_scale
+    return _integer_dot((lhs, left), (rhs, right), platform) * lhs_scale * rhs_scale
 
 
-def _integer_product(operands: list[Operand], platform: str | None) -> jax.Array:
-    (lhs, left), (rhs, right) = operands
-    terms = math.prod(lhs.shape[axis] for axis in left.contracting)
+def _integer_dot(lhs: Operand, rhs: Operand, platform: str | None) -> jax.Array:
+    """The product of int8 operands as f32, however long the sum."""
+    terms = size_of(lhs[0].shape, lhs[1].contracting)
+    if not isinstance(terms, int):  # A symbolic size has no bound.
+        lhs, rhs = ((x.astype(jnp.bfloat16), axes) for x, axes in (lhs, rhs))
+        return _dot(lhs, rhs, np.float32)
     if terms > INT32_TERMS:
         parts = 2 ** math.ceil(math.log2(terms / INT32_TERMS))
-        return _integer_product([_split(x, axes, parts) for x, axes in operands], platform).sum(0)
+        return _integer_dot(_split(*lhs, parts), _split(*rhs, parts), platform).sum(0)
     if platform == "cpu":
-        lhs, left = contraction_last(lhs, left)
-        rhs, right = contraction_last(rhs, right)
-        lhs = lax.optimization_barrier(lhs)
-    product = lax.dot_general(
-        lhs,
-        rhs,
-        dimension_numbers_of(left, right),
-        precision=lax.Precision.DEFAULT,
-        preferred_element_type=np.int32,
-    )
-    return product.astype(np.float32)
+        # In JAX 0.10 the fast kernel needs this layout, and XLA would fold the transpose away.
+        lhs, rhs = contraction_last(*lhs), contraction_last(*rhs)
+        lhs = lax.optimization_barrier(lhs[0]), lhs[1]
+    return _dot(lhs, rhs, np.int32).astype(np.float32)
 
 
 def _split(x: jax.Array, axes: Axes, parts: int) -> Operand:
@@ -171,3 +163,11 @@ def _split(x: jax.Array, axes: Axes, parts: int) -> Operand:
     x, axes = contraction_last(x, axes, parts)
     x = x.reshape(*x.shape[:-1], parts, x.shape[-1] // parts)
     return x, Axes((x.ndim - 2, *axes.batch), axes.free, (x.ndim - 1,))
+
+
+def _dot(
+    lhs: Operand, rhs: Operand, dtype: DTypeLike, precision: lax.Precision = lax.Precision.DEFAULT
+) -> jax.Array:
+    (a, left), (b, right) = lhs, rhs
+    numbers = (left.contracting, right.contracting), (left.batch, right.batch)
+    return lax.dot_general(a, b, numbers, precision=precision, preferred_element_type=dtype)

@@ -1,6 +1,6 @@
 """Splitting a bf16 tensor into narrow values and the scales that bring them back.
 
-Each function returns `(values, scale)` as f32, with the axes that share a scale kept at size 1.
+Each function returns `(values, scale)`. The scale is f32, and keeps the `shared` axes at size 1.
 What is not finite shows as NaN in the values or as infinity in the scale, so it reaches the result.
 """
 
@@ -22,11 +22,11 @@ def to_int8(x: jax.Array, shared: tuple[int, ...]) -> tuple[jax.Array, jax.Array
     scale = jnp.maximum(largest * (1 / INT8_MAX), Format.FP32.smallest_normal)
     # Ratios of bf16 values often tie. The nudge sends them away from zero, where otherwise each
     # platform's error in division would choose, and is too small to move any other.
-    return jnp.rint(_widen(x) * ((1 + 2**-19) / scale)), scale
+    return jnp.rint(_widen(x) * ((1 + 2**-19) / scale)).astype(np.int8), scale
 
 
 def to_float(x: jax.Array, shared: tuple[int, ...], fmt: Format) -> tuple[jax.Array, jax.Array]:
-    """Scales by the smallest power of two that clips nothing, and rounds to `fmt`.
+    """Scales by the smallest power of two that clips nothing, and rounds to `fmt`, held as f32.
 
     A power of two costs a float format no precision, and multiplying by it is exact in any dtype
     and any order. So every platform gets the same values, wherever it applies the scale.
@@ -47,7 +47,7 @@ def to_e8m0(scale: jax.Array) -> jax.Array:
 
 
 def _largest_magnitude(x: jax.Array, shared: tuple[int, ...], if_not_finite: float) -> jax.Array:
-    # The CPU's maximum drops NaN in some releases. It also stores `magnitude`, so that stays narrow.
+    # The CPU's maximum drops NaN in some releases. It stores `magnitude`, so that stays narrow.
     bits = lax.bitcast_convert_type(x, np.uint16) & 0x7FFF
     infinity, instead = (np.array(v, jnp.bfloat16).view(np.uint16) for v in (np.inf, if_not_finite))
     magnitude = lax.bitcast_convert_type(jnp.where(bits < infinity, bits, instead), jnp.bfloat16)

@@ -1,13 +1,12 @@
 """Which products run in a scaled kind, and where that gains no speed."""
 
 import functools
-import math
 import warnings
 from collections.abc import Sequence
 
 from jax import lax
 
-from mpjax._autocast.scaled.axes import operand_axes
+from mpjax._autocast.scaled.axes import operand_axes, size_of
 from mpjax._formats import Precision, devices
 
 MIN_WIDTH = 32
@@ -28,8 +27,7 @@ def is_eligible(
     """
     left, right = operand_axes(len(lhs_shape), len(rhs_shape), dimension_numbers)
     shape, weight = (rhs_shape, right) if right.free else (lhs_shape, left)
-    inputs = math.prod(shape[axis] for axis in weight.contracting)
-    outputs = math.prod(shape[axis] for axis in weight.free)
+    inputs, outputs = size_of(shape, weight.contracting), size_of(shape, weight.free)
     if not (isinstance(inputs, int) and isinstance(outputs, int)):
         return False  # Symbolic sizes, under jax.export, belong to data and not to weights.
     return precision.is_scaled and inputs % ALIGNMENT == 0 and min(inputs, outputs) >= MIN_WIDTH

@@ -51,7 +51,9 @@ def find_faults(fields: "Fields", batch: Any, leading_axes: int) -> list[str]:
                 siblings[path[:-1]].append(_Entry(label, field, np.shape(leaf)))
     for entries in siblings.values():
         # A batch does not say how it is laid out, so it is held to the layout it fits best.
-        faults += min((_rank_faults(entries, layout, leading_axes) for layout in _LAYOUTS), key=len)
+        by_layout = [_rank_faults(entries, layout, leading_axes) for layout in _LAYOUTS]
+        best_fit = min(by_layout, key=len)
+        faults += best_fit
     return faults
 
 

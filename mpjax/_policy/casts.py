@@ -12,6 +12,8 @@ from jax.sharding import NamedSharding, Sharding
 from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows
 from mpjax._policy.roles import Fields, as_fields
 
+_Shardings = Sharding | tuple[Sharding, ...]
+
 
 def cast_floats(tree: Any, dtype: np.dtype, fields: Fields | None = None) -> Any:
     """Casts real floating array leaves to `dtype`, but narrows none that `fields` keeps wide."""
@@ -21,7 +23,8 @@ def cast_floats(tree: Any, dtype: np.dtype, fields: Fields | None = None) -> Any
     for i, leaf in enumerate(leaves):
         if i in kept:
             continue
-        if _is_device_array(type(leaf)):
+        kind: type = type(leaf)
+        if _is_device_array(kind):
             if _needs_cast(leaf.dtype, dtype):
                 on_devices.append(i)
         elif is_float_array(leaf) and leaf.dtype != dtype:
@@ -30,7 +33,7 @@ def cast_floats(tree: Any, dtype: np.dtype, fields: Fields | None = None) -> Any
         results = _cast_on_devices([leaves[i] for i in on_devices], dtype)
         for i, result in zip(on_devices, results, strict=True):
             leaves[i] = result
-    return treedef.unflatten(leaves)
+    return jax.tree.unflatten(treedef, leaves)
 
 
 def _kept_wide(tree: Any, dtype: np.dtype, fields: Fields) -> set[int]:
@@ -52,7 +55,7 @@ def _needs_cast(source: Any, target: np.dtype) -> bool:
     return is_float_dtype(source) and source != target
 
 
-def _cast_on_devices(arrays: list[jax.Array], dtype: np.dtype) -> list[jax.Array]:
+def _cast_on_devices(arrays: list[jax.Array], dtype: np.dtype) -> Sequence[jax.Array]:
     """Casts in one compiled call for each set of devices, since one call cannot span two."""
     try:
         # An ambient mesh would pull every result onto itself, and refuse arrays from elsewhere.
@@ -61,26 +64,32 @@ def _cast_on_devices(arrays: list[jax.Array], dtype: np.dtype) -> list[jax.Array
         # Under a transformation the caller's own program does the casts and places the results.
         return [array.astype(dtype) for array in arrays]
     with without_mesh:
+        shardings = [array.sharding for array in arrays]
+        committed = [array.committed for array in arrays]
+        if _all_equal(committed) and _all_equal(shardings):  # The usual case, and much cheaper.
+            return _cast_together(arrays, dtype, shardings[0])
+        groups = collections.defaultdict(list)
+        for i, sharding in enumerate(shardings):
+            place = sharding.mesh if type(sharding) is NamedSharding else sharding
+            groups[place, committed[i]].append(i)
         results = list(arrays)
-        for indices in _group_by_place(arrays):
-            group = _cast_together([arrays[i] for i in indices], dtype)
+        for indices in groups.values():
+            kept = tuple(shardings[i] for i in indices)
+            group = _cast_together([arrays[i] for i in indices], dtype, kept)
             for i, result in zip(indices, group, strict=True):
                 results[i] = result
-    return results
+        return results
 
 
-def _group_by_place(arrays: list[jax.Array]) -> list[list[int]]:
-    groups = collections.defaultdict(list)
-    for i, array in enumerate(arrays):
-        sharding = array.sharding
-        place = sharding.mesh if type(sharding) is NamedSharding else sharding
-        groups[place, array.committed].append(i)
-    return list(groups.values())
+def _all_equal(values: list[Any]) -> bool:
+    return values.count(values[0]) == len(values)
 
 
-def _cast_together(arrays: list[jax.Array], dtype: np.dtype) -> Sequence[jax.Array]:
+def _cast_together(
+    arrays: list[jax.Array], dtype: np.dtype, shardings: _Shardings
+) -> Sequence[jax.Array]:
     if arrays[0].committed:
-        return _compiled_cast(dtype, tuple(array.sharding for array in arrays))(*arrays)
+        return _compiled_cast(dtype, shardings)(*arrays)
     # Naming a sharding would commit the results, and a later jit could no longer move them.
     with jax.default_device(next(iter(arrays[0].devices()))):
         return _compiled_cast(dtype, None)(*arrays)
@@ -88,7 +97,7 @@ def _cast_together(arrays: list[jax.Array], dtype: np.dtype) -> Sequence[jax.Arr
 
 @functools.lru_cache(maxsize=256)
 def _compiled_cast(
-    dtype: np.dtype, shardings: tuple[Sharding, ...] | None
+    dtype: np.dtype, shardings: _Shardings | None
 ) -> Callable[..., Sequence[jax.Array]]:
     def cast(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         return tuple(jax.lax.convert_element_type(array, dtype) for array in arrays)

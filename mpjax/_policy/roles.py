@@ -86,7 +86,10 @@ class Fields:
     __slots__ = ("_fields",)
     _fields: dict[str, Field]
 
-    def __init__(self, fields: "Mapping[str, Field] | Fields" = {}, /, **named: Field) -> None:
+    def __init__(
+        self, fields: "Mapping[str, Field] | Fields | None" = None, /, **named: Field
+    ) -> None:
+        fields = {} if fields is None else fields
         if not isinstance(fields, (Mapping, Fields)):
             raise TypeError(
                 f"Expected a Field for each name, such as Fields({{'y': Field(target=True)}}), "

@@ -66,12 +66,8 @@ def parse(spec: Any) -> Parts:
 
 
 def _parse_object(spec: Any) -> Parts:
-    if isinstance(spec, (bool, np.bool_)):
-        if spec:
-            raise ValueError(f"it does not say which precision to turn on. {_EXAMPLES}")
-        return OFF
-    if isinstance(spec, numbers.Integral):
-        return _parse_text(str(spec))
+    if isinstance(spec, (numbers.Integral, np.bool_)):
+        return _parse_text(str(spec).lower())
     if all(hasattr(spec, attribute) for attribute in _JMP_ATTRIBUTES):
         return make_parts(*(_from_dtype(getattr(spec, name)) for name in _JMP_ATTRIBUTES))
     name = _dtype_name(spec) if isinstance(spec, (type, np.dtype)) else str(spec)
@@ -109,6 +105,8 @@ def _parse_text(text: str) -> Parts:
             f"it means mixed precision in some tools and pure in others. Write '{half}/f32' "
             f"({half} compute, f32 parameters) or '{half}/{half}' ({half} for both)."
         )
+    if text in ("true", "yes", "on", "mixed"):
+        raise _unknown("it does not say which precision to use", None)
     if text in _PRECISIONS:
         raise ValueError(f"it names no storage. Did you mean '{_PRECISIONS[text]}/f32'?")
     raise _unknown("it is not a known spelling", _nearest_policy(text))

@@ -120,3 +120,9 @@ def test_leaves_keep_their_devices_sharding_and_commitment(context):
     for before, after in zip(tree, results, strict=True):
         assert (after.sharding, after.committed) == (before.sharding, before.committed)
         np.testing.assert_array_equal(np.asarray(after).astype(np.float32), ROUNDED)
+
+
+def test_leaves_that_share_one_sharding_keep_it():
+    sharding = NamedSharding(make_mesh((4,), ("x",), AxisType.Auto), P("x"))
+    tree = jax.device_put([VALUES, VALUES[:, :0]], sharding)
+    assert [leaf.sharding for leaf in POLICY.cast_to_compute(tree)] == [sharding] * 2

@@ -69,8 +69,9 @@ def parse_policies(text: str) -> tuple[PrecisionPolicy | None, ...]:
     """
     spellings = []
     for group in _unwrap(text).removesuffix(";").split(";"):
-        for is_jmp, items in itertools.groupby(_split(group, text), key=lambda item: "=" in item):
-            spellings += [",".join(items)] if is_jmp else list(items)
+        for is_jmp, run in itertools.groupby(_split(group, text), key=lambda item: "=" in item):
+            items = list(run)
+            spellings += [",".join(items)] if is_jmp else items
     return _sweep(parse_policy, spellings)
 
 

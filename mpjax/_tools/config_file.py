@@ -5,10 +5,16 @@ import os
 import pathlib
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import yaml
+
+_INDENT_AND_KEY = re.compile(r"""^[ \t\xa0]*([\w"'*/.-]+[ \xa0]*[:=][ \xa0]*)?""", re.MULTILINE)
+_YAML_HINTS = {
+    "alias": " Put quotes around a glob that starts with *.",
+    "cannot start any token": " Indent with spaces, not tabs, and leave out any ``` fence.",
+}
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -32,7 +38,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
         config = _tidy_keys(parse(_decode(file.read_bytes())))
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{file}: {_explain(error)}") from None
-    if not isinstance(config, dict):
+    if not isinstance(config, dict) or not config:
         raise ValueError(f"{file}: expected keys with values, such as precision: bf16/f32.")
     return config
 
@@ -44,7 +50,10 @@ def _decode(data: bytes) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8 text. Save the file as UTF-8.") from None
-    return re.sub(r"\r+\n?", "\n", text)
+    text = re.sub(r"\r+\n?", "\n", text)
+    # Text copied from a web page has no-break spaces. As indentation, YAML would read them as
+    # part of the key, and move it out of its section with no error.
+    return _INDENT_AND_KEY.sub(lambda match: match[0].replace("\xa0", " "), text)
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -65,8 +74,8 @@ def _tidy_keys(value: Any) -> Any:
 
 def _explain(error: Exception) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark is not None:
-        is_glob = "alias" in f"{error.context} {error.problem}"
-        hint = " Put quotes around a glob that starts with *." if is_glob else ""
+        cause = f"{error.context} {error.problem}"
+        hint = "".join(hint for sign, hint in _YAML_HINTS.items() if sign in cause)
         return f"line {error.problem_mark.line + 1}: {error.problem}.{hint}"
     return " ".join(str(error).split())
 
@@ -91,4 +100,9 @@ def _parse_json(text: str) -> Any:
     return json.loads(text, object_pairs_hook=_unique)
 
 
-_PARSERS = {".yaml": _parse_yaml, ".yml": _parse_yaml, ".json": _parse_json, ".toml": tomllib.loads}
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    ".yaml": _parse_yaml,
+    ".yml": _parse_yaml,
+    ".json": _parse_json,
+    ".toml": tomllib.loads,
+}

@@ -1,5 +1,7 @@
 """What `mpjax explain` and `mpjax formats` print."""
 
+from typing import Literal
+
 import jax
 import optax
 from rich import box
@@ -35,7 +37,7 @@ def print_policy(policy: PrecisionPolicy) -> None:
 def _matmuls(policy: PrecisionPolicy) -> str:
     if policy.is_off:
         return "JAX's default: tf32 on recent NVIDIA GPUs, bf16 on TPUs, f32 elsewhere"
-    others = " (bf16 where no weight is one)" if policy.compute_precision.is_scaled else ""
+    others = " for weight matmuls" if policy.compute_precision.is_scaled else ""
     sums = "i32" if policy.compute_precision is Precision.INT8 else get_format(policy.wide_dtype())
     return f"{policy.compute_precision} operands{others}, summed in {sums}"
 
@@ -44,7 +46,7 @@ def _training_bytes(policy: PrecisionPolicy) -> str:
     """Counted from the optimizer's own state, so that it cannot go out of date."""
     weight = jax.ShapeDtypeStruct((4096, 4096), policy.param_dtype)
 
-    def count(state: str | None) -> str:
+    def count(state: Literal["int8"] | None) -> str:
         with jax.enable_x64(True):
             held = jax.eval_shape(optimizer(optax.adam(1e-3), policy, state=state).init, weight)
         total = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((weight, held)))

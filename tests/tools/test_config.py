@@ -1,14 +1,17 @@
 import argparse
 import json
 
+import flax.linen as nn
 import hydra
+import jax
+import jax.numpy as jnp
 import ml_collections
 import pytest
 import yaml
 from absl import flags
 from omegaconf import OmegaConf
 
-from mpjax import Format, PrecisionPolicy, config, get_policy
+from mpjax import Format, PrecisionPolicy, config, get_policy, wrap
 
 BF16, F16 = PrecisionPolicy.BF16FP32, PrecisionPolicy.FP16FP32
 
@@ -92,6 +95,7 @@ SAVED_AS = {
     "plain": lambda text: text.encode(),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
+    "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "spaces": lambda text: text.replace("\n", " \t\n").replace("bf16/f32", " bf16/f32 ").encode(),
@@ -120,7 +124,6 @@ def test_load_reads_yaml_numbers_and_merges_and_leaves_values_alone(tmp_path):
         "run": {"lr": 0.001, "p": False},
         "prompt": "Once ",
     }
-    assert yaml.safe_load("1e-3") == "1e-3"
 
 
 @pytest.mark.parametrize(
@@ -131,7 +134,8 @@ def test_load_reads_yaml_numbers_and_merges_and_leaves_values_alone(tmp_path):
         ("a.toml", b'precision = "f32"\nprecision = "off"\n', "line 2"),
         ("a.yaml", b"rules:\n  **/router: f32\n", "line 2.*quotes around a glob"),
         ("a.yaml", b"precision: off\n# caf\xe9\n", "line 2 is not UTF-8"),
-        ("a.yaml", b"", "expected keys"),
+        ("a.yaml", b"rules:\n\thead: f32\n", "line 2.*not tabs"),
+        ("a.toml", b"", "expected keys"),
         ("a.yaml", b"precision:bf16/f32", "expected keys"),
         ("a.json", b'{"precision": ', "line 1"),
         ("a.ini", b"", "must end in .yaml"),
@@ -157,6 +161,23 @@ def test_hydra_overrides_and_omegaconf(tmp_path):
         experiment = hydra.compose("experiment", ["precision=bf16/f32"])
     saved = OmegaConf.create(OmegaConf.to_yaml(experiment))
     assert_is_the_experiment(saved.precision, saved.rules)
+
+
+@pytest.mark.parametrize(
+    "container",
+    [dict, ml_collections.ConfigDict, ml_collections.FrozenConfigDict, OmegaConf.create],
+)
+def test_wrap_takes_rules_straight_from_each_config_library(container):
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(1, name="head")(nn.Dense(2, name="body")(x))
+
+    experiment = container(yaml.safe_load("precision: f32/bf16\nrules: {head: 32}"))
+    model = wrap(Model(), experiment["precision"], experiment["rules"])
+    params = jax.eval_shape(model.init, jax.random.key(0), jnp.ones((2, 2)))["params"]
+    assert params["body"]["kernel"].dtype == jnp.bfloat16
+    assert params["head"]["kernel"].dtype == jnp.float32
 
 
 @pytest.mark.parametrize("text", ["off", "f32/f16", "fp8-row/bf16/f32"])

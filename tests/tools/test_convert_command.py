@@ -236,6 +236,7 @@ BAD_FILES = {
     "holds no Flax arrays": msgpack.packb({"a": 1}),
     "claims sizes beyond": b"\x81\xa1w\xdd\xff\xff\xff\xff" + bytes(8),
     "damaged": flax_array([2**40], "float32", bytes(4)),
+    "damaged, or not": flax_array([1], ",loat32", bytes(4)),
     "not a Flax msgpack": flax_array([1], "float24", bytes(3)),
 }
 

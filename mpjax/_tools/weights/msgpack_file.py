@@ -17,7 +17,9 @@ def rewrite(source: BinaryIO, target: BinaryIO, conversion: Conversion) -> None:
         slots = list(_array_slots(tree, ""))
     except msgpack.ExtraData:
         raise WeightFileError("it is neither a safetensors nor a Flax msgpack file.") from None
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+    except (MemoryError, OSError):
+        raise
+    except Exception as error:  # Flax checks nothing, so damage can surface as any error.
         raise WeightFileError(_explain(error)) from None
     if not slots:
         raise WeightFileError("it is a msgpack file, but holds no Flax arrays.")

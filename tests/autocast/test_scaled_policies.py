@@ -129,6 +129,13 @@ def test_attention_and_a_narrow_head_stay_bf16():
     assert found == ["bf16 bf16"] * 3 + ["i8 i8"] * 4
 
 
+def test_the_cpu_keeps_int8_operands_in_every_layout():
+    f = mpjax.autocast(lambda x, w: (x @ w) @ w.T, "int8/f32")
+    text = jax.jit(with_gradients(f)).lower(X, W, X).compile().as_text()
+    assert "s8[" in text
+    assert not re.search(r"s32\S* dot\(.*", text[text.index("\nENTRY") :])
+
+
 def test_the_cpu_says_that_it_emulates():
     scaled.warn_if_emulated.cache_clear()
     with pytest.warns(UserWarning, match="fp8 matmuls are emulated"):

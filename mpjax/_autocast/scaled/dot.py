@@ -152,10 +152,14 @@ def _integer_dot(lhs: Operand, rhs: Operand, platform: str | None) -> jax.Array:
         parts = 2 ** math.ceil(math.log2(terms / INT32_TERMS))
         return _integer_dot(_split(*lhs, parts), _split(*rhs, parts), platform).sum(0)
     if platform == "cpu":
-        # In JAX 0.10 the fast kernel needs this layout, and XLA would fold the transpose away.
-        lhs, rhs = contraction_last(*lhs), contraction_last(*rhs)
-        lhs = lax.optimization_barrier(lhs[0]), lhs[1]
+        lhs = _row_major(*contraction_last(*lhs))
+        rhs = _row_major(*(rhs if len(rhs[1].contracting) == 1 else contraction_last(*rhs)))
     return _dot(lhs, rhs, np.int32).astype(np.float32)
+
+
+def _row_major(x: jax.Array, axes: Axes) -> Operand:
+    """Hides any transpose, which would cost the CPU its int8 kernel and make it multiply int32."""
+    return lax.optimization_barrier(x.ravel()).reshape(x.shape), axes
 
 
 def _split(x: jax.Array, axes: Axes, parts: int) -> Operand:

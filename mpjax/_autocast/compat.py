@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
+
+# Whether the CPU back end computes a bf16 dot with a bf16 result in f32, and leaves it unrounded.
+CPU_WIDENS_NARROW_RESULTS = jax.__version_info__ < (0, 11)
 
 
 def scan_layout(eqn: core.JaxprEqn) -> tuple[int, int]:

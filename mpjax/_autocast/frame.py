@@ -12,9 +12,8 @@ from mpjax._autocast.residuals import share
 
 
 class Frame:
-    def __init__(self, eqns: Sequence[core.JaxprEqn], outputs: Sequence[Atom]) -> None:
-        uses = [var for eqn in eqns for var in variables(eqn.invars)] + variables(outputs)
-        self.uses = collections.Counter(uses)
+    def __init__(self, uses: collections.Counter[core.Var]) -> None:
+        self.uses = uses
         self._uses_left = self.uses.copy()
         self._held: dict[core.Var, Any] = {}
         self._casts: dict[core.Var, dict[Any, Any]] = collections.defaultdict(dict)

@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 from mpjax._autocast import cpu
 from mpjax._autocast.matmul import Product, matmul_p
 from mpjax._autocast.scaled import scaled_dot, warn_if_emulated
-from mpjax._formats import Format, Precision
+from mpjax._formats import Format, Precision, devices
 
 
 def register() -> None:
@@ -35,13 +35,16 @@ def _lower(context: Any, *operands: Any, product: Product, platform: str | None)
         sharding = context.avals_out[0].sharding
         if axes := sharding.mesh.explicit_axes:  # Its reshapes have no sharding rules.
             compute = jax.sharding.auto_axes(compute, axes=axes, out_sharding=sharding)
+    elif platform == "cpu":
+        # An exported program may run on another CPU, and gains more there than it loses here.
+        is_export = context.module_context.lowering_parameters.for_export
+        has_bf16 = is_export or devices.runs_natively(Precision.BF16, devices.first_device("cpu"))
+        compute = functools.partial(cpu.multiply, product, has_bf16)
     return mlir.lower_fun(compute, multiple_results=False)(context, *operands)
 
 
 def _sixteen_bit(product: Product, platform: str | None, lhs: Any, rhs: Any, *rest: Any) -> Any:
     lhs, rhs = lhs.astype(product.operand_dtype), rhs.astype(product.operand_dtype)
-    if platform == "cpu":
-        return cpu.multiply(product, lhs, rhs, *rest).astype(product.out_dtype)
     # Every kernel accumulates in f32, whatever it is asked to write.
     written = product.out_dtype if product.out_dtype.itemsize <= 4 else np.dtype(np.float32)
     if platform != "tpu" and product.stock is lax.conv_general_dilated_p:

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching
 
@@ -112,7 +113,26 @@ def _transposed(product: Product, linear: int, avals: tuple, cotangent_aval: Any
         transpose = ad.get_primitive_transpose(product.stock)
         return transpose(cotangent, *operands, **product.params)[linear]
 
-    return _trace(rule, cotangent_aval, *avals[:linear], *avals[linear + 1 :])
+    traced = _trace(rule, cotangent_aval, *avals[:linear], *avals[linear + 1 :])
+    return _without_final_transpose(traced)
+
+
+def _without_final_transpose(rule: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """Turns `(g @ x).T`, JAX's weight gradient, into one dot. Not every kernel absorbs that."""
+    if [eqn.primitive for eqn in rule.eqns] != [lax.dot_general_p, lax.transpose_p]:
+        return rule
+    dot, transpose = rule.eqns
+    contracted, batch = dot.params["dimension_numbers"]
+    start, end = len(batch[0]), transpose.outvars[0].aval.ndim
+    middle = dot.invars[0].aval.ndim - len(contracted[0])
+    swap = (*range(start), *range(middle, end), *range(start, middle))
+    if tuple(transpose.params["permutation"]) != swap:
+        return rule
+    changes = {
+        "dimension_numbers": (contracted[::-1], batch[::-1]),
+        "out_sharding": dot.params["out_sharding"] and rule.out_avals[0].sharding,
+    }
+    return _trace(lambda g, x: bind(dot, [x, g], **changes), *rule.in_avals)
 
 
 def _batch(axis: Any, operands: Any, dims: Any, *, product: Product) -> tuple[jax.Array, Any]:

@@ -62,6 +62,11 @@ def holds_product(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name in PRODUCTS or any(map(_body_holds_product, bodies(eqn)))
 
 
+def commutes_with_rounding(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn` only picks among its operand's values, and so can run on them narrow."""
+    return eqn.primitive.name in MOVES or eqn.primitive.name == "reduce_window_max"
+
+
 def is_cheap(eqn: core.JaxprEqn) -> bool:
     """Whether `eqn` is pure, and fuses with its neighbours or nearly so."""
     if eqn.effects:

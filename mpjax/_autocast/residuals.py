@@ -1,13 +1,14 @@
-"""Two identities that shape what the backward pass keeps, and how it sums."""
+"""Three identities that shape what the backward pass keeps, writes and sums."""
 
+import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
-import os
 
 _fence_p = core.Primitive("mpjax_fence")
 _share_p = core.Primitive("mpjax_share")
@@ -16,11 +17,17 @@ _share_p = core.Primitive("mpjax_share")
 def fence(x: jax.Array) -> jax.Array:
     """`x`, which a checkpoint around this call reads through a barrier in the backward pass.
 
-    Without one, XLA merges the recomputation with the forward pass and keeps its f32
-    intermediates. The barrier of `jax.checkpoint` also holds the cotangents, which stops them
-    from fusing.
+    Without one, XLA's GPU compiler merges the recomputation with the forward pass and keeps its
+    f32 intermediates. The barrier of `jax.checkpoint` would hold the cotangents too, and stop
+    them from fusing. The other compilers do best with none.
     """
     return _fence_p.bind(x, is_backward=False)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def round_cotangent(x: jax.Array, dtype: Any) -> jax.Array:
+    """`x`, whose cotangent reaches a GPU's memory in `dtype`, and not wide."""
+    return x
 
 
 def share(narrow: jax.Array, wide: jax.Array) -> jax.Array:
@@ -31,11 +38,22 @@ def share(narrow: jax.Array, wide: jax.Array) -> jax.Array:
     return _share_p.bind(narrow, wide)
 
 
+@round_cotangent.defjvp
+def _round_cotangent_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    (tangent,) = tangents
+    return primals[0], _fence_p.bind(tangent.astype(dtype), is_backward=True).astype(tangent.dtype)
+
+
 def _fence_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
     return _fence_p.bind(*primals, **params), tangents[0]
 
 
+def _fence_transpose(cotangent: Any, _: Any, **params: Any) -> list[Any]:
+    return [None if isinstance(cotangent, ad.Zero) else _fence_p.bind(cotangent, **params)]
+
+
 def _fence_remat(_: Any, unknown: Any, present: Any, eqn: core.JaxprEqn) -> tuple:
+    """Splits the equation into its forward and backward copies."""
     residuals = [] if present[0] else list(eqn.invars)
     if unknown[0]:
         return None, eqn, [True], [True], residuals
@@ -57,10 +75,10 @@ def _share_transpose(cotangent: Any, _: Any, wide: Any) -> list[Any]:
     return [None, None if isinstance(cotangent, ad.Zero) else cotangent.astype(wide.aval.dtype)]
 
 
-def _share_batch(axis: Any, args: Any, dims: Any) -> tuple[Any, Any]:
+def _share_batch(_: Any, args: Any, dims: Any) -> tuple[Any, Any]:
     (narrow, wide), (narrow_dim, wide_dim) = args, dims
     if narrow_dim != wide_dim:
-        wide = jax.numpy.moveaxis(wide, wide_dim, narrow_dim)
+        wide = jnp.moveaxis(wide, wide_dim, narrow_dim)
     return share(narrow, wide), narrow_dim
 
 
@@ -70,10 +88,10 @@ for _primitive in (_fence_p, _share_p):
     mlir.register_lowering(_primitive, lambda _, x, *__, **___: [x])
 
 ad.primitive_jvps[_fence_p] = _fence_jvp
-ad.primitive_transposes[_fence_p] = lambda cotangent, *_, **__: [cotangent]
+ad.primitive_transposes[_fence_p] = _fence_transpose
 batching.defvectorized(_fence_p)
 pe.partial_eval_jaxpr_custom_rules[_fence_p] = _fence_remat
-for _platform in os.environ.get("FENCE", "cuda rocm").split():
+for _platform in ("cuda", "rocm"):
     mlir.register_lowering(
         _fence_p, mlir.lower_fun(_fence_with_barrier, multiple_results=False), platform=_platform
     )

@@ -13,9 +13,9 @@ import jax
 from jax.extend import core
 
 from mpjax._autocast.frame import Frame
-from mpjax._autocast.jaxprs import Atom, replay, size, variables
+from mpjax._autocast.jaxprs import Atom, bind, replay, size, variables
 from mpjax._autocast.operations import LINEAR, REDUCTIONS
-from mpjax._autocast.residuals import fence
+from mpjax._autocast.residuals import fence, round_cotangent
 
 LARGE = 1024  # Elements. Less is not worth the time that a checkpoint takes to trace.
 
@@ -76,13 +76,25 @@ class Backlog:
 def _recomputed(
     eqns: list[core.JaxprEqn], inputs: list[core.Var], outputs: list[core.Var], args: list[Any]
 ) -> list[Any]:
+    narrow = {
+        var: x.dtype for var, x in zip(inputs, args, strict=True) if x.dtype != var.aval.dtype
+    }
+
+    def apply(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+        results = bind(eqn, operands)
+        if eqn.primitive.name == "add":
+            total, bias = sorted(eqn.invars, key=size, reverse=True)
+            if isinstance(total, core.Var) and total in narrow and size(bias) < size(total):
+                return [round_cotangent(results[0], narrow[total])]
+        return results
+
     def stretch(*args: Any) -> list[Any]:
         values = {}
         for var, value in zip(inputs, args, strict=True):
             values[var] = fence(value) if size(var) >= LARGE else value
             if value.dtype != var.aval.dtype:
                 values[var] = values[var].astype(var.aval.dtype)
-        return replay(eqns, values, outputs)
+        return replay(eqns, values, outputs, apply)
 
     return jax.checkpoint(stretch, prevent_cse=False, policy=_keep_reductions)(*args)
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._optimizer.state import Tree
+from mpjax._optimizer.weights import widen
 
 
 def is_inexact(leaf: Any) -> bool:
@@ -22,7 +23,9 @@ def any_anywhere(flags: Iterable[jax.Array], like: jax.Array, axis_name: Hashabl
 
     `shard_map` tracks which mesh axes a value varies over, so there they need no naming.
     """
-    flag = functools.reduce(jnp.logical_or, flags, jnp.zeros((), bool))
+    if not (flags := list(flags)):
+        return jnp.zeros_like(like, bool)
+    flag = functools.reduce(jnp.logical_or, flags)
     if axis_name is None:
         axis_name = tuple(sorted(_varying_axes(flag) - _varying_axes(like), key=str))
     if axis_name == ():
@@ -41,17 +44,12 @@ def all_finite(tree: Tree, like: jax.Array, axis_name: Hashable) -> jax.Array:
 
 @jax.jit
 def _has_non_finite(leaf: jax.Array) -> jax.Array:
-    return ~jnp.isfinite(leaf).all()
+    # A sum is the CPU's fastest reduction. Shrunk like this, finite values cannot overflow it.
+    return ~jnp.isfinite((widen(leaf, jnp.float32) * 2.0**-40).sum())
 
 
-def select(finite: jax.Array | None, new: Tree, old: Tree) -> Tree:
-    """`new` in the dtypes of `old`; `old` itself if the step is skipped. None never skips."""
-
-    def choose(new_leaf: Any, old_leaf: Any) -> Any:
-        new_leaf = with_dtype(new_leaf, jax.typeof(old_leaf).dtype)
-        return new_leaf if finite is None else jnp.where(finite, new_leaf, old_leaf)
-
-    return jax.tree.map(choose, new, old)
+def cast_like(tree: Tree, like: Tree) -> Tree:
+    return jax.tree.map(lambda leaf, old: with_dtype(leaf, jax.typeof(old).dtype), tree, like)
 
 
 def with_dtype(leaf: Any, dtype: Any) -> jax.Array:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mpjax._optimizer.state import Tree, is_concrete
 
@@ -45,3 +45,11 @@ class Placement:
             return None
         replicated = NamedSharding(some.mesh, PartitionSpec())
         return jax.tree.map_with_path(lambda *each: self._sharding(*each) or replicated, state)
+
+
+def place_like(value: jax.Array, like: Any) -> jax.Array:
+    """`value` with the sharding of `like`, if that is on a mesh."""
+    sharding = visible_sharding(like)
+    if sharding is None or not isinstance(sharding.mesh, Mesh):
+        return value
+    return jax.device_put(value, sharding)

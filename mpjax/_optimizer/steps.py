@@ -11,6 +11,7 @@ import optax
 
 from mpjax._optimizer import guard, moments, noise
 from mpjax._optimizer.grid import is_16_bit
+from mpjax._optimizer.leafwise import take_in_turn, take_or_skip
 from mpjax._optimizer.placement import Placement
 from mpjax._optimizer.scale import Scaling, check_scale, init_scale, next_scale
 from mpjax._optimizer.state import ABSENT, OptimizerState, Tree, is_absent, is_concrete, is_ours
@@ -53,7 +54,7 @@ class Steps:
                 "mpjax.optimizer already scales the loss, so the transformation inside it must not "
                 "hold mpjax.loss_scaling or another mpjax.optimizer. Remove the inner one."
             )
-        inner_state = guard.select(None, inner_state, inner_state)
+        inner_state = guard.cast_like(inner_state, inner_state)
         step = jnp.zeros((), jnp.uint32)
         if self.moment_kind is not None:
             layout = moments.plan(inner_state, self.moment_kind, placement.shard_shape)
@@ -97,11 +98,28 @@ class Steps:
         residual = self._checked_residual(state.residual, weights)
         grads = updates if all(flags) else _only(flags, updates, params)
 
-        scaling, finite = state.scaling, None
+        unscaled = state._replace(scaling=None)
+
+        def step() -> tuple[Tree, Any]:
+            return self._step(grads, unscaled, weights, residual, extra_args)
+
+        scaling = state.scaling
         if self.scaling is not None:
             finite = guard.all_finite(grads, scaling.loss_scale, self.axis_name)
+            steps, new = take_or_skip(step, unscaled, finite)
             scaling = next_scale(scaling, self.scaling, finite)
+        elif self.moment_kind is not None or state.residual is not None:
+            steps, new = take_in_turn(step, unscaled, scaling.version > 0)
+        else:
+            steps, new = step()
+        steps = jax.tree.map(
+            lambda param, step: guard.no_update(param) if is_absent(step) else step, params, steps
+        )
+        return steps, new._replace(scaling=scaling)
 
+    def _step(
+        self, grads: Tree, state: OptimizerState, weights: Tree, residual: Tree, extra_args: Any
+    ) -> tuple[Tree, OptimizerState]:
         exact = jax.tree.map(self._exact, weights, residual)
         steps, inner_state = self.inner.update(
             widen(grads, self.policy.compute_dtype),
@@ -112,25 +130,14 @@ class Steps:
         key = noise.step_key(self.seed, state.rounding_step)
         if self.moment_kind is not None:
             inner_state = moments.narrow(inner_state, state.inner_state, noise.fork(key, 0))
-        steps, residual, saturated = self._round(
-            weights, residual, exact, steps, noise.fork(key, 1)
-        )
-
+        steps, residual, flags = self._round(weights, residual, exact, steps, noise.fork(key, 1))
         new = state._replace(
             rounding_step=state.rounding_step + jnp.uint32(1),
-            saturated=(
-                guard.any_anywhere(saturated, state.saturated, self.axis_name)
-                if saturated
-                else state.saturated
-            ),
+            saturated=guard.any_anywhere(flags, state.saturated, self.axis_name),
             residual=None if state.residual is None else residual,
             inner_state=inner_state,
         )
-        steps = guard.select(finite, steps, jax.tree.map(guard.no_update, steps))
-        steps = jax.tree.map(
-            lambda param, step: guard.no_update(param) if is_absent(step) else step, params, steps
-        )
-        return steps, guard.select(finite, new, state)._replace(scaling=scaling)
+        return steps, guard.cast_like(new, state)
 
     def _check_call(self, state: Any, params: Tree) -> None:
         if not isinstance(state, OptimizerState):

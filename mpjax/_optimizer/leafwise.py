@@ -1,0 +1,123 @@
+"""Takes a step or skips it, in the way that suits the compiler.
+
+On an accelerator that is a select, which fuses into each leaf's update. XLA's CPU back end has no
+kernels with several results and schedules breadth first, so there a select makes it copy the whole
+state and hold every leaf's wide temporaries at once. For the CPU, the traced step is therefore cut
+into one conditional for each large leaf, and each waits for the one before it.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from mpjax._optimizer.pieces import Pieces, cut, is_large, open_calls, variables
+from mpjax._optimizer.state import Tree
+
+_Values = dict[core.Var, Any]
+
+
+def take_or_skip(step: Callable[[], tuple[Tree, Tree]], old: Tree, go: jax.Array) -> Tree:
+    """`step()`, a pair of updates and a state like `old`; unless `go`, no updates and `old`."""
+    return _stage(step, old, go, lambda new: _select(go, new, old))
+
+
+def take_in_turn(step: Callable[[], tuple[Tree, Tree]], old: Tree, always: jax.Array) -> Tree:
+    """`step()`, for the sake of the CPU's memory. `always` is True, unknown to the compiler."""
+    return _stage(step, old, always, lambda new: new)
+
+
+def _stage(step: Callable[[], Tree], old: Tree, go: jax.Array, finish: Callable) -> Tree:
+    if not isinstance(go, jax.core.Tracer):
+        return finish(step())
+    closed, shapes = jax.make_jaxpr(step, return_shape=True)()
+    jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
+    known = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    skipped = [None] * len(jax.tree.leaves(shapes[0])) + jax.tree.leaves(old)
+
+    def whole() -> Tree:
+        results = _read(_evaluate(jaxpr.eqns, dict(known)), jaxpr.outvars)
+        return finish(structure.unflatten(results))
+
+    eqns, outputs = open_calls(jaxpr.eqns, jaxpr.outvars)
+    pieces = cut(eqns)
+    is_on_mesh = any(not jax.typeof(each).sharding.mesh.empty for each in (go, *known.values()))
+    if not pieces.leaves or jaxpr.effects or is_on_mesh:
+        return whole()
+
+    def leaf_by_leaf() -> Tree:
+        return structure.unflatten(_in_turn(pieces, dict(known), outputs, skipped, go))
+
+    return jax.lax.platform_dependent(cpu=leaf_by_leaf, default=whole)
+
+
+def _select(go: jax.Array, new: tuple[Tree, Tree], old: Tree) -> tuple[Tree, Tree]:
+    return (
+        jax.tree.map(lambda update: _choose(go, update, None), new[0]),
+        jax.tree.map(lambda *pair: _choose(go, *pair), new[1], old),
+    )
+
+
+def _choose(go: jax.Array, taken: Any, skipped: Any) -> jax.Array:
+    return jnp.where(go, taken, _no_update(jax.typeof(taken)) if skipped is None else skipped)
+
+
+def _no_update(aval: Any) -> jax.Array:
+    """A scalar that changes no bit of a weight: adding +0.0 would turn -0.0 into +0.0."""
+    return jnp.full((), -0.0, aval.dtype)
+
+
+def _in_turn(
+    pieces: Pieces, values: _Values, outputs: Sequence[Any], skipped: list[Any], go: jax.Array
+) -> list[Any]:
+    # The first output that each variable is. Any other is selected, which is right but slower.
+    first = {
+        atom: index
+        for index, atom in reversed(list(enumerate(outputs)))
+        if isinstance(atom, core.Var)
+    }
+    wanted = {*first, *(var for eqn in pieces.after for var in variables(eqn.invars))}
+    decided = set()
+    _evaluate(pieces.before, values)
+    turn = go
+    for eqns in pieces.leaves:
+        results = [var for eqn in eqns for var in eqn.outvars if var in wanted]
+        others = [skipped[first[var]] if var in first else None for var in results]
+        turn, chosen = _conditional(turn, eqns, values, results, others)
+        values.update(zip(results, chosen, strict=True))
+        decided.update(first[var] for var in results if var in first and is_large(var))
+    _evaluate(pieces.after, values)
+    return [
+        value if index in decided else _choose(go, value, skipped[index])
+        for index, value in enumerate(_read(values, outputs))
+    ]
+
+
+def _conditional(
+    go: jax.Array, eqns: list[Any], values: _Values, results: list[Any], skipped: list[Any]
+) -> tuple[jax.Array, list[Any]]:
+    """Evaluates `eqns` if `go`. Also returns `go`, as a value that is ready only afterwards."""
+    inputs = {var: values[var] for eqn in eqns for var in variables(eqn.invars) if var in values}
+
+    def skip() -> tuple[bool, list[Any]]:
+        return False, [
+            jnp.broadcast_to(_no_update(var.aval), var.aval.shape) if old is None else old
+            for var, old in zip(results, skipped, strict=True)
+        ]
+
+    return jax.lax.cond(go, lambda: (True, _read(_evaluate(eqns, dict(inputs)), results)), skip)
+
+
+def _read(values: _Values, atoms: Iterable[Any]) -> list[Any]:
+    return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+
+
+def _evaluate(eqns: Iterable[core.JaxprEqn], values: _Values) -> _Values:
+    for eqn in eqns:
+        primitive = eqn.primitive
+        with eqn.ctx.manager:
+            out = primitive.bind(*_read(values, eqn.invars), **primitive.get_bind_params(eqn.params))
+        values.update(zip(eqn.outvars, out if primitive.multiple_results else [out], strict=True))
+    return values

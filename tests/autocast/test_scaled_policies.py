@@ -72,8 +72,11 @@ def test_data_parallel_gradients_are_the_unsharded_ones(kind, axis_type):
     mesh = jax.make_mesh((4,), ("data",), axis_types=(axis_type,))
     x, g = jax.device_put((X, G), NamedSharding(mesh, P("data")))
     with jax.set_mesh(mesh):
-        results = jax.jit(with_gradients(matmul(kind)))(x, W, g)
+        compiled = jax.jit(with_gradients(matmul(kind))).lower(x, W, g).compile()
+        results = compiled(x, W, g)
     assert_close(results, expected_with_gradients(kind))
+    if kind is not mpjax.Precision.MXFP8:  # Its blocks of 32 tokens straddle these shards.
+        assert "all-gather" not in compiled.as_text()
 
 
 @pytest.mark.parametrize("kind", [mpjax.Precision(name) for name in ("fp8", "int8", "mxfp8")])

@@ -152,14 +152,18 @@ def _integer_dot(lhs: Operand, rhs: Operand, platform: str | None) -> jax.Array:
         parts = 2 ** math.ceil(math.log2(terms / INT32_TERMS))
         return _integer_dot(_split(*lhs, parts), _split(*rhs, parts), platform).sum(0)
     if platform == "cpu":
+        # The int8 kernel takes only these layouts, and XLA multiplies any other in int32. Fixing
+        # the layout before a transpose too keeps the quantizer out of its slow loop.
+        lhs, rhs = _row_major(*lhs), _row_major(*rhs)
         lhs = _row_major(*contraction_last(*lhs))
-        rhs = _row_major(*(rhs if len(rhs[1].contracting) == 1 else contraction_last(*rhs)))
+        if len(rhs[1].contracting) != 1:
+            rhs = _row_major(*contraction_last(*rhs))
     return _dot(lhs, rhs, np.int32).astype(np.float32)
 
 
 def _row_major(x: jax.Array, axes: Axes) -> Operand:
-    """Hides any transpose, which would cost the CPU its int8 kernel and make it multiply int32."""
-    return lax.optimization_barrier(x.ravel()).reshape(x.shape), axes
+    """A reshape resets the layout. `with_layout_constraint` would too, but cannot be exported."""
+    return lax.optimization_barrier(x[None])[0], axes
 
 
 def _split(x: jax.Array, axes: Axes, parts: int) -> Operand:

@@ -19,9 +19,9 @@ _WORDS_FOR_STATISTICS = frozenset({"stats", "statistics", "ema"})
 def call_under_policy(
     module: linen.Module,
     placement: Placement,
-    method: Callable[..., Any],
-    arguments: tuple[tuple[Any, ...], dict[str, Any]],
     plain_class: Callable[[linen.Module], type],
+    method: Callable[[linen.Module, Any], Any],
+    arguments: Any,
     *,
     is_whole_model: bool = False,
     is_rerun: bool = False,
@@ -31,9 +31,9 @@ def call_under_policy(
     Args:
         module: The wrapped module.
         placement: Its place in the model.
-        method: A function of the module and then `arguments`.
-        arguments: Positional and keyword arguments.
         plain_class: The class for the copy of each bound module that takes part.
+        method: A function of the module and `arguments`.
+        arguments: Any pytree, which may hold other bound modules.
         is_whole_model: Whether this call is all of an `init`, so that it meets every submodule.
         is_rerun: Whether to run under the policy even though the module is being initialised.
     """
@@ -51,10 +51,9 @@ def call_under_policy(
             return copy
 
         def body(call: Any) -> Any:
-            copy, (args, kwargs) = call
-            with linen.intercept_methods(survey.intercept):
-                with marked(copy.path, survey.ruled(copy.path)):
-                    return method(copy, *args, **kwargs)
+            path = module.path
+            with linen.intercept_methods(survey.intercept), marked(path, survey.ruled(path)):
+                return method(*call)
 
         def on_wide_inputs(parameters: Any, state: Any, rngs: Any, call: Any) -> Any:
             state = values.as_authored(state, lifted.state)
@@ -114,5 +113,4 @@ def _rerun_accessor(
             "modules or variables, which cannot leave a traced call together. Return the "
             "modules from a method of their own."
         )
-    args, kwargs = arguments
-    return method(module, *args, **kwargs)
+    return method(module, arguments)

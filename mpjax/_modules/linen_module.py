@@ -14,6 +14,7 @@ import jax
 from flax import linen
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.linen_call import call_under_policy, store_new_parameters
 from mpjax._modules.linen_lift import constructor_fields
 from mpjax._modules.linen_paths import Survey, held_modules
@@ -52,7 +53,9 @@ def _placed_class(cls: Any, placement: Placement | None) -> type:
         def original(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             return cls._call_wrapped_method(module, method, args, kwargs)
 
-        return _route(self, original, args, kwargs)
+        if hasattr(method, "compact") or hasattr(cls, getattr(method, "__name__", "")):
+            return _route(self, original, args, kwargs)
+        return original(self, *args, **kwargs)  # A transform's own function, not a method.
 
     skipped = {*dir(linen.Module), *(field.name for field in dataclasses.fields(cls))}
     members = routed_methods(cls, _route, skipped)
@@ -80,7 +83,8 @@ def _call(module: Any, method: Callable[..., Any], arguments: Any, **options: bo
         return _placed_class(cls, None) if is_users_subclass else original_class(cls)
 
     placement = type(module)._mpjax_linen_placement
-    return call_under_policy(module, placement, method, arguments, plain_class, **options)
+    call = functools.partial(call_under_policy, module, placement, plain_class, **options)
+    return call_keeping_containers(call, method, arguments)
 
 
 def _was_wrapped(module: linen.Module) -> bool:
@@ -164,15 +168,16 @@ def _place_children(module: linen.Module) -> None:
 
 
 def _with_placed_modules(fields: dict[str, Any], placement: Placement) -> dict[str, Any]:
-    """Wraps copies of the unbound submodules in `fields`, which have an `apply` of their own."""
+    """Wraps copies of the submodules in `fields`, which can be applied on their own."""
 
     def is_unplaced(leaf: Any) -> bool:
-        return isinstance(leaf, linen.Module) and leaf.parent is None and not _was_wrapped(leaf)
+        return isinstance(leaf, linen.Module) and not _was_wrapped(leaf)
 
     def placed(keys: Any, leaf: Any) -> Any:
-        if not is_unplaced(leaf):
-            return leaf
-        child = copy.copy(leaf)  # Unlike `clone`, this keeps the identity that ties weights.
+        if not is_unplaced(leaf) or (leaf.scope is None and leaf.parent is not None):
+            return leaf  # One made in `setup` awaits its name, which only it can be given.
+        # Unlike `clone`, `copy` keeps the identity by which linen ties unbound modules' weights.
+        child = copy.copy(leaf) if leaf.scope is None else leaf.clone(parent=leaf.scope.rewound())
         inner = _place(child, jax.tree_util.keystr(keys, simple=True, separator="_"), placement)
         vars(child).update(_with_placed_modules(constructor_fields(child), inner))
         return child

@@ -1,7 +1,6 @@
 """Following the submodules of a linen model, which exist only while it runs."""
 
 import collections
-import os
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -72,7 +71,7 @@ class Survey:
 
     def relative(self, path: Path) -> Path:
         """The path that rules see. A module handed in from outside keeps its own name."""
-        shared = len(os.path.commonprefix([path, self._root_path]))
+        shared = _shared_depth(path, self._root_path)
         return self._placement.path + path[shared:]
 
     def ruled(self, path: Path) -> PrecisionPolicy | None:
@@ -80,7 +79,7 @@ class Survey:
         plan = self._placement.plan
         if not plan.rules:
             return None
-        shared = len(os.path.commonprefix([path, self._root_path]))
+        shared = _shared_depth(path, self._root_path)
         outermost = shared if shared == len(self._root_path) else shared + 1
         for depth in range(len(path), outermost - 1, -1):
             around = path[:depth]
@@ -106,6 +105,11 @@ class Survey:
         left = self._classes.keys() - self._run - self._foreign - {self._root_path}
         unexplored = [] if is_whole_model else [self.relative(path) for path in left]
         self._placement.plan.check_all_match(modules, unexplored)
+
+
+def _shared_depth(path: Path, other: Path) -> int:
+    forks = (depth for depth, (a, b) in enumerate(zip(path, other, strict=False)) if a != b)
+    return next(forks, min(len(path), len(other)))
 
 
 def held_modules(module: linen.Module) -> Iterator[linen.Module]:
@@ -140,7 +144,8 @@ def _set_flag(scope: Any, token: int) -> None:
     flag = _Flag(hash((token, scope.path)))
     flag.token = token
     scope.flags = FrozenDict({**scope.flags, _FLAG: flag})
-    scope.__class__ = _PathFlaggingScope
+    if type(scope) is Scope:
+        scope.__class__ = _PathFlaggingScope
 
 
 def _token_of(module: linen.Module) -> int | None:

@@ -1,6 +1,6 @@
 """One call of a wrapped NNX module."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,21 +16,20 @@ from mpjax._policy.policy import PrecisionPolicy
 def call_under_policy(
     module: nnx.Module,
     policy: PrecisionPolicy,
-    method: Callable[..., Any],
-    arguments: tuple[tuple[Any, ...], dict[str, Any]],
-    enter: Callable[[nnx.Module, Iterable[Any]], None],
-) -> tuple[Any, list[Any]]:
+    enter: Callable[[nnx.Module, list[Any]], None],
+    leave: Callable[[list[Any]], None],
+    method: Callable[[nnx.Module, Any], Any],
+    arguments: Any,
+) -> Any:
     """Runs `method` on copies of `module` and of the NNX objects in `arguments`.
 
     Args:
         module: The wrapped module.
         policy: Its model's policy.
-        method: A function of the module and then `arguments`.
-        arguments: Positional and keyword arguments.
         enter: Prepares the copy of the module, given it and all the objects inside it.
-
-    Returns:
-        The result, and the NNX objects that the call created.
+        leave: Is given the NNX objects that the call created.
+        method: A function of the module and `arguments`.
+        arguments: Any pytree.
     """
     indices: Any = nnx.graphlib.RefMap()
     module_graph, module_state = nnx.flatten(module, ref_index=indices, graph=True)
@@ -53,10 +52,10 @@ def call_under_policy(
         copied = [traced.get(position, leaf) for position, leaf in enumerate(leaves)]
         copies: Any = {}
         copy = nnx.unflatten(module_graph, copied[:boundary], index_ref=copies)
-        args, kwargs = nnx.unflatten(arguments_graph, copied[boundary:], index_ref=copies)
+        copied_arguments = nnx.unflatten(arguments_graph, copied[boundary:], index_ref=copies)
         enter(copy, [copies[index] for index in inside_module])
         snapshot = Snapshot(copies)
-        result = method(copy, *args, **kwargs)
+        result = method(copy, copied_arguments)
         # Known objects go out as references, and so come back as the caller's own.
         known: Any = nnx.graphlib.RefMap((node, index) for index, node in copies.items())
         outcome = (result, snapshot.changes())
@@ -67,5 +66,5 @@ def call_under_policy(
     objects: Any = {index: node for node, index in indices.items()}
     result, changes = nnx.unflatten(get_graph(), outputs, index_ref=objects)
     apply_changes(changes, objects)
-    result = jax.tree.map(lambda x: values.finish_result(x, policy), result, is_leaf=is_node)
-    return result, [node for index, node in objects.items() if index >= len(indices)]
+    leave([node for index, node in objects.items() if index >= len(indices)])
+    return jax.tree.map(lambda x: values.finish_result(x, policy), result, is_leaf=is_node)

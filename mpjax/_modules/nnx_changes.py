@@ -9,12 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from mpjax._modules import values
 from mpjax._modules.nnx_paths import is_node
-
-_MUTABLE_CONTAINERS = (list, dict)
 
 
 @jax.tree_util.register_dataclass
@@ -38,7 +37,7 @@ class Snapshot:
             if isinstance(node, nnx.Variable)
         }
         self._nodes = {
-            index: (node, {name: (v, _contents(v)) for name, v in vars(node).items()})
+            index: (node, {name: _copy_containers(v) for name, v in vars(node).items()})
             for index, node in objects.items()
             if isinstance(node, nnx.Pytree)
         }
@@ -53,7 +52,7 @@ class Snapshot:
         for index, (node, before) in self._nodes.items():
             changes.deleted += [(index, name) for name in before.keys() - vars(node).keys()]
             for name, value in vars(node).items():
-                if name not in before or not _is_same(value, *before[name]):
+                if name not in before or not _is_same(value, before[name]):
                     changes.assigned[index, name] = value
         return changes
 
@@ -74,16 +73,20 @@ def apply_changes(changes: Changes, objects: Mapping[int, Any]) -> None:
 
 
 def _copy_containers(value: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf, value)
+    is_mutable = isinstance(value, (list, dict))
+    return jax.tree.map(lambda leaf: leaf, value, is_leaf=is_node) if is_mutable else value
 
 
-def _contents(value: Any) -> Any:
-    is_mutable = isinstance(value, _MUTABLE_CONTAINERS)
-    return jax.tree.flatten(value, is_leaf=is_node) if is_mutable else None
+def _is_same(value: Any, old: Any) -> bool:
+    """Whether an attribute is as it was. A transform inside the call rebuilds it, equal."""
+    if value is old:
+        return True
+    leaves, structure = jax.tree.flatten(value, is_leaf=is_node)
+    old_leaves, old_structure = jax.tree.flatten(old, is_leaf=is_node)
+    return structure == old_structure and all(map(_is_same_leaf, leaves, old_leaves))
 
 
-def _is_same(value: Any, old: Any, old_contents: Any) -> bool:
-    if value is not old or old_contents is None:
-        return value is old
-    (leaves, structure), (old_leaves, old_structure) = _contents(value), old_contents
-    return structure == old_structure and list(map(id, leaves)) == list(map(id, old_leaves))
+def _is_same_leaf(leaf: Any, old: Any) -> bool:
+    if leaf is old or is_node(leaf) or isinstance(leaf, (jax.Array, np.ndarray)):
+        return leaf is old
+    return type(leaf) is type(old) and (leaf == old) is True

@@ -13,6 +13,7 @@ import jax
 from flax import nnx
 
 from mpjax._modules import values
+from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.nnx_call import call_under_policy
 from mpjax._modules.nnx_paths import Layout
 from mpjax._modules.placement import Placement, marked
@@ -36,6 +37,20 @@ class _Seat:
     placement: Placement
     prefix: Path = ()
     is_traced: bool = False
+
+
+class _PathlessSeat(_Seat):
+    """A traced seat that equals its siblings', so that they can be stacked as pytrees."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _PathlessSeat) and self._policies == other._policies
+
+    def __hash__(self) -> int:
+        return hash(self._policies)
+
+    @property
+    def _policies(self) -> tuple[Any, ...]:
+        return self.placement.plan, self.placement.ruled
 
 
 def wrap(module: nnx.Module, plan: Plan) -> nnx.Module:
@@ -92,28 +107,51 @@ def _route(module: nnx.Module, method: Callable[..., Any], args: Any, kwargs: An
 
     if seat.is_traced:
         return marked_method(module, *args, **kwargs)
-    policy = seat.placement.plan.policy
-    enter = functools.partial(_enter, seat)
-    result, created = call_under_policy(module, policy, marked_method, (args, kwargs), enter)
+    if any(isinstance(argument, nnx.Optimizer) for argument in (*args, *kwargs.values())):
+        # A training step: the optimizer must see the stored parameters, not widened copies.
+        return method(module, *args, **kwargs)
+
+    def attempt(seat_type: type[_Seat]) -> Any:
+        enter = functools.partial(_enter, seat, seat_type)
+        leave = functools.partial(_leave, seat, module)
+        policy = seat.placement.plan.policy
+        call = functools.partial(call_under_policy, module, policy, enter, leave)
+        return call_keeping_containers(call, marked_method, (args, kwargs))
+
+    # Siblings' seats differ, so that no cached trace gives one the other's path in a report. A
+    # model that needs them equal says so in a pytree mismatch, having changed only copies.
+    try:
+        return attempt(_Seat)
+    except (TypeError, ValueError) as error:
+        if f"{_Seat.__name__}(" not in str(error):
+            raise
+    try:
+        return attempt(_PathlessSeat)
+    except (TypeError, ValueError) as error:
+        error.add_note("Modules that are stacked or swapped as pytrees need the same rules.")
+        raise
+
+
+def _leave(seat: _Seat, module: nnx.Module, created: list[Any]) -> None:
+    """Fits the objects that a call created for life outside it."""
     for node in created:
         if created_seat := _seat_of(node):
-            vars(node)[_ATTRIBUTE] = dataclasses.replace(created_seat, is_traced=False)
+            vars(node)[_ATTRIBUTE] = _Seat(created_seat.placement, created_seat.prefix)
     if new_parameters := {id(node) for node in created if isinstance(node, nnx.Param)}:
         _store(Layout(module, seat.placement, _was_wrapped), only=new_parameters)
-    return result
 
 
-def _enter(seat: _Seat, copy: nnx.Module, nodes: Iterable[Any]) -> None:
+def _enter(seat: _Seat, seat_type: type[_Seat], copy: nnx.Module, nodes: Iterable[Any]) -> None:
     """Tells the copies of a model's modules that they are inside its call."""
     seats = [(node, _seat_of(node)) for node in nodes if isinstance(node, nnx.Module)]
     model = (seat.placement.plan, seat.prefix)
     for node, own in seats:
         if own is not None and (own.placement.plan, own.prefix) == model:
-            vars(node)[_ATTRIBUTE] = _Seat(own.placement, own.prefix, is_traced=True)
+            vars(node)[_ATTRIBUTE] = seat_type(own.placement, own.prefix, is_traced=True)
     if any(own is None for _, own in seats):  # Some were attached after `wrap`.
         for node, placement in Layout(copy, seat.placement, _was_wrapped).modules():
             if _seat_of(node) is None:
-                _seat(node, _Seat(placement, seat.prefix, is_traced=True))
+                _seat(node, seat_type(placement, seat.prefix, is_traced=True))
 
 
 def _prefix_nested(layout: Layout, prefix: Path) -> None:
@@ -147,6 +185,6 @@ def _check_variables(module: nnx.Module) -> None:
         if isinstance(node, nnx.Variable) and (node.hijax or node.ref):
             raise TypeError(
                 f"The variable {'/'.join(map(str, path))!r} is a mutable reference (hijax or "
-                "ref), which has one dtype for storage and compute. Wrap "
+                "ref), which wrap cannot follow. Wrap "
                 "nnx.with_vars(model, hijax=False, ref=False) instead."
             )

@@ -20,9 +20,15 @@ def routed_methods(cls: type, route: Route, skipped: Collection[str]) -> dict[st
         name: _routed(cls, name, value, route)
         for name, value in attributes.items()
         if name == "__call__" or not (name in skipped or name.startswith("__"))
-        if callable(value) and hasattr(type(value), "__get__")
-        if not isinstance(value, staticmethod)
+        if _is_method(value)
     }
+
+
+def _is_method(value: Any) -> bool:
+    if isinstance(value, (functools.partialmethod, functools.singledispatchmethod)):
+        return True
+    binds = hasattr(type(value), "__get__") and not isinstance(value, staticmethod)
+    return binds and callable(value)
 
 
 def _routed(cls: type, name: str, template: Any, route: Route) -> Callable[..., Any]:

@@ -42,7 +42,7 @@ def train(precision, *, steps=STEPS, **options):
         return state.apply_gradients(grads=grads), loss
 
     images, labels = load()
-    params = model.init(jax.random.key(0), images[:1])["params"]
+    params = jax.jit(model.init)(jax.random.key(0), images[:1])["params"]
     state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
 
     log = harness.Log(precision)

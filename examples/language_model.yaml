@@ -8,5 +8,5 @@ model:
   length: 32
 
 batch: 16
-steps: 500
-learning_rate: 0.008
+steps: 600
+learning_rate: 0.006

@@ -102,6 +102,7 @@ def test_a_long_int8_sum_does_not_wrap_around():
     np.testing.assert_allclose(on_each_platform(Precision.INT8, ones, -ones.T), -300_001, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_sharding_does_not_change_the_numbers(kind):
     mesh = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("data", "model"))

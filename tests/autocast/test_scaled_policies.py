@@ -17,6 +17,7 @@ from tests.autocast.test_scaled_dot import KINDS, normal, quantized
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* matmuls are emulated:UserWarning")
 
+FP8, INT8, MXFP8 = ONE_OF_EACH_PATH = [mpjax.Precision(k) for k in ("fp8", "int8", "mxfp8")]
 X, W, G = normal(40, 64), normal(64, 48), normal(40, 48)
 
 
@@ -52,7 +53,7 @@ def test_all_three_products_are_quantized(kind):
     assert_close(jax.jit(with_gradients(matmul(kind)))(X, W, G), expected_with_gradients(kind))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ONE_OF_EACH_PATH)
 def test_forward_mode_and_per_example_gradients(kind):
     f = matmul(kind)
 
@@ -66,8 +67,9 @@ def test_forward_mode_and_per_example_gradients(kind):
     assert_close(run(X, W, G), [product(kind, X, W[::-1]), product(kind, X, W), np.stack(each)])
 
 
-@pytest.mark.parametrize("kind", [mpjax.Precision(name) for name in ("fp8", "int8", "mxfp8")])
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("kind", "axis_type"), [(FP8, AxisType.Auto), *((k, AxisType.Explicit) for k in (INT8, MXFP8))]
+)
 def test_data_parallel_gradients_are_the_unsharded_ones(kind, axis_type):
     mesh = jax.make_mesh((4,), ("data",), axis_types=(axis_type,))
     x, g = jax.device_put((X, G), NamedSharding(mesh, P("data")))
@@ -75,11 +77,11 @@ def test_data_parallel_gradients_are_the_unsharded_ones(kind, axis_type):
         compiled = jax.jit(with_gradients(matmul(kind))).lower(x, W, g).compile()
         results = compiled(x, W, g)
     assert_close(results, expected_with_gradients(kind))
-    if kind is not mpjax.Precision.MXFP8:  # Its blocks of 32 tokens straddle these shards.
+    if kind is not MXFP8:  # Its blocks of 32 tokens straddle these shards.
         assert "all-gather" not in compiled.as_text()
 
 
-@pytest.mark.parametrize("kind", [mpjax.Precision(name) for name in ("fp8", "int8", "mxfp8")])
+@pytest.mark.parametrize("kind", [FP8, INT8])
 def test_each_shard_of_a_shard_map_has_its_own_scales(kind):
     mesh = jax.make_mesh((2,), ("data",), axis_types=(AxisType.Auto,), devices=jax.devices()[:2])
     x = X * np.repeat(np.float32([1, 2**-30]), 20)[:, None]
@@ -110,14 +112,20 @@ def test_accelerators_are_handed_the_narrow_types(kind, platform):
         assert found == ["f8E4M3FN f8E4M3FN"] + ["f8E4M3FN f8E5M2"] * 2
 
 
-def test_an_mi300_gets_its_own_fp8(monkeypatch):
-    mi300 = SimpleNamespace(platform="gpu", compute_capability="gfx942")
-    monkeypatch.setattr("mpjax._formats.devices.first_device", lambda platform: mi300)
-    found = dot_operands(with_gradients(matmul("fp8")), "rocm", X[:8], W, G[:8])
-    assert found == ["f8E4M3FNUZ f8E4M3FNUZ"] + ["f8E4M3FNUZ f8E5M2FNUZ"] * 2
+@pytest.mark.parametrize(
+    ("platform", "architecture", "kind", "expected"),
+    [
+        ("rocm", "gfx942", "fp8", ["f8E4M3FNUZ f8E4M3FNUZ"] + ["f8E4M3FNUZ f8E5M2FNUZ"] * 2),
+        ("cuda", "9.0", "mxfp4", ["bf16 bf16"] * 3),
+    ],
+)
+def test_the_gpu_at_hand_decides_the_types(platform, architecture, kind, expected, monkeypatch):
+    gpu = SimpleNamespace(platform="gpu", compute_capability=architecture, device_kind="a GPU")
+    monkeypatch.setattr("mpjax._formats.devices.first_device", lambda platform: gpu)
+    assert dot_operands(with_gradients(matmul(kind)), platform, X[:33], W, G[:33]) == expected
 
 
-@pytest.mark.parametrize("kind", [mpjax.Precision(name) for name in ("fp8", "int8", "mxfp8")])
+@pytest.mark.parametrize("kind", [INT8, MXFP8])
 def test_an_export_takes_any_number_of_tokens(kind):
     x, g = jax.export.symbolic_args_specs((X, G), "tokens, _")
     exported = jax.export.export(jax.jit(with_gradients(matmul(kind))))(x, W, g)

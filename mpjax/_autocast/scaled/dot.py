@@ -100,7 +100,7 @@ def _mx_dot(
         quantize.to_float(x.reshape(*x.shape[:-1], x.shape[-1] // block, block), (-1,), fmt)
         for (x, _), fmt in zip(operands, formats, strict=True)
     ]
-    if platform in _GPUS and block == MX_BLOCK:
+    if block == MX_BLOCK and _may_have_mx(platform):
         return _block_scaled_dot(operands, quantized, formats, dtype)
     carrier = jnp.float32 if platform in ("cpu", None) else jnp.bfloat16  # Either is exact.
     lhs, rhs = (
@@ -108,6 +108,13 @@ def _mx_dot(
         for (x, axes), (values, scale) in zip(operands, quantized, strict=True)
     )
     return _dot(lhs, rhs, dtype)
+
+
+def _may_have_mx(platform: str | None) -> bool:
+    if platform not in _GPUS:
+        return False
+    device = devices.first_device(platform)
+    return device is None or devices.runs_natively(Precision.MXFP8, device)
 
 
 def _block_scaled_dot(

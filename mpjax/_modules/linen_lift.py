@@ -34,7 +34,6 @@ class Lifted:
     parameters: Any
     state: Any
     rngs: Any
-    _call: Any
     _scopes: list[Scope]
     _make_scopes: Callable[..., list[Scope]]
     _collect: Callable[..., Any]
@@ -78,9 +77,10 @@ def lifted_call(call: Any, run: Callable[[Lifted], tuple[Any, dict[Address, Any]
     scopes = list({id(bound.scope): bound.scope for bound in _bound_in(call, set())}.values())
 
     def packed(make_scopes: Any, collect: Any, variables: Any, rngs: Any) -> tuple[Any, Any]:
-        result, written = run(Lifted(*variables, rngs, call, scopes, make_scopes, collect))
+        parameters, state = variables
+        result, written = run(Lifted(parameters, state, rngs, scopes, make_scopes, collect))
         nested = unflatten_dict(written)
-        return result, (tuple(nested.get(index, {}) for index in range(len(variables[0]))),)
+        return result, (tuple(nested.get(index, {}) for index in range(len(state))),)
 
     return lift.pack(packed, ("params", True), (True,), (True,))(scopes)
 

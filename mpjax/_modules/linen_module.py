@@ -74,9 +74,9 @@ def _route(module: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> A
     return _call(module, method, (args, kwargs))
 
 
-def _call(module: Any, method: Callable[..., Any], arguments: Any, **options: bool) -> Any:
+def _call(module: Any, method: Callable[..., Any], arguments: Any, **options: Any) -> Any:
     def plain_class(bound: linen.Module) -> type:
-        cls = type(bound)
+        cls: Any = type(bound)
         if placement_of(bound) is None or (bound is not module and _was_wrapped(bound)):
             return cls
         is_users_subclass = original_class(cls) is cls

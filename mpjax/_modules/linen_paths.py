@@ -99,7 +99,7 @@ class Survey:
 
     def check_all_rules_match(self, *, is_whole_model: bool) -> None:
         """Unless `is_whole_model`, a later call may yet run the submodules that this one left."""
-        modules = collections.defaultdict(set)
+        modules: dict[Path, set[type]] = collections.defaultdict(set)
         for path in self._classes.keys() - (self._foreign - self._run):
             modules[self.relative(path)] |= self._classes[path]
         left = self._classes.keys() - self._run - self._foreign - {self._root_path}

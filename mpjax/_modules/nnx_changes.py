@@ -81,9 +81,8 @@ def _is_same(value: Any, old: Any) -> bool:
     """Whether an attribute is as it was. A transform inside the call rebuilds it, equal."""
     if value is old:
         return True
-    leaves, structure = jax.tree.flatten(value, is_leaf=is_node)
-    old_leaves, old_structure = jax.tree.flatten(old, is_leaf=is_node)
-    return structure == old_structure and all(map(_is_same_leaf, leaves, old_leaves))
+    leaves = (jax.tree.leaves(tree, is_leaf=is_node) for tree in (value, old))
+    return values.same_structure(value, old, is_node) and all(map(_is_same_leaf, *leaves))
 
 
 def _is_same_leaf(leaf: Any, old: Any) -> bool:

@@ -50,7 +50,9 @@ class Layout:
 
     def check_all_rules_match(self) -> None:
         classes = {path: [original_class(type(m))] for path, m in self._modules_by_path.items()}
-        plain_containers = {path[:n]: [] for path in classes for n in range(len(path))}
+        plain_containers: dict[Path, list[type]] = {
+            path[:n]: [] for path in classes for n in range(len(path))
+        }
         self._placement.plan.check_all_match({**plain_containers, **classes})
 
     def _each(self, kind: type) -> Iterator[tuple[Any, list[Path]]]:
@@ -96,4 +98,4 @@ def _children(node: nnx.Pytree) -> Iterator[tuple[Path, Any]]:
     for name, value in vars(node).items():
         for keys, leaf in jax.tree.leaves_with_path(value, is_leaf=is_node):
             if is_node(leaf):
-                yield (name, *(jax.tree_util.keystr([key], simple=True) for key in keys)), leaf
+                yield (name, *(jax.tree_util.keystr((key,), simple=True) for key in keys)), leaf

@@ -1,7 +1,8 @@
 """The dtypes of what crosses a wrapped module's edge: parameters, state and results."""
 
 import collections
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -39,10 +40,13 @@ def has_changed(new: Any, old: Any) -> bool:
     """Whether a variable's value was replaced, which an equal copy of its containers is not."""
     if new is old:
         return False
-    (new_leaves, new_structure), (old_leaves, old_structure) = map(jax.tree.flatten, (new, old))
-    return new_structure != old_structure or any(
-        a is not b for a, b in zip(new_leaves, old_leaves, strict=True)
-    )
+    leaves = map(jax.tree.leaves, (new, old))
+    return not same_structure(new, old) or any(map(operator.is_not, *leaves))
+
+
+def same_structure(a: Any, b: Any, is_leaf: Callable[[Any], bool] | None = None) -> bool:
+    structure: Any = jax.tree.structure(a, is_leaf)
+    return structure == jax.tree.structure(b, is_leaf)
 
 
 def next_state(new: Any, old: Any, *, is_statistic: bool) -> Any:
@@ -56,7 +60,7 @@ def next_state(new: Any, old: Any, *, is_statistic: bool) -> Any:
             return jnp.where(jnp.isfinite(new_leaf), new_leaf, old_leaf)
         return new_leaf
 
-    if jax.tree.structure(new) != jax.tree.structure(old):
+    if not same_structure(new, old):
         return new
     return jax.tree.map(update, new, old)
 

@@ -36,7 +36,10 @@ def test_the_original_is_left_as_it_was():
     assert matmuls(original.apply, variables, X) == ["f32"] * 2
 
 
-@pytest.mark.parametrize(("policy", "tolerance"), [("bf16/f32", 0.04), ("f16/f32", 0.01)])
+@pytest.mark.parametrize(
+    ("policy", "tolerance"),
+    [("bf16/f32", 0.04), pytest.param("f16/f32", 0.01, marks=pytest.mark.slow)],
+)
 def test_gradients_are_narrow_and_close(policy, tolerance):
     def gradient(model):
         return jax.grad(lambda variables: jnp.mean(model.apply(variables, X) ** 2))

@@ -60,7 +60,7 @@ def value_and_grad(
             result = fn(*args, **kwargs)
             loss = _loss_of(result, has_aux)
             if scale is not None:
-                loss = widen(jnp.asarray(loss), scale.dtype)
+                loss = widen(loss, scale.dtype)
                 loss = loss * scale.astype(loss.dtype)
             return loss, result
 

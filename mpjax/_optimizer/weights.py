@@ -58,7 +58,7 @@ def widen(tree: Tree, at_least: Any) -> Tree:
     """Casts each real floating leaf to the widest of its dtype, f32 and `at_least`."""
 
     def widen_leaf(leaf: Any) -> Any:
-        if not is_float_array(leaf):
+        if not (is_float_array(leaf) or isinstance(leaf, float)):
             return leaf
         dtypes = (jnp.result_type(leaf), jnp.dtype(jnp.float32), jnp.dtype(at_least))
         return jnp.asarray(leaf, max(dtypes, key=lambda dtype: dtype.itemsize))

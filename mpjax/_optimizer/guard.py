@@ -38,14 +38,15 @@ def _varying_axes(value: jax.Array) -> frozenset[Hashable]:
 
 
 def all_finite(tree: Tree, like: jax.Array, axis_name: Hashable) -> jax.Array:
-    flags = (_has_non_finite(leaf) for leaf in jax.tree.leaves(tree) if is_inexact(leaf))
+    flags = (_overflows(leaf) for leaf in jax.tree.leaves(tree) if is_inexact(leaf))
     return ~any_anywhere(flags, like, axis_name)
 
 
 @jax.jit
-def _has_non_finite(leaf: jax.Array) -> jax.Array:
-    # A sum is the CPU's fastest reduction. Shrunk like this, finite values cannot overflow it.
-    return ~jnp.isfinite((widen(leaf, jnp.float32) * 2.0**-40).sum())
+def _overflows(leaf: jax.Array) -> jax.Array:
+    """Also true where the squares overflow: they would leave an inf in Adam's state for good."""
+    leaf = widen(leaf, jnp.float32)
+    return ~jnp.isfinite((leaf * leaf.conj()).sum())
 
 
 def cast_like(tree: Tree, like: Tree) -> Tree:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from mpjax._optimizer.pieces import Pieces, cut, is_large, open_calls, variables
-from mpjax._optimizer.state import Tree
+from mpjax._optimizer.state import Tree, structure_of
 
 _Values = dict[core.Var, Any]
 
@@ -33,7 +33,7 @@ def _stage(step: Callable[[], Tree], old: Tree, go: jax.Array, finish: Callable)
     if not isinstance(go, jax.core.Tracer):
         return finish(step())
     closed, shapes = jax.make_jaxpr(step, return_shape=True)()
-    jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
+    jaxpr, structure = closed.jaxpr, structure_of(shapes)
     known = dict(zip(jaxpr.constvars, closed.consts, strict=True))
     skipped = [None] * len(jax.tree.leaves(shapes[0])) + jax.tree.leaves(old)
 
@@ -43,14 +43,18 @@ def _stage(step: Callable[[], Tree], old: Tree, go: jax.Array, finish: Callable)
 
     eqns, outputs = open_calls(jaxpr.eqns, jaxpr.outvars)
     pieces = cut(eqns)
-    is_on_mesh = any(not jax.typeof(each).sharding.mesh.empty for each in (go, *known.values()))
-    if not pieces.leaves or jaxpr.effects or is_on_mesh:
+    # Effects must keep their order. On a mesh, the two branches' types could differ.
+    if not pieces.leaves or jaxpr.effects or any(map(_is_on_mesh, (go, *known.values()))):
         return whole()
 
     def leaf_by_leaf() -> Tree:
         return structure.unflatten(_in_turn(pieces, dict(known), outputs, skipped, go))
 
     return jax.lax.platform_dependent(cpu=leaf_by_leaf, default=whole)
+
+
+def _is_on_mesh(value: Any) -> bool:
+    return not jax.typeof(value).sharding.mesh.empty
 
 
 def _select(go: jax.Array, new: tuple[Tree, Tree], old: Tree) -> tuple[Tree, Tree]:
@@ -79,7 +83,7 @@ def _in_turn(
         if isinstance(atom, core.Var)
     }
     wanted = {*first, *(var for eqn in pieces.after for var in variables(eqn.invars))}
-    decided = set()
+    decided: set[int] = set()
     _evaluate(pieces.before, values)
     turn = go
     for eqns in pieces.leaves:
@@ -118,6 +122,8 @@ def _evaluate(eqns: Iterable[core.JaxprEqn], values: _Values) -> _Values:
     for eqn in eqns:
         primitive = eqn.primitive
         with eqn.ctx.manager:
-            out = primitive.bind(*_read(values, eqn.invars), **primitive.get_bind_params(eqn.params))
+            out = primitive.bind(
+                *_read(values, eqn.invars), **primitive.get_bind_params(eqn.params)
+            )
         values.update(zip(eqn.outvars, out if primitive.multiple_results else [out], strict=True))
     return values

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._optimizer import blocks, grid, noise
-from mpjax._optimizer.state import ABSENT, Blocks, Tree, is_absent
+from mpjax._optimizer.state import ABSENT, Blocks, Tree, is_absent, structure_of
 
 STATE_DTYPES = {"bf16": jnp.bfloat16, "int8": jnp.int8}
 SMALLEST_NARROWED = 2048
@@ -115,7 +115,7 @@ def narrow(state: Tree, like: Tree, key: jax.Array) -> Tree:
                 moment,
                 stored,
             )
-        leaves, structure = jax.tree.flatten(moment)
+        leaves, structure = jax.tree.leaves(moment), structure_of(moment)
         pairs = [
             (leaf, ABSENT)
             if is_absent(exponents)

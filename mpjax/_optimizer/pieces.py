@@ -80,7 +80,8 @@ def cut(eqns: Sequence[core.JaxprEqn]) -> Pieces:
 
     made_by: dict[core.Var, _Owners] = {}
     pieces: dict[_Owners, list[core.JaxprEqn]] = {}
-    before, after = [], []
+    before: list[core.JaxprEqn] = []
+    after: list[core.JaxprEqn] = []
     for index, eqn in enumerate(eqns):
         leaves = _union(own[index], *(made_by.get(var, _NOBODY) for var in variables(eqn.invars)))
         if is_shared[index] or not leaves:

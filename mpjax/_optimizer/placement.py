@@ -24,7 +24,7 @@ class Placement:
     def _sharding(self, path: Any, leaf: Any) -> NamedSharding | None:
         """The sharding of the parameter whose path ends `path`, if it suits `leaf`."""
         for start in range(len(path) + 1):
-            param = self._params.get(path[start:])
+            param: Any = self._params.get(path[start:])
             if (sharding := visible_sharding(param)) is not None and param.ndim == leaf.ndim:
                 shards = zip(
                     leaf.shape, param.shape, sharding.shard_shape(param.shape), strict=True

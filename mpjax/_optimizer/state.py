@@ -72,6 +72,11 @@ class OptimizerState(NamedTuple):
     inner_state: optax.OptState
 
 
+def structure_of(tree: Tree) -> Any:
+    """`jax.tree.structure`, whose own return annotation mypy cannot resolve."""
+    return jax.tree.structure(tree)
+
+
 def is_absent(node: object) -> bool:
     return isinstance(node, optax.MaskedNode)
 
@@ -90,9 +95,12 @@ def is_concrete(value: object) -> bool:
 
 def check_version(state: ScaleState) -> None:
     """Refuses another format's state, wherever its version is a value and not a tracer."""
-    if not (is_concrete(state.version) or isinstance(state.version, np.ndarray | np.generic)):
+    held: Any = state.version
+    if is_concrete(held):
+        held = held.addressable_data(0)
+    elif not isinstance(held, np.ndarray | np.generic):
         return
-    version = int(state.version.max())
+    version = int(np.asarray(held).max())
     if version != FORMAT_VERSION:
         raise ValueError(
             f"This optimizer state has format version {version}, and this release of mpjax reads "

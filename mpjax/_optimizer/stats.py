@@ -1,6 +1,6 @@
 """What the optimizer has been doing, for logs and alarms."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ def stats(opt_state: Tree) -> Stats:
     scaling = scale_state(state)
 
     # Copies, so that they outlive a state that is donated to the next step.
-    def read(value: jax.Array | None, dtype: type) -> jax.Array:
+    def read(value: jax.Array | None, dtype: Any) -> jax.Array:
         return jnp.zeros_like(scaling.loss_scale, dtype) if value is None else jnp.array(value)
 
     return Stats(

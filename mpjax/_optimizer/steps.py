@@ -14,7 +14,15 @@ from mpjax._optimizer.grid import is_16_bit
 from mpjax._optimizer.leafwise import take_in_turn, take_or_skip
 from mpjax._optimizer.placement import Placement
 from mpjax._optimizer.scale import Scaling, check_scale, init_scale, next_scale
-from mpjax._optimizer.state import ABSENT, OptimizerState, Tree, is_absent, is_concrete, is_ours
+from mpjax._optimizer.state import (
+    ABSENT,
+    OptimizerState,
+    Tree,
+    is_absent,
+    is_concrete,
+    is_ours,
+    structure_of,
+)
 from mpjax._optimizer.trainable import trainable_flags
 from mpjax._optimizer.weights import exact_weight, round_step, widen
 from mpjax._policy import PrecisionPolicy
@@ -185,7 +193,8 @@ class Steps:
     def _wide_inner_state(self, stored: Tree, exact: Tree) -> Tree:
         if self.moment_kind is None:
             return stored
-        leaves, structure = jax.tree.flatten(moments.decode(stored))
+        decoded = moments.decode(stored)
+        leaves, structure = jax.tree.leaves(decoded), structure_of(decoded)
         originals = jax.tree.leaves(jax.eval_shape(self.inner.init, exact))
         return structure.unflatten(
             guard.with_dtype(leaf, original.dtype)
@@ -196,7 +205,7 @@ class Steps:
         self, weights: Tree, residual: Tree, exact: Tree, steps: Tree, key: jax.Array
     ) -> tuple[Tree, Tree, list[jax.Array]]:
         """The updates to emit, the new residual, and each f16 leaf's saturation flag."""
-        leaves, structure = jax.tree.flatten(weights)
+        leaves, structure = jax.tree.leaves(weights), structure_of(weights)
         kept, values, emitted = map(structure.flatten_up_to, (residual, exact, steps))
         saturated = []
         for index, weight in enumerate(leaves):
@@ -213,6 +222,6 @@ class Steps:
 
 def _only(flags: list[bool], tree: Tree, like: Tree = None) -> Tree:
     """`tree`, which is shaped like the parameters `like`, without its frozen leaves."""
-    structure = jax.tree.structure(tree if like is None else like)
+    structure = structure_of(tree if like is None else like)
     leaves = zip(flags, structure.flatten_up_to(tree), strict=True)
     return structure.unflatten(leaf if trains else ABSENT for trains, leaf in leaves)

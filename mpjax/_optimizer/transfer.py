@@ -10,25 +10,24 @@ from jax.tree_util import GetAttrKey, SequenceKey, keystr
 
 from mpjax._optimizer import guard, moments, noise
 from mpjax._optimizer.placement import place_like
-from mpjax._optimizer.state import OptimizerState, ScaleState, Tree, is_ours, scale_state
+from mpjax._optimizer.search import our_state
+from mpjax._optimizer.state import (
+    OptimizerState,
+    ScaleState,
+    Tree,
+    is_ours,
+    scale_state,
+    structure_of,
+)
 from mpjax._policy.leaves import is_float_array, is_float_dtype
 
 _WRAPPED = GetAttrKey("inner_state")
 
 
-def our_state(opt_state: Tree) -> OptimizerState | ScaleState | None:
-    found = list(filter(is_ours, jax.tree.leaves(opt_state, is_leaf=is_ours)))
-    if len(found) > 1:
-        raise ValueError(
-            f"This state holds {len(found)} loss scales. Convert each optimizer's state by itself."
-        )
-    return found[0] if found else None
-
-
 def transfer(old: Tree, fresh: Tree) -> Tree:
     """`fresh`, a newly initialised state, holding what `old` has learnt, but for its residual."""
     target = _wide_view(fresh)
-    filled = jax.tree.structure(target).unflatten(_matching_leaves(_wide_view(old), target))
+    filled = structure_of(target).unflatten(_matching_leaves(_wide_view(old), target))
     source = our_state(old)
 
     def store(node: Any, content: Any) -> Any:

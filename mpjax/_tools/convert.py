@@ -11,16 +11,9 @@ from jax.tree_util import keystr
 
 from mpjax._optimizer import grid, noise
 from mpjax._optimizer.placement import place_like
-from mpjax._optimizer.state import (
-    ABSENT,
-    OptimizerState,
-    Tree,
-    check_version,
-    is_absent,
-    is_ours,
-    scale_state,
-)
-from mpjax._optimizer.transfer import check_range, our_state, transfer
+from mpjax._optimizer.search import our_state
+from mpjax._optimizer.state import ABSENT, OptimizerState, Tree, is_absent, is_ours, structure_of
+from mpjax._optimizer.transfer import check_range, transfer
 from mpjax._optimizer.transform import check_transformation
 from mpjax._optimizer.weights import exact_weight
 from mpjax._policy import get_policy
@@ -72,9 +65,8 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
 
 def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tree, Tree]:
     targets = _targets(params, to)
-    if (source := our_state(opt_state)) is not None:
-        check_version(scale_state(nnx.as_pure(source)))
-    structure = jax.tree.structure(params)
+    source = our_state(opt_state)
+    structure = structure_of(params)
     exact, rounded = [], []
     for (path, leaf), residual, target in zip(
         jax.tree.leaves_with_path(params), _residuals(params, source), targets, strict=True
@@ -91,7 +83,7 @@ def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tre
     state = tx.init(structure.unflatten(rounded))
     if opt_state is not None:
         leaves = jax.tree.leaves(transfer(nnx.as_pure(opt_state), nnx.as_pure(state)))
-        state = jax.tree.structure(state).unflatten(leaves)
+        state = structure_of(state).unflatten(leaves)
     ours = our_state(state)
     if isinstance(ours, OptimizerState) and ours.residual is not None:
         kept = _residuals(params, ours)
@@ -125,7 +117,7 @@ def _targets(params: Tree, to: Any) -> list[Any]:
 
 
 def _residuals(params: Tree, state: Any) -> list[Any]:
-    structure = jax.tree.structure(nnx.as_pure(params))
+    structure = structure_of(nnx.as_pure(params))
     if not isinstance(state, OptimizerState) or state.residual is None:
         return [ABSENT] * structure.num_leaves
     try:

@@ -16,10 +16,42 @@ import mpjax
 from tests.optimizer.helpers import apply, assert_same_bits, bytes_of, full, init, normal, run, wide
 
 RATE = 1e-2
-ALIASES = """adabelief adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars
-lion nadam nadamw novograd optimistic_adam_v2 optimistic_gradient_descent radam rmsprop rprop sgd
-sign_sgd sm3 yogi""".split()
-CONTRIB = "acprop ademamix adopt madgrad muon schedule_free_adamw simplified_ademamix".split()
+ALIASES = [
+    "adabelief",
+    "adafactor",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamaxw",
+    "adamw",
+    "adan",
+    "amsgrad",
+    "fromage",
+    "lamb",
+    "lars",
+    "lion",
+    "nadam",
+    "nadamw",
+    "novograd",
+    "optimistic_adam_v2",
+    "optimistic_gradient_descent",
+    "radam",
+    "rmsprop",
+    "rprop",
+    "sgd",
+    "sign_sgd",
+    "sm3",
+    "yogi",
+]
+CONTRIB = [
+    "acprop",
+    "ademamix",
+    "adopt",
+    "madgrad",
+    "muon",
+    "schedule_free_adamw",
+    "simplified_ademamix",
+]
 ADAM = optax.adam(RATE)
 IS_MATRIX = {"w": True, "v": True, "b": False}
 OPTIMIZERS = {

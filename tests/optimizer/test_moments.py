@@ -147,13 +147,18 @@ def bigram_loss_after_training(tx, dtype):
     frequency /= frequency.sum()
     truth = jax.nn.softmax(normal(0, 128, 16) @ normal(1, 16, 128) / 2 + np.log(frequency))
     tokens = jnp.asarray(np.random.default_rng(2).choice(128, (1000, 32), p=frequency))
-    params = [normal(3, 128, 32, scale=0.3).astype(dtype), normal(4, 32, 128, scale=0.1, dtype=dtype)]
+    params = [
+        normal(3, 128, 32, scale=0.3).astype(dtype),
+        normal(4, 32, 128, scale=0.1, dtype=dtype),
+    ]
 
     def losses(params, tokens):
         return optax.softmax_cross_entropy(params[0][tokens] @ params[1], truth[tokens])
 
     def gradient(params, step):
-        return jax.grad(lambda p: losses(p, tokens[step]).mean())(optax.tree.cast(params, "float32"))
+        return jax.grad(lambda p: losses(p, tokens[step]).mean())(
+            optax.tree.cast(params, "float32")
+        )
 
     params, _ = run(tx, params, gradient, 1000)
     return losses(optax.tree.cast(params, "float32"), np.arange(128)) @ frequency

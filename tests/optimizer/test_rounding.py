@@ -127,7 +127,7 @@ def test_the_random_bits_repeat_and_differ_by_seed_step_leaf_and_neighbour():
 def test_an_f16_weight_stops_at_the_end_of_its_range_and_says_so(rounding):
     tx = adding("f32/f16", rounding=rounding)
     params, step = jnp.array([65000, -65000, 1], jnp.float16), stepper(tx)
-    params, state = step(params, init(tx, params), jnp.array([1e3, -3e38, 1]))
+    params, state = step(params, init(tx, params), jnp.array([1e3, -1e18, 1]))
     np.testing.assert_array_equal(params, [65504, -65504, 2])
     assert mpjax.stats(state).saturated
     assert not mpjax.stats(state).skipped

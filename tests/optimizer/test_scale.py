@@ -81,14 +81,13 @@ def test_a_scale_of_any_numeric_type_is_held_in_f32(value):
 
 
 def test_a_static_scale_skips_and_never_moves():
-    seen = history(scaled(1), [1, NAN, 3e38, INF])
+    seen = history(scaled(1), [1, NAN, 1e9, INF])
     assert list(seen.scale) == [1] * 4
     assert list(seen.skipped) == list(seen.stalled) == [False, True, False, True]
 
 
-def test_a_huge_finite_gradient_is_no_overflow():
-    _, state = run(scaled(True), full(1000, 1), lambda *_: full(1000, 3e38), 1)
-    assert not mpjax.stats(state).skipped
+def test_a_gradient_whose_square_would_freeze_adam_is_skipped():
+    assert list(history(scaled(True, optax.adam(1.0)), [1e19, 1e20]).skipped) == [False, True]
 
 
 def test_200_nan_steps_show_as_stalled_and_the_next_step_is_right():

@@ -1,0 +1,161 @@
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import mpjax
+from mpjax import LossScale
+
+SGD = optax.sgd(1.0)
+F32, F16 = {"w": np.ones(2048, np.float32)}, {"w": np.ones(2048, np.float16)}
+
+
+def ours(policy="f16/f16", inner=SGD, **options):
+    return mpjax.optimizer(inner, policy, **options)
+
+
+def shapes_of_state(tx, params=F16):
+    return jax.eval_shape(tx.init, params)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"initial": value} for value in (0, -1, np.nan, np.inf, 2.0**33, 0.5, "8", True)),
+        *({"growth": value} for value in (0.5, np.inf, np.nan)),
+        *({"backoff": value} for value in (0, 1, 2, np.nan)),
+        *({"growth_interval": value} for value in (0, 2.5, 2**31, np.nan, None)),
+        {"hysteresis": 0},
+        {"minimum": 0},
+        {"maximum": 1e39},
+    ],
+    ids=str,
+)
+def test_impossible_scale_settings(settings):
+    with pytest.raises((TypeError, ValueError), match=next(iter(settings))):
+        LossScale(**settings)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"inner": optax.adam}, TypeError, "Call it first"),
+        ({"inner": "f16/f16", "policy": SGD}, TypeError, "first argument must be an optax"),
+        ({"policy": "bf16"}, ValueError, "bf16/f32"),
+        ({"loss_scale": 0}, ValueError, "loss_scale=False"),
+        ({"loss_scale": "dynamic"}, TypeError, "True or a mpjax.LossScale"),
+        ({"loss_scale": LossScale}, TypeError, "True or a mpjax.LossScale"),
+        ({"rounding": "stochastc"}, ValueError, "Did you mean 'stochastic'"),
+        ({"state": jnp.int8}, ValueError, "None, 'bf16', 'int8'"),
+        ({"seed": 1.5}, TypeError, "seed must be"),
+    ],
+)
+def test_bad_options(options, error, message):
+    with pytest.raises(error, match=message):
+        ours(**options)
+
+
+@pytest.mark.parametrize(
+    ("tx", "params", "error", "message"),
+    [
+        (ours("f64/f32"), F32, ValueError, "jax_enable_x64"),
+        (mpjax.loss_scaling("f32/f16"), F16, ValueError, r'mpjax.optimizer\(.*"f32/f16"\)'),
+        (ours(inner=ours()), F16, ValueError, "Remove the inner one"),
+        (ours(trainable={"v": True}), F16, ValueError, "shaped like the parameters"),
+        (ours(trainable={"w": "frozen"}), F16, TypeError, "True or False"),
+        (ours(trainable=False), F16, ValueError, "nothing would be trained"),
+        (ours(), {"w": np.ones(1, jnp.float8_e4m3fn)}, TypeError, "freeze it"),
+    ],
+)
+def test_init_refuses(tx, params, error, message):
+    with pytest.raises(error, match=message):
+        shapes_of_state(tx, params)
+
+
+@pytest.mark.parametrize(
+    ("maker", "made_for", "params", "error", "message"),
+    [
+        (ours(), F16, None, ValueError, r"tx.update\(grads, opt_state, params\)"),
+        (SGD, F16, F16, TypeError, "plain optax run"),
+        (ours(), F32, F16, ValueError, r"does not suit the float16 parameter \['w'\]"),
+        (ours(), F16, F32, ValueError, "does not suit the float32"),
+        (ours(rounding="stochastic"), F16, F16, ValueError, "mpjax.convert"),
+        (ours(loss_scale=False), F16, F16, ValueError, "loss scaling off"),
+        (ours(inner=optax.trace(0.5), state="int8"), F16, F16, ValueError, "int8"),
+    ],
+)
+def test_update_refuses(maker, made_for, params, error, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(ours().update, F32, shapes_of_state(maker, made_for), params)
+
+
+@pytest.mark.parametrize("use", [mpjax.stats, lambda state: mpjax.grad(jnp.sum, state)])
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        (None, "holds no loss scale"),
+        (shapes_of_state(SGD), "holds no loss scale"),
+        (ours(), "holds no loss scale"),
+        (shapes_of_state(optax.partition({0: ours(), 1: ours()}, {"w": 0})), "holds 2 loss scales"),
+    ],
+)
+def test_a_state_must_hold_one_scale(use, state, message):
+    with pytest.raises(ValueError, match=message):
+        use(state)
+
+
+@pytest.mark.parametrize(
+    ("fn", "has_aux", "message"),
+    [
+        (lambda w: w, False, "floating scalar, not float32"),
+        (lambda w: w.argmax(), False, "floating scalar, not int32"),
+        (lambda w: (w.sum(), w), False, "pass has_aux=True"),
+        (jnp.sum, True, "must return a pair"),
+        (F16, False, "must be the loss function"),
+    ],
+)
+def test_bad_losses(fn, has_aux, message):
+    with pytest.raises(TypeError, match=message):
+        jax.eval_shape(lambda w: mpjax.grad(fn, ours().init(w), has_aux=has_aux)(w), F16["w"])
+
+
+@pytest.mark.parametrize(
+    "tx", [optax.MultiSteps(ours(), 2), optax.apply_if_finite(optax.chain(ours()), 2)]
+)
+def test_a_wrapper_that_would_stall_training_is_said_loudly(tx):
+    with pytest.raises(ValueError, match="is around mpjax's transformation"):
+        mpjax.value_and_grad(jnp.sum, shapes_of_state(tx))
+    with pytest.warns(UserWarning, match="is around mpjax's transformation"):
+        jax.eval_shape(mpjax.stats, shapes_of_state(tx))
+
+
+@pytest.mark.parametrize(
+    ("tx", "message"),
+    [
+        (optax.chain(optax.trace(0.9), ours()), "TraceState comes before"),
+        (optax.chain(optax.zero_nans(), ours()), "ZeroNansState comes before"),
+        (optax.chain(ours(), optax.scale(-1.0)), "Something follows"),
+        (optax.chain(ours(rounding="stochastic"), optax.scale(-1.0)), "Something follows"),
+    ],
+)
+def test_a_chain_in_the_wrong_order_warns(tx, message):
+    with pytest.warns(UserWarning, match=message):
+        mpjax.grad(jnp.sum, shapes_of_state(tx))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.MultiSteps(ours("bf16/bf16"), 2),
+        optax.chain(optax.inject_hyperparams(optax.clip)(1.0), ours()),
+        optax.inject_hyperparams(lambda rate: ours(inner=optax.sgd(rate)))(1.0),
+    ],
+)
+def test_sound_arrangements_pass_quietly(tx):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        mpjax.grad(jnp.sum, shapes_of_state(tx))
+    assert not caught

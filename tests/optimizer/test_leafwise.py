@@ -1,0 +1,77 @@
+"""The CPU's leaf-by-leaf step: the same numbers as the plain one, in less memory."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import mpjax
+from mpjax._optimizer.leafwise import take_or_skip
+from tests.optimizer.helpers import apply, assert_same_bits, normal
+
+SIZE = 2**14
+
+
+def tangled(a, b, c, old):
+    """Shared norms, calls over several leaves, and repeated, unchanged and fixed outputs."""
+    halve = jax.jit(lambda tree: jax.tree.map(lambda leaf: leaf / 2, tree))
+    a, b = halve(halve((a, b)))
+    a = a / (a.max() + b.max())
+    c = c * c.min()
+    updates = [a, b, c, c, a[:3] + c[:3]]
+    return updates, [a + old[0], c, old[2], a.max() + c.max(), 1.0]
+
+
+@pytest.mark.parametrize("go", [True, False])
+def test_cutting_changes_no_result(go):
+    leaves = [normal(seed, SIZE) for seed in range(3)]
+    old = [*(normal(seed, SIZE) for seed in range(3, 6)), normal(6), normal(7)]
+
+    def staged(leaves, old, go):
+        return take_or_skip(lambda: tangled(*leaves, old), old, go)
+
+    compiled = jax.jit(staged).lower(leaves, old, go).compile()
+    assert compiled.as_text().count(" conditional(") == 2  # `b` is needed whole by `a`.
+    updates, new = jax.jit(tangled)(*leaves, old)
+    if go:
+        chex.assert_trees_all_close(compiled(leaves, old, go), (updates, new), rtol=1e-6)
+    else:
+        zeros = [np.full(update.shape, -0.0, np.float32) for update in updates]
+        assert_same_bits(compiled(leaves, old, go), (zeros, old))
+
+
+def test_a_callback_in_the_inner_optimizer_runs_once():
+    seen = []
+
+    def watch(updates, _):
+        jax.debug.callback(seen.append, updates[0])
+        return updates
+
+    tx = mpjax.optimizer(optax.stateless(watch), "f16/f32")
+    jax.jit(lambda p: apply(tx, p, tx.init(p), p))(jnp.ones(SIZE))
+    jax.effects_barrier()
+    assert seen == [1]
+
+
+@pytest.mark.parametrize(
+    ("policy", "options"),
+    [
+        ("f16/f32", {}),
+        ("bf16/bf16", {"state": "int8"}),
+        pytest.param("f16/f16", {}, marks=pytest.mark.slow),
+        pytest.param(
+            "f16/f16", {"state": "int8", "rounding": "stochastic"}, marks=pytest.mark.slow
+        ),
+    ],
+    ids=str,
+)
+def test_no_wide_copy_of_all_the_weights_or_moments_is_alive(policy, options):
+    inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    tx = mpjax.optimizer(inner, policy, **options)
+    params = [jax.ShapeDtypeStruct((512, 512), mpjax.get_policy(policy).param_dtype)] * 12
+    grads = [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * 12
+    step = jax.jit(lambda *arguments: apply(tx, *arguments), donate_argnums=(0, 1))
+    memory = step.lower(params, jax.eval_shape(tx.init, params), grads).compile().memory_analysis()
+    assert memory.temp_size_in_bytes / (12 * 512 * 512) < 2

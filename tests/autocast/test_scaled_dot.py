@@ -1,6 +1,7 @@
 """The scaled matmul alone, against NumPy. The CPU can run every platform's operations."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -95,6 +96,14 @@ def test_empty_operands_and_vectors(kind):
         assert (vector.shape, vector.dtype) == ((8,), jnp.bfloat16)
     no_tokens = jax.jit(dot(kind))(normal(4, 0), normal(0, 8))
     np.testing.assert_array_equal(no_tokens, np.zeros((4, 8)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_jaxs_strict_modes_and_x64_change_nothing(kind, x64):
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        for platform in ("cpu", "cuda"):
+            traced = jax.make_jaxpr(dot(kind, platform=platform))(normal(8, 32), normal(32, 8))
+            assert not {"f64", "i64"} & set(re.findall(r"(\w+)\[", str(traced)))
 
 
 def test_a_long_int8_sum_does_not_wrap_around():

@@ -163,3 +163,10 @@ def test_the_cpu_truly_rounds_to_tf32():
     for ours, expected in zip(results, (x @ w, g @ w.T, x.T @ g), strict=True):
         np.testing.assert_allclose(ours, expected, atol=2e-5)
     assert np.abs(results[0] - X @ W).max() > 1e-3
+
+
+def test_a_formats_rounding_holds_under_autocast():
+    f = mpjax.autocast(lambda x, w: mpjax.Format.E4M3.round(x @ w), "bf16/f32")
+    y = np.asarray(jax.jit(f)(X, W))
+    np.testing.assert_array_equal(y, y.astype(jnp.float8_e4m3fn).astype(np.float32))
+    np.testing.assert_allclose(y, X @ W, rtol=0.07, atol=0.1)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 
 class Axes(NamedTuple):
@@ -16,6 +17,9 @@ class Axes(NamedTuple):
     batch: tuple[int, ...]
     free: tuple[int, ...]
     contracting: tuple[int, ...]
+
+
+Operand = tuple[jax.Array, Axes]
 
 
 def operand_axes(
@@ -29,12 +33,21 @@ def operand_axes(
     return left, right
 
 
+def contract(
+    lhs: Operand, rhs: Operand, dtype: DTypeLike, precision: lax.Precision = lax.Precision.DEFAULT
+) -> jax.Array:
+    """`lax.dot_general` with a result of `dtype`, whatever JAX's default precision is."""
+    (a, left), (b, right) = lhs, rhs
+    numbers = (left.contracting, right.contracting), (left.batch, right.batch)
+    return lax.dot_general(a, b, numbers, precision=precision, preferred_element_type=dtype)
+
+
 def size_of(shape: Sequence[int], axes: tuple[int, ...]) -> int:
     """The product of some axes' sizes. It may be symbolic, under `jax.export`."""
     return math.prod(shape[axis] for axis in axes)
 
 
-def contraction_last(x: jax.Array, axes: Axes, multiple: int = 1) -> tuple[jax.Array, Axes]:
+def contraction_last(x: jax.Array, axes: Axes, multiple: int = 1) -> Operand:
     """Arranges `x` as (*batch, *free, contracting), the last padded with zeros to a multiple."""
     kept = len(axes.batch) + len(axes.free)
     x = x.transpose(*axes.batch, *axes.free, *axes.contracting)

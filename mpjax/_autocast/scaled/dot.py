@@ -1,7 +1,5 @@
 """One product in a scaled kind, as each platform runs it best."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,19 +8,18 @@ from jax.typing import DTypeLike
 
 from mpjax._autocast.scaled import quantize
 from mpjax._autocast.scaled.axes import (
-    Axes,
+    Operand,
+    contract,
     contraction_last,
     operand_axes,
     size_of,
     spread_over_result,
 )
+from mpjax._autocast.scaled.integer import int8_dot
 from mpjax._formats import Format, Precision, devices
 
 MX_BLOCK = 32
-INT32_TERMS = (2**31 - 1) // quantize.INT8_MAX**2  # A longer sum of int8 products can overflow.
 _GPUS = ("cuda", "rocm")
-
-Operand = tuple[jax.Array, Axes]
 
 
 def scaled_dot(
@@ -49,7 +46,7 @@ def scaled_dot(
     left, right = operand_axes(lhs.ndim, rhs.ndim, dimension_numbers)
     operands = [(lhs.astype(jnp.bfloat16), left), (rhs.astype(jnp.bfloat16), right)]
     if precision is Precision.INT8:
-        return _int8_dot(operands, platform).astype(out_dtype)
+        return int8_dot(operands, platform).astype(out_dtype)
     formats = [_element_format(precision, i == gradient_operand, platform) for i in range(2)]
     # bf16 has f32's range, so rounding to it commutes with scaling by a power of two.
     dtype = jnp.bfloat16 if out_dtype == jnp.bfloat16 and platform in _GPUS else jnp.float32
@@ -85,7 +82,7 @@ def _fp8_dot(
     (_, left), (_, right) = operands
     # At the default precision, cuBLAS sums fp8 products in fewer bits than f32 has.
     precision = lax.Precision.HIGHEST if platform in _GPUS else lax.Precision.DEFAULT
-    product = _dot((values[0], left), (values[1], right), dtype, precision)
+    product = contract((values[0], left), (values[1], right), dtype, precision)
     lhs_scale, rhs_scale = spread_over_result(scales[0], scales[1], left, right)
     return product.astype(np.float32) * lhs_scale * rhs_scale
 
@@ -107,7 +104,7 @@ def _mx_dot(
         ((values * scale).reshape(x.shape).astype(carrier), axes)
         for (x, axes), (values, scale) in zip(operands, quantized, strict=True)
     )
-    return _dot(lhs, rhs, dtype)
+    return contract(lhs, rhs, dtype)
 
 
 def _may_have_mx(platform: str | None) -> bool:
@@ -139,50 +136,3 @@ def _block_scaled_dot(
     )
     (lhs, _), (rhs, right) = operands
     return product.reshape(lhs.shape[:-1] + rhs.shape[len(right.batch) : -1])
-
-
-def _int8_dot(operands: list[Operand], platform: str | None) -> jax.Array:
-    (lhs, left), (rhs, right) = operands
-    lhs, lhs_scale = quantize.to_int8(lhs, left.contracting)
-    rhs, rhs_scale = quantize.to_int8(rhs, right.contracting)
-    lhs_scale, rhs_scale = spread_over_result(lhs_scale, rhs_scale, left, right)
-    return _integer_dot((lhs, left), (rhs, right), platform) * lhs_scale * rhs_scale
-
-
-def _integer_dot(lhs: Operand, rhs: Operand, platform: str | None) -> jax.Array:
-    """The product of int8 operands as f32, however long the sum."""
-    terms = size_of(lhs[0].shape, lhs[1].contracting)
-    if not isinstance(terms, int):  # A symbolic size has no bound.
-        lhs, rhs = ((x.astype(jnp.bfloat16), axes) for x, axes in (lhs, rhs))
-        return _dot(lhs, rhs, np.float32)
-    if terms > INT32_TERMS:
-        parts = 2 ** math.ceil(math.log2(terms / INT32_TERMS))
-        return _integer_dot(_split(*lhs, parts), _split(*rhs, parts), platform).sum(0)
-    if platform == "cpu":
-        # The int8 kernel takes only these layouts, and XLA multiplies any other in int32. Fixing
-        # the layout before a transpose too keeps the quantizer out of its slow loop.
-        lhs, rhs = _row_major(*lhs), _row_major(*rhs)
-        lhs = _row_major(*contraction_last(*lhs))
-        if len(rhs[1].contracting) != 1:
-            rhs = _row_major(*contraction_last(*rhs))
-    return _dot(lhs, rhs, np.int32).astype(np.float32)
-
-
-def _row_major(x: jax.Array, axes: Axes) -> Operand:
-    """A reshape resets the layout. `with_layout_constraint` would too, but cannot be exported."""
-    return lax.optimization_barrier(x[None])[0], axes
-
-
-def _split(x: jax.Array, axes: Axes, parts: int) -> Operand:
-    """Cuts the contraction into parts, which become the first batch axis."""
-    x, axes = contraction_last(x, axes, parts)
-    x = x.reshape(*x.shape[:-1], parts, x.shape[-1] // parts)
-    return x, Axes((x.ndim - 2, *axes.batch), axes.free, (x.ndim - 1,))
-
-
-def _dot(
-    lhs: Operand, rhs: Operand, dtype: DTypeLike, precision: lax.Precision = lax.Precision.DEFAULT
-) -> jax.Array:
-    (a, left), (b, right) = lhs, rhs
-    numbers = (left.contracting, right.contracting), (left.batch, right.batch)
-    return lax.dot_general(a, b, numbers, precision=precision, preferred_element_type=dtype)

@@ -36,7 +36,7 @@ def to_float(x: jax.Array, shared: tuple[int, ...], fmt: Format) -> tuple[jax.Ar
     one, limit = (int(np.float32(value).view(np.int32)) for value in (1, fmt.max))
     exponent = (_bits(largest) - limit + (1 << _F32_MANTISSA) - 1) >> _F32_MANTISSA
     exponent = jnp.maximum(exponent, -126) << _F32_MANTISSA
-    scale = jnp.where(largest == np.inf, np.inf, _float(one + exponent))
+    scale = jnp.where(largest == np.inf, largest, _float(one + exponent))
     return _round_in_range(_widen(x) * _float(one - exponent), fmt), scale
 
 

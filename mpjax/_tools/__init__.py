@@ -1,3 +1,7 @@
 """Reports, rule search, conversion and the command line."""
 
-__all__: list[str] = []
+from mpjax._tools.convert import convert
+from mpjax._tools.inspection.entry import inspect
+from mpjax._tools.tuning.entry import tune
+
+__all__ = ["convert", "inspect", "tune"]

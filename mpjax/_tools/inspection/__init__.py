@@ -1,0 +1,1 @@
+"""What precision does to a model, module by module."""

@@ -1,0 +1,188 @@
+"""What to write, given what a run showed."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from mpjax._formats import Format
+from mpjax._modules.globs import escape_path
+from mpjax._modules.rules import Plan
+from mpjax._optimizer.scale import LossScale
+from mpjax._tools.inspection.census import OUTSIDE
+from mpjax._tools.inspection.ranges import Tally, combine
+from mpjax._tools.inspection.reference import Outcome, Reference
+from mpjax._tools.inspection.rows import ModuleReport
+from mpjax._tools.inspection.rule_writing import WIDE_POLICY, write_rules
+from mpjax._tools.inspection.words import listed, percent, power
+
+LARGE_ERROR = 0.05
+MUCH_UNDERFLOW = 0.01
+MUCH_WORK = 0.1
+_SCALE_MARGIN = 2  # Doublings that are left free, for batches with larger gradients.
+
+
+@dataclasses.dataclass(frozen=True)
+class Advice:
+    """What to change.
+
+    Attributes:
+        rules: All the rules to give `wrap`, the present ones included. None if they are fine.
+        loss_scale: The `loss_scale` to give `optimizer`. None if the present one is fine.
+        text: The findings in words. A line that is indented is code to paste.
+    """
+
+    rules: dict[Any, str] | None
+    loss_scale: LossScale | None
+    text: tuple[str, ...]
+
+
+def advise_statically(rows: Mapping[str, ModuleReport]) -> Advice:
+    rest = "Nothing was run. Pass real arrays for ranges, overflows and errors."
+    return Advice(None, None, (*_on_wide_work(rows), rest))
+
+
+def advise(
+    plan: Plan,
+    rows: Mapping[str, ModuleReport],
+    paths: Collection[str],
+    reference: Reference,
+    outcome: Outcome,
+) -> Advice:
+    """Advice on a model whose modules are at `paths`."""
+    tallies, error = reference.tallies, outcome.error()
+    if not math.isfinite(reference.loss) or not math.isfinite(outcome.squares[:, 1].sum()):
+        first = first_tally(tallies, Tally.non_finite_time)
+        place = "" if first is None else f" It first shows in {_what(first)}."
+        text = f"The loss or its gradient is not finite in f32 either, so no policy helps.{place}"
+        return Advice(None, None, (text,))
+
+    # No loss scale helps a gradient that overflows unscaled.
+    unscaled = min(outcome.shift, -math.ceil(math.log2(reference.scale(0))))
+    narrow = [tally for tally in tallies if tally.probe.format.bits == 16]
+    too_large = [tally for tally in narrow if tally.headroom(unscaled) < 0]
+    forward = [tally for tally in narrow if tally.probe.kind != "gradients"]
+    too_small = [tally for tally in forward if error > LARGE_ERROR and tally.is_subnormal()]
+    lines = [*_on_range(too_large, too_small, outcome.shift)]
+
+    unfit = {tally.site.path for tally in (*too_large, *too_small)}
+    if cast := {t.site.path for t in (*too_large, *too_small) if t.site.reason is not None}:
+        lines.append(f"No rule widens {listed(cast)}: remove the 16-bit cast or `dtype=` there.")
+    rules = _with_wide(plan, rows, paths, unfit - cast) if unfit - cast else None
+    if rules is not None:
+        lines += ["Keep wide what does not fit:", _wrap_line(plan, rules)]
+
+    scaled = [t for t in narrow if t.probe.kind == "gradients" and t.site.path not in unfit]
+    scale, scale_lines = _on_scale(plan, scaled, reference, outcome.shift)
+    lines += scale_lines
+    if rules is None and scale is None and not cast:
+        lines += _on_error(plan, error)
+    return Advice(rules, scale, (*lines, *_on_wide_work(rows)))
+
+
+def first_tally(tallies: Sequence[Tally], time: Callable[[Tally], tuple | None]) -> Tally | None:
+    """The one that an event befell first."""
+    times = {tally: when for tally in tallies if (when := time(tally)) is not None}
+    return min(times, key=times.__getitem__, default=None)
+
+
+def _what(tally: Tally) -> str:
+    return f"the {tally.probe.kind} of {listed([tally.site.path])}"
+
+
+def _on_range(too_large: list[Tally], too_small: list[Tally], shift: int) -> list[str]:
+    lines = []
+    if first := first_tally(too_large, lambda tally: tally.overflow_time(shift)):
+        fmt, others = first.probe.format, {t.site.path for t in too_large} - {first.site.path}
+        lines.append(
+            f"Overflow: {_what(first)} pass 2**{max(first.histogram(shift))}, and {fmt} ends at "
+            f"{fmt.max:.5g}." + (f" Later it also strikes {listed(others)}." if others else "")
+        )
+    if too_small:
+        fmt = too_small[0].probe.format
+        lines.append(
+            f"Underflow: a whole tensor in {listed({t.site.path for t in too_small})} is under "
+            f"{power(fmt.smallest_normal)}, where {fmt} runs out of digits."
+        )
+    return lines
+
+
+def _with_wide(
+    plan: Plan, rows: Mapping[str, ModuleReport], paths: Collection[str], wide: Collection[str]
+) -> dict[Any, str]:
+    present = {key: str(policy) for key, policy in plan.rules_by_key.items()}
+    if present:  # Among those, only an exact path is sure to win.
+        return present | {escape_path(path): WIDE_POLICY for path in sorted(wide)}
+    states = {path: path in wide for path, row in rows.items() if row.work and path != OUTSIDE}
+    return {**write_rules(states, paths, str(plan.policy))}
+
+
+def _wrap_line(plan: Plan, rules: Mapping[Any, str]) -> str:
+    keys = (json.dumps(key) if isinstance(key, str) else key.__qualname__ for key in rules)
+    items = ", ".join(f'{key}: "{value}"' for key, value in zip(keys, rules.values(), strict=True))
+    return f'    model = mpjax.wrap(model, "{plan.policy}", rules={{{items}}})'
+
+
+def _on_scale(
+    plan: Plan, gradients: list[Tally], reference: Reference, shift: int
+) -> tuple[LossScale | None, list[str]]:
+    gradients = [t for t in gradients if t.probe.format is Format.FP16 and t.histogram()]
+    now = combine(gradients, shift)
+    if now is None:
+        return None, []
+    room = int(min(tally.headroom(shift) for tally in gradients))
+    assumed = reference.scale(shift)
+    largest = 2.0 ** math.floor(math.log2(assumed) + room)
+    advised = min(max(largest / 2**_SCALE_MARGIN, 1), LossScale().maximum)
+    then = combine(gradients, shift + round(math.log2(advised / assumed))) or now
+    fit = f"Gradients fit f16 up to a loss scale of {power(largest)}."
+    if now.overflow:
+        finding = f"At {power(assumed)} they overflow. Lower it:"
+    elif now.underflow > MUCH_UNDERFLOW and then.underflow < now.underflow / 2:
+        finding = (
+            f"At {power(assumed)}, {percent(now.underflow)} of them underflow, and at "
+            f"{power(advised)}, {percent(then.underflow)}. Raise it:"
+        )
+    elif shift < 0 and assumed <= largest < reference.scale(0):
+        advised = assumed
+        finding = f"Backing off from {power(reference.scale(0))} skips steps. Start lower:"
+    else:
+        return None, [f"{fit} Keep it as it is."]
+    option = f"loss_scale=mpjax.LossScale({power(advised)})"
+    code = f'    tx = mpjax.optimizer(inner, "{plan.policy}", {option})'
+    return LossScale(advised), [f"{fit} {finding}", code]
+
+
+def _on_error(plan: Plan, error: float) -> list[str]:
+    if not math.isfinite(error):
+        return [
+            "The gradient is not finite, though every matmul's values fit. Look for a 16-bit cast "
+            "in the model or the loss"
+            + ", or drop the policy's third part" * plan.policy.has_output_part
+            + "."
+        ]
+    if error <= LARGE_ERROR:
+        return [f"No rule is needed: the gradient is within {percent(error)} of f32's."]
+    return [
+        f"The gradient is {percent(error)} off f32's. To find the modules that cause it:",
+        f'    mpjax.tune(loss_fn, unwrapped, *args, policy="{plan.policy}", tolerance=0.02)',
+    ]
+
+
+def _on_wide_work(rows: Mapping[str, ModuleReport]) -> list[str]:
+    total = sum(sum(row.work.values()) for row in rows.values())
+    lines = []
+    for reason, remedy in _REMEDIES.items():
+        found = {path: n for path, row in rows.items() if (n := row.wide_reasons.get(reason))}
+        if sum(found.values()) > MUCH_WORK * total:
+            share = percent(sum(found.values()) / total)
+            lines.append(f"{share} of the work, in {listed(found)}, ignores the policy. {remedy}")
+    return lines
+
+
+_REMEDIES = {
+    "its author asked for a precision": "Remove `precision=` there to narrow it.",
+    "its author cast it": "Remove the cast or `dtype=` there.",
+    "it is outside the wrapped model": "Move it into the model, or under mpjax.autocast.",
+}

@@ -1,0 +1,94 @@
+"""`inspect`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import linen, nnx
+from jax.extend import core
+
+from mpjax._modules.wrapping import plan_of
+from mpjax._optimizer.scale import LossScale, resolve_scaling
+from mpjax._tools.inspection.advice import advise, advise_statically, first_tally
+from mpjax._tools.inspection.census import Census
+from mpjax._tools.inspection.reference import Reference
+from mpjax._tools.inspection.report import Report
+from mpjax._tools.inspection.rows import measured_rows, static_rows
+from mpjax._tools.inspection.subject import read_subject
+
+
+def inspect(
+    loss_fn: Callable[..., Any],
+    model: linen.Module | nnx.Module,
+    *args: Any,
+    loss_scale: LossScale | float | bool | None = None,
+) -> Report:
+    """Shows what a wrapped model's policy does to each of its modules, and what to change.
+
+    It runs the forward and backward pass under the policy, and once more with nothing rounded,
+    which shows the values that the policy loses. The model and the arguments stay as they were.
+
+    Example:
+        >>> import flax.linen as nn, jax, jax.numpy as jnp, mpjax
+        >>> model = mpjax.wrap(nn.Sequential([nn.Dense(8), nn.Dense(2)]), "f16/f32")
+        >>> x = jnp.full((4, 8), 1e5)
+        >>> variables = model.init(jax.random.key(0), x)
+        >>> def loss_fn(model, variables, x):
+        ...     return model.apply(variables, x).mean()
+        >>> mpjax.inspect(loss_fn, model, variables, x).first_overflow
+        'layers_0'
+
+    Args:
+        loss_fn: `loss_fn(model, *args)` returns a scalar.
+        model: A result of `wrap`.
+        *args: For a linen model, its variables come first. If any array is a
+            `jax.ShapeDtypeStruct`, nothing is run, and the report has only storage and work.
+        loss_scale: As for `optimizer`. A dynamic scale is taken from its initial value down to
+            where it would stop backing off on this batch.
+
+    Returns:
+        A report that prints as a table.
+    """
+    check_order("inspect", loss_fn, model)
+    plan = plan_of(model)
+    if plan is None:
+        raise TypeError(
+            "inspect needs the model that wrap returned, to know its policy. Write "
+            "mpjax.inspect(loss_fn, mpjax.wrap(model, 'f16/f32'), ...)."
+        )
+    scaling = resolve_scaling(loss_scale, plan.policy)
+    subject = read_subject(loss_fn, model, args)
+    traced = subject.trace(plan.policy)
+    census = Census(traced, len(subject.parameters))
+    census.check_model_ran()
+    rows = static_rows(subject, census)
+    if subject.is_abstract:
+        return Report(plan.policy, rows, advise_statically(rows))
+
+    reference = Reference.run(subject, traced, census, scaling)
+    program = jax.jit(core.jaxpr_as_fun(traced))
+    outcome = reference.measure(
+        lambda scale: program(*subject.parameters, *subject.inputs, scale),
+        reference.settled_shift(reference.tallies),
+    )
+    rows = measured_rows(rows, subject, reference.tallies, outcome)
+    first = first_tally(reference.tallies, lambda tally: tally.overflow_time(outcome.shift))
+    return Report(
+        plan.policy,
+        rows,
+        advise(plan, rows, census.paths, reference, outcome),
+        loss=outcome.loss,
+        reference_loss=reference.loss,
+        gradient_error=outcome.error(),
+        first_overflow=None if first is None else first.site.path,
+        loss_scale=reference.scale(outcome.shift),
+    )
+
+
+def check_order(name: str, loss_fn: Any, model: Any) -> None:
+    families = (linen.Module, nnx.Module)
+    if not callable(loss_fn) or not isinstance(model, families):
+        raise TypeError(
+            f"Write mpjax.{name}(loss_fn, model, *args), with a function and then a linen or NNX "
+            f"module. Got {type(loss_fn).__name__} and {type(model).__name__}."
+        )

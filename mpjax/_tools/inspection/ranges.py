@@ -1,0 +1,102 @@
+"""The values that a module's products round, against the format that they are rounded to."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mpjax._formats import Format
+from mpjax._tools.inspection.census import Address, Probe, Site
+from mpjax._tools.inspection.histograms import BIAS, BINS
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The magnitudes of one module's activations, weights or gradients, before rounding.
+
+    Attributes:
+        format: What they are rounded to. Under a scaled kind that is bf16, and then scaled.
+        histogram: For each exponent `e`, how many lie between `2**e` and `2**(e + 1)`.
+        overflow: The share of the finite, nonzero values that round to infinity.
+        underflow: The share of them that round to zero.
+    """
+
+    format: Format
+    histogram: dict[int, int]
+    overflow: float
+    underflow: float
+
+    @property
+    def exponents(self) -> tuple[int, int] | None:
+        """The powers of two that they lie between, or None if all are zero."""
+        return (min(self.histogram), max(self.histogram) + 1) if self.histogram else None
+
+
+def limits(fmt: Format) -> tuple[int, int]:
+    """Values under 2 to the first round to zero, and those from 2 to the second to infinity."""
+    return round(math.log2(fmt.smallest_subnormal)) - 1, math.frexp(fmt.max)[1]
+
+
+class Tally:
+    """What one probe has seen, over all its calls. `shift` multiplies gradients by 2**shift."""
+
+    def __init__(self, address: Address, site: Site, probe: Probe) -> None:
+        self.address, self.site, self.probe = address, site, probe
+        self.flushed = 0
+        self._counts = np.zeros(BINS, np.int64)
+        self._first_call = np.zeros(BINS, np.int64)
+        self._calls = 0
+
+    def add(self, counts: np.ndarray, flushed: int) -> None:
+        self._first_call[self._counts == 0] = self._calls
+        self._counts += counts
+        self.flushed += flushed
+        self._calls += 1
+
+    def histogram(self, shift: int = 0) -> dict[int, int]:
+        offset = (shift if self.probe.kind == "gradients" else 0) - BIAS
+        filled = np.flatnonzero(self._counts[1:-1]) + 1
+        return {int(index) + offset: int(self._counts[index]) for index in filled}
+
+    def headroom(self, shift: int = 0) -> float:
+        """How often the values can double and still fit. It is negative if they overflow."""
+        return limits(self.probe.format)[1] - 1 - max(self.histogram(shift), default=-math.inf)
+
+    def is_subnormal(self, shift: int = 0) -> bool:
+        """Whether even the largest value is too small to keep all of the format's digits."""
+        largest = max(self.histogram(shift), default=math.inf)
+        return largest < math.log2(self.probe.format.smallest_normal)
+
+    def overflow_time(self, shift: int) -> tuple | None:
+        """When it first overflowed, as a key that sorts in the order of the program."""
+        excess = -self.headroom(shift)
+        if excess <= 0:
+            return None
+        return self._time(np.flatnonzero(self._counts[:-1])[-1] - np.arange(int(excess)))
+
+    def non_finite_time(self) -> tuple | None:
+        """When it first met a value that is not finite even in f32."""
+        return self._time(np.array([BINS - 1])) if self._counts[-1] else None
+
+    def _time(self, bins: np.ndarray) -> tuple:
+        call = self._first_call[bins[self._counts[bins] > 0]].min()
+        return self.site.loop, call // self.site.calls_per_round, self.address
+
+
+def combine(tallies: Sequence[Tally], shift: int) -> Range | None:
+    """The range of those `tallies` whose format is the narrowest among them."""
+    if not tallies:
+        return None
+    fmt = min((tally.probe.format for tally in tallies), key=lambda fmt: fmt.max)
+    low, high = limits(fmt)
+    histogram: dict[int, int] = {}
+    lost = 0
+    for tally in tallies:
+        if tally.probe.format is fmt:
+            own = tally.histogram(shift)
+            histogram.update({e: histogram.get(e, 0) + count for e, count in own.items()})
+            lost += max(tally.flushed, sum(count for e, count in own.items() if e < low))
+    total = sum(histogram.values()) or 1
+    beyond = sum(count for exponent, count in histogram.items() if exponent >= high)
+    return Range(fmt, dict(sorted(histogram.items())), beyond / total, lost / total)

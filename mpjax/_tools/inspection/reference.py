@@ -1,0 +1,139 @@
+"""The f32 run, and the measurement of other runs against it."""
+
+import dataclasses
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from mpjax._optimizer.scale import LossScale, Scaling
+from mpjax._tools.inspection import unrounded
+from mpjax._tools.inspection.census import RESULT, Address, Census
+from mpjax._tools.inspection.histograms import count_exponents, count_flushed
+from mpjax._tools.inspection.ranges import Tally
+from mpjax._tools.inspection.subject import Subject
+
+
+class Outcome(NamedTuple):
+    """One run against the reference.
+
+    Attributes:
+        loss: Its loss.
+        shift: Its loss scale was the first one times 2**shift.
+        squares: For each parameter, the squared norms of the gradient's error and of f32's.
+    """
+
+    loss: float
+    shift: int
+    squares: np.ndarray
+
+    def error(self, parameters: Any = slice(None)) -> float:
+        """The relative error in the L2 norm over some parameters: infinite if not finite."""
+        difference, size = map(float, self.squares[parameters].sum(axis=0))
+        if difference == 0:
+            return 0.0
+        return math.sqrt(difference / size) if size and math.isfinite(difference) else math.inf
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """The loss, the gradients and the products' values in f32, under the first loss scale."""
+
+    loss: float
+    gradients: list[jax.Array]
+    tallies: list[Tally]
+    scaling: Scaling
+
+    @classmethod
+    def run(
+        cls, subject: Subject, traced: core.ClosedJaxpr, census: Census, scaling: Scaling
+    ) -> "Reference":
+        program, tallies = probed(traced, census)
+        scale = np.float32(_first_scale(scaling))
+        loss, *gradients = jax.block_until_ready(
+            program(*subject.parameters, *subject.inputs, scale)
+        )
+        jax.effects_barrier()
+        return cls(float(loss), gradients, tallies, scaling)
+
+    def scale(self, shift: int) -> float:
+        return math.ldexp(_first_scale(self.scaling), shift)
+
+    @property
+    def lowest_shift(self) -> int:
+        """How far a dynamic scale can back off. A static one stays."""
+        if not isinstance(self.scaling, LossScale):
+            return 0
+        return math.ceil(math.log2(self.scaling.minimum / self.scaling.initial))
+
+    def settled_shift(self, tallies: Iterable[Tally]) -> int:
+        """Where the scale stops backing off, when `tallies` are of the values that are rounded."""
+        room = (tally.headroom() for tally in tallies if tally.probe.kind == "gradients")
+        return int(max(self.lowest_shift, min([0, *room])))
+
+    def measure(self, program: Callable[[np.float32], Sequence[Any]], shift: int) -> Outcome:
+        """Runs `program(scale)`, and backs off as training would if only its gradient overflows."""
+        outcomes = []
+        for lower in range(shift, self.lowest_shift - 1, -1):
+            loss, *gradients = program(np.float32(self.scale(lower)))
+            unit, *norms = np.asarray(_compare(gradients, self.gradients), np.float64).T
+            squares = (np.stack(norms, axis=1) * unit[:, None]) ** 2
+            outcomes.append(Outcome(float(loss), lower, squares))
+            if np.isfinite(squares).all():
+                return outcomes[-1]
+            if not (math.isfinite(outcomes[-1].loss) and np.isfinite(squares[:, 1]).all()):
+                break
+        return outcomes[0]
+
+
+def probed(traced: core.ClosedJaxpr, census: Census) -> tuple[Any, list[Tally]]:
+    """The f32 form of `traced`, jitted, and the tallies that a run of it adds to."""
+    tallies = {
+        address: [Tally(address, site, probe) for probe in site.probes]
+        for address, site in census.sites.items()
+    }
+    lock = threading.Lock()
+
+    def record(address: Address, counts: Any) -> None:
+        with lock:
+            for tally, row in zip(tallies[address], np.asarray(counts), strict=True):
+                tally.add(row[:-1], int(row[-1]))
+
+    def multiply(address: Address, eqn: core.JaxprEqn, operands: list[Any]) -> jax.Array:
+        result = unrounded.exact_product(eqn, operands)
+        product, values = eqn.params.get("product"), [*operands[:2], result]
+        rows = []
+        for slot, _, _ in census.sites[address].probes:
+            is_scaled = product is not None and product.precision.is_scaled and slot != RESULT
+            flushed = count_flushed(product, slot, values) if is_scaled else np.uint32(0)
+            rows.append(jnp.append(count_exponents(values[slot]), flushed))
+        if rows:  # A callback gets the counts out of any loop or branch.
+            jax.debug.callback(functools.partial(record, address), jnp.stack(rows))
+        return result
+
+    program = jax.jit(lambda *args: unrounded.run(traced, args, multiply))
+    return program, [tally for group in tallies.values() for tally in group]
+
+
+def _first_scale(scaling: Scaling) -> float:
+    return scaling.initial if isinstance(scaling, LossScale) else scaling or 1.0
+
+
+@jax.jit
+def _compare(gradients: list[jax.Array], references: list[jax.Array]) -> jax.Array:
+    return jnp.stack(list(map(_norms, gradients, references)))
+
+
+@jax.jit
+def _norms(gradient: jax.Array, reference: jax.Array) -> jax.Array:
+    """A unit, and in it the norms of the error and the reference, whose squares f32 may not hold."""
+    unit = (jnp.abs(gradient) + jnp.abs(reference)).max(initial=1e-30)
+    unit = jnp.where(jnp.isfinite(unit), unit, jnp.abs(reference).max(initial=1e-30))
+    norms = [jnp.sqrt((jnp.abs(x / unit) ** 2).sum()) for x in (gradient - reference, reference)]
+    return jnp.stack([unit, *norms]).astype(np.float32)

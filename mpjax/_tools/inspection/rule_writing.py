@@ -1,0 +1,98 @@
+"""Few rules that put just the given modules in f32."""
+
+import collections
+import functools
+import re
+from collections.abc import Collection, Iterator, Mapping
+
+from mpjax._modules.globs import Glob, escape_path
+
+WIDE_POLICY = "f32/f32"
+
+Path = tuple[str, ...]
+
+
+def write_rules(
+    is_wide: Mapping[str, bool], modules: Collection[str], narrow: str
+) -> dict[str, str]:
+    """Rules for `wrap`.
+
+    Args:
+        is_wide: What each module must be. For one that is not listed, either will do.
+        modules: The paths of all modules, on none of which two rules may tie.
+        narrow: The model's policy, for a narrow module inside a wide one.
+    """
+    wanted = {_split(path): wide for path, wide in is_wide.items()}
+    if all(wanted.values()) and len(wanted) > 1:
+        return {"**": WIDE_POLICY}
+    rules = {_key(path): wide for path, wide in _fewest(wanted).items()}
+    for generalise in (_any_number, _any_child, lambda key: _any_child(_any_number(key))):
+        groups = collections.defaultdict(list)
+        for key, wide in rules.items():
+            groups[generalise(key), wide].append(key)
+        for (glob, wide), keys in groups.items():
+            merged = {key: state for key, state in rules.items() if key not in keys} | {glob: wide}
+            if len(keys) > 1 and _gives(merged, wanted, modules):
+                rules = merged
+    return {key: WIDE_POLICY if rules[key] else narrow for key in sorted(rules)}
+
+
+def _fewest(wanted: Mapping[Path, bool]) -> dict[Path, bool]:
+    """The fewest rules on exact paths. Of two ways, it takes the one with the deeper rules."""
+    children = collections.defaultdict(set)
+    for path in wanted:
+        for depth in range(len(path)):
+            children[path[:depth]].add(path[: depth + 1])
+
+    @functools.cache
+    def best(path: Path, inherited: bool) -> dict[Path, bool]:
+        options = []
+        # A wide rule on the whole model would take in what nobody has looked at.
+        free = [inherited, not inherited] if path else [inherited]
+        for state in [wanted[path]] if path in wanted else free:
+            rules = {} if state == inherited else {path: state}
+            for child in sorted(children[path]):
+                rules |= best(child, state)
+            options.append(rules)
+        return min(options, key=len)
+
+    return best((), False)
+
+
+def _gives(
+    rules: Mapping[str, bool], wanted: Mapping[Path, bool], modules: Collection[str]
+) -> bool:
+    """Whether `rules` mean what is wanted, and tie on no module."""
+    globs = [(Glob.compile(key), wide) for key, wide in rules.items()]
+
+    @functools.cache
+    def states(path: Path) -> set[bool]:
+        matches = [(glob.is_exact, wide) for glob, wide in globs if glob.matches(path)]
+        best = max((is_exact for is_exact, _ in matches), default=None)
+        found = {wide for is_exact, wide in matches if is_exact == best}
+        return found or (states(path[:-1]) if path else {False})
+
+    if any(len(states(path)) > 1 for module in modules for path in _lineage(_split(module))):
+        return False
+    return all(states(path) == {wide} for path, wide in wanted.items())
+
+
+def _lineage(path: Path) -> Iterator[Path]:
+    return (path[:depth] for depth in range(len(path) + 1))
+
+
+def _split(path: str) -> Path:
+    return tuple(path.split("/")) if path else ()
+
+
+def _key(path: Path) -> str:
+    return escape_path("/".join(path))
+
+
+def _any_number(key: str) -> str:
+    """The first number, which is the layer's."""
+    return re.sub(r"\d+", "*", key, count=1)
+
+
+def _any_child(key: str) -> str:
+    return re.sub(r"[^/]+$", "*", key)

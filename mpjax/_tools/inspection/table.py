@@ -1,0 +1,163 @@
+"""A report as a table that fits 80 columns."""
+
+import collections
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console, ConsoleOptions, Group, RenderResult
+from rich.segment import Segment
+from rich.text import Text
+
+from mpjax._tools.inspection.advice import LARGE_ERROR, MUCH_UNDERFLOW
+from mpjax._tools.inspection.ranges import Range
+from mpjax._tools.inspection.rows import ModuleReport
+from mpjax._tools.inspection.words import amount, label, percent, power
+
+if TYPE_CHECKING:
+    from mpjax._tools.inspection.report import Report
+
+MOST_ROWS = 32  # Beyond it, numbered modules that are alike share a row.
+
+_BAD, _DOUBTFUL, _QUIET = "bold red", "yellow", "dim"
+_RANGE_COLUMNS = ["log2", "over", "under"]
+
+
+def render(report: "Report") -> Group:
+    rows = report.modules.values()
+    work, reasons = _sum(row.work for row in rows), _sum(row.wide_reasons for row in rows)
+    marks = {reason: chr(ord("a") + index) for index, reason in enumerate(reasons)}
+    total = sum(work.values()) or 1
+    header = ["module", "stored", "matmuls"]
+    if report.loss is not None:
+        header += [*_RANGE_COLUMNS, *_RANGE_COLUMNS, "error"]
+    cells = [
+        _cells(name, group, total, marks)[: len(header)] for name, group in _grouped(report.modules)
+    ]
+    notes = [
+        Text(
+            f"({marks[reason]}) {percent(n / total)} of the work is not narrowed: {reason}.", _QUIET
+        )
+        for reason, n in reasons.items()
+    ]
+    advice = [_Code(line) if line.startswith(" ") else Text(line) for line in report.advice.text]
+    blank = Text()
+    return Group(*_summary(report, work), blank, _Grid(header, cells), *notes, blank, *advice)
+
+
+def _summary(report: "Report", work: Mapping[str, int]) -> Iterator[Text]:
+    storage = _sum(row.storage for row in report.modules.values())
+    stored = ", ".join(f"{amount(n)}B in {dtype}" for dtype, n in storage.items())
+    total = sum(work.values())
+    shares = "".join(f", {percent(n / (total or 1))} in {dtype}" for dtype, n in work.items())
+    yield Text.assemble(
+        (str(report.policy), "bold"), f": stores {stored}; does {amount(total)}FLOP{shares}"
+    )
+    if report.loss_scale is not None and report.gradient_error is not None:
+        yield Text(
+            f"loss {report.loss:.5g} (f32: {report.reference_loss:.5g}), gradient error "
+            f"{percent(report.gradient_error)}, at a loss scale of {power(report.loss_scale)}"
+        )
+    if report.first_overflow is not None:
+        yield Text(f"first overflow: {label(report.first_overflow)}", _BAD)
+
+
+def _grouped(modules: Mapping[str, ModuleReport]) -> Iterator[tuple[str, list[ModuleReport]]]:
+    groups = collections.defaultdict(list)
+    for path, row in modules.items():
+        stands_alone = len(modules) <= MOST_ROWS or row.overflows
+        pattern = path if stands_alone else re.sub(r"\d+", "*", path, count=1)
+        groups[pattern, *row.storage, None, *row.work, *row.wide_reasons].append(path)
+    for (pattern, *_), paths in groups.items():
+        name = label(paths[0]) if len(paths) == 1 else f"{pattern} x{len(paths)}"
+        yield name, [modules[path] for path in paths]
+
+
+def _cells(
+    name: str, rows: Sequence[ModuleReport], total: int, marks: Mapping[str, str]
+) -> list[Text]:
+    """A row for several modules sums their bytes and work, and shows the worst of the rest."""
+    storage, work = _sum(row.storage for row in rows), _sum(row.work for row in rows)
+    notes = "".join(marks[reason] for reason in rows[0].wide_reasons)
+    errors = [row.gradient_error for row in rows if row.gradient_error is not None]
+    overflows = any(row.overflows for row in rows)
+    return [
+        Text(f"{name} !", _BAD) if overflows else Text(name),
+        _with_dtype(storage, amount(sum(storage.values()))),
+        _with_dtype(work, percent(sum(work.values()) / total), f"({notes})" if notes else ""),
+        *_range_cells([row.activations for row in rows if row.activations]),
+        *_range_cells([row.gradients for row in rows if row.gradients]),
+        _share(max(errors), _DOUBTFUL, LARGE_ERROR) if errors else Text(),
+    ]
+
+
+def _with_dtype(amounts: Mapping[str, int], figure: str, note: str = "") -> Text:
+    return Text(f"{figure} {'+'.join(amounts)}{note}" if amounts else "")
+
+
+def _range_cells(ranges: Sequence[Range]) -> list[Text]:
+    if not ranges:
+        return [Text(), Text(), Text()]
+    ends = [end for found in ranges for end in found.exponents or ()]
+    return [
+        Text(f"{min(ends)}..{max(ends)}" if ends else "zero"),
+        _share(max(found.overflow for found in ranges), _BAD, 0),
+        _share(max(found.underflow for found in ranges), _DOUBTFUL, MUCH_UNDERFLOW),
+    ]
+
+
+def _share(share: float, style: str, limit: float) -> Text:
+    return Text(percent(share), style if share > limit else "") if share else Text("-", _QUIET)
+
+
+def _sum(amounts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    totals: collections.Counter[str] = collections.Counter()
+    for each in amounts:
+        totals.update(each)
+    return dict(totals.most_common())
+
+
+class _Grid:
+    """rich's own table has no heading over several columns, and breaks paths where they are long."""
+
+    def __init__(self, header: list[str], rows: list[list[Text]]) -> None:
+        self._rows = [[Text(name, "bold") for name in header], *rows]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        names, *widths = (max(map(len, column)) for column in zip(*self._rows, strict=True))
+        spare = options.max_width - names - sum(widths)
+        gap = 2 if spare >= 2 * len(widths) else 1
+        widths = [width + gap for width in widths]
+        names = max(min(names, options.max_width - sum(widths)), len("module"))
+        if len(widths) > 2:
+            titles = [
+                f" {title} ".center(sum(widths[start : start + 3]) - gap, "─")
+                for title, start in (("activations", 2), ("gradients", 5))
+            ]
+            yield Text((" " * gap).join([" " * (names + sum(widths[:2])), *titles]), "bold")
+        for number, (name, *cells) in enumerate(self._rows):
+            if len(name) > names:  # A path is for pasting, so it gets a line and stays whole.
+                yield name
+                name = Text()
+            line = Text.assemble(name, " " * (names - len(name)), no_wrap=True)
+            for cell, width in zip(cells, widths, strict=True):
+                line.append(" " * (width - len(cell))).append(cell)
+            yield line
+            if number == 0:
+                yield Text("─" * (names + sum(widths)), _QUIET, no_wrap=True, overflow="crop")
+
+
+class _Code:
+    """A line to paste, broken only between arguments."""
+
+    def __init__(self, line: str) -> None:
+        self._line = line
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        line, *rest = re.split(r'(?<=,) (?=["\w])(?=(?:[^"]*"[^"]*")*[^"]*$)', self._line)
+        for piece in rest:
+            if len(line) + 1 + len(piece) > options.max_width:
+                yield from (Segment(line, console.get_style("cyan")), Segment.line())
+                line = " " * 7
+            line += f" {piece}"
+        yield from (Segment(line, console.get_style("cyan")), Segment.line())

@@ -1,0 +1,151 @@
+"""Running a model with some of its modules wide: as a quick estimate, or as `wrap` would."""
+
+import collections
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from mpjax._formats import get_format
+from mpjax._modules.wrapping import wrap
+from mpjax._optimizer.scale import Scaling
+from mpjax._policy.leaves import is_float_dtype
+from mpjax._policy.policy import PrecisionPolicy, get_policy
+from mpjax._tools.inspection import unrounded
+from mpjax._tools.inspection.census import OUTSIDE, Address, Census
+from mpjax._tools.inspection.reference import Outcome, Reference
+from mpjax._tools.inspection.rule_writing import write_rules
+from mpjax._tools.inspection.subject import Subject
+
+# Beside its share of the work, widening a module costs this much for all of the parameters, and
+# as much for all of the modules. The last keeps them few.
+_MINOR_COST = 0.1
+
+
+class Trial(NamedTuple):
+    """A real run under some rules."""
+
+    rules: dict[str, str]
+    error: float
+    narrow_share: float
+    loss_scale: float
+
+
+class Trials:
+    """Measures choices of wide modules against f32.
+
+    Attributes:
+        costs: The modules that the policy rounds anything in, and what widening each loses.
+        reference: The f32 run.
+    """
+
+    def __init__(self, subject: Subject, policy: PrecisionPolicy, scaling: Scaling) -> None:
+        self._subject, self._policy = subject, policy
+        self._traced, self._census = self._trace({})
+        self._census.check_model_ran()
+        self._owners = [self._module_around(path) for path in subject.owners]
+        self.costs = self._costs()
+        self._positions = {path: index for index, path in enumerate(self.costs)}
+        self.reference = Reference.run(subject, self._traced, self._census, scaling)
+        self._switchable = jax.jit(self._run_switched)
+        self._store = jax.jit(self._stored)
+
+    @property
+    def scale_limiters(self) -> set[str]:
+        """The modules whose large gradients hold the loss scale down for all the others."""
+        tallies = self.reference.tallies
+        paths = {t.site.path for t in tallies if t.probe.kind == "gradients" and t.headroom() < 0}
+        return paths & self.costs.keys()
+
+    def estimate(self, wide: frozenset[str]) -> float:
+        """The error, from one program in which each module's rounding has a switch."""
+        return self._measure(functools.partial(self._switchable, self._flags(wide)), wide).error()
+
+    def verify(self, wide: frozenset[str]) -> Trial:
+        """Writes the rules, and compiles and runs the model that `wrap` makes with them."""
+        states = {path: path in wide for path in self.costs}
+        rules = write_rules(states, {"", *self._census.paths}, str(self._policy)) if wide else {}
+        traced, census = self._trace(rules) if rules else (self._traced, self._census)
+        error, shift = (outcome := self._measure(_jitted(traced), wide)).error(), outcome.shift
+        sites = census.sites.values()
+        narrow = sum(site.flops for site in sites if site.reason is None)
+        total = sum(site.flops for site in sites)
+        return Trial(rules, error, narrow / (total or 1), self.reference.scale(shift))
+
+    def _trace(self, rules: Mapping[str, str]) -> tuple[core.ClosedJaxpr, Census]:
+        policy = _stored_wide(self._policy)
+        computed = {key: _stored_wide(get_policy(value)) for key, value in rules.items()}
+        traced = self._subject.trace(policy, lambda model: wrap(model, policy, computed))
+        return traced, Census(traced, len(self._subject.parameters))
+
+    def _measure(self, program: Callable[..., Any], wide: frozenset[str]) -> Outcome:
+        parameters, inputs = self._subject.parameters, self._subject.inputs
+        if self._policy.param_dtype.itemsize < 4:
+            parameters = self._store(self._flags(wide), parameters)
+        rounded = (tally for tally in self.reference.tallies if tally.site.path not in wide)
+        shift = self.reference.settled_shift(rounded)
+        return self.reference.measure(lambda scale: program(*parameters, *inputs, scale), shift)
+
+    def _flags(self, wide: frozenset[str]) -> np.ndarray:
+        return np.array([path in wide for path in self.costs], bool)
+
+    def _stored(self, is_wide: jax.Array, parameters: list[jax.Array]) -> list[jax.Array]:
+        """The values that storage would keep, in the dtypes that they came in."""
+        storage = get_format(self._policy.param_dtype)
+        return [
+            jnp.where(is_wide[self._positions[path]], x, storage.round(x).astype(x.dtype))
+            if is_float_dtype(x.dtype)
+            else x
+            for path, x in zip(self._owners, parameters, strict=True)
+        ]
+
+    def _run_switched(self, is_wide: jax.Array, *args: Any) -> list[Any]:
+        flags = list(is_wide)
+
+        def multiply(address: Address, eqn: core.JaxprEqn, operands: list[Any]) -> jax.Array:
+            site = self._census.sites[address]
+            exact = functools.partial(unrounded.exact_product, eqn)
+            rounded = functools.partial(unrounded.rounded_product, eqn)
+            if site.reason is not None or site.path == OUTSIDE:
+                return rounded(operands)
+            return lax.cond(flags[self._positions[site.path]], exact, rounded, operands)
+
+        return unrounded.run(self._traced, args, multiply)
+
+    def _module_around(self, path: str) -> str:
+        while path and path not in self._census.paths:
+            path = path.rpartition("/")[0]
+        return path
+
+    def _costs(self) -> dict[str, float]:
+        work: collections.Counter[str] = collections.Counter()
+        sizes: collections.Counter[str] = collections.Counter()
+        for site in self._census.sites.values():
+            if site.reason is None and site.path != OUTSIDE:
+                work[site.path] += site.flops
+        if self._policy.param_dtype.itemsize < 4:
+            for path, parameter in zip(self._owners, self._subject.parameters, strict=True):
+                sizes[path] += parameter.size
+        paths = [p for p in dict.fromkeys(["", *self._census.paths]) if p in work or p in sizes]
+        all_work, all_sizes = work.total() or 1, sizes.total() or 1
+        return {
+            path: work[path] / all_work + _MINOR_COST * (sizes[path] / all_sizes + 1 / len(paths))
+            for path in paths
+        }
+
+
+def _jitted(traced: core.ClosedJaxpr) -> Callable[..., Any]:
+    return jax.jit(core.jaxpr_as_fun(traced))
+
+
+def _stored_wide(policy: PrecisionPolicy) -> PrecisionPolicy:
+    """`wrap` would narrow an NNX model's gradients with its parameters, so `_stored` rounds them."""
+    if policy.param_dtype.itemsize >= 4:
+        return policy
+    compute, _, *output = str(policy).split("/")
+    return get_policy("/".join([compute, "f32", *output]))

@@ -1,0 +1,284 @@
+import json
+import math
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import mpjax
+from benchmarks.inspection import compilations, planted
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.standard_normal((8, 16), np.float32)
+
+
+def variables_of(model, *inputs):
+    def fill(leaf):
+        values = np.random.default_rng(leaf.size).standard_normal(leaf.shape) / 4
+        return values.astype(leaf.dtype)
+
+    return jax.tree.map(fill, jax.eval_shape(model.init, jax.random.key(0), *inputs))
+
+
+def mean_square(model, variables, x):
+    return (model.apply(variables, x) ** 2).mean()
+
+
+def run_advice(report, **names):
+    """Pastes the code that the report prints, however it was broken into lines."""
+    code = "\n".join(
+        line[4:] for line in str(report).split("\n\n")[-1].splitlines() if line[0] == " "
+    )
+    names["mpjax"] = mpjax
+    exec(code, names)
+    return names
+
+
+@pytest.fixture(scope="module", params=["linen", "nnx"])
+def overflowing(request):
+    loss_fn, model, args, path = planted(request.param, depth=2, layer=1)
+    model = mpjax.wrap(model, "f16/f32")
+    return mpjax.inspect(loss_fn, model, *args), (loss_fn, model, args, path)
+
+
+def test_names_the_layer_that_overflows(overflowing):
+    report, (_, _, _, path) = overflowing
+    assert report.first_overflow == path
+    assert [name for name, row in report.modules.items() if row.overflows] == [path]
+    assert report.gradient_error == math.inf
+    assert math.isfinite(report.reference_loss)
+
+
+def test_pasted_advice_cures_it(overflowing, monkeypatch):
+    report, (loss_fn, model, args, path) = overflowing
+    monkeypatch.setenv("COLUMNS", "60")
+    assert report.advice.rules == {path: "f32/f32"}
+    cured = mpjax.inspect(loss_fn, run_advice(report, model=model)["model"], *args)
+    assert cured.first_overflow is None
+    assert cured.gradient_error < 0.005
+    assert cured.advice.rules is None
+    assert cured.modules[path].wide_reasons == {
+        "its policy is wide": cured.modules[path].work["f32"]
+    }
+
+
+def test_prints_in_80_columns_and_as_html_and_json(overflowing, monkeypatch):
+    report, (_, _, _, path) = overflowing
+    monkeypatch.setenv("COLUMNS", "80")
+    lines = str(report).splitlines()
+    assert max(map(len, lines)) <= 80
+    assert f"first overflow: {path}" in lines
+    assert all(any(line.startswith(name) for line in lines) for name in report.modules)
+    assert f"first overflow: {path}" in report._repr_html_()
+    flat = json.loads(json.dumps(report.to_dict(), allow_nan=False))
+    assert flat["first_overflow"] == path
+    assert flat[f"modules/{path}/activations/overflow"] == report.modules[path].activations.overflow
+    assert not any(isinstance(value, dict | list) for value in flat.values())
+
+
+def test_plots_each_layer(overflowing, tmp_path):
+    pytest.importorskip("matplotlib").use("Agg")
+    from matplotlib import pyplot
+
+    report, (_, _, _, path) = overflowing
+    figure = report.plot()
+    pyplot.close(figure)
+    ticks = {tick.get_text(): tick.get_fontweight() for tick in figure.axes[0].get_yticklabels()}
+    assert list(ticks) == [name for name, row in report.modules.items() if row.work]
+    assert [name for name, weight in ticks.items() if weight == "bold"] == [path]
+
+
+def test_ranges_and_shares_match_numpy():
+    """The loss is linear, so the gradient of the layer's result is `slopes` times the scale."""
+    x = np.ldexp(X, RANDOM.integers(-34, 20, X.shape)).astype(np.float32)
+    x[0, :4] = [0, 65504, 65519, 65520]
+    slopes = np.ldexp(X, RANDOM.integers(-45, 0, X.shape)).astype(np.float32)
+    model = mpjax.wrap(nn.Dense(16, use_bias=False), "f16/f32")
+    variables = {"params": {"kernel": np.eye(16, dtype=np.float32) / 2}}
+    report = mpjax.inspect(
+        lambda model, v: (model.apply(v, x) * slopes).sum(), model, variables, loss_scale=1000
+    )
+    row = report.modules[""]
+    for found, values in (row.activations, np.stack([x, x / 2])), (row.gradients, 1000 * slopes):
+        values = values[values != 0]
+        with np.errstate(over="ignore"):
+            rounded = values.astype(np.float16)
+        assert found.overflow == np.isinf(rounded).mean()
+        assert found.underflow == (rounded == 0).mean() > 0
+        assert sum(found.histogram.values()) == values.size
+        low, high = np.log2([abs(values).min(), abs(values).max()])
+        assert found.exponents == (math.floor(low), math.ceil(high))
+    assert row.weights.histogram == {-1: 16}
+    assert (report.first_overflow, report.loss_scale) == ("", 1000)
+
+
+def test_errors_match_plain_gradients():
+    plain = nn.Sequential([nn.Dense(64), nn.gelu, nn.Dense(4)])
+    x = RANDOM.standard_normal((32, 16), np.float32)
+    model, variables = mpjax.wrap(plain, "bf16/f32"), variables_of(plain, x)
+    report = mpjax.inspect(mean_square, model, variables, x)
+    (loss, exact), (_, rounded) = (
+        jax.jit(jax.value_and_grad(lambda v, m=m: mean_square(m, v, x)))(variables)
+        for m in (plain, model)
+    )
+
+    def error(pick):
+        a, b = (
+            np.hstack([np.ravel(x) for x in jax.tree.leaves(pick(g))]) for g in (rounded, exact)
+        )
+        return np.linalg.norm(a - b) / np.linalg.norm(b)
+
+    assert report.reference_loss == pytest.approx(float(loss), rel=1e-6)
+    assert report.gradient_error == pytest.approx(error(lambda g: g), rel=0.02)
+    last = error(lambda g: g["params"]["layers_2"])
+    assert report.modules["layers_2"].gradient_error == pytest.approx(last, rel=0.02)
+    assert report.loss_scale == 1
+
+
+@pytest.mark.parametrize(
+    ("factor", "given", "finding"),
+    [(2.0**-24, False, "Raise it"), (2.0**10, 2**15, "Lower it"), (2.0**10, None, "Start lower")],
+)
+def test_advised_loss_scale_cures_the_gradients(factor, given, finding):
+    import optax
+
+    def loss_fn(model, variables, x):
+        return factor * mean_square(model, variables, x)
+
+    plain = nn.Dense(4)
+    model, variables = mpjax.wrap(plain, "f16/f32"), variables_of(plain, X)
+    report = mpjax.inspect(loss_fn, model, variables, X, loss_scale=given)
+    assert finding in report.advice.text[0]
+    assert report.advice.rules is None
+    # A dynamic scale backs off by itself, so its overflow is no fault of the model's.
+    assert report.first_overflow == ("" if finding == "Lower it" else None)
+    assert (report.gradient_error > 0.5) == (given is not None)
+
+    state = run_advice(report, inner=optax.sgd(1))["tx"].init(variables)
+    cured = jax.jit(mpjax.grad(lambda v: loss_fn(model, v, X), state))(variables)
+    exact = jax.jit(jax.grad(lambda v: loss_fn(plain, v, X)))(variables)
+    a, b = cured["params"]["kernel"], exact["params"]["kernel"]
+    assert np.linalg.norm(a - b) < 0.002 * np.linalg.norm(b)
+
+
+class Mixed(nn.Module):
+    @nn.compact
+    def __call__(self, images):
+        x = nn.Conv(4, (3, 3), name="conv")(images).reshape(len(images), -1)
+        x = nn.Dense(32, precision="highest", name="exact")(x)
+        return nn.Dense(2, use_bias=False, name="head")(x)
+
+
+def test_abstract_arguments_give_storage_and_work_without_compiling():
+    model = mpjax.wrap(Mixed(), "bf16/bf16", {"head": "f32/f32"})
+    images = jax.ShapeDtypeStruct((2, 5, 5, 3), jnp.float32)
+    variables = jax.eval_shape(model.init, jax.random.key(0), images)
+
+    def loss_fn(model, variables, images):
+        y = model.apply(variables, images)
+        return (y.T @ y).sum()
+
+    with compilations() as compiled:
+        report = mpjax.inspect(loss_fn, model, variables, images)
+    assert not compiled
+    rows = report.modules
+    assert list(rows) == ["(loss)", "conv", "exact", "head"] or list(rows)[:3] == [
+        "conv",
+        "exact",
+        "head",
+    ]
+    assert rows["conv"].storage == {"bf16": 2 * (3 * 3 * 3 * 4 + 4)}
+    assert rows["head"].storage == {"f32": 4 * 32 * 2}
+    # The images have no gradient, so the convolution runs twice and the others three times.
+    assert rows["conv"].work == {"bf16": 2 * 2 * (2 * 5 * 5 * 4) * (3 * 3 * 3)}
+    assert rows["exact"].wide_reasons == {"its author asked for a precision": 3 * 2 * 2 * 100 * 32}
+    assert list(rows["(loss)"].wide_reasons) == ["it is outside the wrapped model"]
+    assert report.loss is report.first_overflow is rows["conv"].activations is None
+    assert "Remove `precision=`" in report.advice.text[0]
+    assert re.search(r"exact .* f32\(a\)", str(report))
+
+
+def test_a_long_table_folds_all_but_what_overflows():
+    loss_fn, model, args, _ = planted("nnx", depth=12, layer=0)
+    abstract = nnx.eval_shape(
+        lambda model: mpjax.wrap(model, "f16/f32", {"blocks/3/up": "f32"}), model
+    )
+    report = mpjax.inspect(loss_fn, abstract, *args)
+    names = [line.split("  ")[0] for line in str(report).splitlines() if line.startswith("blocks")]
+    assert names == ["blocks/*/up x11", "blocks/*/norm x12", "blocks/*/down x12", "blocks/3/up"]
+    assert len(report.modules) == 36
+
+
+def test_blames_no_policy_for_what_is_not_finite_in_f32():
+    plain = nn.Sequential([nn.Dense(4), lambda x: jnp.log(x - 100), nn.Dense(4)])
+    report = mpjax.inspect(mean_square, mpjax.wrap(plain, "f16/f32"), variables_of(plain, X), X)
+    assert report.first_overflow is report.advice.rules is None
+    assert re.search("not finite in f32 either.*'layers_2'", report.advice.text[0])
+
+
+def test_advises_a_rule_for_tiny_activations_and_keeps_the_present_ones():
+    plain = nn.Sequential([nn.Dense(4, use_bias=False), lambda x: x * 1e8, nn.LayerNorm()])
+    model = mpjax.wrap(plain, "f16/f32", {nn.LayerNorm: "f32/f32"})
+    report = mpjax.inspect(mean_square, model, variables_of(plain, X), X * 1e-8)
+    assert report.modules["layers_0"].activations.underflow > 0.9
+    assert report.advice.rules == {nn.LayerNorm: "f32/f32", "layers_0": "f32/f32"}
+
+
+def test_an_overflow_in_an_authors_cast_gets_no_useless_rule():
+    plain = nn.Sequential([nn.Dense(4, dtype=jnp.float16)])
+    model = mpjax.wrap(plain, "bf16/f32")
+    report = mpjax.inspect(mean_square, model, variables_of(plain, X), X * 1e5)
+    assert report.first_overflow == "layers_0"
+    assert report.advice.rules is None
+    assert "remove the 16-bit cast" in report.advice.text[1]
+
+
+@pytest.mark.filterwarnings("ignore:.* matmuls are emulated:UserWarning")
+@pytest.mark.parametrize(("policy", "lost"), [("int8", 31), ("fp8", 0), ("mxfp4", 31)])
+def test_counts_what_a_scaled_kind_flushes_beside_an_outlier(policy, lost):
+    x = np.ones((32, 32), np.float32)
+    x[0, 0] = 1000
+    model = mpjax.wrap(nn.Dense(32, use_bias=False), f"{policy}/f32")
+    report = mpjax.inspect(mean_square, model, {"params": {"kernel": np.ones_like(x)}}, x)
+    assert list(report.modules[""].work) == [policy]
+    assert report.modules[""].activations.underflow == lost / (2 * x.size)
+
+
+def test_leaves_an_nnx_model_and_its_arguments_as_they_were():
+    rngs = nnx.Rngs(0)
+    layers = nnx.Linear(16, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5)
+    model = mpjax.wrap(nnx.Sequential(*layers), "f16/f16")
+
+    def snapshot():
+        return [np.array(model.layers[1].mean[...]), np.array(rngs.default.count[...])]
+
+    def loss_fn(model, x, rngs, mode):
+        return getattr(model(x, rngs=rngs) ** 3, mode)()
+
+    before = snapshot()
+    report = mpjax.inspect(loss_fn, model, X, rngs, "mean")
+    np.testing.assert_equal(snapshot(), before)
+    assert report.modules["layers/0"].storage == {"f16": 2 * (16 * 4 + 4)}
+    assert report.gradient_error < 0.01  # So both runs dropped the same units.
+
+
+def test_explains_bad_input():
+    plain = nn.Dense(4)
+    model, variables = mpjax.wrap(plain, "f16/f32"), variables_of(plain, X)
+    for error, message, arguments in [
+        (TypeError, "the model that wrap returned", (mean_square, plain, variables, X)),
+        (TypeError, "a function and then", (model, mean_square, variables, X)),
+        (TypeError, "must be its variables", (mean_square, model, X, variables)),
+        (TypeError, r"scalar, not float32\[8,4\]", (lambda m, v: m.apply(v, X), model, variables)),
+        (TypeError, "Drop all but", (lambda m, v: (1.0, 2.0), model, variables)),
+        (ValueError, "did not call", (lambda _, v: mean_square(plain, v, X), model, variables)),
+        (ValueError, "no floating parameters", (mean_square, model, {}, X)),
+    ]:
+        with pytest.raises(error, match=message):
+            mpjax.inspect(*arguments)
+    with pytest.raises(TypeError, match="under jax.jit"):
+        jax.jit(lambda x: mpjax.inspect(mean_square, model, variables, x))(X)

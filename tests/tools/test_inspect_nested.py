@@ -1,0 +1,154 @@
+"""`inspect` inside loops, branches, checkpoints, custom derivatives and meshes."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+
+import mpjax
+from benchmarks.inspection import cross_entropy, statistics_bytes
+from benchmarks.models import WORKLOADS
+from mpjax._tools.inspection.census import Census
+from mpjax._tools.inspection.histograms import BIAS, CHUNK, count_exponents
+from mpjax._tools.inspection.reference import Reference
+from mpjax._tools.inspection.subject import read_subject
+from tests.tools.test_inspect import X, mean_square, variables_of
+
+
+def layer(x, w):
+    return jnp.tanh(x @ w)
+
+
+@jax.custom_jvp
+def with_jvp(x, w):
+    return x @ w
+
+
+@jax.custom_vjp
+def with_vjp(x, w):
+    return x @ w
+
+
+with_jvp.defjvp(lambda p, t: (p[0] @ p[1], t[0] @ p[1] + p[0] @ t[1]))
+with_vjp.defvjp(lambda x, w: (x @ w, (x, w)), lambda r, g: (g @ r[1].T, r[0].T @ g))
+
+
+def scanned(x, w):
+    return jax.lax.scan(lambda x, _: (jax.checkpoint(layer)(x, w), None), x, length=3)[0]
+
+
+def looped(x, w):
+    def step(carry):
+        return carry[0] + 1, layer(carry[1], jax.lax.stop_gradient(w))
+
+    return jax.lax.while_loop(lambda carry: carry[0] < 2, step, (0, x))[1] * w[0]
+
+
+def sharded(x, w):
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
+    return jax.shard_map(layer, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))(x, w)
+
+
+# Each with the number of products that its forward pass runs.
+FORMS = {
+    "scan of remat": (scanned, 3),
+    "while": (looped, 2),
+    "cond": (lambda x, w: jax.lax.cond(x[0, 0] < 1e9, jax.jit(layer), with_jvp, x, w), 1),
+    "custom_jvp": (with_jvp, 1),
+    "custom_vjp": (with_vjp, 1),
+    "input gradient": (lambda x, w: jax.grad(lambda x: layer(x, w).sum())(x), 2),
+    "shard_map": (sharded, 1),
+}
+
+
+class Apply(nn.Module):
+    form: str
+
+    @nn.compact
+    def __call__(self, x):
+        return FORMS[self.form][0](x, self.param("w", nn.initializers.normal(), (16, 16)))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_sees_every_product_and_gives_it_to_its_module(form):
+    plain = nn.Sequential([Apply(form)])
+    variables = variables_of(plain, X)
+    report = mpjax.inspect(mean_square, mpjax.wrap(plain, "f16/f32"), variables, X)
+    ((path, row),) = report.modules.items()
+    assert (path, list(row.work)) == ("layers_0", ["f16"])
+    assert sum(row.activations.histogram.values()) == 2 * X.size * FORMS[form][1]
+    assert (row.gradients is None) == (form == "while")
+    assert 1e-5 < report.gradient_error < 0.005
+
+
+def test_first_overflow_in_a_scan_goes_by_round_and_then_by_order():
+    """Values grow 16-fold in `late`, which overflows in round 3, before `early` does in round 4."""
+
+    class Cell(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            x = nn.Dense(4, use_bias=False, name="early")(x)
+            return nn.Dense(4, use_bias=False, name="late")(x), None
+
+    cells = nn.scan(Cell, variable_broadcast="params", split_rngs={"params": False}, length=6)
+    eye = np.eye(4, dtype=np.float32)
+    params = {"early": {"kernel": eye}, "late": {"kernel": 16 * eye}}
+    report = mpjax.inspect(
+        lambda model, params, x: 1e-9 * model.apply({"params": params}, x, None)[0].sum(),
+        mpjax.wrap(cells(), "f16/f32"),
+        params,
+        2 * eye,
+    )
+    assert report.first_overflow == "late"
+    assert report.modules["early"].overflows
+    assert report.modules["late"].work == {"f16": 6 * 3 * 2 * 4**3}
+
+
+def test_takes_a_batch_that_an_explicit_mesh_shards():
+    plain = nn.Sequential([nn.Dense(4)])
+    variables = variables_of(plain, X)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        x = jax.device_put(X, P("data"))
+        report = mpjax.inspect(mean_square, mpjax.wrap(plain, "f16/f32"), variables, x)
+    assert sum(report.modules["layers_0"].activations.histogram.values()) == 8 * 16 + 8 * 4
+    assert report.gradient_error < 0.005
+
+
+@pytest.mark.parametrize(
+    "name", ["transformer", *(pytest.param(n, marks=pytest.mark.slow) for n in ("decoder", "cnn"))]
+)
+def test_the_reference_is_the_plain_models_gradient(name):
+    """It is the narrow program widened, so any rounding left in it would show here."""
+    workload = WORKLOADS["tiny"][name]
+    batch = jax.jit(workload.batch)(jax.random.key(0))
+    variables = variables_of(workload.model, batch[0])
+    subject = read_subject(
+        cross_entropy, mpjax.wrap(workload.model, "bf16/f32"), (variables, *batch)
+    )
+    traced = subject.trace(mpjax.get_policy("bf16/f32"))
+    found = Reference.run(subject, traced, Census(traced, len(subject.parameters)), None).gradients
+    exact = jax.jit(jax.grad(lambda v: cross_entropy(workload.model, v, *batch)))(variables)
+    found, exact = (np.hstack([np.ravel(x) for x in jax.tree.leaves(g)]) for g in (found, exact))
+    assert np.linalg.norm(found - exact) < 1e-5 * np.linalg.norm(exact)
+
+
+def test_counts_a_tensor_of_several_chunks_once():
+    exponents = np.random.default_rng(0).integers(-126, 128, 2 * CHUNK + 5)
+    values = np.ldexp(-1.5, exponents).astype(np.float32)
+    counts = count_exponents(np.append(values, np.float32([0, np.inf, np.nan])))
+    expected = np.bincount(exponents + BIAS, minlength=256)
+    expected[[0, -1]] = 1, 2
+    np.testing.assert_array_equal(counts, expected)
+
+
+def test_memory_for_statistics_does_not_grow_with_the_batch():
+    model = mpjax.wrap(nn.Sequential([nn.Dense(256), nn.tanh, nn.Dense(256)]), "f16/f32")
+    extra = []
+    for batch in (2**12, 2**16):
+        x = jax.ShapeDtypeStruct((batch, 256), jnp.float32)
+        variables = jax.eval_shape(model.init, jax.random.key(0), x)
+        without, including = statistics_bytes(mean_square, model, variables, x)
+        extra.append(including - without)
+    assert extra[1] <= extra[0] + 2**20

@@ -12,7 +12,7 @@ PYTHON_VERSION := $(shell $(PYTHON) -c 'import sys; print(*sys.version_info[:2],
 ENVS := .venvs/python$(PYTHON_VERSION)$(if $(JAX),-jax$(JAX))
 PIN := $(if $(JAX),==$(JAX))
 
-packages-demo := -e '.[examples]' 'jax$(PIN)'
+packages-demo := --no-compile -e . scikit-learn 'jax$(PIN)'
 packages-test := -e '.[test]' 'jax$(PIN)'
 packages-lint := --no-compile -e '.[lint,docs]' 'jax$(PIN)'
 packages-cuda := -e '.[test]' 'jax[$(CUDA)]$(PIN)'

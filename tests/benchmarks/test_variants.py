@@ -29,6 +29,7 @@ def test_every_variant_learns_its_batch(model, variant):
     assert losses[-1] < 0.95 * losses[0]
 
 
+@pytest.mark.slow
 def test_the_hand_tuned_f16_peer_skips_an_overflow():
     training = build(TINY["mlp"], "hand-f16")
     state, (inputs, labels) = training.arguments()

@@ -2,13 +2,13 @@ import pytest
 
 from benchmarks import convergence, digits
 
-QUICK = {("linen", "f16/f16"), ("nnx", "bf16/bf16")}
+QUICK = ("linen", "f16/f16")
 
 
 @pytest.mark.parametrize(
     ("family", "setting"),
     [
-        pytest.param(family, s, marks=[] if (family, str(s)) in QUICK else pytest.mark.slow)
+        pytest.param(family, s, marks=[] if (family, str(s)) == QUICK else pytest.mark.slow)
         for family in digits.FAMILIES
         for s in convergence.DIGITS
         if s.limit

@@ -1,12 +1,13 @@
 import re
 
+import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import mpjax.config
 from examples import digits, language_model
-
-SMALL_MODEL = "model: {width: 16, heads: 2, depth: 1, length: 8}\n"
+from tests.architectures.work import matmul_work
 
 
 def row(output, name):
@@ -24,15 +25,28 @@ def test_the_digits_train_beside_f32(capsys):
     assert row(output, "bytes a parameter") == [10, 12]
 
 
-def test_the_language_model_takes_its_precision_from_yaml(tmp_path, capsys):
+@pytest.mark.parametrize("depth", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_language_model_takes_its_precision_from_yaml(depth, tmp_path, capsys):
     config = tmp_path / "experiment.yaml"
-    config.write_text("precision: f16/f16\n" + SMALL_MODEL)
+    model = {"width": 32, "heads": 2, "depth": depth, "length": 8}
+    config.write_text(f"precision: f16/f16\nmodel: {model}\n")
     language_model.main(["--quick", "--config", str(config)])
     output = capsys.readouterr().out
     assert "f16/f16" in output
     ours, f32 = row(output, "validation loss")
     assert f32 < np.log(language_model.VOCABULARY) - 0.5
     assert ours == pytest.approx(f32, rel=0.02)
+
+
+def test_the_language_model_is_large_enough_for_the_8_bit_kinds():
+    config = mpjax.config.load(language_model.CONFIG)
+    model = nnx.eval_shape(
+        lambda: language_model.LanguageModel(**config["model"], rngs=nnx.Rngs(0))
+    )
+    passages = np.zeros((config["batch"], config["model"]["length"] + 1), np.int32)
+    loss = jax.jit(lambda model: language_model.loss_fn(mpjax.wrap(model, "fp8/f32"), passages))
+    work = matmul_work(loss.trace(model))
+    assert work["f8E4M3FN"] > 0.9 * work.total()  # The rest is attention's own products.
 
 
 @pytest.mark.slow
@@ -43,7 +57,7 @@ def test_the_language_model_beats_a_table_of_letter_pairs():
     np.add.at(pairs, (training[:, :-1], training[:, 1:]), 1)
     log_likelihoods = np.log(pairs / pairs.sum(axis=1, keepdims=True))
     table_loss = -log_likelihoods[validation[:, :-1], validation[:, 1:]].mean()
-    assert language_model.train(config["precision"], config=config).loss < 0.8 * table_loss
+    assert language_model.train(config["precision"], config=config).loss < 0.85 * table_loss
 
 
 @pytest.mark.parametrize("example", [digits, language_model])

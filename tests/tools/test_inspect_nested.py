@@ -134,10 +134,11 @@ def test_the_reference_is_the_plain_models_gradient(name):
     assert np.linalg.norm(found - exact) < 1e-5 * np.linalg.norm(exact)
 
 
-def test_counts_a_tensor_of_several_chunks_once():
-    exponents = np.random.default_rng(0).integers(-126, 128, 2 * CHUNK + 5)
-    values = np.ldexp(-1.5, exponents).astype(np.float32)
-    counts = count_exponents(np.append(values, np.float32([0, np.inf, np.nan])))
+@pytest.mark.parametrize("shape", [(2 * CHUNK + 5,), (2, 3, 50, CHUNK // 32)])
+def test_counts_a_tensor_of_several_chunks_once(shape):
+    exponents = np.random.default_rng(0).integers(-126, 128, np.prod(shape) - 3)
+    values = np.append(np.ldexp(-1.5, exponents), [0, np.inf, np.nan])
+    counts = count_exponents(values.astype(np.float32).reshape(shape))
     expected = np.bincount(exponents + BIAS, minlength=256)
     expected[[0, -1]] = 1, 2
     np.testing.assert_array_equal(counts, expected)

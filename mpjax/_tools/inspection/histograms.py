@@ -1,5 +1,7 @@
 """Counting a tensor's values by exponent on its device, in memory that its size does not change."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,18 +25,24 @@ _HALF_PLACE = 1 << 12
 @jax.jit
 def count_exponents(x: jax.Array) -> jax.Array:
     """How many values of `x` fall in each bin."""
-    values = _replicated(x).ravel()
-    empty = jnp.zeros_like(values, np.uint32, shape=(BINS,))
-    if values.size <= CHUNK:
-        return empty.at[_bin(values)].add(1)
+    x = _replicated(x)
+    empty = jnp.zeros_like(x, np.uint32, shape=(BINS,))
+    if x.size <= CHUNK:
+        return empty.at[_bin(x).ravel()].add(1)
+    # Chunks are cut along the axes that `x` has, since flattening it can cost a copy too.
+    axis = next(a for a in range(x.ndim) if math.prod(x.shape[a + 1 :]) <= CHUNK)
+    length, whole = x.shape[axis], x.shape[axis + 1 :]
+    step = min(length, CHUNK // math.prod(whole))
+    grid, window = (*x.shape[:axis], -(-length // step)), (*[1] * axis, step, *whole)
 
     def add_chunk(index: jax.Array, counts: jax.Array) -> jax.Array:
-        start = jnp.minimum(index * CHUNK, values.size - CHUNK)  # The last overlaps the one before.
-        is_new = start + lax.iota(start.dtype, CHUNK) >= index * CHUNK
-        bins = _bin(lax.dynamic_slice_in_dim(values, start, CHUNK))
-        return counts.at[bins].add(is_new.astype(np.uint32))
+        *outer, block = jnp.unravel_index(index, grid)
+        start = jnp.minimum(block * step, length - step)  # The last overlaps the one before.
+        is_new = start + lax.broadcasted_iota(start.dtype, window, axis) >= block * step
+        chunk = lax.dynamic_slice(x, (*outer, start, *[0] * len(whole)), window)
+        return counts.at[_bin(chunk).ravel()].add(is_new.ravel().astype(np.uint32))
 
-    return lax.fori_loop(0, -(-values.size // CHUNK), add_chunk, empty)
+    return lax.fori_loop(0, math.prod(grid), add_chunk, empty)
 
 
 def count_flushed(product: Product, slot: int, operands: list[jax.Array]) -> jax.Array:

@@ -113,8 +113,11 @@ def probed(traced: core.ClosedJaxpr, census: Census) -> tuple[Any, list[Tally]]:
             is_scaled = product is not None and product.precision.is_scaled and slot != RESULT
             flushed = count_flushed(product, slot, values) if is_scaled else np.uint32(0)
             rows.append(jnp.append(count_exponents(values[slot]), flushed))
-        if rows:  # A callback gets the counts out of any loop or branch.
-            jax.debug.callback(functools.partial(record, address), jnp.stack(rows))
+        if rows:
+            # Left free, the compiler may count last, and keep every tensor until then.
+            result, counts = jax.lax.optimization_barrier((result, jnp.stack(rows)))
+            # A callback gets the counts out of any loop or branch.
+            jax.debug.callback(functools.partial(record, address), counts)
         return result
 
     program = jax.jit(lambda *args: unrounded.run(traced, args, multiply))

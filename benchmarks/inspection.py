@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -14,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from rich.console import Console
+from rich.style import Style
 
 import mpjax
 from benchmarks import flags, report
@@ -161,10 +164,42 @@ def cure(depth: int) -> None:
     print(report.table(header, rows))
 
 
+def draw_pictures() -> None:
+    """Runs the first example of the manual's page, and draws its report for that page."""
+    from matplotlib import font_manager
+    from PIL import Image, ImageDraw, ImageFont
+
+    docs, names = Path(__file__).parents[1] / "docs", {"__name__": __name__}
+    (docs / "images").mkdir(exist_ok=True)
+    example = (docs / "inspect.md").read_text().split("```python")[1].split("```")[0]
+    exec(compile(example, "inspect.md", "exec", dont_inherit=True), names)
+    found: Any = names["report"]
+    found.plot().savefig(docs / "images/inspect-plot.png", dpi=110)
+
+    regular, bold = (
+        ImageFont.truetype(font_manager.findfont(f"DejaVu Sans Mono:weight={weight}"), 20)
+        for weight in ("normal", "bold")
+    )
+    inks = {"red": "#d1242f", "yellow": "#b36b00", "cyan": "#0b6f8a"}
+    lines = Console(width=80).render_lines(found)
+    picture = Image.new("RGB", (82 * 12 + 8, 26 * len(lines) + 24), "#f6f8fa")
+    pen = ImageDraw.Draw(picture)
+    for row, line in enumerate(lines):
+        letters = ((letter, part.style or Style()) for part in line for letter in part.text)
+        for column, (letter, style) in enumerate(letters):
+            ink = inks[style.color.name] if style.color else "#6e7781" if style.dim else "#1f2328"
+            pen.text(
+                (16 + 12 * column, 12 + 26 * row), letter, ink, bold if style.bold else regular
+            )
+    picture.save(docs / "images/inspect-table.png")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parts = ["time", "memory", "tune"]
-    parser.add_argument("--parts", type=flags.some_of(parts), default=",".join(parts))
+    parser.add_argument(
+        "--parts", type=flags.some_of([*parts, "pictures"]), default=",".join(parts)
+    )
     parser.add_argument("--size", choices=WORKLOADS, default="cpu")
     parser.add_argument("--precision", type=config.parse_policy, default="f16/f32")
     parser.add_argument("--depth", type=flags.positive, default=24, help="of the planted models")
@@ -176,6 +211,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "time": functools.partial(time_inspect, workload, args.precision),
         "memory": functools.partial(weigh_statistics, workload, args.precision),
         "tune": functools.partial(cure, args.depth),
+        "pictures": draw_pictures,
     }
     for part in args.parts:
         print()

@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -80,14 +81,17 @@ def test_prints_in_80_columns_and_as_html_and_json(overflowing, monkeypatch):
     assert not any(isinstance(value, dict | list) for value in flat.values())
 
 
-def test_plots_each_layer(overflowing, tmp_path):
+def test_plots_each_layer(overflowing):
     pytest.importorskip("matplotlib").use("Agg")
     from matplotlib import pyplot
 
     report, (_, _, _, path) = overflowing
     figure = report.plot()
     pyplot.close(figure)
-    ticks = {tick.get_text(): tick.get_fontweight() for tick in figure.axes[0].get_yticklabels()}
+    ticks = {
+        tick.get_text().split()[0]: tick.get_fontweight()
+        for tick in figure.axes[0].get_yticklabels()
+    }
     assert list(ticks) == [name for name, row in report.modules.items() if row.work]
     assert [name for name, weight in ticks.items() if weight == "bold"] == [path]
 
@@ -144,8 +148,6 @@ def test_errors_match_plain_gradients():
     [(2.0**-24, False, "Raise it"), (2.0**10, 2**15, "Lower it"), (2.0**10, None, "Start lower")],
 )
 def test_advised_loss_scale_cures_the_gradients(factor, given, finding):
-    import optax
-
     def loss_fn(model, variables, x):
         return factor * mean_square(model, variables, x)
 
@@ -186,11 +188,7 @@ def test_abstract_arguments_give_storage_and_work_without_compiling():
         report = mpjax.inspect(loss_fn, model, variables, images)
     assert not compiled
     rows = report.modules
-    assert list(rows) == ["(loss)", "conv", "exact", "head"] or list(rows)[:3] == [
-        "conv",
-        "exact",
-        "head",
-    ]
+    assert list(rows) == ["conv", "exact", "head", "(loss)"]
     assert rows["conv"].storage == {"bf16": 2 * (3 * 3 * 3 * 4 + 4)}
     assert rows["head"].storage == {"f32": 4 * 32 * 2}
     # The images have no gradient, so the convolution runs twice and the others three times.
@@ -199,7 +197,7 @@ def test_abstract_arguments_give_storage_and_work_without_compiling():
     assert list(rows["(loss)"].wide_reasons) == ["it is outside the wrapped model"]
     assert report.loss is report.first_overflow is rows["conv"].activations is None
     assert "Remove `precision=`" in report.advice.text[0]
-    assert re.search(r"exact .* f32\(a\)", str(report))
+    assert re.search(r"exact .* \(\w\) \d+% f32", str(report))
 
 
 def test_a_long_table_folds_all_but_what_overflows():

@@ -148,7 +148,7 @@ def _on_scale(
         advised = assumed
         finding = f"Backing off from {power(reference.scale(0))} skips steps. Start lower:"
     else:
-        return None, [f"{fit} Keep it as it is."]
+        return None, [f"{fit} The present one will do."]
     option = f"loss_scale=mpjax.LossScale({power(advised)})"
     code = f'    tx = mpjax.optimizer(inner, "{plan.policy}", {option})'
     return LossScale(advised), [f"{fit} {finding}", code]

@@ -36,11 +36,12 @@ def draw(report: "Report") -> Any:
         width_ratios=[3, 2, 3],
         layout="constrained",
     )
+    figure.get_layout_engine().set(wspace=0.05)  # type: ignore[union-attr, call-arg]
     for axes, kind in zip(panels, ("activations", "weights", "gradients"), strict=True):
         _draw_panel(axes, [getattr(row, kind) for row in modules.values()])
         scaled = f", at a loss scale of {power(report.loss_scale)}" * (kind == "gradients")
         axes.set_title(kind + scaled, fontsize=10)
-    names = list(map(label, modules))
+    names = [f"{label(path)} ({'+'.join(row.work)})" for path, row in modules.items()]
     panels[0].set_yticks(-np.arange(len(names)), names, fontsize=8, parse_math=False)
     panels[0].set_ylim(0.5 - len(names), 0.5)
     for tick, row in zip(panels[0].get_yticklabels(), modules.values(), strict=True):
@@ -48,7 +49,7 @@ def draw(report: "Report") -> Any:
             tick.set(color=_OVERFLOWS, fontweight="bold")
     keys = [
         Patch(color=_UNDERFLOWS, label="rounds to zero"),
-        Patch(color=_UNDERFLOWS, alpha=0.1, label="subnormal: loses digits"),
+        Patch(color=_UNDERFLOWS, alpha=0.15, label="subnormal: loses digits"),
         Patch(color=_FITS, label="fits"),
         Patch(color=_OVERFLOWS, label="overflows"),
     ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 from mpjax._formats import get_format
-from mpjax._tools.inspection.census import Census, Kind
+from mpjax._tools.inspection.census import OUTSIDE, Census, Kind
 from mpjax._tools.inspection.ranges import Range, Tally, combine
 from mpjax._tools.inspection.reference import Outcome
 from mpjax._tools.inspection.subject import Subject
@@ -52,7 +52,8 @@ def static_rows(subject: Subject, census: Census) -> dict[str, ModuleReport]:
         _add(rows[site.path].work, site.precision, site.flops)
         if site.reason is not None:
             _add(rows[site.path].wide_reasons, site.reason, site.flops)
-    return {path: rows[path] for path in (*census.paths, *rows) if path in rows}
+    order = sorted((*census.paths, *rows), key=lambda path: path == OUTSIDE)
+    return {path: rows[path] for path in order if path in rows}
 
 
 def measured_rows(

@@ -1,6 +1,7 @@
 """A report as a table that fits 80 columns."""
 
 import collections
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -21,6 +22,7 @@ MOST_ROWS = 32  # Beyond it, numbered modules that are alike share a row.
 
 _BAD, _DOUBTFUL, _QUIET = "bold red", "yellow", "dim"
 _RANGE_COLUMNS = ["log2", "over", "under"]
+_SPACED_FIRST = (2, 5, 1, 8, 0, 3, 4, 6, 7, 2, 5)  # The columns that spare room goes before.
 
 
 def render(report: "Report") -> Group:
@@ -30,7 +32,10 @@ def render(report: "Report") -> Group:
     total = sum(work.values()) or 1
     header = ["module", "stored", "matmuls"]
     if report.loss is not None:
-        header += [*_RANGE_COLUMNS, *_RANGE_COLUMNS, "error"]
+        header += [*_RANGE_COLUMNS, *_RANGE_COLUMNS]
+    # A NaN in the forward pass reaches every gradient, and a column of them tells nothing.
+    if any(row.gradient_error not in (None, math.inf) for row in rows):
+        header.append("error")
     cells = [
         _cells(name, group, total, marks)[: len(header)] for name, group in _grouped(report.modules)
     ]
@@ -47,11 +52,11 @@ def render(report: "Report") -> Group:
 
 def _summary(report: "Report", work: Mapping[str, int]) -> Iterator[Text]:
     storage = _sum(row.storage for row in report.modules.values())
-    stored = ", ".join(f"{amount(n)}B in {dtype}" for dtype, n in storage.items())
+    stored = ", ".join(f"{amount(n, 'B')} in {dtype}" for dtype, n in storage.items())
     total = sum(work.values())
     shares = "".join(f", {percent(n / (total or 1))} in {dtype}" for dtype, n in work.items())
     yield Text.assemble(
-        (str(report.policy), "bold"), f": stores {stored}; does {amount(total)}FLOP{shares}"
+        (str(report.policy), "bold"), f": stores {stored}; does {amount(total, 'FLOP')}{shares}"
     )
     if report.loss_scale is not None and report.gradient_error is not None:
         yield Text(
@@ -78,13 +83,13 @@ def _cells(
 ) -> list[Text]:
     """A row for several modules sums their bytes and work, and shows the worst of the rest."""
     storage, work = _sum(row.storage for row in rows), _sum(row.work for row in rows)
-    notes = "".join(marks[reason] for reason in rows[0].wide_reasons)
+    notes = ",".join(marks[reason] for reason in rows[0].wide_reasons)
     errors = [row.gradient_error for row in rows if row.gradient_error is not None]
     overflows = any(row.overflows for row in rows)
     return [
         Text(f"{name} !", _BAD) if overflows else Text(name),
-        _with_dtype(storage, amount(sum(storage.values()))),
-        _with_dtype(work, percent(sum(work.values()) / total), f"({notes})" if notes else ""),
+        _with_dtype(storage, amount(sum(storage.values()), "B")),
+        _with_dtype(work, percent(sum(work.values()) / total), f"({notes}) " if notes else ""),
         *_range_cells([row.activations for row in rows if row.activations]),
         *_range_cells([row.gradients for row in rows if row.gradients]),
         _share(max(errors), _DOUBTFUL, LARGE_ERROR) if errors else Text(),
@@ -92,7 +97,7 @@ def _cells(
 
 
 def _with_dtype(amounts: Mapping[str, int], figure: str, note: str = "") -> Text:
-    return Text(f"{figure} {'+'.join(amounts)}{note}" if amounts else "")
+    return Text.assemble((note, _QUIET), f"{figure} {'+'.join(amounts)}" if amounts else "")
 
 
 def _range_cells(ranges: Sequence[Range]) -> list[Text]:
@@ -125,16 +130,19 @@ class _Grid:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         names, *widths = (max(map(len, column)) for column in zip(*self._rows, strict=True))
-        spare = options.max_width - names - sum(widths)
-        gap = 2 if spare >= 2 * len(widths) else 1
-        widths = [width + gap for width in widths]
+        gaps = [1] * len(widths)
+        for column in _SPACED_FIRST:
+            if column < len(gaps) and names + sum(widths) + sum(gaps) < options.max_width:
+                gaps[column] += 1
+        widths = [width + gap for width, gap in zip(widths, gaps, strict=True)]
         names = max(min(names, options.max_width - sum(widths)), len("module"))
         if len(widths) > 2:
             titles = [
-                f" {title} ".center(sum(widths[start : start + 3]) - gap, "─")
+                " " * gaps[start]
+                + f" {title} ".center(sum(widths[start : start + 3]) - gaps[start], "─")
                 for title, start in (("activations", 2), ("gradients", 5))
             ]
-            yield Text((" " * gap).join([" " * (names + sum(widths[:2])), *titles]), "bold")
+            yield Text(" " * (names + sum(widths[:2])) + "".join(titles), "bold")
         for number, (name, *cells) in enumerate(self._rows):
             if len(name) > names:  # A path is for pasting, so it gets a line and stays whole.
                 yield name

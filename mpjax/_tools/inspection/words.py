@@ -34,10 +34,10 @@ def power(value: float) -> str:
     return f"2**{exponent - 1}" if fraction == 0.5 and value != 1 else f"{value:g}"
 
 
-def amount(count: float) -> str:
-    """Such as `1.2M`, in powers of 1000."""
-    for prefix in ("", "k", "M", "G", "T", "P"):
-        if count < 999.5:
-            break
-        count /= 1000
-    return f"{count:.1f}{prefix}" if prefix and count < 9.95 else f"{count:.0f}{prefix}"
+def amount(count: float, unit: str) -> str:
+    """Such as `1.2MB`, in powers of 1000."""
+    prefixes = ["", *"kMGTPE"]
+    while count >= 999.5 and len(prefixes) > 1:
+        count, prefixes = count / 1000, prefixes[1:]
+    digits = 1 if prefixes[0] and count < 9.95 else 0
+    return f"{count:.{digits}f}{prefixes[0]}{unit}"

@@ -278,5 +278,5 @@ def test_explains_bad_input():
     ]:
         with pytest.raises(error, match=message):
             mpjax.inspect(*arguments)
-    with pytest.raises(TypeError, match="under jax.jit"):
+    with pytest.raises(TypeError, match="cannot run under"):
         jax.jit(lambda x: mpjax.inspect(mean_square, model, variables, x))(X)

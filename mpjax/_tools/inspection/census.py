@@ -1,4 +1,4 @@
-"""Every product of a traced forward and backward pass: whose it is, its work, and what it rounds."""
+"""Every product of a forward and backward pass: whose it is, its work, and what it rounds."""
 
 import dataclasses
 import math
@@ -138,13 +138,13 @@ class Census:
                     self._walk(body, origins[0], origins[1], place.inside(number, eqn))
 
 
-def _site(eqn: core.JaxprEqn, place: _Place, probes: tuple[Probe, ...]) -> Site:
+def _site(eqn: Any, place: _Place, probes: tuple[Probe, ...]) -> Site:
     product: Product | None = eqn.params.get("product")
     if product is None:
         dtype = max((atom.aval.dtype for atom in eqn.invars[:2]), key=lambda d: d.itemsize)
         precision = str(get_format(dtype)) if _has_format(dtype) else dtype.name
         flops = _flops(eqn, eqn.primitive.name, eqn.params)
-        reason = place.reason or "it is outside the wrapped model"
+        reason: str | None = place.reason or "it is outside the wrapped model"
     else:
         precision, reason = str(product.precision), None
         flops = _flops(eqn, product.stock.name, product.params)
@@ -154,15 +154,14 @@ def _site(eqn: core.JaxprEqn, place: _Place, probes: tuple[Probe, ...]) -> Site:
     )
 
 
-def _probes(eqn: core.JaxprEqn, place: _Place, data: Origins, scaled: Origins) -> Iterator[Probe]:
+def _probes(eqn: Any, place: _Place, data: Origins, scaled: Origins) -> Iterator[Probe]:
     dtypes = [atom.aval.dtype for atom in (*eqn.invars[:2], *eqn.outvars)]
     if product := eqn.params.get("product"):
         dtypes[:2] = [product.operand_dtype] * 2
     kinds: list[Kind | None]
     is_gradient = [Origin.INPUT in origin for origin in scaled[:2]]
-    if any(
-        is_gradient
-    ):  # Its other operand is the forward pass's, and a wide result is a weight's.
+    if any(is_gradient):
+        # Its other operand is the forward pass's, and a wide result is a weight's gradient.
         kinds = ["gradients" if yes else None for yes in (*is_gradient, dtypes[2].itemsize < 4)]
     elif place.is_recomputed:
         return
@@ -178,7 +177,7 @@ def _has_format(dtype: np.dtype) -> bool:
     return is_float_dtype(dtype) and dtype.itemsize >= 2
 
 
-def _flops(eqn: core.JaxprEqn, name: str, params: dict[str, Any]) -> int:
+def _flops(eqn: Any, name: str, params: dict[str, Any]) -> int:
     lhs, rhs = (atom.aval.shape for atom in eqn.invars[:2])
     if name == "conv_general_dilated":
         features = params["dimension_numbers"].rhs_spec[0]

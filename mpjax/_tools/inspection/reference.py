@@ -107,7 +107,8 @@ def probed(traced: core.ClosedJaxpr, census: Census) -> tuple[Any, list[Tally]]:
 
     def multiply(address: Address, eqn: core.JaxprEqn, operands: list[Any]) -> jax.Array:
         result = unrounded.exact_product(eqn, operands)
-        product, values = eqn.params.get("product"), [*operands[:2], result]
+        product: Any = eqn.params.get("product")
+        values = [*operands[:2], result]
         rows = []
         for slot, _, _ in census.sites[address].probes:
             is_scaled = product is not None and product.precision.is_scaled and slot != RESULT
@@ -135,7 +136,7 @@ def _compare(gradients: list[jax.Array], references: list[jax.Array]) -> jax.Arr
 
 @jax.jit
 def _norms(gradient: jax.Array, reference: jax.Array) -> jax.Array:
-    """A unit, and in it the norms of the error and the reference, whose squares f32 may not hold."""
+    """A unit, and in it the norms of the error and the reference. f32 may not hold squares."""
     unit = (jnp.abs(gradient) + jnp.abs(reference)).max(initial=1e-30)
     unit = jnp.where(jnp.isfinite(unit), unit, jnp.abs(reference).max(initial=1e-30))
     norms = [jnp.sqrt((jnp.abs(x / unit) ** 2).sum()) for x in (gradient - reference, reference)]

@@ -65,15 +65,16 @@ class Subject:
 def read_subject(loss_fn: Any, model: Any, args: tuple[Any, ...]) -> Subject:
     """Takes a call apart. Whatever is no array is passed on as it is."""
     if isinstance(model, nnx.Module):
-        graph, trained, state = nnx.split(model, nnx.Param, ..., graph=True)
+        graph, trained, *state = nnx.split(model, nnx.Param, ..., graph=True)
         others: Any = (state, args)
 
         def join(trained: Any, others: Any) -> tuple[Any, tuple[Any, ...]]:
-            return nnx.merge(graph, trained, others[0]), others[1]
+            return nnx.merge(graph, trained, *others[0]), others[1]
 
     else:
         trained, others, join = _split_linen(model, args)
 
+    structure: Any
     leaves, structure = jax.tree.flatten_with_path((trained, others))
     values = [leaf for _, leaf in leaves]
     arrays = [

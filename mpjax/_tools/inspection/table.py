@@ -72,9 +72,9 @@ def _grouped(modules: Mapping[str, ModuleReport]) -> Iterator[tuple[str, list[Mo
     for path, row in modules.items():
         stands_alone = len(modules) <= MOST_ROWS or row.overflows
         pattern = path if stands_alone else re.sub(r"\d+", "*", path, count=1)
-        groups[pattern, *row.storage, None, *row.work, *row.wide_reasons].append(path)
-    for (pattern, *_), paths in groups.items():
-        name = label(paths[0]) if len(paths) == 1 else f"{pattern} x{len(paths)}"
+        groups[pattern, tuple(row.storage), tuple(row.work), tuple(row.wide_reasons)].append(path)
+    for key, paths in groups.items():
+        name = label(paths[0]) if len(paths) == 1 else f"{key[0]} x{len(paths)}"
         yield name, [modules[path] for path in paths]
 
 
@@ -123,7 +123,7 @@ def _sum(amounts: Iterable[Mapping[str, int]]) -> dict[str, int]:
 
 
 class _Grid:
-    """rich's own table has no heading over several columns, and breaks paths where they are long."""
+    """rich's own table has no heading over several columns, and breaks long paths."""
 
     def __init__(self, header: list[str], rows: list[list[Text]]) -> None:
         self._rows = [[Text(name, "bold") for name in header], *rows]

@@ -25,8 +25,22 @@ _NARROW = (np.dtype(jnp.float16), np.dtype(jnp.bfloat16))
 _HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
 # Like the cheap operations, these take any floating dtype.
 _GENERIC = frozenset(
-    "all_gather device_put dynamic_slice dynamic_update_slice gather layout_constraint name "
-    "optimization_barrier psum psum_invariant reshard sharding_constraint sort top_k".split()
+    [
+        "all_gather",
+        "device_put",
+        "dynamic_slice",
+        "dynamic_update_slice",
+        "gather",
+        "layout_constraint",
+        "name",
+        "optimization_barrier",
+        "psum",
+        "psum_invariant",
+        "reshard",
+        "sharding_constraint",
+        "sort",
+        "top_k",
+    ]
 )
 
 
@@ -49,7 +63,7 @@ def run(body: Any, args: Sequence[Any], multiply: Multiply, address: Address = (
     return _widen(replay(jaxpr.eqns, values, jaxpr.outvars, apply))
 
 
-def exact_product(eqn: core.JaxprEqn, operands: list[Any]) -> jax.Array:
+def exact_product(eqn: Any, operands: list[Any]) -> jax.Array:
     """The product `eqn` of wide operands, in true f32 or wider."""
     if eqn.primitive is matmul_p:
         dtype = jnp.result_type(np.float32, *operands[:2])
@@ -100,7 +114,7 @@ def _run_nested(
     if name == "while":
         middle = params["cond_nconsts"]
         end = middle + params["body_nconsts"]
-        if bodies(eqn)[0].outvars[0].aval.ndim:  # Under vmap, which `lax.while_loop` cannot say.
+        if params["cond_jaxpr"].out_avals[0].ndim:  # Under vmap, which `lax.while_loop` cannot say.
             return _widen(bind(eqn, _as_traced(eqn, args)))
         return lax.while_loop(
             lambda carry: call(0, *args[:middle], *carry)[0],
@@ -144,7 +158,7 @@ def _widen(values: Sequence[Any]) -> list[Any]:
     return [jnp.asarray(x).astype(np.float32) if _is_narrow(x) else x for x in values]
 
 
-def _as_traced(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+def _as_traced(eqn: Any, operands: list[Any]) -> list[Any]:
     return [
         jnp.asarray(x).astype(atom.aval.dtype) if _is_narrow(atom.aval) else x
         for atom, x in zip(eqn.invars, operands, strict=True)

@@ -144,7 +144,7 @@ def _jitted(traced: core.ClosedJaxpr) -> Callable[..., Any]:
 
 
 def _stored_wide(policy: PrecisionPolicy) -> PrecisionPolicy:
-    """`wrap` would narrow an NNX model's gradients with its parameters, so `_stored` rounds them."""
+    """`wrap` would narrow an NNX model's gradients with its parameters. `_stored` rounds those."""
     if policy.param_dtype.itemsize >= 4:
         return policy
     compute, _, *output = str(policy).split("/")

@@ -111,7 +111,9 @@ def encode(
     """Codes of `dtype` (int8, or uint8 for values that are never negative) and their exponents."""
     is_signed = dtype == jnp.int8
     top = np.float32(jnp.iinfo(dtype).max)
-    size_bits = jnp.minimum(bits_of(jnp.abs(values.astype(jnp.float32))), _LARGEST_BITS)
+    # At `init` the values are constants, which XLA would take seconds a leaf to fold.
+    largest_bits = jax.lax.optimization_barrier(jnp.int32(_LARGEST_BITS))
+    size_bits = jnp.minimum(bits_of(jnp.abs(values.astype(jnp.float32))), largest_bits)
 
     # The smallest unit with which the top code reaches the block's peak.
     peak_bits = _tile(size_bits, grid).max(_inside_axes(grid))

@@ -174,3 +174,10 @@ def test_the_lean_settings_track_f32(f32_loss, policy, options):
     tx = mpjax.optimizer(optax.adamw(1e-3), policy, **options)
     loss = bigram_loss_after_training(tx, mpjax.get_policy(policy).param_dtype)
     np.testing.assert_allclose(loss, f32_loss, rtol=0.003)
+
+
+def test_init_leaves_the_compiler_no_large_constant_to_fold():
+    """Folding the blocks' peaks took XLA seconds for each leaf."""
+    tx = mpjax.optimizer(optax.trace(0.9), "f32", state="int8")
+    compiled = jax.jit(tx.init).lower(full((256, 256), 1)).compile()
+    assert " reduce(" in compiled.as_text()

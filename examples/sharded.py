@@ -20,45 +20,54 @@ STEPS, INTERVAL = 200, 50
 MODEL = {"width": 64, "heads": 2, "depth": 2, "length": 32}
 
 
-def shard(mesh, array):
-    """Split a matrix's first axis over the devices, and copy the rest to each."""
-    is_split = array.ndim > 1 and len(array) % mesh.size == 0
-    return jax.device_put(array, NamedSharding(mesh, P("devices") if is_split else P()))
+def prepare(mesh, sizes, precision, **options):
+    """The train step, and the sharded state that it starts from."""
+    replicated, split = NamedSharding(mesh, P()), NamedSharding(mesh, P("devices"))
 
+    def shard(array):
+        can_split = array.ndim > 1 and len(array) % mesh.size == 0
+        return jax.device_put(array, split if can_split else replicated)
 
-def checksum(state):
-    data = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(state))
-    return hashlib.sha256(data).hexdigest()[:16]
-
-
-def train(folder, steps, *, precision, tx, sizes):
-    """Train up to step `steps`, from the newest checkpoint in `folder` if there is one."""
-    mesh = Mesh(jax.devices(), "devices")
-    model = language_model.LanguageModel(**sizes, rngs=nnx.Rngs(0))
-    model = mpjax.wrap(model, precision)
-    nnx.update(model, jax.tree.map(functools.partial(shard, mesh), nnx.state(model)))
+    model = mpjax.wrap(language_model.LanguageModel(**sizes, rngs=nnx.Rngs(0)), precision)
+    nnx.update(model, jax.tree.map(shard, nnx.state(model)))
+    adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-3))
+    tx = mpjax.optimizer(adamw, precision, **options)
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)  # Its state is sharded as the weights are.
-    # Step counters start on one device. On the mesh, they spare the step a second compilation.
-    counters = nnx.state(optimizer, lambda _, variable: variable.ndim == 0)
-    nnx.update(optimizer, jax.device_put(counters, NamedSharding(mesh, P())))
-    run = nnx.Dict(model=model, optimizer=optimizer)
 
-    training, _ = language_model.load(sizes["length"])
+    graph, state = nnx.split({"model": model, "optimizer": optimizer})
+    shardings = jax.tree.map(lambda leaf: leaf.sharding if leaf.ndim else replicated, state)
+
+    @functools.partial(jax.jit, in_shardings=(shardings, split), out_shardings=(shardings, None))
+    def step(state, passages):
+        run = nnx.merge(graph, state)
+        loss = language_model.step(run["model"], run["optimizer"], passages)
+        return nnx.state(run), loss
+
+    return step, jax.device_put(state, shardings)
+
+
+def train(step, state, passages, folder, steps):
+    """Train up to step `steps`, from the newest checkpoint in `folder` if there is one."""
     options = ocp.CheckpointManagerOptions(max_to_keep=2)
     with ocp.CheckpointManager(folder.resolve(), options=options) as checkpoints:
         done = checkpoints.latest_step() or 0
         if done:
             print(f"Resuming from step {done}.")
-            template = ocp.args.StandardRestore(nnx.state(run))
-            nnx.update(run, checkpoints.restore(done, args=template))
-        log = harness.Log(precision)
-        for step in log.track(range(done + 1, steps + 1)):
-            passages = np.random.default_rng(step).choice(training, 4 * mesh.size)
-            log.record(language_model.step(model, optimizer, shard(mesh, passages)))
-            if step % INTERVAL == 0 or step == steps:
-                checkpoints.save(step, args=ocp.args.StandardSave(nnx.state(run)))
-    print(f"At step {max(done, steps)}, the state's checksum is {checksum(nnx.state(run))}.")
-    return nnx.state(run), log.curve
+            state = checkpoints.restore(done, args=ocp.args.StandardRestore(state))
+        log = harness.Log(folder.name)
+        for number in log.track(range(done + 1, steps + 1)):
+            batch = np.random.default_rng(number).choice(passages, 4 * jax.device_count())
+            state, loss = step(state, batch)
+            log.record(loss)
+            if number % INTERVAL == 0 or number == steps:
+                checkpoints.save(number, args=ocp.args.StandardSave(state))
+    print(f"At step {max(done, steps)}, the state's checksum is {checksum(state)}.")
+    return state, log.curve
+
+
+def checksum(state):
+    data = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(state))
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def main(argv=None):
@@ -67,14 +76,13 @@ def main(argv=None):
     parser.add_argument("--steps", type=sweep.count, help=f"{STEPS}, or 12 with --quick")
     args = parser.parse_args(argv)
     steps = args.steps or (12 if args.quick else STEPS)
-    adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-3))
-    run = functools.partial(
-        train,
-        precision=args.precision,
-        tx=mpjax.optimizer(adamw, args.precision, state=args.state, rounding=args.rounding),
-        sizes=MODEL | ({"depth": 1, "length": 8} if args.quick else {}),
-    )
+    sizes = MODEL | ({"depth": 1, "length": 8} if args.quick else {})
+    passages, _ = language_model.load(sizes["length"])
+    mesh = Mesh(jax.devices(), "devices")
+
     with sweep.x64_if_needed(args.precision), tempfile.TemporaryDirectory() as folder:
+        step, state = prepare(mesh, sizes, args.precision, state=args.state, rounding=args.rounding)
+        run = functools.partial(train, step, state, passages)
         if args.checkpoints:
             return run(args.checkpoints, steps)
         unbroken, _ = run(Path(folder, "unbroken"), steps)

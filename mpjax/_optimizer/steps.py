@@ -12,7 +12,7 @@ import optax
 from mpjax._optimizer import guard, moments, noise
 from mpjax._optimizer.grid import is_16_bit
 from mpjax._optimizer.leafwise import take_in_turn, take_or_skip
-from mpjax._optimizer.placement import Placement
+from mpjax._optimizer.placement import Placement, visible_sharding
 from mpjax._optimizer.scale import Scaling, check_scale, init_scale, next_scale
 from mpjax._optimizer.state import (
     ABSENT,
@@ -48,9 +48,10 @@ class Steps:
         weights = _only(trainable_flags(self.trainable, params), params)
         leaves = jax.tree.leaves(weights)
         placement = Placement(weights)
-        if self.moment_kind is None or not leaves or not all(map(is_concrete, leaves)):
+        # Run op by op, it would hold all the wide moments, and leave the scalars on one device.
+        needs_jit = self.moment_kind is not None or any(map(visible_sharding, leaves))
+        if not (needs_jit and leaves and all(map(is_concrete, leaves))):
             return self._init(weights, placement)
-        # Run op by op, this would hold all the wide moments, which is what the user cannot afford.
         build = jax.jit(lambda weights: self._init(weights, placement), keep_unused=True)
         shardings = placement.shardings(build.eval_shape(weights))
         return jax.jit(build, out_shardings=shardings, keep_unused=True)(weights)

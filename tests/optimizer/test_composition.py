@@ -97,9 +97,10 @@ def trees(seed, scale):
     return {name: normal(seed, *shape, scale=scale) for name, shape in SHAPES.items()}
 
 
-def train(tx, dtype):
+def train(tx, dtype, name):
     """30 donated steps on a noisy quadratic. The scan proves that the state's types are stable."""
-    goal, noise = trees(1, 1), trees(2, 0.3)
+    # Noise makes L-BFGS chaotic: two f32 runs end 2% apart.
+    goal, noise = trees(1, 1), trees(2, 0 if name == "lbfgs" else 0.3)
 
     def step(carry, index):
         def loss(params):
@@ -114,7 +115,7 @@ def train(tx, dtype):
     scan = jax.jit(lambda *carry: jax.lax.scan(step, carry, jnp.arange(30))[0], donate_argnums=1)
     start = optax.tree.cast(optax.tree.cast(trees(0, 0.1), jnp.float16), dtype)
     params, _ = scan(start, init(tx, start))
-    return np.concatenate([np.ravel(wide(params[name]) - wide(start[name])) for name in SHAPES])
+    return np.concatenate([np.ravel(wide(params[key]) - wide(start[key])) for key in SHAPES])
 
 
 def cases(quick):
@@ -126,13 +127,13 @@ def cases(quick):
 def f32_run(name):
     tx = OPTIMIZERS[name]
     is_class = isinstance(tx, optax.MultiSteps)
-    return train(tx if is_class else optax.with_extra_args_support(tx), jnp.float32)
+    return train(tx if is_class else optax.with_extra_args_support(tx), jnp.float32, name)
 
 
 def error_against_f32(name, **options):
     """The distance from the f32 run's end, over the distance that that run moved."""
     expected = f32_run(name)
-    moved = train(mpjax.optimizer(OPTIMIZERS[name], "f32/f16", **options), jnp.float16)
+    moved = train(mpjax.optimizer(OPTIMIZERS[name], "f32/f16", **options), jnp.float16, name)
     # Storing the end point in f16 at all costs this much, for weights near 0.1.
     rounding = 3e-5 * np.sqrt(expected.size)
     return (np.linalg.norm(moved - expected) - rounding) / np.linalg.norm(expected)

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import mpjax
-from mpjax._tools.convert import convert
+from mpjax import convert
 from tests.optimizer.helpers import assert_same_bits, full, normal, run, stepper, wide
 
 ADAM, CLIP = optax.adam(1e-3), optax.clip_by_global_norm(100.0)

@@ -44,7 +44,7 @@ def tree(seed, dtype, mesh=None, names=tuple(LAYOUT)):
     [
         (AxisType.Auto, "int8"),
         (AxisType.Explicit, "int8"),
-        pytest.param(AxisType.Auto, None, marks=pytest.mark.slow),
+        (AxisType.Auto, None),
         pytest.param(AxisType.Explicit, "bf16", marks=pytest.mark.slow),
     ],
 )

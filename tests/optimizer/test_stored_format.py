@@ -9,7 +9,6 @@ import pytest
 from flax import serialization
 
 import mpjax
-from mpjax._tools.convert import convert
 from tests.optimizer import stored
 from tests.optimizer.helpers import stepper, wide
 
@@ -96,7 +95,7 @@ def test_a_later_format_is_refused():
     state = optax.tree.set(tx.init(params), version=np.array(2, np.int32))
     for use in (
         lambda: tx.update(params, state, params),
-        lambda: convert(params, "f32", tx, state),
+        lambda: mpjax.convert(params, "f32", tx, state),
         lambda: mpjax.stats(state),
     ):
         with pytest.raises(ValueError, match="format version 2"):

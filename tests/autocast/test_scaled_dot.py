@@ -48,6 +48,8 @@ def quantized(rows, kind, is_gradient=False):
     dtype = kind.jax_dtype
     if is_gradient and kind in (Precision.FP8, Precision.FP8_ROW):
         dtype = ml_dtypes.float8_e5m2
+    if is_gradient and kind is Precision.MXFP4:
+        dtype = ml_dtypes.float8_e4m3fn
     size = 32 if kind in (Precision.MXFP8, Precision.MXFP4) else rows.shape[-1]
     blocks = []
     for block in np.split(rows, range(size, rows.shape[-1], size), axis=-1):
@@ -58,7 +60,8 @@ def quantized(rows, kind, is_gradient=False):
 
 
 @pytest.mark.parametrize(
-    ("kind", "gradient_operand"), [(kind, 0) for kind in KINDS] + [(Precision.FP8, 1)]
+    ("kind", "gradient_operand"),
+    [(kind, 0) for kind in KINDS] + [(Precision.FP8, 1), (Precision.MXFP4, None)],
 )
 def test_every_platform_gives_the_documented_numbers(kind, gradient_operand):
     # Heavy tails reach the subnormals, and 5 x 9 terms leave a block part full.

@@ -104,8 +104,9 @@ def dot_operands(f, platform, *args):
 def test_accelerators_are_handed_the_narrow_types(kind, platform):
     found = dot_operands(with_gradients(matmul(kind)), platform, X, W, G)
     if "mx" in str(kind):  # XLA's scaled dot comes with its bf16 fallback.
-        narrow = {"mxfp8": "f8E4M3FN f8E4M3FN", "mxfp4": "f4E2M1FN f4E2M1FN"}[str(kind)]
-        assert found == ["bf16 bf16"] * 3 + [narrow] * 3 * (platform != "tpu")
+        element = "f8E4M3FN" if kind is MXFP8 else "f4E2M1FN"
+        narrow = [f"{element} {element}"] + [f"{element} f8E4M3FN"] * 2
+        assert found == ["bf16 bf16"] * 3 + narrow * (platform != "tpu")
     elif str(kind) == "int8":
         assert found == ["i8 i8"] * 3
     else:

@@ -58,7 +58,7 @@ def scaled_dot(
 
 def _element_format(precision: Precision, is_gradient: bool, platform: str | None) -> Format:
     if precision is Precision.MXFP4:
-        return Format.FP4
+        return Format.E4M3 if is_gradient else Format.FP4  # With fp4 gradients, training diverges.
     if precision is Precision.MXFP8:
         return Format.E4M3  # A scale for each block gives gradients the range that they need.
     device = devices.first_device(platform) if platform == "rocm" else None

@@ -24,23 +24,10 @@ Multiply = Callable[[Address, core.JaxprEqn, list[Any]], jax.Array]
 _NARROW = (np.dtype(jnp.float16), np.dtype(jnp.bfloat16))
 _HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
 # Like the cheap operations, these take any floating dtype.
-_GENERIC = frozenset(
-    [
-        "all_gather",
-        "device_put",
-        "dynamic_slice",
-        "dynamic_update_slice",
-        "gather",
-        "layout_constraint",
-        "name",
-        "optimization_barrier",
-        "psum",
-        "psum_invariant",
-        "reshard",
-        "sharding_constraint",
-        "sort",
-        "top_k",
-    ]
+_GENERIC = (
+    {"dynamic_slice", "dynamic_update_slice", "gather", "sort", "top_k"}
+    | {"all_gather", "psum", "psum_invariant", "reshard", "sharding_constraint"}
+    | {"device_put", "layout_constraint", "name", "optimization_barrier"}
 )
 
 

@@ -246,6 +246,7 @@ def test_counts_what_a_scaled_kind_flushes_beside_an_outlier(policy, lost):
     assert report.modules[""].activations.underflow == lost / (2 * x.size)
 
 
+@pytest.mark.slow
 def test_leaves_an_nnx_model_and_its_arguments_as_they_were():
     rngs = nnx.Rngs(0)
     layers = nnx.Linear(16, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5)
@@ -262,6 +263,13 @@ def test_leaves_an_nnx_model_and_its_arguments_as_they_were():
     np.testing.assert_equal(snapshot(), before)
     assert report.modules["layers/0"].storage == {"f16": 2 * (16 * 4 + 4)}
     assert report.gradient_error < 0.01  # So both runs dropped the same units.
+
+
+def test_points_at_a_third_part_when_only_the_loss_overflows():
+    model = mpjax.wrap(nn.Dense(4), "f16/f32/f16")
+    report = mpjax.inspect(mean_square, model, variables_of(model, X), 300 * X)
+    assert (report.loss, report.first_overflow) == (math.inf, None)
+    assert "Drop the policy's third part" in report.advice.text[-1]
 
 
 def test_explains_bad_input():

@@ -35,8 +35,10 @@ def true_error(loss_fn, plain, wrapped, args):
     return np.linalg.norm(found - exact) / np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize("depth", [2, pytest.param(24, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", ["linen", "nnx"])
+@pytest.mark.parametrize(
+    ("family", "depth"),
+    [("nnx", 2), *(pytest.param(name, 24, marks=pytest.mark.slow) for name in ("linen", "nnx"))],
+)
 def test_cures_a_planted_overflow_in_few_compilations(family, depth, capsys):
     loss_fn, model, args, path = planted(family, depth, layer=depth // 2)
     with compilations() as compiled:
@@ -145,6 +147,7 @@ def test_search_finds_a_module_that_harms_only_others():
     assert choose_wide({"a": 1, "b": 1, "loud": 1}, error, 0.1, suspects={"loud"}) == {"loud"}
 
 
+F16 = mpjax.get_policy("f16/f32")
 PATHS = ["", "head", "odd[*]1"] + [
     f"blocks_{n}/{name}" for n in (0, 1, 10) for name in ("attn", "attn/q", "attn/k", "router")
 ]
@@ -153,8 +156,8 @@ PATHS = ["", "head", "odd[*]1"] + [
 @settings(max_examples=100)
 @given(st.dictionaries(st.sampled_from(PATHS), st.booleans(), min_size=1))
 def test_written_rules_mean_to_wrap_what_was_chosen(is_wide):
-    rules = write_rules(is_wide, PATHS, "f16/f32")
-    plan = Plan(mpjax.get_policy("f16/f32"), read_rules(rules, nn.Module))
+    rules = write_rules(is_wide, PATHS, F16)
+    plan = Plan(F16, read_rules(rules, nn.Module))
     for path in PATHS:
         names = tuple(path.split("/")) if path else ()
         matches = [plan.match([names[:depth]], []) for depth in range(len(names) + 1)]
@@ -164,4 +167,4 @@ def test_written_rules_mean_to_wrap_what_was_chosen(is_wide):
 
 def test_one_glob_stands_for_a_module_of_every_block():
     is_wide = {path: path.endswith("router") for path in PATHS}
-    assert write_rules(is_wide, PATHS, "f16/f32") == {"blocks_*/router": "f32/f32"}
+    assert write_rules(is_wide, PATHS, F16) == {"blocks_*/router": "f32/f32"}

@@ -14,7 +14,7 @@ from mpjax._tools.inspection.census import OUTSIDE
 from mpjax._tools.inspection.ranges import Tally, combine
 from mpjax._tools.inspection.reference import Outcome, Reference
 from mpjax._tools.inspection.rows import ModuleReport
-from mpjax._tools.inspection.rule_writing import WIDE_POLICY, write_rules
+from mpjax._tools.inspection.rule_writing import wide_policy, write_rules
 from mpjax._tools.inspection.words import listed, percent, power
 
 LARGE_ERROR = 0.05
@@ -67,7 +67,8 @@ def advise(
     lines = [*_on_range(too_large, too_small, outcome.shift)]
 
     unfit = {tally.site.path for tally in (*too_large, *too_small)}
-    if cast := {t.site.path for t in (*too_large, *too_small) if t.site.reason is not None}:
+    cast = {t.site.path for t in (*too_large, *too_small) if t.site.reason} | unfit & {OUTSIDE}
+    if cast:
         lines.append(f"No rule widens {listed(cast)}: remove the 16-bit cast or `dtype=` there.")
     rules = _with_wide(plan, rows, paths, unfit - cast) if unfit - cast else None
     if rules is not None:
@@ -76,7 +77,9 @@ def advise(
     scaled = [t for t in narrow if t.probe.kind == "gradients" and t.site.path not in unfit]
     scale, scale_lines = _on_scale(plan, scaled, reference, outcome.shift)
     lines += scale_lines
-    if rules is None and scale is None and not cast:
+    if not math.isfinite(outcome.loss) and all(tally.headroom() >= 0 for tally in forward):
+        lines.append(_on_stray_overflow(plan, "loss"))
+    elif rules is None and scale is None and not cast:
         lines += _on_error(plan, error)
     return Advice(rules, scale, (*lines, *_on_wide_work(rows)))
 
@@ -113,9 +116,9 @@ def _with_wide(
 ) -> dict[Any, str]:
     present = {key: str(policy) for key, policy in plan.rules_by_key.items()}
     if present:  # Among those, only an exact path is sure to win.
-        return present | {escape_path(path): WIDE_POLICY for path in sorted(wide)}
+        return present | {escape_path(path): wide_policy(plan.policy) for path in sorted(wide)}
     states = {path: path in wide for path, row in rows.items() if row.work and path != OUTSIDE}
-    return {**write_rules(states, paths, str(plan.policy))}
+    return {**write_rules(states, paths, plan.policy)}
 
 
 def _wrap_line(plan: Plan, rules: Mapping[Any, str]) -> str:
@@ -154,14 +157,18 @@ def _on_scale(
     return LossScale(advised), [f"{fit} {finding}", code]
 
 
+def _on_stray_overflow(plan: Plan, what: str) -> str:
+    remedy = "Look for a 16-bit cast in the model or the loss."
+    if plan.policy.has_output_part:
+        remedy = "Drop the policy's third part, or cast the model's result to f32 before the loss."
+    return f"The {what} is not finite, though no matmul causes that. {remedy}"
+
+
 def _on_error(plan: Plan, error: float) -> list[str]:
     if not math.isfinite(error):
-        return [
-            "The gradient is not finite, though every matmul's values fit. Look for a 16-bit cast "
-            "in the model or the loss"
-            + ", or drop the policy's third part" * plan.policy.has_output_part
-            + "."
-        ]
+        return [_on_stray_overflow(plan, "gradient")]
+    if error == 0:
+        return ["No rule is needed: the gradient equals f32's."]
     if error <= LARGE_ERROR:
         return [f"No rule is needed: the gradient is within {percent(error)} of f32's."]
     return [

@@ -6,25 +6,29 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 
 from mpjax._modules.globs import Glob, escape_path
-
-WIDE_POLICY = "f32/f32"
+from mpjax._policy.policy import PrecisionPolicy
 
 Path = tuple[str, ...]
 
 
+def wide_policy(policy: PrecisionPolicy) -> str:
+    """The policy that widens a module of a model under `policy`, and narrows nothing."""
+    return "f64/f64" if policy.compute_dtype.itemsize > 4 else "f32/f32"
+
+
 def write_rules(
-    is_wide: Mapping[str, bool], modules: Collection[str], narrow: str
+    is_wide: Mapping[str, bool], modules: Collection[str], policy: PrecisionPolicy
 ) -> dict[str, str]:
     """Rules for `wrap`.
 
     Args:
         is_wide: What each module must be. For one that is not listed, either will do.
         modules: The paths of all modules, on none of which two rules may tie.
-        narrow: The model's policy, for a narrow module inside a wide one.
+        policy: The model's policy, for a narrow module inside a wide one.
     """
     wanted = {_split(path): wide for path, wide in is_wide.items()}
     if all(wanted.values()) and len(wanted) > 1:
-        return {"**": WIDE_POLICY}
+        return {"**": wide_policy(policy)}
     rules = {_key(path): wide for path, wide in _fewest(wanted).items()}
     for generalise in (_any_number, _any_child, lambda key: _any_child(_any_number(key))):
         groups = collections.defaultdict(list)
@@ -34,7 +38,7 @@ def write_rules(
             merged = {key: state for key, state in rules.items() if key not in keys} | {glob: wide}
             if len(keys) > 1 and _gives(merged, wanted, modules):
                 rules = merged
-    return {key: WIDE_POLICY if rules[key] else narrow for key in sorted(rules)}
+    return {key: wide_policy(policy) if rules[key] else str(policy) for key in sorted(rules)}
 
 
 def _fewest(wanted: Mapping[Path, bool]) -> dict[Path, bool]:

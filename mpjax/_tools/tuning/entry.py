@@ -118,7 +118,9 @@ def tune(
                 "shows where that starts."
             )
         wide, trial = _search(trials, tolerance, say)
-    result = Tuning(resolved, trial.rules, trial.error, tolerance, *trial[2:])
+    result = Tuning(
+        resolved, trial.rules, trial.error, tolerance, trial.narrow_share, trial.loss_scale
+    )
     if not result.met:
         warnings.warn(
             f"The tolerance {tolerance:g} cannot be met: the error is {trial.error:.2g} with every "

@@ -69,13 +69,15 @@ class Trials:
     def verify(self, wide: frozenset[str]) -> Trial:
         """Writes the rules, and compiles and runs the model that `wrap` makes with them."""
         states = {path: path in wide for path in self.costs}
-        rules = write_rules(states, {"", *self._census.paths}, str(self._policy)) if wide else {}
+        rules = write_rules(states, {"", *self._census.paths}, self._policy) if wide else {}
         traced, census = self._trace(rules) if rules else (self._traced, self._census)
-        error, shift = (outcome := self._measure(_jitted(traced), wide)).error(), outcome.shift
+        outcome = self._measure(jax.jit(core.jaxpr_as_fun(traced)), wide)
         sites = census.sites.values()
         narrow = sum(site.flops for site in sites if site.reason is None)
         total = sum(site.flops for site in sites)
-        return Trial(rules, error, narrow / (total or 1), self.reference.scale(shift))
+        return Trial(
+            rules, outcome.error(), narrow / (total or 1), self.reference.scale(outcome.shift)
+        )
 
     def _trace(self, rules: Mapping[str, str]) -> tuple[core.ClosedJaxpr, Census]:
         policy = _stored_wide(self._policy)
@@ -137,10 +139,6 @@ class Trials:
             path: work[path] / all_work + _MINOR_COST * (sizes[path] / all_sizes + 1 / len(paths))
             for path in paths
         }
-
-
-def _jitted(traced: core.ClosedJaxpr) -> Callable[..., Any]:
-    return jax.jit(core.jaxpr_as_fun(traced))
 
 
 def _stored_wide(policy: PrecisionPolicy) -> PrecisionPolicy:

@@ -122,7 +122,8 @@ def test_takes_a_batch_that_an_explicit_mesh_shards():
 def test_the_reference_is_the_plain_models_gradient(name):
     """It is the narrow program widened, so any rounding left in it would show here."""
     workload = WORKLOADS["tiny"][name]
-    batch = jax.jit(workload.batch)(jax.random.key(0))
+    shapes = jax.eval_shape(workload.batch, jax.random.key(0))
+    batch = [np.random.default_rng(0).uniform(0, 10, x.shape).astype(x.dtype) for x in shapes]
     variables = variables_of(workload.model, batch[0])
     subject = read_subject(
         cross_entropy, mpjax.wrap(workload.model, "bf16/f32"), (variables, *batch)

@@ -80,6 +80,7 @@ def test_counts_the_rounding_of_stored_parameters():
     assert (tuned.rules, tuned.narrow_share) == ({"layers_1": "f32/f32"}, 1)
 
 
+@pytest.mark.slow
 def test_leaves_the_children_of_a_wide_module_narrow():
     class Parent(nn.Module):
         @nn.compact
@@ -95,7 +96,11 @@ def test_leaves_the_children_of_a_wide_module_narrow():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "warning"), [(None, "with any module under"), (jnp.bfloat16, "16-bit casts")]
+    ("dtype", "warning"),
+    [
+        (None, "with any module under"),
+        pytest.param(jnp.bfloat16, "16-bit casts", marks=pytest.mark.slow),
+    ],
 )
 def test_says_when_the_tolerance_cannot_be_met(dtype, warning):
     model = nn.Sequential([nn.Dense(4), nn.Dense(4, dtype=dtype)])

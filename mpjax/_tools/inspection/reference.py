@@ -115,8 +115,10 @@ def probed(traced: core.ClosedJaxpr, census: Census) -> tuple[Any, list[Tally]]:
             flushed = count_flushed(product, slot, values) if is_scaled else np.uint32(0)
             rows.append(jnp.append(count_exponents(values[slot]), flushed))
         if rows:
-            # Left free, the compiler may count last, and keep every tensor until then.
-            result, counts = jax.lax.optimization_barrier((result, jnp.stack(rows)))
+            # Left free, the compiler may count last, and keep every tensor until then. So
+            # the result waits for the counts. A barrier does not bind every release's scheduler.
+            counts = jnp.stack(rows)
+            result = jnp.where(counts.min() == np.uint32(2**32 - 1), 0, result)  # Never true.
             # A callback gets the counts out of any loop or branch.
             jax.debug.callback(functools.partial(record, address), counts)
         return result

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend import core
 
@@ -27,6 +28,10 @@ class Frame:
             return False
         dtype = getattr(self._held.get(atom), "dtype", atom.aval.dtype)
         return dtype != atom.aval.dtype and dtype.itemsize < atom.aval.dtype.itemsize
+
+    def is_traced(self, variables: Sequence[core.Var]) -> bool:
+        """Whether a transformation may yet differentiate through any of these."""
+        return any(isinstance(self._held[var], jax.core.Tracer) for var in variables)
 
     def read(self, atom: Atom) -> Any:
         """The value in the dtype that it was traced with."""

@@ -46,7 +46,7 @@ class _Evaluation:
                 if eqn is activation.eqns[-1]:
                     self._run_activation(activation, dtype)
             elif self._can_wait(eqn):
-                self.backlog.add(eqn)
+                self.backlog.add(eqn, self.context.at(eqn).policy.compute_dtype)
             else:
                 self.backlog.compute(eqn.invars)
                 with replaying(eqn):

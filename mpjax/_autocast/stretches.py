@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from mpjax._autocast import norms
 from mpjax._autocast.frame import Frame
 from mpjax._autocast.jaxprs import Atom, bind, replay, size, variables
 from mpjax._autocast.operations import LINEAR, REDUCTIONS
@@ -28,75 +29,95 @@ class Backlog:
 
     def __init__(self, frame: Frame) -> None:
         self._frame = frame
-        self._waiting: dict[core.Var, tuple[int, core.JaxprEqn]] = {}
+        self._waiting: dict[core.Var, tuple[int, core.JaxprEqn, Any]] = {}
         self._count = 0
+        self._skip_sums: dict[core.Var, Any] = {}
 
-    def add(self, eqn: core.JaxprEqn) -> None:
+    def add(self, eqn: core.JaxprEqn, narrow_dtype: Any) -> None:
         self._count += 1
-        self._waiting.update(dict.fromkeys(eqn.outvars, (self._count, eqn)))
+        self._waiting.update(dict.fromkeys(eqn.outvars, (self._count, eqn, narrow_dtype)))
 
     def compute(self, atoms: Sequence[Atom]) -> None:
         """Evaluates all that `atoms` wait on."""
         eqns = self._ancestors(atoms)
-        # The sum on a skip connection is kept itself, in place of both its terms.
         inside = _uses(eqns)
+        # What follows a skip connection keeps its sum, in place of both terms.
         for eqn in eqns:
-            result = eqn.outvars[0]
-            if eqn.primitive.name == "add" and 0 < inside[result] < self._frame.uses[result]:
-                self._run(self._ancestors([result]))
+            if self._is_skip_sum(eqn, inside):
+                (total,) = eqn.outvars
+                self._skip_sums[total] = self._waiting[total][2]
+                self._run(self._ancestors([total]))
         self._run(self._ancestors(atoms))
+
+    def _is_skip_sum(self, eqn: core.JaxprEqn, inside: collections.Counter[core.Var]) -> bool:
+        total = eqn.outvars[0]
+        if eqn.primitive.name != "add" or size(total) < LARGE or not inside[total]:
+            return False
+        return inside[total] < self._frame.uses[total] or any(
+            term not in self._waiting
+            and not self._frame.is_narrow(term)
+            and term.aval.shape == total.aval.shape
+            for term in variables(eqn.invars)
+        )
 
     def _ancestors(self, atoms: Sequence[Atom]) -> list[core.JaxprEqn]:
         found: dict[int, core.JaxprEqn] = {}
         pending = variables(atoms)
         while pending:
-            position, eqn = self._waiting.get(pending.pop(), (0, None))
-            if eqn is not None and position not in found:
-                found[position] = eqn
-                pending += variables(eqn.invars)
+            entry = self._waiting.get(pending.pop())
+            if entry is not None and entry[0] not in found:
+                found[entry[0]] = entry[1]
+                pending += variables(entry[1].invars)
         return [found[position] for position in sorted(found)]
 
     def _run(self, eqns: list[core.JaxprEqn]) -> None:
-        if not eqns:
-            return
         frame, inside = self._frame, _uses(eqns)
         made = dict.fromkeys(var for eqn in eqns for var in eqn.outvars)
         inputs = [var for var in inside if var not in made]
         outputs = [var for var in made if frame.uses[var] > inside[var]]
         for var in made:
             del self._waiting[var]
-        if _is_worth_recomputing(eqns):
-            results = _recomputed(eqns, inputs, outputs, [frame.read_held(var) for var in inputs])
+        if frame.is_traced(inputs) and any(map(_keeps_something_large, eqns)):
+            results = self._run_checkpointed(eqns, inputs, outputs)
         else:
             results = replay(eqns, {var: frame.read(var) for var in inputs}, outputs)
         frame.write(outputs, results)
         frame.release(eqns)
 
+    def _run_checkpointed(
+        self, eqns: list[core.JaxprEqn], inputs: list[core.Var], outputs: list[core.Var]
+    ) -> list[Any]:
+        args = [self._frame.read_held(var) for var in inputs]
+        held = dict(zip(inputs, args, strict=True))
+        narrow = {var: held[var].dtype for var in inputs if self._frame.is_narrow(var)}
+        packed = [
+            norms.pack(var, held[var], eqns, self._skip_sums[var])
+            if var in self._skip_sums
+            else None
+            for var in inputs
+        ]
 
-def _recomputed(
-    eqns: list[core.JaxprEqn], inputs: list[core.Var], outputs: list[core.Var], args: list[Any]
-) -> list[Any]:
-    narrow = {
-        var: x.dtype for var, x in zip(inputs, args, strict=True) if x.dtype != var.aval.dtype
-    }
+        def stretch(args: list[Any], packed: list[norms.Packed | None]) -> list[Any]:
+            values = {}
+            for var, value, copy in zip(inputs, args, packed, strict=True):
+                if copy is not None:
+                    value = copy.stand_in_for(value)
+                elif size(var) >= LARGE:
+                    value = fence(value)
+                values[var] = value.astype(var.aval.dtype) if var in narrow else value
+            return replay(eqns, values, outputs, apply)
 
-    def apply(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
-        results = bind(eqn, operands)
-        if eqn.primitive.name == "add":
-            total, bias = sorted(eqn.invars, key=size, reverse=True)
-            if isinstance(total, core.Var) and total in narrow and size(bias) < size(total):
-                return [round_cotangent(results[0], narrow[total])]
-        return results
+        def apply(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+            results = bind(eqn, operands)
+            if eqn.primitive.name != "add":
+                return results
+            # A bias's gradient reads the cotangent that its product takes, and not a wide copy.
+            bias, term = sorted(eqn.invars, key=size)
+            if isinstance(term, core.Var) and term in narrow and size(bias) < size(term):
+                return [round_cotangent(results[0], narrow[term])]
+            return results
 
-    def stretch(*args: Any) -> list[Any]:
-        values = {}
-        for var, value in zip(inputs, args, strict=True):
-            values[var] = fence(value) if size(var) >= LARGE else value
-            if value.dtype != var.aval.dtype:
-                values[var] = values[var].astype(var.aval.dtype)
-        return replay(eqns, values, outputs, apply)
-
-    return jax.checkpoint(stretch, prevent_cse=False, policy=_keep_reductions)(*args)
+        return jax.checkpoint(stretch, prevent_cse=False, policy=_keep_reductions)(args, packed)
 
 
 def _keep_reductions(primitive: core.Primitive, *_: Any, **__: Any) -> bool:
@@ -104,8 +125,8 @@ def _keep_reductions(primitive: core.Primitive, *_: Any, **__: Any) -> bool:
     return primitive.name in REDUCTIONS
 
 
-def _is_worth_recomputing(eqns: list[core.JaxprEqn]) -> bool:
-    return any(eqn.primitive.name not in LINEAR and size(eqn.outvars[0]) >= LARGE for eqn in eqns)
+def _keeps_something_large(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name not in LINEAR and size(eqn.outvars[0]) >= LARGE
 
 
 def _uses(eqns: list[core.JaxprEqn]) -> collections.Counter[core.Var]:

@@ -35,18 +35,29 @@ def _native_dot(product: Product, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     that axis again.
     """
     left, right = operand_axes(lhs.ndim, rhs.ndim, product.params["dimension_numbers"])
-    batch, rows, inner = ([lhs.shape[axis] for axis in axes] for axes in left)
+    batch, rows = ([lhs.shape[axis] for axis in axes] for axes in (left.batch, left.free))
     columns = [rhs.shape[axis] for axis in right.free]
-    flat = lhs.transpose(*left.batch, *left.free, *left.contracting)
-    flat = lax.optimization_barrier(flat.reshape(*batch, math.prod(rows), math.prod(inner)))
-    other = rhs.transpose(*right.batch, *right.contracting, *right.free)
-    other = other.reshape(*batch, math.prod(inner), math.prod(columns))
-    leading = tuple(range(len(batch)))
-    numbers = (((len(batch) + 1,), (len(batch),)), (leading, leading))
+    is_by_column = rhs.ndim - 1 in right.contracting  # The kernel takes either orientation.
+    rhs_groups = (
+        (right.free, right.contracting) if is_by_column else (right.contracting, right.free)
+    )
+    leading = (0,) if batch else ()
+    first = len(leading)
     result = product.bind_stock(
-        flat, other, dimension_numbers=numbers, preferred_element_type=_F32, out_sharding=None
+        _matrices(lhs, left.batch, left.free, left.contracting),
+        _matrices(rhs, right.batch, *rhs_groups),
+        dimension_numbers=(((first + 1,), (first + is_by_column,)), (leading, leading)),
+        preferred_element_type=_F32,
+        out_sharding=None,
     )
     return lax.optimization_barrier(result).reshape(*batch, *rows, *columns)
+
+
+def _matrices(x: jax.Array, batch: tuple[int, ...], *sides: tuple[int, ...]) -> jax.Array:
+    """`x` as one matrix or one stack of them, behind a barrier."""
+    groups = (batch, *sides) if batch else sides
+    shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    return lax.optimization_barrier(x.transpose(*batch, *sides[0], *sides[1]).reshape(shape))
 
 
 def _can_be_flattened(x: jax.Array) -> bool:

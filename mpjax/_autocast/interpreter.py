@@ -4,6 +4,7 @@ Only products round: their operands and their results. Every other operation run
 it was traced with, so a jaxpr keeps its signature, and loops and branches stay well typed.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from mpjax._autocast import nested, products
 from mpjax._autocast.activations import Activation
 from mpjax._autocast.compat import split_consts
 from mpjax._autocast.context import Context
+from mpjax._autocast.eager import run_cached
 from mpjax._autocast.frame import Frame
 from mpjax._autocast.jaxprs import Atom, bind, replaying
 from mpjax._autocast.matmul import Product
@@ -24,18 +26,26 @@ from mpjax._autocast.stretches import Backlog
 from mpjax._policy.leaves import is_float_dtype
 
 
-def evaluate(body: Any, args: Sequence[Any], origins: Origins, context: Context) -> list[Any]:
+def evaluate(
+    body: Any, args: Sequence[Any], origins: Origins, context: Context, is_outermost: bool = False
+) -> list[Any]:
     """The results of the jaxpr `body` on `args`, in the dtypes that it was traced with."""
     jaxpr, consts = split_consts(body)
-    evaluation = _Evaluation(Plan(jaxpr, origins, context), context)
+    evaluation = _Evaluation(Plan(jaxpr, origins, context, is_outermost), context)
     return evaluation.run([*jaxpr.constvars, *jaxpr.invars], [*consts, *args])
+
+
+def _apply_other(eqn: core.JaxprEqn, origins: Origins, context: Context, *args: Any) -> list[Any]:
+    if holds_product(eqn) and not is_finished(eqn):
+        return nested.apply(eqn, args, origins, context, evaluate)
+    return bind(eqn, args)
 
 
 class _Evaluation:
     def __init__(self, plan: Plan, context: Context) -> None:
         self.plan, self.context = plan, context
         self.frame = Frame(plan.uses)
-        self.backlog = Backlog(self.frame)
+        self.backlog = Backlog(plan, self.frame)
 
     def run(self, inputs: Sequence[core.Var], args: Sequence[Any]) -> list[Any]:
         self.frame.write(inputs, args)
@@ -46,7 +56,7 @@ class _Evaluation:
                 if eqn is activation.eqns[-1]:
                     self._run_activation(activation, dtype)
             elif self._can_wait(eqn):
-                self.backlog.add(eqn, self.context.at(eqn).policy.compute_dtype)
+                self.backlog.add(eqn)
             else:
                 self.backlog.compute(eqn.invars)
                 with replaying(eqn):
@@ -73,10 +83,8 @@ class _Evaluation:
         args = [self.frame.read(atom) for atom in eqn.invars]
         if choice is not None:
             return choice.apply(eqn, args)
-        if holds_product(eqn) and not is_finished(eqn):
-            origins = self.plan.origins.of(eqn.invars)
-            return nested.apply(eqn, args, origins, self.context.at(eqn), evaluate)
-        return bind(eqn, args)
+        settings = (self.plan.origins.of(eqn.invars), self.context.at(eqn))
+        return run_cached(eqn, args, settings, functools.partial(_apply_other, eqn, *settings))
 
     def _factor(self, atom: Atom, product: Product) -> Any:
         (origin,) = self.plan.origins.of([atom])

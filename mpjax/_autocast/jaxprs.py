@@ -40,9 +40,9 @@ def size(atom: Atom) -> float:
 def replaying(eqn: core.JaxprEqn) -> Iterator[None]:
     """Gives what is bound inside the source line, names and settings that `eqn` was traced with."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
-        with eqn.ctx.manager:
-            yield
+    source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+    with source, eqn.ctx.manager:
+        yield
 
 
 def bind(eqn: core.JaxprEqn, args: Sequence[Any], **changes: Any) -> list[Any]:

@@ -16,8 +16,10 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching
+from jax.interpreters import partial_eval as pe
 
 from mpjax._autocast.jaxprs import bind, replay
+from mpjax._autocast.remat import split_product
 from mpjax._formats.precision import Precision
 
 matmul_p = core.Primitive("mpjax_matmul")
@@ -178,9 +180,23 @@ def _run_rule(
 
 
 def _is_high(*avals: Any, product: Product) -> bool:
+    """JAX 0.12 cannot lower a dot with an unreduced result, and rewrites it beforehand."""
     return product.stock.is_high(*avals, **product.params)
 
 
+def _to_lojax(lhs: Any, rhs: Any, *, product: Product) -> jax.Array:
+    if product.precision.is_scaled or product.precision is Precision.TF32:
+        raise NotImplementedError(
+            f"A {product.precision} matmul cannot leave its result unreduced. Use bf16 or f16 for "
+            "this layer, or drop `reduced` and `unreduced` from its shardings."
+        )
+    lhs, rhs = (x.astype(product.operand_dtype) for x in (lhs, rhs))
+    return product.bind_stock(lhs, rhs, preferred_element_type=product.out_dtype)
+
+
+matmul_p.is_high = _is_high  # type: ignore[method-assign]
+matmul_p.to_lojax = _to_lojax  # type: ignore[method-assign]
+pe.partial_eval_jaxpr_custom_rules[matmul_p] = split_product
 ad.primitive_jvps[matmul_p] = _jvp
 ad.primitive_transposes[matmul_p] = _transpose
 batching.fancy_primitive_batchers[matmul_p] = _batch

@@ -8,27 +8,32 @@ from jax.extend import core
 from mpjax._autocast.compat import split_consts
 from mpjax._autocast.jaxprs import cached_on_jaxpr
 
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 
 # These move each value to at most one place, so they and their gradients are exact in 16 bits.
 MOVES = frozenset({"reshape", "transpose", "squeeze", "rev", "slice", "split", "unstack"})
 
 # Their gradients need none of their operands.
-LINEAR = MOVES | frozenset(
+LINEAR = MOVES | _names(
     "add add_any sub neg broadcast_in_dim concatenate stack pad convert_element_type copy iota "
-    "stop_gradient reduce_sum reduce_window_sum cumsum pvary".split()
+    "stop_gradient reduce_sum reduce_window_sum cumsum pvary"
 )
 
-REDUCTIONS = frozenset(
-    "reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or argmax argmin".split()
+REDUCTIONS = _names(
+    "reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or argmax argmin"
 )
 
 # Cheaper to compute again in the backward pass than to keep.
-_CHEAP = (LINEAR | REDUCTIONS) | frozenset(
+_CHEAP = (LINEAR | REDUCTIONS) | _names(
     "abs acos acosh and asin asinh atan atan2 atanh cbrt ceil clamp cos cosh div eq erf erfc exp "
     "exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne not or "
     "pow reduce_window_max reduce_window_min rem round rsqrt select_n sign sin sinh sqrt square "
-    "tan tanh xor".split()
+    "tan tanh xor"
 )
 
 # Where each primitive that autocast enters keeps the jaxprs that it runs.
@@ -59,12 +64,21 @@ def bodies(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
 
 
 def holds_product(eqn: core.JaxprEqn) -> bool:
-    return eqn.primitive.name in PRODUCTS or any(map(_body_holds_product, bodies(eqn)))
+    """Whether `eqn` may run a product. A custom backward pass is not yet traced, so it may."""
+    if eqn.primitive.name in PRODUCTS or eqn.primitive.name == "custom_vjp_call":
+        return True
+    return any(map(_body_holds_product, bodies(eqn)))
 
 
 def commutes_with_rounding(eqn: core.JaxprEqn) -> bool:
     """Whether `eqn` only picks among its operand's values, and so can run on them narrow."""
     return eqn.primitive.name in MOVES or eqn.primitive.name == "reduce_window_max"
+
+
+def takes_maximum(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn` is or holds the first step of a softmax or a log-sum-exp."""
+    inner = (step for body in bodies(eqn) for step in body.eqns)
+    return eqn.primitive.name == "reduce_max" or any(map(takes_maximum, inner))
 
 
 def is_cheap(eqn: core.JaxprEqn) -> bool:

@@ -49,6 +49,8 @@ def choose(eqn: core.JaxprEqn, origins: Origins, context: Context) -> Product | 
     out_dtype = eqn.outvars[0].aval.dtype
     if asked not in (None, _DEFAULT, lax.DotAlgorithmPreset.DEFAULT):
         return Stock("its author asked for a precision", asked)
+    if eqn.params.get("reduction_order") is not None:
+        return Stock("its author asked for an order of summation", _HIGHEST)
     if policy.is_off:
         return Stock("the policy is off", asked or context.ambient_precision)
     if not jnp.issubdtype(out_dtype, jnp.inexact):

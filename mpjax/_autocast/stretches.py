@@ -16,6 +16,7 @@ from mpjax._autocast import norms
 from mpjax._autocast.frame import Frame
 from mpjax._autocast.jaxprs import Atom, bind, replay, size, variables
 from mpjax._autocast.operations import LINEAR, REDUCTIONS
+from mpjax._autocast.plan import Plan
 from mpjax._autocast.residuals import fence, round_cotangent
 
 LARGE = 1024  # Elements. Less is not worth the time that a checkpoint takes to trace.
@@ -27,15 +28,15 @@ class Backlog:
     Waiting joins the two halves of a gated unit, which a product stands between, in one stretch.
     """
 
-    def __init__(self, frame: Frame) -> None:
-        self._frame = frame
-        self._waiting: dict[core.Var, tuple[int, core.JaxprEqn, Any]] = {}
+    def __init__(self, plan: Plan, frame: Frame) -> None:
+        self._plan, self._frame = plan, frame
+        self._waiting: dict[core.Var, tuple[int, core.JaxprEqn]] = {}
         self._count = 0
-        self._skip_sums: dict[core.Var, Any] = {}
+        self._skip_sums: set[core.Var] = set()
 
-    def add(self, eqn: core.JaxprEqn, narrow_dtype: Any) -> None:
+    def add(self, eqn: core.JaxprEqn) -> None:
         self._count += 1
-        self._waiting.update(dict.fromkeys(eqn.outvars, (self._count, eqn, narrow_dtype)))
+        self._waiting.update(dict.fromkeys(eqn.outvars, (self._count, eqn)))
 
     def compute(self, atoms: Sequence[Atom]) -> None:
         """Evaluates all that `atoms` wait on."""
@@ -44,9 +45,8 @@ class Backlog:
         # What follows a skip connection keeps its sum, in place of both terms.
         for eqn in eqns:
             if self._is_skip_sum(eqn, inside):
-                (total,) = eqn.outvars
-                self._skip_sums[total] = self._waiting[total][2]
-                self._run(self._ancestors([total]))
+                self._skip_sums.update(eqn.outvars)
+                self._run(self._ancestors(eqn.outvars))
         self._run(self._ancestors(atoms))
 
     def _is_skip_sum(self, eqn: core.JaxprEqn, inside: collections.Counter[core.Var]) -> bool:
@@ -90,9 +90,11 @@ class Backlog:
         args = [self._frame.read_held(var) for var in inputs]
         held = dict(zip(inputs, args, strict=True))
         narrow = {var: held[var].dtype for var in inputs if self._frame.is_narrow(var)}
+        dtypes = set(map(self._plan.dtype_multiplied, outputs))
+        dtype = dtypes.pop() if len(dtypes) == 1 else None
         packed = [
-            norms.pack(var, held[var], eqns, self._skip_sums[var])
-            if var in self._skip_sums
+            norms.pack(var, held[var], eqns, dtype)
+            if dtype is not None and var in self._skip_sums
             else None
             for var in inputs
         ]

@@ -93,7 +93,9 @@ def _run(fn: Callable, args: tuple, origin: Callable[[Any], Origin], context: Co
     arrays = [leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf) for _, leaf in traced]
     jaxpr, rebuild = trace(on_wide_arrays, arrays)
     with finished_scope():
-        outputs = evaluate(jaxpr, arrays, tuple(origin(path) for path, _ in traced), context)
+        outputs = evaluate(
+            jaxpr, arrays, tuple(origin(path) for path, _ in traced), context, is_outermost=True
+        )
         return rebuild([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
 
 

@@ -1,0 +1,41 @@
+"""What the tests read from a lowered program, and how they compare numbers."""
+
+import collections
+import re
+
+import jax
+import numpy as np
+
+# Relative error in norm. A product's rounding costs about 2**-9 in bf16 and 2**-12 in f16.
+BUDGET = {"bf16/f32": 2e-2, "f16/f32": 3e-3}
+
+_PRODUCT = re.compile(r"(?:dot_general|convolution|ragged_dot).*: \(tensor<(?:[\d?]+x)*(\w+)>")
+
+
+def product_dtypes(text):
+    return dict(collections.Counter(_PRODUCT.findall(text)))
+
+
+def products(fn, *args):
+    """How many products of the jitted `fn` take each dtype."""
+    return product_dtypes(jax.jit(fn).lower(*args).as_text())
+
+
+def error(actual, expected):
+    actual, expected = (
+        np.concatenate([np.asarray(x, np.float64).ravel() for x in jax.tree.leaves(tree)])
+        for tree in (actual, expected)
+    )
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def normal(*shape, seed=0, scale=1.0):
+    return (np.random.default_rng(seed).normal(size=shape) * scale).astype(np.float32)
+
+
+def rounded(x, dtype):
+    """`x` as f64, after NumPy has rounded it to `dtype`."""
+    return np.asarray(x).astype(dtype).astype(np.float64)
+
+
+W, X = normal(32, 32, scale=32**-0.5), normal(48, 32, seed=1)

@@ -1,0 +1,138 @@
+"""Arguments, results, eager calls and errors."""
+
+import contextlib
+import traceback
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import mpjax
+from mpjax.fields import ATOMISTIC
+from tests.autocast.checks import W, X, error, products
+
+
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_results_have_the_output_dtype_except_scalars():
+    def fn(x):
+        return {"state": x + 1, "loss": x.sum(), "index": x.argmax(0), "phase": x * 1j}
+
+    result = jax.eval_shape(mpjax.autocast(fn, "f32/f16"), X.astype(np.float16))
+    dtypes = {name: leaf.dtype.name for name, leaf in result.items()}
+    assert dtypes == {"state": "float16", "loss": "float32", "index": "int32", "phase": "complex64"}
+
+
+def test_values_that_are_not_arrays_pass_through():
+    def fn(x, rows, *, name, activation, train, key):
+        assert jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        return activation(x[:rows] @ W) if train else x, name.upper(), None, rows, 0.5
+
+    result, *rest = mpjax.autocast(fn, "f16/f32")(
+        X, np.int64(2), name="a", activation=jnp.sin, train=True, key=jax.random.key(0)
+    )
+    assert rest == ["A", None, 2, 0.5]
+    assert error(result, np.sin(X[:2] @ W)) < 3e-3
+
+
+def test_fields_with_a_role_are_never_narrowed():
+    def fn(batch):
+        atoms = batch["molecules"][0]
+        return {"E": (atoms["Ra"][::-1] @ W).sum(1), "other": atoms["other"] @ W}
+
+    batch = {"molecules": [{"Ra": X, "other": X}]}
+    result = jax.jit(mpjax.autocast(fn, "f16/f16", fields=ATOMISTIC))(batch)
+    assert error(result["E"], (X[::-1] @ W).sum(1)) < 1e-6
+    assert result["other"].dtype == jnp.float16
+    assert products(mpjax.autocast(fn, "f16/f16", fields=ATOMISTIC), batch) == {"f32": 1, "f16": 1}
+
+
+def test_an_eager_call_compiles_once():
+    def fn(x, w, rate):
+        x, _ = lax.scan(lambda x, _: (jax.nn.relu(x @ w), None), x, length=2)
+        x = lax.cond(x.sum() > 0, lambda: x @ w, lambda: x)
+        return jax.nn.softmax(x * rate) @ w
+
+    narrow = mpjax.autocast(fn, "bf16/f32")
+    with compilations() as first:
+        narrow(X, W, 0.5)
+    with compilations() as second:
+        result = narrow(-X, W, 0.25)
+    assert first and not second
+    assert error(result, jax.jit(fn)(-X, W, 0.25)) < 2e-2
+
+
+def test_an_eager_gradient_compiles_once():
+    step = jax.grad(mpjax.autocast(lambda w: jnp.sin(jax.nn.relu(X @ w) @ w).sum(), "bf16/f32"))
+    step(W)
+    with compilations() as seen:
+        step(-W)
+    assert not seen
+
+
+def test_an_eager_call_sees_a_closure_that_changed():
+    factor = 1.0
+    fn = mpjax.autocast(
+        lambda x: lax.fori_loop(0, 2, lambda _, x: x @ jnp.eye(2) * factor, x), "bf16/f32"
+    )
+    fn(jnp.ones(2))
+    factor = 3.0
+    np.testing.assert_array_equal(fn(jnp.ones(2)), 9)
+
+
+def test_with_jit_disabled():
+    fn = mpjax.autocast(jax.jit(lambda x: x @ W), "bf16/f32")
+    with jax.disable_jit():
+        assert 1e-4 < error(fn(X), X @ W) < 1e-2
+
+
+def test_no_tracer_leaks():
+    fn = mpjax.autocast(lambda w: lax.scan(lambda h, x: (h @ w + x, h), X[0], X)[1], "bf16/f32")
+    with jax.checking_leaks():
+        assert products(jax.grad(lambda w: fn(w).sum()), W) == {"bf16": 3}
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: x if x.sum() > 0 else -x, lambda x: np.sin(x), lambda x: x[x > 0]]
+)
+def test_what_cannot_be_traced_names_the_line_and_the_way_out(fn):
+    line = f"test_calls.py:{fn.__code__.co_firstlineno}"
+    with pytest.raises((TypeError, IndexError), match=rf"{line} cannot read.*jnp\.where"):
+        mpjax.autocast(fn, "bf16/f32")(X)
+
+
+def test_the_users_own_error_keeps_its_type_and_traceback():
+    def broken(x):
+        raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine") as caught:
+        mpjax.autocast(broken, "bf16/f32")(X)
+    assert traceback.extract_tb(caught.tb)[-1].name == "broken"
+
+
+@pytest.mark.parametrize(
+    ("args", "kind", "message"),
+    [
+        (("bf16/f32", jnp.sin), TypeError, "function first"),
+        ((jnp.sin, "bf16"), ValueError, "bf16/f32"),
+        ((jnp.sin, "f64/f32"), ValueError, "jax_enable_x64"),
+    ],
+)
+def test_bad_arguments_fail_at_once(args, kind, message):
+    with pytest.raises(kind, match=message):
+        mpjax.autocast(*args)

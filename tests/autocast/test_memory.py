@@ -1,0 +1,75 @@
+"""What the backward pass keeps."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import mpjax
+from tests.autocast.checks import W, X, error, normal, products
+
+POLICIES = jax.checkpoint_policies
+TOKENS = 256
+
+
+def kept(fn, *args):
+    """The sizes and dtypes of the kept tensors that grow with the batch."""
+    leaves = jax.tree.leaves(jax.eval_shape(lambda *args: jax.vjp(fn, *args)[1], *args))
+    return sorted((leaf.size, leaf.dtype.name) for leaf in leaves if leaf.size >= TOKENS * 32)
+
+
+def norm(x):
+    return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+
+
+def transformer_layer(x, w):
+    x = x + x @ w
+    h = norm(x)
+    q, k, v = h @ w, h @ w.T, h @ -w
+    x = x + jax.nn.softmax(jnp.where(jnp.tri(len(x)), q @ k.T / 4, -1e9)) @ v
+    h = norm(x)
+    return x + (jax.nn.silu(h @ w) * (h @ w.T)) @ w
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_transformer_keeps_few_tensors_and_all_narrow(dtype):
+    tensors = kept(mpjax.autocast(transformer_layer, f"{dtype}/f32"), normal(TOKENS, 32), W)
+    # x; two streams and their norms; q, k and v; the gate, its partner and their product.
+    assert tensors == [(TOKENS * 32, dtype)] * 11 + [(TOKENS**2, dtype)]
+
+
+def test_a_relu_layer_keeps_one_tensor():
+    fn = mpjax.autocast(lambda x, w: jax.nn.relu(x @ w + 1) @ w, "bf16/f32")
+    assert kept(fn, normal(TOKENS, 32), W) == [(TOKENS * 32, "bfloat16")] * 2
+
+
+def test_a_scan_stacks_only_narrow_tensors():
+    def fn(x, w):
+        return lax.scan(lambda x, _: (jax.nn.gelu(x @ w) @ w, None), x, length=3)[0]
+
+    tensors = kept(mpjax.autocast(fn, "bf16/f32"), normal(TOKENS, 32), W)
+    assert tensors == [(3 * TOKENS * 32, "bfloat16")] * 3
+
+
+@pytest.mark.parametrize("is_inside", [True, False])
+@pytest.mark.parametrize(
+    "policy",
+    [
+        None,
+        POLICIES.dots_saveable,
+        POLICIES.dots_with_no_batch_dims_saveable,
+        POLICIES.save_only_these_names("hidden"),
+        POLICIES.offload_dot_with_no_batch_dims("device", "pinned_host"),
+    ],
+)
+def test_a_checkpoints_policy_saves_the_products_that_it_would_in_f32(policy, is_inside):
+    def fn(x, w):
+        h = jax.ad_checkpoint.checkpoint_name(jnp.sin(x @ w), "hidden") @ w
+        return jnp.sin(jnp.einsum("bi,bij->bj", h, jnp.broadcast_to(w, (48, 32, 32)))).sum()
+
+    plain = jax.checkpoint(fn, policy=policy)
+    narrow = jax.checkpoint(mpjax.autocast(fn, "f16/f32"), policy=policy)
+    narrow = mpjax.autocast(plain, "f16/f32") if is_inside else narrow
+    plain, narrow = (jax.value_and_grad(f, (0, 1)) for f in (plain, narrow))
+    assert products(narrow, X, W) == {"f16": products(plain, X, W)["f32"]}
+    assert error(jax.jit(narrow)(X, W)[1], jax.jit(jax.grad(fn, (0, 1)))(X, W)) < 5e-3

@@ -80,7 +80,7 @@ def language_model_rows(runs: dict[Setting, list[harness.Result]]) -> Iterator[l
             str(setting),
             ", ".join(f"{run.loss:.4f}" for run in results),
             f"{distance:+.2%}",
-            f"{results[0].bytes_held / results[0].parameters:.2f}",
+            f"{results[0].bytes_a_parameter:.2f}",
             verdict(setting, [distance]),
         ]
 

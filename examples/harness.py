@@ -22,8 +22,13 @@ class Result(NamedTuple):
     curve: list[float]  # The loss at each step.
     loss: float
     step_seconds: float
-    bytes_held: int
     parameters: int
+    weight_bytes: int
+    optimizer_bytes: int
+
+    @property
+    def bytes_a_parameter(self) -> float:
+        return (self.weight_bytes + self.optimizer_bytes) / self.parameters
 
 
 class Log:
@@ -48,9 +53,9 @@ class Log:
         self.curve.append(float(loss))  # This waits for the step, so its time is the real one.
 
     def result(self, loss: jax.Array, params: Any, opt_state: Any) -> Result:
-        held = sum(leaf.nbytes for leaf in jax.tree.leaves((params, opt_state)))
+        held = (sum(leaf.nbytes for leaf in jax.tree.leaves(tree)) for tree in (params, opt_state))
         seconds = statistics.median(self.seconds)
-        return Result(self.curve, float(loss), seconds, held, optax.tree.size(params))
+        return Result(self.curve, float(loss), seconds, optax.tree.size(params), *held)
 
 
 def parser(description: str | None, precision: str | None) -> argparse.ArgumentParser:
@@ -85,8 +90,9 @@ def compare_with_f32(train: Callable[..., Result], args: argparse.Namespace, los
     for name, form, read in [
         (loss, "{:.4f}", lambda run: run.loss),
         ("step time", "{:.2f} ms", lambda run: run.step_seconds * 1000),
-        ("weights and optimizer state", "{:,} B", lambda run: run.bytes_held),
-        ("bytes a parameter", "{:.1f}", lambda run: run.bytes_held / run.parameters),
+        ("weights", "{:,} B", lambda run: run.weight_bytes),
+        ("optimizer state", "{:,} B", lambda run: run.optimizer_bytes),
+        ("bytes a parameter", "{:.1f}", lambda run: run.bytes_a_parameter),
     ]:
         ours, theirs = read(chosen), read(f32)
         table.add_row(name, form.format(ours), form.format(theirs), f"{ours / theirs:.3f}")

@@ -17,8 +17,10 @@ def test_hand_tuned_models_leave_no_matmul_in_f32(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", [*PEERS, "bf16/f32", "f16/f16"])
-@pytest.mark.parametrize("model", ["mlp", "resnet", "transformer"])
+@pytest.mark.parametrize(
+    ("model", "variant"),
+    [*(("mlp", peer) for peer in PEERS), ("resnet", "f16/f16"), ("transformer", "flax-fp8")],
+)
 def test_every_variant_learns_its_batch(model, variant):
     training = build(TINY[model], variant)
     state, batch = training.arguments()

@@ -1,8 +1,32 @@
 """Mixed precision for JAX, Flax and optax from one compute/storage string."""
 
-from mpjax._autocast import *  # noqa: F403
-from mpjax._formats import *  # noqa: F403
-from mpjax._modules import *  # noqa: F403
-from mpjax._optimizer import *  # noqa: F403
-from mpjax._policy import *  # noqa: F403
-from mpjax._tools import *  # noqa: F403
+from mpjax import config, fields
+from mpjax._autocast import autocast
+from mpjax._formats import Format, Precision, get_format
+from mpjax._modules import wrap
+from mpjax._optimizer import LossScale, grad, loss_scaling, optimizer, stats, value_and_grad
+from mpjax._policy import Field, Fields, PrecisionPolicy, get_policy
+from mpjax._tools import convert, inspect, tune
+
+__all__ = [
+    "Field",
+    "Fields",
+    "Format",
+    "LossScale",
+    "Precision",
+    "PrecisionPolicy",
+    "autocast",
+    "config",
+    "convert",
+    "fields",
+    "get_format",
+    "get_policy",
+    "grad",
+    "inspect",
+    "loss_scaling",
+    "optimizer",
+    "stats",
+    "tune",
+    "value_and_grad",
+    "wrap",
+]

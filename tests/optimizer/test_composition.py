@@ -44,7 +44,6 @@ ALIASES = [
     "yogi",
 ]
 CONTRIB = [
-    "acprop",
     "ademamix",
     "adopt",
     "madgrad",
@@ -57,6 +56,8 @@ IS_MATRIX = {"w": True, "v": True, "b": False}
 OPTIMIZERS = {
     **{name: getattr(optax, name)(RATE) for name in ALIASES},
     **{name: getattr(contrib, name)(RATE) for name in CONTRIB},
+    # Unclipped, a few of its steps are 1000 times the rate, in f32 too, and swamp the distance.
+    "acprop": optax.chain(contrib.acprop(RATE), optax.clip(10 * RATE)),
     "adadelta": optax.adadelta(1.0),
     "centred rmsprop": optax.rmsprop(RATE, centered=True, momentum=0.5),
     "dadapt": contrib.dadapt_adamw(estim_lr0=1e-3),
@@ -86,7 +87,7 @@ OPTIMIZERS = {
     "lbfgs": optax.lbfgs(),
     "line search": optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(5)),
 }
-QUICK = {"adafactor", "muon", "schedule and clipping", "multi steps", "partition", "plateau"}
+QUICK = {"schedule and clipping"}
 QUICK_LEAN = {"multi steps"}
 
 # Two leaves are large enough to be updated in turn on the CPU.

@@ -171,7 +171,7 @@ class Net(nnx.Module):
         return x @ self.kernel[...] * self.adapter[...]
 
 
-@pytest.mark.parametrize("options", [{}, {"state": "int8"}])
+@pytest.mark.parametrize("options", [pytest.param({}, marks=pytest.mark.slow), {"state": "int8"}])
 def test_an_nnx_optimizer_trains_and_the_module_keeps_its_changes(options):
     model, x = Net(512), normal(1, 32, 4)
     tx = mpjax.optimizer(optax.adam(0.05), "f32/f16", **options)

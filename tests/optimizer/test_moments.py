@@ -135,7 +135,7 @@ def test_every_listed_moment_is_a_field_of_an_optax_state():
 
 LEAN = [
     ("bf16/bf16", {"state": "int8"}),
-    ("f16/f16", {"state": "int8", "rounding": "stochastic"}),
+    pytest.param("f16/f16", {"state": "int8", "rounding": "stochastic"}, marks=pytest.mark.slow),
     pytest.param("bf16/bf16", {"state": "int8", "rounding": "stochastic"}, marks=pytest.mark.slow),
     pytest.param("bf16/bf16", {"state": "bf16"}, marks=pytest.mark.slow),
 ]

@@ -145,6 +145,16 @@ def test_counts_a_tensor_of_several_chunks_once(shape):
     np.testing.assert_array_equal(counts, expected)
 
 
+@pytest.mark.parametrize("size", [1e-28, 1.0, 1e30])
+def test_measures_gradients_of_any_size_and_blames_a_nan_on_the_policy(size):
+    exact = np.full((64, 128), size, np.float32)
+    reference = Reference(1.0, [exact, exact], [], None)
+    outcome = reference.measure(lambda _: [1.0, 1.25 * exact, np.nan * exact], 0)
+    assert outcome.error([0]) == pytest.approx(0.25, rel=1e-4)
+    assert outcome.error([1]) == np.inf
+    np.testing.assert_allclose(outcome.squares[:, 1], exact.size * size**2, rtol=1e-4)
+
+
 def test_memory_for_statistics_does_not_grow_with_the_batch():
     model = mpjax.wrap(nn.Sequential([nn.Dense(256), nn.tanh, nn.Dense(256)]), "f16/f32")
     extra = []

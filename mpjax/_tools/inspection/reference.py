@@ -139,7 +139,8 @@ def _compare(gradients: list[jax.Array], references: list[jax.Array]) -> jax.Arr
 @jax.jit
 def _norms(gradient: jax.Array, reference: jax.Array) -> jax.Array:
     """A unit, and in it the norms of the error and the reference. f32 may not hold squares."""
-    unit = (jnp.abs(gradient) + jnp.abs(reference)).max(initial=1e-30)
-    unit = jnp.where(jnp.isfinite(unit), unit, jnp.abs(reference).max(initial=1e-30))
+    # Masked first, since the CPU's maximum drops NaN in some releases and keeps it in others.
+    found, exact = (jnp.where(jnp.isfinite(x), jnp.abs(x), 0) for x in (gradient, reference))
+    unit = jnp.maximum(found, exact).max(initial=1e-30)
     norms = [jnp.sqrt((jnp.abs(x / unit) ** 2).sum()) for x in (gradient - reference, reference)]
     return jnp.stack([unit, *norms]).astype(np.float32)

@@ -76,7 +76,7 @@ def finetune(model, pretrained, training, held_out, precision, **options):
         after=np.exp(result.loss),
         skipped=int(mpjax.stats(opt_state).skipped_total),
         step_seconds=result.step_seconds,
-        bytes_held=result.bytes_held,
+        bytes_held=result.weight_bytes + result.optimizer_bytes,
         temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,
     )
 

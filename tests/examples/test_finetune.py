@@ -1,4 +1,6 @@
+import importlib.util
 import json
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -86,12 +88,22 @@ def test_a_loaded_checkpoint_computes_what_numpy_does(tensors, folder):
     np.testing.assert_allclose(logits, logits_in_numpy(tensors, tokens), atol=1e-4)
 
 
-def test_quick_mode_lowers_the_perplexity_from_that_of_f32(tensors, folder, quick_compiler):
-    pytest.importorskip("tokenizers")
+@pytest.fixture
+def tokenizer(folder, monkeypatch):
+    """The folder's tokenizer, or plain bytes where the gpt2 extra is not installed."""
+    if importlib.util.find_spec("tokenizers") is None:
+        plain = SimpleNamespace(
+            encode=lambda s: SimpleNamespace(ids=list(s.encode())), decode=bytes
+        )
+        monkeypatch.setattr(gpt2, "load_tokenizer", lambda _: plain)
+    return gpt2.load_tokenizer(folder)
+
+
+def test_quick_mode_lowers_the_perplexity_from_f32s(tensors, folder, tokenizer, quick_compiler):
     flags = ["--quick", "--model", str(folder), "--precision", "f32/f16", "--steps", "30"]
     outcome = finetune.main(flags)["f32/f16"]
 
-    passages = np.concatenate(finetune.load_batches(gpt2.load_tokenizer(folder), 32)[-2:])
+    passages = np.concatenate(finetune.load_batches(tokenizer, 32)[-2:])
     logits = np.array([logits_in_numpy(tensors, passage[:-1]) for passage in passages])
     likelihoods = np.take_along_axis(scipy.special.softmax(logits, -1), passages[:, 1:, None], -1)
     assert outcome.before == pytest.approx(np.exp(-np.log(likelihoods).mean()), rel=1e-3)

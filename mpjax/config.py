@@ -3,6 +3,7 @@
 The `parse_*` functions are argparse `type=` converters, and raise `ValueError` elsewhere.
 
 Example:
+    >>> import argparse
     >>> parser = argparse.ArgumentParser()
     >>> _ = parser.add_argument("--precision", type=parse_policy, default="bf16/f32")
     >>> parser.parse_args(["--precision", "16-mixed"]).precision
@@ -115,6 +116,7 @@ def DEFINE_policy(
     """Defines an absl flag whose value is a `PrecisionPolicy`.
 
     Example:
+        >>> from absl import flags
         >>> values = flags.FlagValues()
         >>> precision = DEFINE_policy("precision", "off", "Compute/storage.", flag_values=values)
         >>> _ = values(["train.py", "--precision=bf16/f32"])

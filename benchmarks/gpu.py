@@ -55,6 +55,7 @@ def measure(size: str, model: str, variant: str, rounds: int) -> Measurement:
 def run_tests(paths: Sequence[str]) -> tuple[bool, str]:
     """Whether the tests passed on JAX's default device, and pytest's summary."""
     command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-m", "not slow", *paths]
+    command += ["-k", "not (shard or mesh or constraint)"]  # Those need several devices.
     # Some tests start processes of their own, which need room on the device too.
     environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

@@ -80,13 +80,15 @@ class ResNet(Model):
         return nn.BatchNorm(use_running_average=False, momentum=0.9, dtype=self.dtype)(x)
 
 
-class Transformer(Model):
-    """A pre-norm causal language model from stock layers."""
-
+class LanguageModel(Model):
     width: int
     heads: int
     depth: int
     classes: int
+
+
+class Transformer(LanguageModel):
+    """A pre-norm causal language model from stock layers."""
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -107,13 +109,8 @@ class Transformer(Model):
         return self.dense(self.classes)(norm()(x))
 
 
-class Decoder(Model):
+class Decoder(LanguageModel):
     """A language model with rotary positions, RMSNorm and a gated MLP."""
-
-    width: int
-    heads: int
-    depth: int
-    classes: int
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -151,7 +148,7 @@ class Workload:
         """Random inputs and labels."""
         input_key, label_key = jax.random.split(key)
         classes = functools.partial(jax.random.randint, minval=0, maxval=self.model.classes)
-        if isinstance(self.model, Transformer | Decoder):
+        if isinstance(self.model, LanguageModel):
             return classes(input_key, self.shape), classes(label_key, self.shape)
         return jax.random.normal(input_key, self.shape), classes(label_key, self.shape[:1])
 

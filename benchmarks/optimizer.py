@@ -7,6 +7,7 @@ that an accelerator's compiler plans, and needs no device.
 import argparse
 import dataclasses
 import statistics
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,7 @@ def memory(workload: Workload, compile_fn: Callable, whole_step: bool) -> str:
     workload = dataclasses.replace(workload, shape=(1, 8))
     rows, held = [], {}
     for name, (variant, options) in STORAGE.items():
+        print(f"compiling {name}", file=sys.stderr, flush=True)
         training = build(workload, variant, **options or {})
         state, batch = training.abstract_arguments()
         count = sum(leaf.size for leaf in jax.tree.leaves(state.params))

@@ -38,7 +38,7 @@ lint: $(ENVS)/lint/installed ## Check style and types.
 	$(<D)/bin/mypy mpjax
 
 docs: $(ENVS)/lint/installed ## Build the manual into site/.
-	$(<D)/bin/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(<D)/bin/mkdocs build --strict
 
 bench: $(ENVS)/test/installed ## Time train steps against f32, hand-tuned Flax and jmp.
 	$(<D)/bin/python -m benchmarks.steps $(ARGS)

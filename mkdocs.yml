@@ -11,6 +11,7 @@ nav:
       - policies.md
       - models.md
       - autocast.md
+      - optimizer.md
       - eight-bit.md
       - inspect.md
       - configuration.md

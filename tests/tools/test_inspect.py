@@ -97,7 +97,10 @@ def test_plots_each_layer(overflowing):
 
 
 def test_ranges_and_shares_match_numpy():
-    """The loss is linear, so the gradient of the layer's result is `slopes` times the scale."""
+    """The loss is linear, so the gradient of the layer's result is `slopes` times the scale.
+
+    That result is the model's, and so is not rounded.
+    """
     x = np.ldexp(X, RANDOM.integers(-34, 20, X.shape)).astype(np.float32)
     x[0, :4] = [0, 65504, 65519, 65520]
     slopes = np.ldexp(X, RANDOM.integers(-45, 0, X.shape)).astype(np.float32)
@@ -107,7 +110,7 @@ def test_ranges_and_shares_match_numpy():
         lambda model, v: (model.apply(v, x) * slopes).sum(), model, variables, loss_scale=1000
     )
     row = report.modules[""]
-    for found, values in (row.activations, np.stack([x, x / 2])), (row.gradients, 1000 * slopes):
+    for found, values in (row.activations, x), (row.gradients, 1000 * slopes):
         values = values[values != 0]
         with np.errstate(over="ignore"):
             rounded = values.astype(np.float16)
@@ -243,7 +246,7 @@ def test_counts_what_a_scaled_kind_flushes_beside_an_outlier(policy, lost):
     model = mpjax.wrap(nn.Dense(32, use_bias=False), f"{policy}/f32")
     report = mpjax.inspect(mean_square, model, {"params": {"kernel": np.ones_like(x)}}, x)
     assert list(report.modules[""].work) == [policy]
-    assert report.modules[""].activations.underflow == lost / (2 * x.size)
+    assert report.modules[""].activations.underflow == lost / x.size
 
 
 @pytest.mark.slow

@@ -73,11 +73,11 @@ class Apply(nn.Module):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_sees_every_product_and_gives_it_to_its_module(form):
-    plain = nn.Sequential([Apply(form)])
+    plain = nn.Sequential([Apply(form), jnp.sin, nn.Dense(1)])
     variables = variables_of(plain, X)
     report = mpjax.inspect(mean_square, mpjax.wrap(plain, "f16/f32"), variables, X)
-    ((path, row),) = report.modules.items()
-    assert (path, list(row.work)) == ("layers_0", ["f16"])
+    row = report.modules["layers_0"]
+    assert (list(report.modules), list(row.work)) == (["layers_0", "layers_2"], ["f16"])
     assert sum(row.activations.histogram.values()) == 2 * X.size * FORMS[form][1]
     assert (row.gradients is None) == (form == "while")
     assert 1e-5 < report.gradient_error < 0.005
@@ -112,7 +112,7 @@ def test_takes_a_batch_that_an_explicit_mesh_shards():
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,))):
         x = jax.device_put(X, P("data"))
         report = mpjax.inspect(mean_square, mpjax.wrap(plain, "f16/f32"), variables, x)
-    assert sum(report.modules["layers_0"].activations.histogram.values()) == 8 * 16 + 8 * 4
+    assert sum(report.modules["layers_0"].activations.histogram.values()) == X.size
     assert report.gradient_error < 0.005
 
 

@@ -50,12 +50,13 @@ def count_flushed(product: Product, slot: int, operands: list[jax.Array]) -> jax
     precision, numbers = product.precision, product.params["dimension_numbers"]
     axes = operand_axes(operands[0].ndim, operands[1].ndim, numbers)[slot]
     x, shared = _replicated(operands[slot]).astype(jnp.bfloat16), axes.contracting
-    element = Format.E5M2 if slot == product.gradient_operand else Format.E4M3
+    is_gradient = slot == product.gradient_operand
+    element = Format.E5M2 if is_gradient else Format.E4M3
     if precision is Precision.FP8:
         shared += axes.free
     elif precision in (Precision.MXFP8, Precision.MXFP4):
         x, shared = contraction_last(x, axes, MX_BLOCK)[0].reshape(-1, MX_BLOCK), (1,)
-        element = Format.FP4 if precision is Precision.MXFP4 else Format.E4M3
+        element = Format.FP4 if precision is Precision.MXFP4 and not is_gradient else Format.E4M3
     if precision is Precision.INT8:
         rounded, _ = quantize.to_int8(x, shared)
     else:

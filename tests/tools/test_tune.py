@@ -86,7 +86,7 @@ def test_leaves_the_children_of_a_wide_module_narrow():
         @nn.compact
         def __call__(self, x):
             a, b = nn.Dense(4, name="a")(x), nn.Dense(4, name="b")(x)
-            return (1e3 * a) @ (1e3 * b).T / 1e6
+            return (1e6 * a) @ b.T / 1e6
 
     model = Parent()
     args = (variables_of(model, X), X)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from mpjax._autocast.jaxprs import Atom, replaying, variables
+from mpjax._autocast.jaxprs import Atom, replaying, shape_of, variables
 from mpjax._autocast.operations import bodies, jax_function
 from mpjax._autocast.residuals import fence
 
@@ -71,7 +71,7 @@ class Softmax(Activation):
     def forward(self, operand: jax.Array, dtype: Any) -> jax.Array:
         # A TPU writes the shifted scores to memory. They are safe to round: none is positive,
         # and one that overflows has no weight anyway.
-        shifted = (operand - operand.max(self.axes, keepdims=True)).astype(dtype)
+        shifted = (operand - operand.max(self.axes, keepdims=True, initial=-jnp.inf)).astype(dtype)
         weights = jnp.exp(shifted.astype(operand.dtype))
         return (weights / weights.sum(self.axes, keepdims=True)).astype(dtype)
 
@@ -94,7 +94,8 @@ def find_activations(
         if eqn.primitive.name == "custom_jvp_call" and len(eqn.invars) == 1:
             (body,) = bodies(eqn)
             name, _ = jax_function(body)
-            if name == "relu":
+            # An author's own rule around JAX's ReLU takes its name too.
+            if name == "relu" and all(step.primitive is not eqn.primitive for step in body.eqns):
                 yield Relu(eqn.invars[0], (eqn,), _is_scaled(eqn.invars[0], makers))
             elif name == "_softmax" and (inner := _softmax(body.eqns[-1], _makers(body.eqns))):
                 yield Softmax(eqn.invars[0], (eqn,), inner.axes)
@@ -146,6 +147,8 @@ def _spread(eqn: core.JaxprEqn, reduction: str, makers: _Makers) -> list[core.Ja
     by_name = {step.primitive.name: step.params for step in steps}
     if atom is not whole or not {reduction, "broadcast_in_dim"} <= by_name.keys():
         return []
-    kept = tuple(axis for axis in range(whole.aval.ndim) if axis not in by_name[reduction]["axes"])
+    kept = tuple(
+        axis for axis in range(len(shape_of(whole))) if axis not in by_name[reduction]["axes"]
+    )
     lines_up = tuple(by_name["broadcast_in_dim"]["broadcast_dimensions"]) == kept
-    return steps if lines_up and eqn.outvars[0].aval.shape == whole.aval.shape else []
+    return steps if lines_up and shape_of(eqn.outvars[0]) == shape_of(whole) else []

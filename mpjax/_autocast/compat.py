@@ -1,5 +1,6 @@
 """What differs between the JAX releases that mpjax supports."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,3 +27,14 @@ def split_consts(body: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
 def same_kind(closed: core.ClosedJaxpr, original: Any) -> Any:
     """`closed` in the form, open or closed, in which a primitive held `original`."""
     return closed if isinstance(original, core.ClosedJaxpr) else closed.jaxpr
+
+
+def warn_of_previews() -> None:
+    """These options make JAX trace a checkpoint or a custom derivative as one opaque call."""
+    for option in ("jax_remat3", "jax_custom_jvp3", "jax_custom_vjp3"):
+        if getattr(jax.config, option, False):
+            warnings.warn(
+                f"With {option} on, mpjax cannot see into the calls that it affects, and their "
+                f"matmuls stay in f32. Turn it off: jax.config.update('{option}', False).",
+                stacklevel=2,
+            )

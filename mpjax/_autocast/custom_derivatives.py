@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
+from jax.interpreters import ad
 
 from mpjax._autocast.context import Context, Evaluate
-from mpjax._autocast.jaxprs import bind
+from mpjax._autocast.jaxprs import bind, shape_of
 from mpjax._autocast.origins import Origin, Origins, union
-from mpjax._autocast.tracing import trace
+from mpjax._autocast.tracing import explaining_errors, trace
 
 
 def apply_jvp(
@@ -63,7 +64,7 @@ def apply_vjp(
         def original(pullback: Callable, dense: list[Any]) -> Any:
             return pullback(
                 [
-                    np.zeros(var.aval.shape, jax.dtypes.float0) if cotangent is None else cotangent
+                    np.zeros(shape_of(var), jax.dtypes.float0) if cotangent is None else cotangent
                     for var, cotangent in zip(eqn.outvars, dense, strict=True)
                 ]
             )
@@ -93,8 +94,9 @@ def _run(
     fn: Callable, args: Sequence[Any], origins: Origins, context: Context, evaluate: Evaluate
 ) -> Any:
     leaves, structure = jax.tree.flatten(args)
-    jaxpr, rebuild = trace(lambda *leaves: fn(*structure.unflatten(leaves)), leaves)
-    return rebuild(evaluate(jaxpr, leaves, origins, context))
+    jaxpr, rebuild = trace(lambda *leaves: fn(*jax.tree.unflatten(structure, leaves)), leaves)
+    with explaining_errors():
+        return rebuild(evaluate(jaxpr, leaves, origins, context))
 
 
 def _is_inexact(value: Any) -> bool:
@@ -105,5 +107,5 @@ def _dense(cotangent: Any) -> Any:
     if not _is_inexact(cotangent):
         return None
     if isinstance(cotangent, SymbolicZero):
-        return jax.interpreters.ad.zeros_like_aval(cotangent.aval)
+        return ad.zeros_like_aval(cotangent.aval)
     return cotangent

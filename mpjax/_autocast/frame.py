@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from mpjax._autocast.jaxprs import Atom, variables
+from mpjax._autocast.jaxprs import Atom, dtype_of, variables
 from mpjax._autocast.residuals import share
 
 
@@ -24,10 +24,10 @@ class Frame:
 
     def is_narrow(self, atom: Atom) -> bool:
         """Whether the value is held narrow, as a product's result is."""
-        if isinstance(atom, core.Literal) or not hasattr(atom.aval, "dtype"):
+        if isinstance(atom, core.Literal) or dtype_of(atom) is None:
             return False
-        dtype = getattr(self._held.get(atom), "dtype", atom.aval.dtype)
-        return dtype != atom.aval.dtype and dtype.itemsize < atom.aval.dtype.itemsize
+        dtype = getattr(self._held.get(atom), "dtype", dtype_of(atom))
+        return dtype != dtype_of(atom) and dtype.itemsize < dtype_of(atom).itemsize
 
     def is_traced(self, variables: Sequence[core.Var]) -> bool:
         """Whether a transformation may yet differentiate through any of these."""
@@ -37,21 +37,21 @@ class Frame:
         """The value in the dtype that it was traced with."""
         if isinstance(atom, core.Literal):
             return atom.val
-        return self._cast(atom, atom.aval.dtype) if self.is_narrow(atom) else self._held[atom]
+        return self._cast(atom, dtype_of(atom)) if self.is_narrow(atom) else self._held[atom]
 
     def read_held(self, atom: Atom) -> Any:
         """The value as it is held, narrow or not."""
-        return (
-            self.read_as(atom, self._held[atom].dtype) if self.is_narrow(atom) else self.read(atom)
-        )
+        if isinstance(atom, core.Var) and self.is_narrow(atom):
+            return self.read_as(atom, self._held[atom].dtype)
+        return self.read(atom)
 
     def read_as(self, atom: Atom, dtype: Any) -> Any:
         if isinstance(atom, core.Literal):
             return jnp.asarray(atom.val).astype(dtype)
-        if dtype == atom.aval.dtype:
+        if dtype == dtype_of(atom):
             return self.read(atom)
         value = self._cast(atom, dtype)
-        if self.uses[atom] > 1 and jnp.issubdtype(atom.aval.dtype, jnp.floating):
+        if self.uses[atom] > 1 and jnp.issubdtype(dtype_of(atom), jnp.floating):
             return share(value, self.read(atom))
         return value
 

@@ -16,7 +16,7 @@ from mpjax._autocast.compat import split_consts
 from mpjax._autocast.context import Context
 from mpjax._autocast.eager import run_cached
 from mpjax._autocast.frame import Frame
-from mpjax._autocast.jaxprs import Atom, bind, replaying
+from mpjax._autocast.jaxprs import Atom, bind, dtype_of, replaying
 from mpjax._autocast.matmul import Product
 from mpjax._autocast.operations import commutes_with_rounding, holds_product, is_cheap
 from mpjax._autocast.origins import Origin, Origins
@@ -90,7 +90,7 @@ class _Evaluation:
         (origin,) = self.plan.origins.of([atom])
         is_weight = products.is_weight(origin, self.context) and Origin.PRODUCT not in origin
         # A weight goes in wide, so that its gradient comes straight from the accumulator.
-        if is_weight and is_float_dtype(atom.aval.dtype) and not self.frame.is_narrow(atom):
+        if is_weight and is_float_dtype(dtype_of(atom)) and not self.frame.is_narrow(atom):
             return self.frame.read(atom)
         return self.frame.read_as(atom, product.operand_dtype)
 

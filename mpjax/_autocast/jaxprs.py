@@ -30,6 +30,15 @@ def variables(atoms: Sequence[Atom]) -> list[core.Var]:
     return [atom for atom in atoms if isinstance(atom, core.Var)]
 
 
+def dtype_of(atom: Atom) -> Any:
+    """The traced dtype, or None for what is no array, such as a token."""
+    return getattr(atom.aval, "dtype", None)
+
+
+def shape_of(atom: Atom) -> tuple[Any, ...]:
+    return tuple(getattr(atom.aval, "shape", ()))
+
+
 def size(atom: Atom) -> float:
     """The number of elements, which is taken to be unbounded for a symbolic shape."""
     elements = getattr(atom.aval, "size", 0)

@@ -18,7 +18,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
-from mpjax._autocast.jaxprs import bind, replay
+from mpjax._autocast.jaxprs import bind, replay, shape_of
 from mpjax._autocast.remat import split_product
 from mpjax._formats.precision import Precision
 
@@ -113,7 +113,7 @@ def _transposed(product: Product, linear: int, avals: tuple, cotangent_aval: Any
     def rule(cotangent: Any, *known: Any) -> Any:
         operands = [*known[:linear], ad.UndefinedPrimal(avals[linear]), *known[linear:]]
         transpose = ad.get_primitive_transpose(product.stock)
-        return transpose(cotangent, *operands, **product.params)[linear]
+        return ad.instantiate_zeros(transpose(cotangent, *operands, **product.params)[linear])
 
     traced = _trace(rule, cotangent_aval, *avals[:linear], *avals[linear + 1 :])
     return _without_final_transpose(traced)
@@ -125,8 +125,8 @@ def _without_final_transpose(rule: core.ClosedJaxpr) -> core.ClosedJaxpr:
         return rule
     dot, transpose = rule.eqns
     contracted, batch = dot.params["dimension_numbers"]
-    start, end = len(batch[0]), transpose.outvars[0].aval.ndim
-    middle = dot.invars[0].aval.ndim - len(contracted[0])
+    start, end = len(batch[0]), len(shape_of(transpose.outvars[0]))
+    middle = len(shape_of(dot.invars[0])) - len(contracted[0])
     swap = (*range(start), *range(middle, end), *range(start, middle))
     if tuple(transpose.params["permutation"]) != swap:
         return rule
@@ -176,7 +176,7 @@ def _run_rule(
         return [dataclasses.replace(swapped, gradient_operand=position)(*operands)]
 
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*rule.consts, *args], strict=True))
-    return replay(jaxpr.eqns, values, jaxpr.outvars, apply)[0]
+    return replay(jaxpr.eqns, values, jaxpr.outvars, apply)[0].astype(out_dtype)
 
 
 def _is_high(*avals: Any, product: Product) -> bool:

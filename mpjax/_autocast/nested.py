@@ -24,6 +24,7 @@ def apply(
     rule: Callable[..., list[Any]] = {
         "custom_jvp_call": custom_derivatives.apply_jvp,
         "custom_vjp_call": custom_derivatives.apply_vjp,
+        "remat_opt": _apply_forward_rule,
         "shard_map": _apply_shard_map,
     }.get(eqn.primitive.name, _bind_rewritten)
     return rule(eqn, args, origins, context, evaluate)
@@ -47,6 +48,13 @@ def _rewrite(body: Any, origins: Origins, context: Context, evaluate: Evaluate) 
     """Cached, because JAX's own caches go by a body's identity."""
     traced = jax.make_jaxpr(lambda *args: evaluate(body, args, origins, context))
     return same_kind(traced(*(var.aval for var in split_consts(body)[0].invars)), body)
+
+
+def _apply_forward_rule(
+    eqn: core.JaxprEqn, args: Sequence[Any], origins: Origins, context: Context, evaluate: Evaluate
+) -> list[Any]:
+    # Bound again, `optimize_remat` would swap in the original function when no residual is used.
+    return evaluate(eqn.params["fwd_jaxpr"], args, origins, context)
 
 
 def _apply_shard_map(

@@ -1,6 +1,7 @@
 """The kinds of operation that autocast tells apart, by their primitives' names."""
 
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.extend import core
@@ -48,6 +49,7 @@ BODIES = {
     "shard_map": ("jaxpr",),
     "custom_jvp_call": ("call_jaxpr",),
     "custom_vjp_call": ("call_jaxpr",),
+    "remat_opt": ("fwd_jaxpr",),
     "custom_linear_solve": ("jaxprs",),
 }
 
@@ -56,7 +58,7 @@ _MATMULS_OF_LINALG = frozenset({"matmul", "multi_dot", "tensordot", "vecdot"})
 
 def bodies(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
     """The jaxprs inside `eqn`. An operation that autocast does not know has none."""
-    found = []
+    found: list[Any] = []
     for name in BODIES.get(eqn.primitive.name, ()):
         held = eqn.params[name]
         found += held if isinstance(held, tuple) else [held]
@@ -75,10 +77,10 @@ def commutes_with_rounding(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name in MOVES or eqn.primitive.name == "reduce_window_max"
 
 
-def takes_maximum(eqn: core.JaxprEqn) -> bool:
-    """Whether `eqn` is or holds the first step of a softmax or a log-sum-exp."""
+def takes_extremum(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn` is or holds a maximum or minimum over an axis, as a softmax does."""
     inner = (step for body in bodies(eqn) for step in body.eqns)
-    return eqn.primitive.name == "reduce_max" or any(map(takes_maximum, inner))
+    return eqn.primitive.name in ("reduce_max", "reduce_min") or any(map(takes_extremum, inner))
 
 
 def is_cheap(eqn: core.JaxprEqn) -> bool:

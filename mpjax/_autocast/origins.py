@@ -68,7 +68,7 @@ def _of_results(eqn: core.JaxprEqn, operands: Origins) -> Origins:
         origin = union(operands)
         if name in PRODUCTS:
             origin |= Origin.PRODUCT
-        if name not in _KEEP_FIELD:
+        if name not in _KEEP_FIELD or Origin.FIELD not in operands[0]:  # The others are indices.
             origin &= ~Origin.FIELD
         return (origin,) * len(eqn.outvars)
     inputs = of_body_inputs(eqn, operands)

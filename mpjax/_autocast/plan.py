@@ -13,14 +13,14 @@ from mpjax._autocast import products
 from mpjax._autocast.activations import Activation, Relu, find_activations
 from mpjax._autocast.context import Context
 from mpjax._autocast.inlining import inline_calls
-from mpjax._autocast.jaxprs import size, variables
+from mpjax._autocast.jaxprs import dtype_of, size, variables
 from mpjax._autocast.matmul import Product
 from mpjax._autocast.operations import (
     LINEAR,
     PRODUCTS,
     commutes_with_rounding,
     holds_product,
-    takes_maximum,
+    takes_extremum,
 )
 from mpjax._autocast.origins import Origins, follow
 from mpjax._autocast.scopes import is_finished
@@ -97,7 +97,7 @@ class Plan:
                     is_last[result] for reader in inner for result in reader.outvars
                 )
                 is_read_wide[var] = len(inner) < len(readers) or any(
-                    takes_maximum(reader)
+                    takes_extremum(reader)
                     or (_is_affine(reader) and is_read_wide[reader.outvars[0]])
                     for reader in inner
                 )
@@ -105,7 +105,7 @@ class Plan:
             if isinstance(choice, Product) and choice.stock is lax.dot_general_p:
                 (var,) = eqn.outvars
                 if is_last[var] and is_read_wide[var]:
-                    self._choices[id(eqn)] = dataclasses.replace(choice, out_dtype=var.aval.dtype)
+                    self._choices[id(eqn)] = dataclasses.replace(choice, out_dtype=dtype_of(var))
 
     def _final_readers(self, var: core.Var) -> Iterator[core.JaxprEqn | None]:
         """The equations that compute with `var`, wherever it has moved. None is an output."""

@@ -11,7 +11,7 @@ from jax.extend import core
 
 from mpjax._autocast import lowering
 from mpjax._autocast.context import Context
-from mpjax._autocast.jaxprs import bind
+from mpjax._autocast.jaxprs import bind, dtype_of, shape_of
 from mpjax._autocast.matmul import Product, product_like
 from mpjax._autocast.origins import Origin, Origins, union
 from mpjax._autocast.scaled import is_eligible
@@ -39,21 +39,21 @@ class Stock:
                 return bind(eqn, operands, precision=self.precision)
             cast = [*(jnp.asarray(x).astype(self.dtype) for x in operands[:2]), *operands[2:]]
             (result,) = bind(eqn, cast, precision=self.precision, preferred_element_type=self.dtype)
-            return [result.astype(eqn.outvars[0].aval.dtype)]
+            return [result.astype(dtype_of(eqn.outvars[0]))]
 
 
 def choose(eqn: core.JaxprEqn, origins: Origins, context: Context) -> Product | Stock:
     """How the product `eqn`, whose operands have `origins`, runs under the context's policy."""
     policy, asked = context.policy, eqn.params["precision"]
-    dtypes = [atom.aval.dtype for atom in eqn.invars[:2]]
-    out_dtype = eqn.outvars[0].aval.dtype
+    dtypes = [dtype_of(atom) for atom in eqn.invars[:2]]
+    out_dtype = dtype_of(eqn.outvars[0])
     if asked not in (None, _DEFAULT, lax.DotAlgorithmPreset.DEFAULT):
         return Stock("its author asked for a precision", asked)
     if eqn.params.get("reduction_order") is not None:
         return Stock("its author asked for an order of summation", _HIGHEST)
     if policy.is_off:
         return Stock("the policy is off", asked or context.ambient_precision)
-    if not jnp.issubdtype(out_dtype, jnp.inexact):
+    if not any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes):
         return Stock("its operands are integers", asked)
     floats = [dtype for dtype in dtypes if is_float_dtype(dtype)]
     is_cast = bool(floats) and all(dtype.itemsize < 4 for dtype in floats)
@@ -69,7 +69,7 @@ def choose(eqn: core.JaxprEqn, origins: Origins, context: Context) -> Product | 
     if precision.is_scaled and not _can_be_scaled(eqn, origins, context):
         precision = Precision.BF16
     # A lone number is a sum, often the loss, and costs nothing to keep wide.
-    keeps_dtype = is_cast or eqn.outvars[0].aval.ndim == 0
+    keeps_dtype = is_cast or out_dtype.itemsize < 4 or shape_of(eqn.outvars[0]) == ()
     return product_like(eqn, precision, out_dtype if keeps_dtype else policy.compute_dtype)
 
 
@@ -91,7 +91,7 @@ def ambient_precision() -> Any:
 def _reason_to_stay_wide(eqn: core.JaxprEqn, origins: Origins, context: Context) -> str | None:
     if context.wide_reason:
         return context.wide_reason
-    if not is_float_dtype(eqn.outvars[0].aval.dtype):
+    if not is_float_dtype(dtype_of(eqn.outvars[0])):
         return "its operands are complex"
     if _is_outer_product(eqn):
         return "it is an outer product"
@@ -109,7 +109,7 @@ def _can_be_scaled(eqn: core.JaxprEqn, origins: Origins, context: Context) -> bo
     contracted, batch = eqn.params["dimension_numbers"]
     if batch[0] and not context.knows_parameters:
         return False
-    shapes = [atom.aval.shape for atom in eqn.invars]
+    shapes = [shape_of(atom) for atom in eqn.invars]
     precision = context.policy.compute_precision
     if is_weight(origins[1], context):
         return is_eligible(precision, shapes[0], shapes[1], (contracted, batch))
@@ -121,4 +121,4 @@ def _is_outer_product(eqn: core.JaxprEqn) -> bool:
     if eqn.primitive is not lax.dot_general_p:
         return False
     (contracted, _), _ = eqn.params["dimension_numbers"]
-    return math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted) == 1
+    return math.prod(shape_of(eqn.invars[0])[axis] for axis in contracted) == 1

@@ -14,8 +14,9 @@ from jax.extend import core
 
 from mpjax._autocast import norms
 from mpjax._autocast.frame import Frame
-from mpjax._autocast.jaxprs import Atom, bind, replay, size, variables
-from mpjax._autocast.operations import LINEAR, REDUCTIONS
+from mpjax._autocast.jaxprs import Atom, bind, dtype_of, replay, shape_of, size, variables
+from mpjax._autocast.operations import LINEAR, REDUCTIONS, takes_extremum
+from mpjax._autocast.origins import Origin
 from mpjax._autocast.plan import Plan
 from mpjax._autocast.residuals import fence, round_cotangent
 
@@ -32,7 +33,7 @@ class Backlog:
         self._plan, self._frame = plan, frame
         self._waiting: dict[core.Var, tuple[int, core.JaxprEqn]] = {}
         self._count = 0
-        self._skip_sums: set[core.Var] = set()
+        self._streams: set[core.Var] = set()
 
     def add(self, eqn: core.JaxprEqn) -> None:
         self._count += 1
@@ -45,7 +46,8 @@ class Backlog:
         # What follows a skip connection keeps its sum, in place of both terms.
         for eqn in eqns:
             if self._is_skip_sum(eqn, inside):
-                self._skip_sums.update(eqn.outvars)
+                if Origin.PRODUCT in self._plan.origins[eqn.outvars[0]]:
+                    self._streams.update(eqn.outvars)
                 self._run(self._ancestors(eqn.outvars))
         self._run(self._ancestors(atoms))
 
@@ -56,7 +58,7 @@ class Backlog:
         return inside[total] < self._frame.uses[total] or any(
             term not in self._waiting
             and not self._frame.is_narrow(term)
-            and term.aval.shape == total.aval.shape
+            and shape_of(term) == shape_of(total)
             for term in variables(eqn.invars)
         )
 
@@ -94,7 +96,7 @@ class Backlog:
         dtype = dtypes.pop() if len(dtypes) == 1 else None
         packed = [
             norms.pack(var, held[var], eqns, dtype)
-            if dtype is not None and var in self._skip_sums
+            if dtype is not None and var in self._streams
             else None
             for var in inputs
         ]
@@ -106,7 +108,7 @@ class Backlog:
                     value = copy.stand_in_for(value)
                 elif size(var) >= LARGE:
                     value = fence(value)
-                values[var] = value.astype(var.aval.dtype) if var in narrow else value
+                values[var] = value.astype(dtype_of(var)) if var in narrow else value
             return replay(eqns, values, outputs, apply)
 
         def apply(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -115,11 +117,14 @@ class Backlog:
                 return results
             # A bias's gradient reads the cotangent that its product takes, and not a wide copy.
             bias, term = sorted(eqn.invars, key=size)
-            if isinstance(term, core.Var) and term in narrow and size(bias) < size(term):
+            is_bias = size(bias) < size(term) and shape_of(term) == shape_of(eqn.outvars[0])
+            if is_bias and isinstance(term, core.Var) and term in narrow:
                 return [round_cotangent(results[0], narrow[term])]
             return results
 
-        return jax.checkpoint(stretch, prevent_cse=False, policy=_keep_reductions)(args, packed)
+        # An extremum's gradient goes where the operand equals it, so both must come from one pass.
+        policy = None if any(map(takes_extremum, eqns)) else _keep_reductions
+        return jax.checkpoint(stretch, prevent_cse=False, policy=policy)(args, packed)
 
 
 def _keep_reductions(primitive: core.Primitive, *_: Any, **__: Any) -> bool:

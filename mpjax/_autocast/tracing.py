@@ -1,8 +1,9 @@
 """Tracing a user's function to a jaxpr, and explaining when that cannot be done."""
 
+import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +18,10 @@ _NEEDS_A_VALUE = (
 )
 _LIBRARIES = frozenset({"jax", "flax", "equinox", "numpy", "mpjax", *sys.stdlib_module_names})
 _EXPLANATION = "mpjax traces the function as jax.jit does"
+_ESCAPED = (
+    "its arrays are gone once it returns. If a custom_jvp or custom_vjp rule closes over one, "
+    "pass it to the custom function as an argument instead."
+)
 
 
 def is_traced(leaf: Any) -> bool:
@@ -43,26 +48,32 @@ def trace(fn: Callable, args: Sequence[Any]) -> tuple[core.ClosedJaxpr, Callable
     def rebuild(outputs: list[Any]) -> Any:
         structure, leaves = shells[0]
         arrays = iter(outputs)
-        return structure.unflatten(next(arrays) if leaf is None else leaf for leaf in leaves)
+        return jax.tree.unflatten(structure, [next(arrays) if x is None else x for x in leaves])
 
     # An ambient precision would look the same as one that a product's author asked for.
-    with jax.default_matmul_precision(None):
-        try:
-            return jax.make_jaxpr(flat)(*args), rebuild
-        except _NEEDS_A_VALUE as error:
-            _explain(error)
-            raise
+    with jax.default_matmul_precision(None), explaining_errors():
+        return jax.make_jaxpr(flat)(*args), rebuild
 
 
-def _explain(error: Exception) -> None:
-    if _EXPLANATION in str(error):
-        return
+@contextlib.contextmanager
+def explaining_errors() -> Iterator[None]:
+    """Adds the cause and the way out to the errors that come from being traced."""
+    try:
+        yield
+    except (*_NEEDS_A_VALUE, jax.errors.UnexpectedTracerError) as error:
+        if _EXPLANATION not in str(error):
+            advice = _advice(error) if isinstance(error, _NEEDS_A_VALUE) else _ESCAPED
+            error.args = (f"{_EXPLANATION}, so {advice}\n\n{error}",)
+        raise
+
+
+def _advice(error: Exception) -> str:
     place = "this function"
     for frame, line in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
             place = f"{frame.f_code.co_filename}:{line}"
-    error.args = (
-        f"{_EXPLANATION}, so {place} cannot read the value of an array. Branch with jnp.where or "
+    return (
+        f"{place} cannot read the value of an array. Branch with jnp.where or "
         "jax.lax.cond, pass sizes and flags as Python values, or move that line out of the "
-        f"function or module that is under the policy.\n\n{error}",
+        "function or module that is under the policy."
     )

@@ -1,24 +1,32 @@
 """`autocast`, and the entry through which `wrap` runs a module."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import itertools
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 
+from mpjax._autocast.compat import warn_of_previews
 from mpjax._autocast.context import Context
 from mpjax._autocast.interpreter import evaluate
-from mpjax._autocast.origins import Origin
+from mpjax._autocast.origins import Origin, Origins
 from mpjax._autocast.products import ambient_precision
 from mpjax._autocast.scopes import finished_scope
-from mpjax._autocast.tracing import is_traced, trace
+from mpjax._autocast.tracing import explaining_errors, is_traced, trace
 from mpjax._policy.leaves import is_float_array
 from mpjax._policy.policy import PolicyLike, PrecisionPolicy, get_policy
 from mpjax._policy.roles import Fields, as_fields
 
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
+
+# How JAX words a mismatch of dtypes: in an operation, and in a loop or a branch.
+_DTYPE_CLASHES = ("same dtype", "equal types", "equal output types")
 
 
 def autocast(
@@ -71,7 +79,7 @@ def autocast(
     return under_policy
 
 
-def run_under(policy: PrecisionPolicy, fn: Callable, parameters: Any, *args: Any) -> Any:
+def run_under(policy: PrecisionPolicy, fn: Callable, parameters: chex.ArrayTree, *args: Any) -> Any:
     """`fn(parameters, *args)` under `policy`, with its results left wide."""
 
     def origin(path: Any) -> Origin:
@@ -83,20 +91,55 @@ def run_under(policy: PrecisionPolicy, fn: Callable, parameters: Any, *args: Any
 def _run(fn: Callable, args: tuple, origin: Callable[[Any], Origin], context: Context) -> Any:
     policy = context.policy
     policy.check_usable()
+    warn_of_previews()
     leaves, structure = jax.tree.flatten_with_path(args)
     traced = [(path, leaf) for path, leaf in leaves if is_traced(leaf)]
-
-    def on_wide_arrays(*arrays: Any) -> Any:
-        wide = (_cast(x, policy.wide_dtype(x.dtype)) if is_float_array(x) else x for x in arrays)
-        return fn(*structure.unflatten(next(wide) if is_traced(x) else x for _, x in leaves))
-
+    origins = tuple(origin(path) for path, _ in traced)
     arrays = [leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf) for _, leaf in traced]
-    jaxpr, rebuild = trace(on_wide_arrays, arrays)
-    with finished_scope():
-        outputs = evaluate(
-            jaxpr, arrays, tuple(origin(path) for path, _ in traced), context, is_outermost=True
-        )
+
+    def on_arrays(arrays: Iterable[Any]) -> Any:
+        remaining = iter(arrays)
+        given = [next(remaining) if is_traced(leaf) else leaf for _, leaf in leaves]
+        return fn(*jax.tree.unflatten(structure, given))
+
+    jaxpr, rebuild = _trace_wide(on_arrays, arrays, origins, policy)
+    with finished_scope(), explaining_errors():
+        outputs = evaluate(jaxpr, arrays, origins, context, is_outermost=True)
         return rebuild([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
+
+
+def _trace_wide(fn: Callable, arrays: list[Any], origins: Origins, policy: PrecisionPolicy) -> Any:
+    """Traces `fn(arrays)` with as many of them wide as the dtypes written into it allow."""
+
+    def widening(positions: frozenset[int]) -> Any:
+        def widen(i: int, x: Any) -> Any:
+            return x.astype(policy.wide_dtype(x.dtype)) if i in positions else x
+
+        return trace(lambda *arrays: fn(itertools.starmap(widen, enumerate(arrays))), arrays)
+
+    narrow = frozenset(
+        i
+        for i, x in enumerate(arrays)
+        if is_float_array(x) and x.dtype != policy.wide_dtype(x.dtype)
+    )
+    try:
+        return widening(narrow)
+    except TypeError as error:
+        if not any(words in str(error) for words in _DTYPE_CLASHES):
+            raise
+        parameters = frozenset(i for i in narrow if Origin.PARAMETER in origins[i])
+        for fewer in [s for s in dict.fromkeys([parameters, frozenset()]) if s != narrow]:
+            with contextlib.suppress(TypeError):
+                traced = widening(fewer)
+                warnings.warn(
+                    f"Under '{policy}', the code fixes a dtype that clashes with wide inputs, so "
+                    "some keep their own. Its matmuls follow the policy, but other work on those "
+                    "inputs is not widened. Take that dtype from an input to avoid this. The "
+                    f"clash: {str(error).splitlines()[0]}",
+                    stacklevel=4,
+                )
+                return traced
+        raise
 
 
 def _cast(x: Any, dtype: Any) -> Any:

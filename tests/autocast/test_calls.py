@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen
 from jax import lax
 
 import mpjax
@@ -62,6 +63,41 @@ def test_fields_with_a_role_are_never_narrowed():
     assert products(mpjax.autocast(fn, "f16/f16", fields=ATOMISTIC), batch) == {"f32": 1, "f16": 1}
 
 
+def test_what_an_index_field_gathers_is_no_field():
+    def fn(batch):
+        return jnp.take(batch["h"], batch["idx_j"], axis=0, mode="clip") @ W
+
+    batch = {"h": X, "idx_j": np.arange(4)}
+    assert products(mpjax.autocast(fn, "f16/f32", fields=ATOMISTIC), batch) == {"f16": 1}
+
+
+def test_an_argument_whose_dtype_the_function_fixes_keeps_it():
+    def fn(x, cache):
+        return lax.dynamic_update_slice(cache, (x @ W).astype(jnp.bfloat16), (0, 0))
+
+    cache = jnp.ones((64, 32), jnp.bfloat16)
+    with pytest.warns(UserWarning, match="fixes a dtype"):
+        assert error(jax.jit(mpjax.autocast(fn, "f16/f32"))(X, cache), fn(X, cache)) < 5e-3
+
+
+def test_a_stock_lstm_runs_under_f64(x64):
+    model, x = linen.RNN(linen.LSTMCell(4)), X[None, :3]
+    variables = jax.jit(model.init)(jax.random.key(0), x)
+    with pytest.warns(UserWarning, match="fixes a dtype"):
+        result = jax.jit(mpjax.wrap(model, "f64/f32").apply)(variables, x)
+    assert error(result, jax.jit(model.apply)(variables, x)) < 1e-6
+
+
+def test_a_derivative_rule_that_closes_over_an_argument_is_told_what_to_do():
+    def fn(w, rate):
+        reverse = jax.custom_vjp(lambda h: h)
+        reverse.defvjp(lambda h: (h, None), lambda _, g: (-rate * g,))
+        return reverse(X @ w).sum()
+
+    with pytest.raises(jax.errors.UnexpectedTracerError, match="as an argument instead"):
+        jax.jit(jax.grad(mpjax.autocast(fn, "bf16/f32")))(W, jnp.float32(0.5))
+
+
 def test_an_eager_call_compiles_once():
     def fn(x, w, rate):
         x, _ = lax.scan(lambda x, _: (jax.nn.relu(x @ w), None), x, length=2)
@@ -99,6 +135,15 @@ def test_with_jit_disabled():
     fn = mpjax.autocast(jax.jit(lambda x: x @ W), "bf16/f32")
     with jax.disable_jit():
         assert 1e-4 < error(fn(X), X @ W) < 1e-2
+
+
+def test_a_jax_option_that_hides_matmuls_warns():
+    jax.config.update("jax_remat3", True)
+    try:
+        with pytest.warns(UserWarning, match="jax_remat3.*stay in f32"):
+            mpjax.autocast(jnp.sin, "bf16/f32")(X)
+    finally:
+        jax.config.update("jax_remat3", False)
 
 
 def test_no_tracer_leaks():

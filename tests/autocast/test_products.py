@@ -70,11 +70,33 @@ def test_products_are_narrow_forward_and_backward(fn):
         lambda x, w: jax.scipy.linalg.expm(w),
         lambda x, w: jax.scipy.sparse.linalg.cg(lambda v: w @ (w.T @ v) + v, x[0])[0],
         lambda x, w: jnp.abs(jnp.fft.fft(x) @ w),
+        lambda x, w: jnp.dot(*[jnp.full((32, 32), 100, "int8")] * 2, preferred_element_type="f"),
         lambda x, w: (x * 999).astype(int) @ (w * 999).astype(int),
     ],
 )
 def test_these_stay_wide(fn):
     assert error(jax.jit(mpjax.autocast(fn, "bf16/f32"))(X, W), jax.jit(fn)(X, W)) < 1e-6
+
+
+@pytest.mark.parametrize("policy", ["f16/f32", "tf32/f32"])
+def test_a_result_that_its_author_narrowed(policy):
+    def fn(x, w):
+        y = jnp.dot(x, w, preferred_element_type=jnp.bfloat16)
+        return (y + y.astype(jnp.bfloat16)[0]) @ w
+
+    assert error(jax.jit(mpjax.autocast(fn, policy))(X, W), jax.jit(fn)(X, W)) < 1e-2
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, w: lax.conv(x[:0, None], w[:1, None, :3], (1,), "SAME"),
+        lambda x, w: jax.nn.softmax(x @ w[:, :0]) @ w[:0],
+    ],
+)
+def test_empty_operands(fn):
+    loss = mpjax.autocast(lambda w: fn(X, w).sum(), "bf16/f32")
+    np.testing.assert_array_equal(jax.jit(jax.grad(loss))(W), 0)
 
 
 def test_an_ambient_precision_is_not_taken_for_the_authors():

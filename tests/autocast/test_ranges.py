@@ -160,3 +160,34 @@ def test_f64_values_around_an_f32_network_stay_f64(x64):
 def test_f64_compute_widens_stored_values(x64):
     fn = mpjax.autocast(lambda x: ((x + 1e-12) - x).sum() + (x @ x.T).sum() * 0, "f64/f16")
     np.testing.assert_allclose(jax.jit(fn)(jnp.ones((1, 2), "float16")), 2e-12, rtol=1e-3)
+
+
+def test_a_difference_of_large_values_is_taken_before_a_norm_rounds():
+    def fn(x, w):
+        stream = 100 * X + x @ w
+        return rms_norm(stream - 100 * X) @ w + (stream * 0) @ w
+
+    assert_follows_f32(fn, "bf16/f32", X, W)
+
+
+def test_an_outlier_channel_does_not_blur_the_others_in_an_rms_norm():
+    outlier, gain = 3000 * np.eye(32, dtype="f")[0], np.float32([0.1] + [500] * 31)
+
+    def fn(x, w):
+        return rms_norm(x + outlier * np.ones_like(X) + jnp.tanh(x @ w)) * gain @ w
+
+    assert error(jax.jit(mpjax.autocast(fn, "bf16/f32"))(X, W), fn(X, W)) < BUDGET["bf16/f32"]
+
+
+def test_small_cotangents_are_summed_over_a_broadcast_before_they_are_rounded():
+    def loss(w):
+        return (((X @ w).reshape(48, 1, 32) + jnp.linspace(0, 1, 1000)[:, None]) ** 2).sum() * 5e-9
+
+    assert error(jax.jit(jax.grad(mpjax.autocast(loss, "f16/f32")))(W), jax.grad(loss)(W)) < 3e-3
+
+
+@both
+@pytest.mark.parametrize("extremum", [jnp.max, jnp.min])
+def test_the_whole_gradient_passes_through_an_extremum(policy, extremum):
+    fn = mpjax.autocast(lambda bias, x, w: extremum(x @ w * W[0] + bias, 0).sum(), policy)
+    np.testing.assert_allclose(jax.grad(jax.jit(fn))(X[0], X, W), 1, rtol=1e-6)

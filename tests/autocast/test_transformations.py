@@ -59,6 +59,15 @@ def product_only_backward(x):
 product_only_backward.defvjp(lambda x: (x, None), lambda _, g: (g @ W,))
 
 
+surrogate_relu = jax.custom_jvp(jax.nn.relu)
+surrogate_relu.defjvps(lambda tangent, *_: tangent)
+
+optimized_vjp = jax.custom_vjp(lambda x, w: x @ w)
+optimized_vjp.defvjp(
+    lambda x, w: (x @ w, (x, w)), lambda s, g: (g @ s[1].T, s[0].T @ g), optimize_remat=True
+)
+
+
 def sharded(x, w):
     def local(x, w):
         return lax.psum_scatter(layer(lax.all_gather(x, "i", tiled=True), w), "i", tiled=True)
@@ -86,6 +95,8 @@ INSIDE = {
     "custom_vjp": lambda x, w: doubled_vjp(x, w, jnp.int32(1))[0],
     "custom_vjp with a constant": lambda x, w: doubled_vjp(X, w, 1)[0] + x,
     "custom_vjp with no forward product": lambda x, w: product_only_backward(x + w[0]),
+    "custom_vjp with optimize_remat": optimized_vjp,
+    "a rule around relu": lambda x, w: surrogate_relu(x @ w) @ w,
     "shard_map": sharded,
     "constraint": lambda x, w: lax.with_sharding_constraint(x @ w, NamedSharding(mesh(), P("i"))),
     "attention": lambda x, w: jax.nn.dot_product_attention(

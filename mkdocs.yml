@@ -19,6 +19,7 @@ nav:
       - troubleshooting.md
       - migrating.md
   - Results:
+      - examples.md
       - convergence.md
   - Reference:
       - formats.md

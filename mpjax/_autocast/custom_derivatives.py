@@ -16,7 +16,7 @@ from jax.interpreters import ad
 from mpjax._autocast.context import Context, Evaluate
 from mpjax._autocast.jaxprs import bind, shape_of
 from mpjax._autocast.origins import Origin, Origins, union
-from mpjax._autocast.tracing import explaining_errors, trace
+from mpjax._autocast.tracing import trace
 
 
 def apply_jvp(
@@ -95,8 +95,7 @@ def _run(
 ) -> Any:
     leaves, structure = jax.tree.flatten(args)
     jaxpr, rebuild = trace(lambda *leaves: fn(*jax.tree.unflatten(structure, leaves)), leaves)
-    with explaining_errors():
-        return rebuild(evaluate(jaxpr, leaves, origins, context))
+    return rebuild(evaluate(jaxpr, leaves, origins, context))
 
 
 def _is_inexact(value: Any) -> bool:

@@ -1,9 +1,8 @@
 """Tracing a user's function to a jaxpr, and explaining when that cannot be done."""
 
-import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,10 +17,6 @@ _NEEDS_A_VALUE = (
 )
 _LIBRARIES = frozenset({"jax", "flax", "equinox", "numpy", "mpjax", *sys.stdlib_module_names})
 _EXPLANATION = "mpjax traces the function as jax.jit does"
-_ESCAPED = (
-    "its arrays are gone once it returns. If a custom_jvp or custom_vjp rule closes over one, "
-    "pass it to the custom function as an argument instead."
-)
 
 
 def is_traced(leaf: Any) -> bool:
@@ -51,20 +46,13 @@ def trace(fn: Callable, args: Sequence[Any]) -> tuple[core.ClosedJaxpr, Callable
         return jax.tree.unflatten(structure, [next(arrays) if x is None else x for x in leaves])
 
     # An ambient precision would look the same as one that a product's author asked for.
-    with jax.default_matmul_precision(None), explaining_errors():
-        return jax.make_jaxpr(flat)(*args), rebuild
-
-
-@contextlib.contextmanager
-def explaining_errors() -> Iterator[None]:
-    """Adds the cause and the way out to the errors that come from being traced."""
-    try:
-        yield
-    except (*_NEEDS_A_VALUE, jax.errors.UnexpectedTracerError) as error:
-        if _EXPLANATION not in str(error):
-            advice = _advice(error) if isinstance(error, _NEEDS_A_VALUE) else _ESCAPED
-            error.args = (f"{_EXPLANATION}, so {advice}\n\n{error}",)
-        raise
+    with jax.default_matmul_precision(None):
+        try:
+            return jax.make_jaxpr(flat)(*args), rebuild
+        except _NEEDS_A_VALUE as error:
+            if _EXPLANATION not in str(error):
+                error.args = (f"{_EXPLANATION}, so {_advice(error)}\n\n{error}",)
+            raise
 
 
 def _advice(error: Exception) -> str:

@@ -17,7 +17,7 @@ from mpjax._autocast.interpreter import evaluate
 from mpjax._autocast.origins import Origin, Origins
 from mpjax._autocast.products import ambient_precision
 from mpjax._autocast.scopes import finished_scope
-from mpjax._autocast.tracing import explaining_errors, is_traced, trace
+from mpjax._autocast.tracing import is_traced, trace
 from mpjax._policy.leaves import is_float_array
 from mpjax._policy.policy import PolicyLike, PrecisionPolicy, get_policy
 from mpjax._policy.roles import Fields, as_fields
@@ -103,7 +103,7 @@ def _run(fn: Callable, args: tuple, origin: Callable[[Any], Origin], context: Co
         return fn(*jax.tree.unflatten(structure, given))
 
     jaxpr, rebuild = _trace_wide(on_arrays, arrays, origins, policy)
-    with finished_scope(), explaining_errors():
+    with finished_scope():
         outputs = evaluate(jaxpr, arrays, origins, context, is_outermost=True)
         return rebuild([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
 

@@ -88,16 +88,6 @@ def test_a_stock_lstm_runs_under_f64(x64):
     assert error(result, jax.jit(model.apply)(variables, x)) < 1e-6
 
 
-def test_a_derivative_rule_that_closes_over_an_argument_is_told_what_to_do():
-    def fn(w, rate):
-        reverse = jax.custom_vjp(lambda h: h)
-        reverse.defvjp(lambda h: (h, None), lambda _, g: (-rate * g,))
-        return reverse(X @ w).sum()
-
-    with pytest.raises(jax.errors.UnexpectedTracerError, match="as an argument instead"):
-        jax.jit(jax.grad(mpjax.autocast(fn, "bf16/f32")))(W, jnp.float32(0.5))
-
-
 def test_an_eager_call_compiles_once():
     def fn(x, w, rate):
         x, _ = lax.scan(lambda x, _: (jax.nn.relu(x @ w), None), x, length=2)

@@ -71,7 +71,7 @@ def join(weight: jax.Array, residual: jax.Array) -> jax.Array:
     fraction = residual.astype(jnp.int32) << _dropped_bits(residual.dtype)
     value = value_at(whole + fraction, weight.dtype)
     is_finite = (bits & 0x7FFF) < int(np.array(np.inf, weight.dtype).view(np.int16))
-    return jnp.where(is_finite, value, jnp.nan)
+    return straight_through(jnp.where(is_finite, value, jnp.nan), weight.astype(jnp.float32))
 
 
 def split(position: jax.Array, residual_dtype: Any, key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -90,6 +90,17 @@ def round_stochastically(position: jax.Array, key: jax.Array) -> jax.Array:
 def round_to_even(position: jax.Array) -> jax.Array:
     is_odd = (position >> FRACTION_BITS) & 1
     return _floor(position + ((1 << FRACTION_BITS - 1) - 1) + is_odd)
+
+
+@jax.custom_jvp
+def straight_through(rounded: jax.Array, source: jax.Array) -> jax.Array:
+    """`rounded`, with the derivative of `source`, as a cast would have. Integer work has none."""
+    return rounded
+
+
+@straight_through.defjvp
+def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return straight_through(*primals), tangents[1]
 
 
 def _floor(position: jax.Array) -> jax.Array:

@@ -133,7 +133,8 @@ def narrow(state: Tree, like: Tree, key: jax.Array) -> Tree:
 def _round_to_bf16(moment: jax.Array, key: jax.Array) -> jax.Array:
     position = grid.round_stochastically(grid.position_of(moment, jnp.bfloat16), key)
     rounded = grid.value_at(position, jnp.bfloat16).astype(jnp.bfloat16)
-    return jnp.where(jnp.isfinite(moment), rounded, moment.astype(jnp.bfloat16))
+    nearest = moment.astype(jnp.bfloat16)
+    return grid.straight_through(jnp.where(jnp.isfinite(moment), rounded, nearest), nearest)
 
 
 def decode(state: Tree) -> Tree:

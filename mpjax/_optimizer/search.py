@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from mpjax._optimizer.grid import is_16_bit
 from mpjax._optimizer.guard import is_inexact
 from mpjax._optimizer.moments import is_optax_state
 from mpjax._optimizer.state import (
@@ -67,6 +69,14 @@ def check_arrangement(opt_state: Tree, *, strict: bool) -> None:
             if strict:
                 raise ValueError(_AROUND[type(holder)])
             warnings.warn(_AROUND[type(holder)], stacklevel=3)
+        hyperparams = jax.tree.leaves(getattr(holder, "hyperparams", None))
+        if is_optax_state(holder) and any(is_16_bit(jnp.result_type(x)) for x in hyperparams):
+            warnings.warn(
+                "optax.inject_hyperparams is around mpjax's transformation, and rounds its values "
+                "to the weights' 16 bits: 0.999 is 1 in bf16, and 1e-8 is 0 in f16. Move it "
+                "inside, or give it hyperparam_dtype=jnp.float32.",
+                stacklevel=3,
+            )
         if type(holder) is not tuple:
             continue
         for state in _optax_states(before):

@@ -118,7 +118,8 @@ class Steps:
             steps, new = take_or_skip(step, unscaled, finite)
             scaling = next_scale(scaling, self.scaling, finite)
         elif self.moment_kind is not None or state.residual is not None:
-            steps, new = take_in_turn(step, unscaled, scaling.version > 0)
+            # True of a state that was reset to zeros as well.
+            steps, new = take_in_turn(step, unscaled, scaling.version >= 0)
         else:
             steps, new = step()
         steps = jax.tree.map(
@@ -146,6 +147,7 @@ class Steps:
             residual=None if state.residual is None else residual,
             inner_state=inner_state,
         )
+        jax.tree.map_with_path(_refuse_truncation, inner_state, state.inner_state)
         return steps, guard.cast_like(new, state)
 
     def _check_call(self, state: Any, params: Tree) -> None:
@@ -192,14 +194,20 @@ class Steps:
         return exact_weight(weight, residual, self.policy.wide_dtype(weight.dtype))
 
     def _wide_inner_state(self, stored: Tree, exact: Tree) -> Tree:
+        if self.moment_kind is None and not _count_bf16(stored):
+            return stored
+        originals = jax.tree.leaves(jax.eval_shape(self.inner.init, exact))
         if self.moment_kind is None:
+            # They would be rounded to nearest from here on, and a second moment would stall.
+            if _count_bf16(stored) > _count_bf16(originals):
+                raise ValueError(
+                    "This state has bf16 moments, and the optimizer has state=None. " + _MOVE_IT
+                )
             return stored
         decoded = moments.decode(stored)
-        leaves, structure = jax.tree.leaves(decoded), structure_of(decoded)
-        originals = jax.tree.leaves(jax.eval_shape(self.inner.init, exact))
-        return structure.unflatten(
+        return structure_of(decoded).unflatten(
             guard.with_dtype(leaf, original.dtype)
-            for leaf, original in zip(leaves, originals, strict=True)
+            for leaf, original in zip(jax.tree.leaves(decoded), originals, strict=True)
         )
 
     def _round(
@@ -219,6 +227,19 @@ class Steps:
             if at_limit is not None:
                 saturated.append(at_limit)
         return structure.unflatten(emitted), structure.unflatten(kept), saturated
+
+
+def _count_bf16(tree: Tree) -> int:
+    return sum(getattr(leaf, "dtype", None) == jnp.bfloat16 for leaf in jax.tree.leaves(tree))
+
+
+def _refuse_truncation(path: Any, new: Any, old: Any) -> None:
+    if guard.is_inexact(new) and not guard.is_inexact(old):
+        raise TypeError(
+            f"The inner optimizer's state{jax.tree_util.keystr(path)} is {jnp.result_type(old)}, "
+            f"and its update makes it {jnp.result_type(new)}. mpjax.optimizer keeps the state's "
+            "dtypes, which would drop the fraction. Start it as a float: 0.0 and not 0."
+        )
 
 
 def _only(flags: list[bool], tree: Tree, like: Tree = None) -> Tree:

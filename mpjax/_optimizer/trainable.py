@@ -14,6 +14,8 @@ from mpjax._optimizer.state import Tree
 def trainable_flags(mask: Any, params: Tree) -> list[bool]:
     """One flag for each leaf of `params`. Integers have no gradient, so they never train."""
     with_paths = jax.tree.leaves_with_path(params)
+    if not with_paths:  # optax.tree_map_params probes `init` with such a tree, which no mask fits.
+        return []
     marks = [True] * len(with_paths) if mask is None else _read_mask(mask, params)
     flags = [mark and is_inexact(leaf) for mark, (_, leaf) in zip(marks, with_paths, strict=True)]
     for trains, (path, leaf) in zip(flags, with_paths, strict=True):
@@ -40,6 +42,6 @@ def _read_mask(mask: Any, params: Tree) -> list[bool]:
     for mark in marks:
         if isinstance(mark, jax.core.Tracer) or np.ndim(mark) or np.asarray(mark).dtype != bool:
             raise TypeError(f"trainable must hold one True or False for each leaf, not {mark!r}.")
-    if marks and not any(marks):
+    if not any(marks):
         raise ValueError("trainable is False for every parameter, so nothing would be trained.")
     return [bool(mark) for mark in marks]

@@ -50,7 +50,7 @@ def round_step(
     if weight.dtype == jnp.float16:
         saturated = (jnp.abs(chosen) == float(jnp.finfo(jnp.float16).max)).any()
     # A run that diverged unguarded must show it, as it would in f32, not hide at the range's end.
-    chosen = jnp.where(jnp.isfinite(target), chosen, target)
+    chosen = grid.straight_through(jnp.where(jnp.isfinite(target), chosen, target), target)
     return Rounded(chosen - weight.astype(target.dtype), residual, saturated)
 
 

@@ -10,6 +10,7 @@ from flax import nnx
 from jax.tree_util import keystr
 
 from mpjax._optimizer import grid, noise
+from mpjax._optimizer.moments import is_optax_state
 from mpjax._optimizer.placement import place_like
 from mpjax._optimizer.search import our_state
 from mpjax._optimizer.state import ABSENT, OptimizerState, Tree, is_absent, is_ours, structure_of
@@ -58,9 +59,18 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
         raise TypeError("mpjax.convert checks values, so it cannot be traced. Call it outside jit.")
     if isinstance(params, nnx.Module):
         return _convert_nnx(params, to, tx, opt_state)
+    if any(map(_is_state, jax.tree.leaves(params, is_leaf=_is_state))):
+        raise TypeError(
+            "params holds an optimizer's state, whose moments must not be cast like weights. For a "
+            "TrainState, write mpjax.convert(state.params, policy, tx, state.opt_state)."
+        )
     if tx is not None:
         check_transformation(tx, "mpjax.convert's tx")
     return _convert_trees(params, to, tx, opt_state)
+
+
+def _is_state(node: object) -> bool:
+    return is_ours(node) or (is_optax_state(node) and type(node).__name__.endswith("State"))
 
 
 def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tree, Tree]:

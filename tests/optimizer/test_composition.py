@@ -179,6 +179,31 @@ def test_tree_map_params_reaches_every_copy(policy, options, copies):
     assert jax.tree.leaves(specs) == ["spec"] * copies
 
 
+def test_tree_map_params_passes_over_frozen_leaves():
+    tx = mpjax.optimizer(ADAM, "f16/f16", trainable={"w": True, "base": False})
+    state = jax.eval_shape(tx.init, dict.fromkeys(("w", "base"), np.ones(2, np.float16)))
+    marks = optax.tree.map_params(tx, lambda _: "w", state, transform_non_params=lambda _: None)
+    assert jax.tree.leaves(marks) == ["w"] * 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "options"),
+    [
+        (jnp.bfloat16, 2048, {"state": "bf16", "rounding": "stochastic"}),
+        (jnp.float16, 2**14, {"loss_scale": True}),
+    ],
+)
+def test_a_derivative_passes_through_two_updates(dtype, size, options):
+    def end(rate, weights, grads):
+        tx = mpjax.optimizer(optax.sgd(rate, momentum=0.5), "bf16/bf16", **options)
+        carry = apply(tx, weights, tx.init(weights), grads)
+        # It ends at weights - 2.5 * rate * grads.
+        return apply(tx, *carry, grads)[0][0].astype(jnp.float32)
+
+    slopes = jax.jit(jax.grad(end, (0, 1, 2)))(0.25, full(size, 1, dtype), full(size, 2))
+    assert [wide(slope).sum() for slope in slopes] == [-5, 1, -0.625]
+
+
 def test_flax_partitioning_metadata_reaches_the_state():
     params = {"w": nn.Partitioned(full((64, 64), 1, np.float16), ("data", None))}
     tx = mpjax.optimizer(ADAM, "f16/f16", state="int8")

@@ -127,6 +127,7 @@ def test_nnx_objects_come_back_new():
         (lambda p, s: convert(p, "f32", optax.lion(1.0), s), ValueError, "no place for nu/w"),
         (lambda p, s: convert(p, "f32", optax.amsgrad(1.0), s), ValueError, "lacks nu_max/w"),
         (lambda p, s: convert({"w": full(2, 1)}, "f32", ADAM, s), ValueError, "has the shape"),
+        (lambda p, s: convert({"params": p, "opt_state": s}, "f32/f16"), TypeError, "TrainState"),
         (lambda p, s: jax.jit(lambda p: convert(p, "f32"))(p), TypeError, "outside jit"),
     ],
 )

@@ -17,6 +17,10 @@ def ours(policy="f16/f16", inner=SGD, **options):
     return mpjax.optimizer(inner, policy, **options)
 
 
+def with_rate(rate):
+    return ours(inner=optax.sgd(rate))
+
+
 def shapes_of_state(tx, params=F16):
     return jax.eval_shape(tx.init, params)
 
@@ -139,6 +143,7 @@ def test_a_wrapper_that_would_stall_training_is_said_loudly(tx):
         (optax.chain(optax.zero_nans(), ours()), "ZeroNansState comes before"),
         (optax.chain(ours(), optax.scale(-1.0)), "Something follows"),
         (optax.chain(ours(rounding="stochastic"), optax.scale(-1.0)), "Something follows"),
+        (optax.inject_hyperparams(with_rate)(1e-8), "hyperparam_dtype"),
     ],
 )
 def test_a_chain_in_the_wrong_order_warns(tx, message):
@@ -151,7 +156,7 @@ def test_a_chain_in_the_wrong_order_warns(tx, message):
     [
         optax.MultiSteps(ours("bf16/bf16"), 2),
         optax.chain(optax.inject_hyperparams(optax.clip)(1.0), ours()),
-        optax.inject_hyperparams(lambda rate: ours(inner=optax.sgd(rate)))(1.0),
+        optax.inject_hyperparams(with_rate, hyperparam_dtype=jnp.float32)(1.0),
     ],
 )
 def test_sound_arrangements_pass_quietly(tx):
@@ -159,3 +164,21 @@ def test_sound_arrangements_pass_quietly(tx):
         warnings.simplefilter("always")
         mpjax.grad(jnp.sum, shapes_of_state(tx))
     assert not caught
+
+
+def test_bf16_moments_are_refused_where_they_would_be_rounded_to_nearest():
+    state = shapes_of_state(ours(inner=optax.adam(1.0), state="bf16"))
+    with pytest.raises(ValueError, match="has bf16 moments"):
+        jax.eval_shape(ours(inner=optax.adam(1.0)).update, F32, state, F16)
+    chosen = ours(inner=optax.adam(1.0, mu_dtype=jnp.bfloat16))
+    _, state = jax.eval_shape(chosen.update, F32, shapes_of_state(chosen), F16)
+    assert state.inner_state[0].mu["w"].dtype == jnp.bfloat16
+
+
+def test_state_that_starts_as_an_integer_is_not_truncated():
+    def update(grads, state, params):
+        return grads, {"norm": optax.tree.norm(grads)}
+
+    tx = ours(inner=optax.GradientTransformation(lambda _: {"norm": 0}, update))
+    with pytest.raises(TypeError, match=r"state\['norm'\] is int32"):
+        jax.eval_shape(tx.update, F32, shapes_of_state(tx), F16)

@@ -9,7 +9,7 @@ import pytest
 
 import mpjax
 from mpjax._optimizer.leafwise import take_or_skip
-from tests.optimizer.helpers import apply, assert_same_bits, normal
+from tests.optimizer.helpers import apply, assert_same_bits, normal, stepper
 
 SIZE = 2**14
 
@@ -40,6 +40,15 @@ def test_cutting_changes_no_result(go):
     else:
         zeros = [np.full(update.shape, -0.0, np.float32) for update in updates]
         assert_same_bits(compiled(leaves, old, go), (zeros, old))
+
+
+def test_a_state_reset_to_zeros_still_steps():
+    tx = mpjax.optimizer(optax.sgd(0.5), "bf16/bf16")
+    params = np.ones(SIZE, jnp.bfloat16)
+    shapes = jax.eval_shape(tx.init, params)
+    state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    new, _ = stepper(tx)(params, state, params)
+    assert_same_bits(new, np.full_like(params, 0.5))
 
 
 def test_a_callback_in_the_inner_optimizer_runs_once():

@@ -21,6 +21,7 @@ nav:
   - Results:
       - examples.md
       - convergence.md
+      - benchmarks.md
   - Reference:
       - formats.md
       - api.md

@@ -18,7 +18,7 @@ packages-lint := --no-compile -e '.[lint,docs]' 'jax$(PIN)'
 packages-cuda := -e '.[test]' 'jax[$(CUDA)]$(PIN)'
 packages-tpu := -e '.[test]' 'jax[tpu]$(PIN)'
 
-.PHONY: help demo test test-all lint docs bench compilers gpu clean
+.PHONY: help demo test test-env test-all lint docs bench compilers gpu clean
 
 help: ## List the targets.
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -28,6 +28,8 @@ demo: $(ENVS)/demo/installed ## Train on the digits in mixed precision, beside f
 
 test: $(ENVS)/test/installed ## Run the tests, except the slow ones.
 	$(<D)/bin/python -m pytest -q -n 2 -m "not slow" $(ARGS)
+
+test-env: $(ENVS)/test/installed ## Only install what the tests need.
 
 test-all: $(ENVS)/test/installed ## Run every test.
 	$(<D)/bin/python -m pytest -q -n 2 $(ARGS)

@@ -75,22 +75,31 @@ def _reshape(values: jax.Array, shape: Shape, spec: Any) -> jax.Array:
     return jax.lax.reshape(values, shape, out_sharding=sharding)
 
 
-def _tile(values: jax.Array, grid: Shape) -> jax.Array:
-    """Splits each axis in two: which block, and where in it."""
-    pairs = zip(values.shape, grid, strict=True)
-    shape = tuple(n for length, count in pairs for n in (count, length // count))
-    spec = [part for axes in jax.typeof(values).sharding.spec for part in (axes, None)]
-    return _reshape(values, shape, spec)
+def _split(values: jax.Array, axis: int, count: int) -> jax.Array:
+    """Splits one axis in two: which of `count` blocks, and where in it."""
+    shape, spec = list(values.shape), list(jax.typeof(values).sharding.spec)
+    shape[axis : axis + 1] = count, shape[axis] // count
+    spec.insert(axis + 1, None)
+    return _reshape(values, tuple(shape), spec)
 
 
-def _inside_axes(grid: Shape) -> Shape:
-    return tuple(range(1, 2 * len(grid), 2))
+# A TPU pads a short last axis to 128. So these two work an axis at a time, and split the last one
+# only while the array is at its smallest.
+def _block_peaks(values: jax.Array, grid: Shape) -> jax.Array:
+    for axis, count in enumerate(grid):
+        values = _split(values, axis, count).max(axis + 1)
+    return values
 
 
 def _times_power_of_two(values: jax.Array, biased_exponents: jax.Array) -> jax.Array:
-    grid = biased_exponents.shape
-    powers = jnp.expand_dims(from_bits(biased_exponents << 23), _inside_axes(grid))
-    return _reshape(_tile(values, grid) * powers, values.shape, jax.typeof(values).sharding.spec)
+    spread, spec = biased_exponents.astype(jnp.uint8), jax.typeof(values).sharding.spec
+    for axis, length in reversed(list(enumerate(values.shape))):
+        split = _split(spread, axis, spread.shape[axis])
+        copies = jnp.zeros(
+            (length // spread.shape[axis],) + (1,) * (values.ndim - axis - 1), "uint8"
+        )
+        spread = _reshape(split | copies, (*spread.shape[:axis], *values.shape[axis:]), spec)
+    return values * from_bits(spread.astype(jnp.int32) << 23)
 
 
 def _units(code: Any, is_signed: bool) -> Any:
@@ -116,7 +125,7 @@ def encode(
     size_bits = jnp.minimum(bits_of(jnp.abs(values.astype(jnp.float32))), largest_bits)
 
     # The smallest unit with which the top code reaches the block's peak.
-    peak_bits = _tile(size_bits, grid).max(_inside_axes(grid))
+    peak_bits = _block_peaks(size_bits, grid)
     excess = peak_bits - int(_units(top, is_signed).view(np.int32))
     exponents = jnp.maximum(((excess + ((1 << 23) - 1)) >> 23) + 127, 1)
 

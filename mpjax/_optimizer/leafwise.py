@@ -3,7 +3,8 @@
 On an accelerator that is a select, which fuses into each leaf's update. XLA's CPU back end has no
 kernels with several results and schedules breadth first, so there a select makes it copy the whole
 state and hold every leaf's wide temporaries at once. For the CPU, the traced step is therefore cut
-into one conditional for each large leaf, and each waits for the one before it.
+into one conditional for each large leaf, and each waits for the one before it. The TPU compiler
+likewise unpacks every 8-bit moment at once, so there such a step's leaves wait behind barriers.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -19,17 +20,23 @@ from mpjax._optimizer.state import Tree, structure_of
 _Values = dict[core.Var, Any]
 
 
-def take_or_skip(step: Callable[[], tuple[Tree, Tree]], old: Tree, go: jax.Array) -> Tree:
+def take_or_skip(
+    step: Callable[[], tuple[Tree, Tree]], old: Tree, go: jax.Array, *, has_blocks: bool = False
+) -> Tree:
     """`step()`, a pair of updates and a state like `old`; unless `go`, no updates and `old`."""
-    return _stage(step, old, go, lambda new: _select(go, new, old))
+    return _stage(step, old, go, lambda new: _select(go, new, old), has_blocks)
 
 
-def take_in_turn(step: Callable[[], tuple[Tree, Tree]], old: Tree, always: jax.Array) -> Tree:
+def take_in_turn(
+    step: Callable[[], tuple[Tree, Tree]], old: Tree, always: jax.Array, *, has_blocks: bool = False
+) -> Tree:
     """`step()`, for the sake of the CPU's memory. `always` is True, unknown to the compiler."""
-    return _stage(step, old, always, lambda new: new)
+    return _stage(step, old, always, lambda new: new, has_blocks)
 
 
-def _stage(step: Callable[[], Tree], old: Tree, go: jax.Array, finish: Callable) -> Tree:
+def _stage(
+    step: Callable[[], Tree], old: Tree, go: jax.Array, finish: Callable, has_blocks: bool
+) -> Tree:
     if not isinstance(go, jax.core.Tracer):
         return finish(step())
     closed, shapes = jax.make_jaxpr(step, return_shape=True)()
@@ -43,18 +50,21 @@ def _stage(step: Callable[[], Tree], old: Tree, go: jax.Array, finish: Callable)
 
     eqns, outputs = open_calls(jaxpr.eqns, jaxpr.outvars)
     pieces = cut(eqns)
-    # Effects must keep their order. On a mesh, the two branches' types could differ.
-    if not pieces.leaves or jaxpr.effects or any(map(_is_on_mesh, (go, *known.values()))):
+    if not pieces.leaves or jaxpr.effects:  # Effects must keep their order.
         return whole()
 
-    def leaf_by_leaf() -> Tree:
-        return structure.unflatten(_in_turn(pieces, dict(known), outputs, skipped, go))
+    def leaf_by_leaf(take: Callable) -> Callable[[], Tree]:
+        return lambda: structure.unflatten(
+            _in_turn(pieces, dict(known), outputs, skipped, go, take)
+        )
 
-    return jax.lax.platform_dependent(cpu=leaf_by_leaf, default=whole)
-
-
-def _is_on_mesh(value: Any) -> bool:
-    return not jax.typeof(value).sharding.mesh.empty
+    meshes = {jax.typeof(value).sharding.mesh for value in (go, *known.values())}
+    ways = {}
+    if all(mesh.empty for mesh in meshes):  # On a mesh, a conditional's branches differ in type.
+        ways["cpu"] = leaf_by_leaf(_conditional)
+    if has_blocks and all(mesh.empty or mesh.are_all_axes_auto for mesh in meshes):
+        ways["tpu"] = leaf_by_leaf(_between_barriers)
+    return jax.lax.platform_dependent(default=whole, **ways) if ways else whole()
 
 
 def _select(go: jax.Array, new: tuple[Tree, Tree], old: Tree) -> tuple[Tree, Tree]:
@@ -74,7 +84,12 @@ def _no_update(aval: Any) -> jax.Array:
 
 
 def _in_turn(
-    pieces: Pieces, values: _Values, outputs: Sequence[Any], skipped: list[Any], go: jax.Array
+    pieces: Pieces,
+    values: _Values,
+    outputs: Sequence[Any],
+    skipped: list[Any],
+    go: jax.Array,
+    take: Callable,
 ) -> list[Any]:
     # The first output that each variable is. Any other is selected, which is right but slower.
     first = {
@@ -89,7 +104,7 @@ def _in_turn(
     for eqns in pieces.leaves:
         results = [var for eqn in eqns for var in eqn.outvars if var in wanted]
         others = [skipped[first[var]] if var in first else None for var in results]
-        turn, chosen = _conditional(turn, eqns, values, results, others)
+        turn, chosen = take(turn, eqns, values, results, others)
         values.update(zip(results, chosen, strict=True))
         decided.update(first[var] for var in results if var in first and is_large(var))
     _evaluate(pieces.after, values)
@@ -112,6 +127,20 @@ def _conditional(
         ]
 
     return jax.lax.cond(go, lambda: (True, _read(_evaluate(eqns, dict(inputs)), results)), skip)
+
+
+def _between_barriers(
+    go: jax.Array, eqns: list[Any], values: _Values, results: list[Any], skipped: list[Any]
+) -> tuple[jax.Array, list[Any]]:
+    """As `_conditional`, with a select in place of the branch."""
+    needed = list(dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars) if v in values))
+    go, inputs = jax.lax.optimization_barrier((go, [values[var] for var in needed]))
+    taken = _read(_evaluate(eqns, dict(zip(needed, inputs, strict=True))), results)
+    # An old value that is also an input is read after the barrier too, or it would be copied.
+    behind = {id(values[var]): value for var, value in zip(needed, inputs, strict=True)}
+    olds = [behind.get(id(old), old) for old in skipped]
+    chosen = [_choose(go, new, old) for new, old in zip(taken, olds, strict=True)]
+    return jax.lax.optimization_barrier((go, chosen))
 
 
 def _read(values: _Values, atoms: Iterable[Any]) -> list[Any]:

@@ -115,11 +115,13 @@ class Steps:
         scaling = state.scaling
         if self.scaling is not None:
             finite = guard.all_finite(grads, scaling.loss_scale, self.axis_name)
-            steps, new = take_or_skip(step, unscaled, finite)
+            steps, new = take_or_skip(step, unscaled, finite, has_blocks=self.moment_kind == "int8")
             scaling = next_scale(scaling, self.scaling, finite)
         elif self.moment_kind is not None or state.residual is not None:
             # True of a state that was reset to zeros as well.
-            steps, new = take_in_turn(step, unscaled, scaling.version >= 0)
+            steps, new = take_in_turn(
+                step, unscaled, scaling.version >= 0, has_blocks=self.moment_kind == "int8"
+            )
         else:
             steps, new = step()
         steps = jax.tree.map(

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import mpjax
+from mpjax._optimizer import leafwise
 from mpjax._optimizer.leafwise import take_or_skip
 from tests.optimizer.helpers import apply, assert_same_bits, normal, stepper
 
@@ -40,6 +41,19 @@ def test_cutting_changes_no_result(go):
     else:
         zeros = [np.full(update.shape, -0.0, np.float32) for update in updates]
         assert_same_bits(compiled(leaves, old, go), (zeros, old))
+
+
+@pytest.mark.parametrize("gradient", [0.5, np.inf])
+def test_the_tpus_barriers_change_no_bit(monkeypatch, gradient):
+    tx = mpjax.optimizer(optax.sgd(0.25, momentum=0.5), "bf16/bf16", state="int8", loss_scale=1)
+    params = [np.asarray(normal(seed, SIZE), jnp.bfloat16) for seed in range(2)]
+    grads = [gradient * np.asarray(normal(seed, SIZE)) for seed in range(2, 4)]
+    arguments = (params, jax.jit(tx.init)(params), grads)
+    expected = jax.jit(lambda *arguments: apply(tx, *arguments))(*arguments)
+    monkeypatch.setattr(leafwise, "_conditional", leafwise._between_barriers)
+    step = jax.jit(lambda *arguments: apply(tx, *arguments)).lower(*arguments).compile()
+    assert " conditional(" not in step.as_text()
+    assert_same_bits(step(*arguments), expected)
 
 
 def test_a_state_reset_to_zeros_still_steps():

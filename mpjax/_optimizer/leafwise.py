@@ -104,7 +104,9 @@ def _in_turn(
     for eqns in pieces.leaves:
         results = [var for eqn in eqns for var in eqn.outvars if var in wanted]
         others = [skipped[first[var]] if var in first else None for var in results]
-        turn, chosen = take(turn, eqns, values, results, others)
+        read = (var for eqn in eqns for var in variables(eqn.invars))
+        inputs = {var: values[var] for var in read if var in values}
+        turn, chosen = take(turn, eqns, inputs, results, others)
         values.update(zip(results, chosen, strict=True))
         decided.update(first[var] for var in results if var in first and is_large(var))
     _evaluate(pieces.after, values)
@@ -115,10 +117,9 @@ def _in_turn(
 
 
 def _conditional(
-    go: jax.Array, eqns: list[Any], values: _Values, results: list[Any], skipped: list[Any]
+    go: jax.Array, eqns: list[Any], inputs: _Values, results: list[Any], skipped: list[Any]
 ) -> tuple[jax.Array, list[Any]]:
     """Evaluates `eqns` if `go`. Also returns `go`, as a value that is ready only afterwards."""
-    inputs = {var: values[var] for eqn in eqns for var in variables(eqn.invars) if var in values}
 
     def skip() -> tuple[bool, list[Any]]:
         return False, [
@@ -130,14 +131,13 @@ def _conditional(
 
 
 def _between_barriers(
-    go: jax.Array, eqns: list[Any], values: _Values, results: list[Any], skipped: list[Any]
+    go: jax.Array, eqns: list[Any], inputs: _Values, results: list[Any], skipped: list[Any]
 ) -> tuple[jax.Array, list[Any]]:
     """As `_conditional`, with a select in place of the branch."""
-    needed = list(dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars) if v in values))
-    go, inputs = jax.lax.optimization_barrier((go, [values[var] for var in needed]))
-    taken = _read(_evaluate(eqns, dict(zip(needed, inputs, strict=True))), results)
+    go, held = jax.lax.optimization_barrier((go, list(inputs.values())))
+    taken = _read(_evaluate(eqns, dict(zip(inputs, held, strict=True))), results)
     # An old value that is also an input is read after the barrier too, or it would be copied.
-    behind = {id(values[var]): value for var, value in zip(needed, inputs, strict=True)}
+    behind = dict(zip(map(id, inputs.values()), held, strict=True))
     olds = [behind.get(id(old), old) for old in skipped]
     chosen = [_choose(go, new, old) for new, old in zip(taken, olds, strict=True)]
     return jax.lax.optimization_barrier((go, chosen))

@@ -23,7 +23,7 @@ from benchmarks import flags, report
 from benchmarks.models import WORKLOADS, Workload
 from mpjax import config
 from mpjax._tools.inspection import unrounded
-from mpjax._tools.inspection.census import Census
+from mpjax._tools.inspection.matmul_index import MatmulIndex
 from mpjax._tools.inspection.reference import probed
 from mpjax._tools.inspection.subject import read_subject
 
@@ -114,9 +114,9 @@ def statistics_bytes(loss_fn: Callable, model: Any, *args: Any) -> tuple[int, in
     """The scratch memory of the f32 run, by its compiler, without the statistics and with them."""
     subject = read_subject(loss_fn, model, args)
     traced = subject.trace(mpjax.get_policy("f32"))
-    counting, _ = probed(traced, Census(traced, len(subject.parameters)))
+    counting, _ = probed(traced, MatmulIndex(traced, len(subject.parameters)))
     plain = jax.jit(
-        lambda *args: unrounded.run(traced, args, lambda _, *rest: unrounded.exact_product(*rest))
+        lambda *args: unrounded.run(traced, args, lambda _, *rest: unrounded.exact_matmul(*rest))
     )
     arrays = (*subject.parameters, *subject.inputs, np.float32(1))
     without, including = (

@@ -4,9 +4,10 @@ from mpjax import config, fields
 from mpjax._autocast import autocast
 from mpjax._formats import Format, Precision, get_format
 from mpjax._modules import wrap
-from mpjax._optimizer import LossScale, grad, loss_scaling, optimizer, stats, value_and_grad
+from mpjax._optimizer import LossScale, loss_scaling, optimizer, stats
 from mpjax._policy import Field, Fields, PrecisionPolicy, get_policy
 from mpjax._tools import convert, inspect, tune
+from mpjax._training import grad, value_and_grad
 
 __all__ = [
     "Field",

@@ -20,7 +20,7 @@ from absl import flags
 
 from mpjax._formats import Format, get_format
 from mpjax._policy import PolicyLike, PrecisionPolicy, get_policy
-from mpjax._policy.spellings import clean
+from mpjax._policy.spellings import clean, is_option
 from mpjax._tools.config_file import load
 
 __all__ = [
@@ -62,17 +62,21 @@ def parse_policies(text: str) -> tuple[PrecisionPolicy | None, ...]:
     """Reads a comma-separated sweep of policies, in which `none` gives `None`.
 
     Brackets and a trailing comma are allowed. Neighbouring `key=value` items are one jmp
-    spelling, so put a semicolon between two such policies.
+    spelling, so put a semicolon between two such policies. An option belongs to the policy before it.
 
     Example:
         >>> parse_policies("(bf16/f32, none,)")
         (get_policy('bf16/f32'), None)
     """
-    spellings = []
+    spellings: list[str] = []
     for group in _unwrap(text).removesuffix(";").split(";"):
+        follows_policy = False
         for is_jmp, run in itertools.groupby(_split(group, text), key=lambda item: "=" in item):
             items = list(run)
-            spellings += [",".join(items)] if is_jmp else items
+            while follows_policy and items and is_option(items[0]):
+                spellings[-1] += f",{items.pop(0)}"
+            spellings += [",".join(items)] if is_jmp and items else items
+            follows_policy = True
     return _sweep(parse_policy, spellings)
 
 

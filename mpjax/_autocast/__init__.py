@@ -1,5 +1,7 @@
-"""Evaluating a function under a policy: the layer that knows jaxprs."""
+"""Putting a function under a policy: a wide trace, and then the passes in `passes.py`."""
 
-from mpjax._autocast.transform import autocast
+from mpjax._autocast.requests import Edge
+from mpjax._autocast.transform import Outcome, autocast, run_under
+from mpjax._autocast.widening import allowing_a_clash
 
-__all__ = ["autocast"]
+__all__ = ["Edge", "Outcome", "allowing_a_clash", "autocast", "run_under"]

@@ -1,92 +1,44 @@
-"""What each value of a jaxpr derives from, followed through calls, loops and branches."""
+"""What each value of a program derives from."""
 
-import enum
-import functools
-import operator
-from collections.abc import Iterable, Sequence
+import jax.numpy as jnp
 
-from jax.extend import core
+from mpjax._autocast.context import Context
+from mpjax._autocast.facts import Origin
+from mpjax._autocast.patterns import Pattern
+from mpjax._jaxpr import flow, kinds
+from mpjax._jaxpr.graph import Atom, Graph, Node, dtype_of, is_float
 
-from mpjax._autocast.compat import scan_layout
-from mpjax._autocast.jaxprs import Atom, cached_on_jaxpr
-from mpjax._autocast.operations import MOVES, PRODUCTS, bodies
+LASTING = Origin.PARAMETER | Origin.INPUT | Origin.MATMUL
 
-
-class Origin(enum.IntFlag):
-    CONSTANT = 0
-    PARAMETER = 1
-    INPUT = 2
-    PRODUCT = 4
-    FIELD = 8  # A field with a role, itself: arithmetic on it clears this.
+_OF_COPIES = Origin.FIELD | Origin.INTEGER
+_INDEXED = kinds.names("gather dynamic_slice")
 
 
-Origins = tuple[Origin, ...]
+def find_origins(graph: Graph, context: Context) -> flow.Facts[Origin]:
+    def step(node: Node, origins: flow.Facts[Origin]) -> Origin:
+        joined = origins.union(node.inputs)
+        if node.name in kinds.MATMULS:
+            scores = Origin.CONSTANT if has_weight(node, origins, context) else Origin.SCORES
+            return joined & LASTING | Origin.MATMUL | scores
+        if node.name == "finished":
+            return joined & LASTING | Origin.MATMUL
+        if node.name == "iota" or (node.name == "convert_element_type" and is_long(node.inputs[0])):
+            return joined | Origin.INTEGER if is_float(node.result) else joined
+        if node.name in _INDEXED:  # The other operands are indices.
+            return joined & ~_OF_COPIES | origins[node.inputs[0]]
+        if node.name in kinds.COPIES or node.name == "convert_element_type":
+            return joined
+        joined &= ~_OF_COPIES
+        return node.op.origin(joined) if isinstance(node.op, Pattern) else joined
 
-_KEEP_FIELD = MOVES | {"broadcast_in_dim", "convert_element_type", "gather", "dynamic_slice"}
-
-
-class OriginMap(dict[core.Var, Origin]):
-    def of(self, atoms: Sequence[Atom]) -> Origins:
-        return tuple(
-            self.get(atom, Origin.CONSTANT) if isinstance(atom, core.Var) else Origin.CONSTANT
-            for atom in atoms
-        )
-
-
-def follow(eqns: Sequence[core.JaxprEqn], inputs: Iterable[tuple[core.Var, Origin]]) -> OriginMap:
-    origins = OriginMap(inputs)
-    for eqn in eqns:
-        results = _of_results(eqn, origins.of(eqn.invars))
-        origins.update(zip(eqn.outvars, results, strict=True))
-    return origins
-
-
-def union(origins: Iterable[Origin]) -> Origin:
-    return functools.reduce(operator.or_, origins, Origin.CONSTANT)
+    return flow.forward(graph, context.origins, Origin.CONSTANT, step)
 
 
-def of_body_inputs(eqn: core.JaxprEqn, operands: Origins) -> list[Origins]:
-    """The origins of the inputs of each of `bodies(eqn)`."""
-    inner = bodies(eqn)
-    match eqn.primitive.name:
-        case "cond":
-            return [operands[1:]] * len(inner)
-        case "scan":
-            return [_settle(inner[0], operands, *scan_layout(eqn))]
-        case "while":
-            test, consts = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
-            body = _settle(inner[1], operands[test:], consts, len(eqn.outvars))
-            return [operands[:test] + body[consts:], body]
-        case "custom_linear_solve":
-            return [(union(operands),) * len(body.invars) for body in inner]
-    return [operands]
+def has_weight(matmul: Node, origins: flow.Facts[Origin], context: Context) -> bool:
+    """Whether an operand is known to be a weight."""
+    return context.knows_parameters and any(map(context.is_weight, origins.of(matmul.inputs[:2])))
 
 
-def _of_results(eqn: core.JaxprEqn, operands: Origins) -> Origins:
-    name, inner = eqn.primitive.name, bodies(eqn)
-    if not inner or name == "custom_linear_solve":
-        origin = union(operands)
-        if name in PRODUCTS:
-            origin |= Origin.PRODUCT
-        if name not in _KEEP_FIELD or Origin.FIELD not in operands[0]:  # The others are indices.
-            origin &= ~Origin.FIELD
-        return (origin,) * len(eqn.outvars)
-    inputs = of_body_inputs(eqn, operands)
-    if name == "while":
-        return inputs[1][eqn.params["body_nconsts"] :]
-    return tuple(map(union, zip(*map(_through, inner, inputs), strict=True)))
-
-
-@cached_on_jaxpr
-def _through(jaxpr: core.Jaxpr, inputs: Origins) -> Origins:
-    return follow(jaxpr.eqns, zip(jaxpr.invars, inputs, strict=True)).of(jaxpr.outvars)
-
-
-def _settle(body: core.Jaxpr, inputs: Origins, start: int, count: int) -> Origins:
-    """A loop's inputs, once the `count` carries from `start` hold all that any round gives them."""
-    while True:
-        carry = inputs[start : start + count]
-        grown = tuple(map(operator.or_, carry, _through(body, inputs)))
-        if grown == carry:
-            return inputs
-        inputs = inputs[:start] + grown + inputs[start + count :]
+def is_long(atom: Atom) -> bool:
+    """Whether it holds integers, and more of them than bf16 tells apart."""
+    return bool(jnp.issubdtype(dtype_of(atom), jnp.integer)) and dtype_of(atom).itemsize > 1

@@ -1,32 +1,49 @@
 """`autocast`, and the entry through which `wrap` runs a module."""
 
-import contextlib
+import dataclasses
 import functools
-import itertools
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-import chex
 import jax
 import jax.numpy as jnp
 
-from mpjax._autocast.compat import warn_of_previews
 from mpjax._autocast.context import Context
-from mpjax._autocast.interpreter import evaluate
-from mpjax._autocast.origins import Origin, Origins
-from mpjax._autocast.products import ambient_precision
-from mpjax._autocast.scopes import finished_scope
-from mpjax._autocast.tracing import is_traced, trace
-from mpjax._policy.leaves import is_float_array
+from mpjax._autocast.facts import RETURNED, Origin
+from mpjax._autocast.matmul_rules import AUTHOR_CAST, ambient_precision
+from mpjax._autocast.passes import run_passes
+from mpjax._autocast.requests import Edge
+from mpjax._autocast.widening import Call
+from mpjax._jaxpr import kinds, marks
+from mpjax._jaxpr.compat import warn_of_previews
+from mpjax._jaxpr.graph import Graph, dtype_of
+from mpjax._jaxpr.replay import replay
+from mpjax._jaxpr.tracing import is_traced
+from mpjax._policy.leaves import cast, is_float_array
 from mpjax._policy.policy import PolicyLike, PrecisionPolicy, get_policy
 from mpjax._policy.roles import Fields, as_fields
 
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
 
-# How JAX words a mismatch of dtypes: in an operation, and in a loop or a branch.
-_DTYPE_CLASHES = ("same dtype", "equal types", "equal output types")
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """A function's result under a policy.
+
+    Attributes:
+        result: With its arrays wide, but for `buffers`.
+        buffers: Those of its arrays that only write into a 16-bit argument, and keep its dtype.
+        own_dtype: The dtype to which the code itself casts most of its matmuls, if that is not
+            their policy's.
+    """
+
+    result: Any
+    buffers: Sequence[jax.Array] = ()
+    own_dtype: Any = None
+
+    def is_buffer(self, leaf: Any) -> bool:
+        return any(leaf is buffer for buffer in self.buffers)
 
 
 def autocast(
@@ -41,7 +58,7 @@ def autocast(
     Example:
         >>> import jax.numpy as jnp
         >>> layer = autocast(lambda w, x: jnp.tanh(x @ w), "bf16/f32")
-        >>> layer(jnp.ones((4, 4)), jnp.ones((2, 4))).dtype
+        >>> layer(jnp.ones((32, 32)), jnp.ones((2, 32))).dtype
         dtype('float32')
 
     Args:
@@ -51,7 +68,8 @@ def autocast(
 
     Returns:
         A function like `fn`. Its floating results have the policy's output dtype, except
-        scalars and fields with a role, which stay wide.
+        scalars and fields with a role, which stay wide, and a 16-bit argument that it only writes
+        into, which keeps its dtype.
     """
     if not callable(fn):
         raise TypeError(
@@ -61,86 +79,85 @@ def autocast(
     resolved = get_policy(policy)
     resolved.check_usable()
 
-    def origin(path: Any) -> Origin:
-        return Origin.INPUT | Origin.FIELD if roles.keeps_wide(path) else Origin.INPUT
-
-    def finish(path: Any, leaf: Any) -> Any:
-        if not is_float_array(leaf):
-            return leaf
-        stays_wide = leaf.ndim == 0 or roles.keeps_wide(path)
-        return _cast(leaf, resolved.wide_dtype(leaf.dtype) if stays_wide else resolved.output_dtype)
+    def call(_: Edge | None, parameters: Any, state: Any, args: Any, kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
 
     @functools.wraps(fn, updated=())
     def under_policy(*args: Args.args, **kwargs: Args.kwargs) -> Result:
-        context = Context(resolved, False, ambient_precision())
-        result = _run(lambda args, kwargs: fn(*args, **kwargs), (args, kwargs), origin, context)
-        return jax.tree.map_with_path(finish, result)
+        outcome = _run(resolved, call, ((), (), args, kwargs), roles)
+
+        def finish(path: Any, leaf: Any) -> Any:
+            if not is_float_array(leaf) or resolved.is_off or outcome.is_buffer(leaf):
+                return leaf
+            is_wide = leaf.ndim == 0 or roles.keeps_wide(path)
+            return cast(leaf, resolved.wide_dtype(leaf.dtype) if is_wide else resolved.output_dtype)
+
+        return jax.tree.map_with_path(finish, outcome.result)
 
     return under_policy
 
 
-def run_under(policy: PrecisionPolicy, fn: Callable, parameters: chex.ArrayTree, *args: Any) -> Any:
-    """`fn(parameters, *args)` under `policy`, with its results left wide."""
+def run_under(
+    policy: PrecisionPolicy, fn: Callable, parameters: Any, state: Any, *args: Any
+) -> Outcome:
+    """Runs a model's `fn(edge, parameters, state, *args)` under `policy`.
 
-    def origin(path: Any) -> Origin:
-        return Origin.PARAMETER if path[0].idx == 0 else Origin.INPUT
+    It may be traced several times. Where `edge` is not None, each module is to be called through it.
+    """
+    return _run(policy, fn, (parameters, state, *args), None)
 
-    return _run(fn, (parameters, *args), origin, Context(policy, True, ambient_precision()))
 
-
-def _run(fn: Callable, args: tuple, origin: Callable[[Any], Origin], context: Context) -> Any:
-    policy = context.policy
+def _run(policy: PrecisionPolicy, fn: Callable, args: tuple, roles: Fields | None) -> Outcome:
+    """`roles` is None for a model."""
     policy.check_usable()
     warn_of_previews()
     leaves, structure = jax.tree.flatten_with_path(args)
-    traced = [(path, leaf) for path, leaf in leaves if is_traced(leaf)]
-    origins = tuple(origin(path) for path, _ in traced)
-    arrays = [leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf) for _, leaf in traced]
+    paths = [path for path, leaf in leaves if is_traced(leaf)]
+    arrays = [_as_array(leaf) for _, leaf in leaves if is_traced(leaf)]
 
-    def on_arrays(arrays: Iterable[Any]) -> Any:
+    def on_arrays(arrays: Sequence[Any], edge: Edge | None) -> Any:
         remaining = iter(arrays)
         given = [next(remaining) if is_traced(leaf) else leaf for _, leaf in leaves]
-        return fn(*jax.tree.unflatten(structure, given))
+        return fn(edge, *jax.tree.unflatten(structure, given))
 
-    jaxpr, rebuild = _trace_wide(on_arrays, arrays, origins, policy)
-    with finished_scope():
-        outputs = evaluate(jaxpr, arrays, origins, context, is_outermost=True)
-        return rebuild([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
+    parameters, state = (frozenset(i for i, p in enumerate(paths) if p[0].idx == n) for n in (0, 1))
+    fields = frozenset(i for i, p in enumerate(paths) if roles is not None and roles.keeps_wide(p))
+    call = Call(on_arrays, arrays, policy, parameters, state, fields)
+    graph, rebuild, buffers = call.trace_wide()
 
+    def origin(position: int) -> Origin:
+        if position in parameters:
+            return Origin.PARAMETER
+        return Origin.INPUT | Origin.FIELD if position in fields else Origin.INPUT
 
-def _trace_wide(fn: Callable, arrays: list[Any], origins: Origins, policy: PrecisionPolicy) -> Any:
-    """Traces `fn(arrays)` with as many of them wide as the dtypes written into it allow."""
-
-    def widening(positions: frozenset[int]) -> Any:
-        def widen(i: int, x: Any) -> Any:
-            return x.astype(policy.wide_dtype(x.dtype)) if i in positions else x
-
-        return trace(lambda *arrays: fn(itertools.starmap(widen, enumerate(arrays))), arrays)
-
-    narrow = frozenset(
-        i
-        for i, x in enumerate(arrays)
-        if is_float_array(x) and x.dtype != policy.wide_dtype(x.dtype)
+    context = Context(
+        policy,
+        origins=tuple(map(origin, range(len(arrays)))),
+        demands=(RETURNED,) * len(graph.outputs),
+        passes=run_passes,
+        knows_parameters=roles is None,
+        is_traced=any(isinstance(x, jax.core.Tracer) for x in (*arrays, *_closed_over(graph))),
+        ambient_precision=ambient_precision(),
+        trace_narrow=functools.partial(call.trace_narrow, has_modules=roles is None),
     )
-    try:
-        return widening(narrow)
-    except TypeError as error:
-        if not any(words in str(error) for words in _DTYPE_CLASHES):
-            raise
-        parameters = frozenset(i for i in narrow if Origin.PARAMETER in origins[i])
-        for fewer in [s for s in dict.fromkeys([parameters, frozenset()]) if s != narrow]:
-            with contextlib.suppress(TypeError):
-                traced = widening(fewer)
-                warnings.warn(
-                    f"Under '{policy}', the code fixes a dtype that clashes with wide inputs, so "
-                    "some keep their own. Its matmuls follow the policy, but other work on those "
-                    "inputs is not widened. Take that dtype from an input to avoid this. The "
-                    f"clash: {str(error).splitlines()[0]}",
-                    stacklevel=4,
-                )
-                return traced
-        raise
+    graph = run_passes(graph, context)
+    with marks.scope(marks.FINISHED):
+        outputs = list(map(_as_array, replay(graph, arrays)))
+        for position, dtype in buffers.items():
+            outputs[position] = cast(outputs[position], dtype)
+    return Outcome(rebuild(outputs), [outputs[p] for p in buffers], _own_dtype(graph))
 
 
-def _cast(x: Any, dtype: Any) -> Any:
-    return x if x.dtype == dtype else x.astype(dtype)
+def _closed_over(graph: Graph) -> list[Any]:
+    bodies = [graph, *(body for node, _ in graph.walk() for body in node.bodies)]
+    return [value for body in bodies for value in body.consts.values()]
+
+
+def _own_dtype(graph: Graph) -> Any:
+    matmuls = [node for node, _ in graph.walk() if node.name in (*kinds.MATMULS, "matmul")]
+    own = [node for node in matmuls if marks.read(marks.WIDE, node) == AUTHOR_CAST]
+    return dtype_of(own[0].inputs[0]) if 2 * len(own) > len(matmuls) else None
+
+
+def _as_array(x: Any) -> jax.Array:
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)

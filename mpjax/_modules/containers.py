@@ -23,10 +23,10 @@ _FLAX_OBJECTS = (linen.Module, Variable, nnx.Pytree, nnx.Variable)
 
 @dataclasses.dataclass(frozen=True)
 class _Shell:
-    """A container and its keys in order. To JAX it is a leaf."""
+    """A container and its keys in order, or a pytree's structure and None. To JAX it is a leaf."""
 
     container: Any
-    keys: tuple[Any, ...]
+    keys: Any
 
 
 @jax.tree_util.register_dataclass
@@ -67,27 +67,30 @@ def _edit(original: Any, before: dict[Any, Any], after: dict[Any, Any]) -> Any:
     return None
 
 
-def _box(tree: Any, *, opens_objects: bool) -> Any:
+def _box(tree: Any, *, opens_objects: bool) -> _Box:
+    """The tree is kept flat, since a class of the user's may read the children that it is given."""
+
     def box(value: Any) -> Any:
         if not (_is_container(value) or (opens_objects and _hides_tracers(value, set()))):
             return value
         entries = _entries(value)
         items = _box(tuple(entries.values()), opens_objects=opens_objects)
-        return _Box(_Shell(value, tuple(entries)), items)
+        return _Box(_Shell(value, tuple(entries)), (items,))
 
-    return jax.tree.map(box, tree, is_leaf=lambda v: _is_container(v) or _is_flax_object(v))
+    leaves, structure = jax.tree.flatten(tree, lambda v: _is_container(v) or _is_flax_object(v))
+    return _Box(_Shell(structure, None), tuple(map(box, leaves)))
 
 
-def _unbox(tree: Any, copies: list[tuple[_Shell, Any]]) -> Any:
-    def unbox(value: Any) -> Any:
-        if not isinstance(value, _Box):
-            return value
-        container = copy.copy(value.shell.container)
-        _fill(container, dict(zip(value.shell.keys, _unbox(value.items, copies), strict=True)))
-        copies.append((value.shell, container))
-        return container
-
-    return jax.tree.map(unbox, tree, is_leaf=lambda v: isinstance(v, _Box) or _is_flax_object(v))
+def _unbox(value: Any, copies: list[tuple[_Shell, Any]]) -> Any:
+    if not isinstance(value, _Box):
+        return value
+    shell, items = value.shell, [_unbox(item, copies) for item in value.items]
+    if shell.keys is None:
+        return shell.container.unflatten(items)
+    container = copy.copy(shell.container)
+    _fill(container, dict(zip(shell.keys, items[0], strict=True)))
+    copies.append((shell, container))
+    return container
 
 
 def _entries(container: Any) -> dict[Any, Any]:

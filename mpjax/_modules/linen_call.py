@@ -1,5 +1,6 @@
 """One call of a wrapped linen module."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,12 @@ import jax
 from flax import linen
 from flax.core import Scope
 
-from mpjax._autocast.transform import run_under
+from mpjax._autocast import Edge, Outcome, allowing_a_clash, run_under
 from mpjax._modules import values
 from mpjax._modules.linen_lift import Address, Lifted, by_address, is_bound, lifted_call
-from mpjax._modules.linen_paths import Survey
+from mpjax._modules.linen_paths import PathRecorder
 from mpjax._modules.placement import Placement, marked
+from mpjax._policy import PrecisionPolicy
 
 _WORDS_FOR_STATISTICS = frozenset({"stats", "statistics", "ema"})
 
@@ -39,53 +41,73 @@ def call_under_policy(
     """
     policy = placement.plan.policy
 
-    def run(lifted: Lifted) -> tuple[Any, dict[Address, Any]]:
+    def run(lifted: Lifted) -> tuple[Outcome, dict[Address, Any]]:
         is_initializing = module.is_initializing() or (
             module.is_mutable_collection("params") and not jax.tree.leaves(lifted.parameters)
         )
-        survey = Survey(module, placement, is_initializing=is_initializing)
+        new_recorder = functools.partial(
+            PathRecorder, module, placement, is_initializing=is_initializing
+        )
+        recorder = new_recorder()
 
-        def copy_module(bound: linen.Module, fields: dict[str, Any], scope: Scope) -> linen.Module:
-            copy = plain_class(bound)(**fields, parent=scope)
-            survey.claim(copy)
-            return copy
+        def on_inputs(edge: Edge | None, *inputs: Any) -> Any:
+            own = recorder if edge is None else new_recorder(edge=edge)
 
-        def body(call: Any) -> Any:
-            path = module.path
-            with linen.intercept_methods(survey.intercept), marked(path, survey.ruled(path)):
-                return method(*call)
+            def copy_module(bound: linen.Module, fields: Any, scope: Scope) -> linen.Module:
+                copy = plain_class(bound)(**fields, parent=scope)
+                own.claim(copy)
+                return copy
 
-        def on_wide_inputs(parameters: Any, state: Any, rngs: Any, call: Any) -> Any:
-            state = values.as_authored(state, lifted.state)
-            return lifted.run(body, (parameters, state, rngs, call), copy_module)
+            def body(call: Any) -> Any:
+                path = module.path
+                with linen.intercept_methods(own.intercept), marked(path, own.ruled(path)):
+                    return method(*call)
+
+            return lifted.run(body, inputs, copy_module)
 
         inputs = (lifted.parameters, lifted.state, lifted.rngs, (module, arguments))
         if is_initializing and not is_rerun:
             # Untraced, so that parameters start from the very values that the original's do.
-            result, written = on_wide_inputs(*values.widen(inputs, policy))
+            outcome = _initialize(functools.partial(on_inputs, None), inputs, policy)
             if not placement.path and "params" not in module.variables:
-                survey.check_all_rules_match(is_whole_model=is_whole_model)
+                recorder.check_all_rules_match(is_whole_model=is_whole_model)
         else:
-            result, written = run_under(policy, on_wide_inputs, *inputs)
-        return result, _settle(written, lifted, survey)
+            outcome = run_under(policy, on_inputs, *inputs)
+        return outcome, _settle(outcome.result[1], lifted, recorder)
 
-    result = lifted_call((module, arguments), run)
+    outcome = lifted_call((module, arguments), run)
+    placement.plan.warn_of_own_dtype(outcome.own_dtype)
+    result, _ = outcome.result
     if any(map(is_bound, jax.tree.leaves(result))):
         return _rerun_accessor(result, module, method, arguments)
-    return jax.tree.map(lambda leaf: values.finish_result(leaf, policy), result)
+    return jax.tree.map(lambda leaf: values.finish_result(leaf, policy, outcome), result)
 
 
-def store_new_parameters(parameters: dict[Any, Any], paths: list[Any], survey: Survey) -> dict:
+def _initialize(run: Callable[..., Any], inputs: tuple, policy: PrecisionPolicy) -> Outcome:
+    """Runs on wide inputs, or on those given if the code fixes a dtype that clashes."""
+    parameters, state, *rest = inputs
+    parameters, wide = values.widen((parameters, rest), policy)
+    if values.has_changed(wide, rest):
+        with allowing_a_clash():
+            return Outcome(run(parameters, state, *wide))
+    return Outcome(run(parameters, state, *rest))
+
+
+def store_new_parameters(
+    parameters: dict[Any, Any], paths: list[Any], recorder: PathRecorder
+) -> dict:
     """Casts freshly initialised `parameters`, which lie at `paths`, to their storage dtypes."""
     pending = {
         key: ("/".join(map(str, path)), value, policy)
         for (key, value), path in zip(parameters.items(), paths, strict=True)
-        if (policy := survey.storage_policy(path))
+        if (policy := recorder.storage_policy(path))
     }
     return dict(zip(pending, values.store(list(pending.values())), strict=True))
 
 
-def _settle(written: dict[Address, Any], lifted: Lifted, survey: Survey) -> dict[Address, Any]:
+def _settle(
+    written: dict[Address, Any], lifted: Lifted, recorder: PathRecorder
+) -> dict[Address, Any]:
     """Gives each written variable the dtype that it is kept in."""
     if not written:
         return written
@@ -96,7 +118,7 @@ def _settle(written: dict[Address, Any], lifted: Lifted, survey: Survey) -> dict
         if address in before
     }
     new = {a: value for a, value in written.items() if a[1] == "params" and a not in before}
-    return written | updated | store_new_parameters(new, list(map(lifted.path_of, new)), survey)
+    return written | updated | store_new_parameters(new, list(map(lifted.path_of, new)), recorder)
 
 
 def _is_statistic(address: Address) -> bool:

@@ -37,14 +37,17 @@ class Lifted:
     _scopes: list[Scope]
     _make_scopes: Callable[..., list[Scope]]
     _collect: Callable[..., Any]
+    _first_counts: list[dict[Any, Any]]
 
     def run(
         self,
         body: Callable[[Any], Any],
-        inputs: tuple[Any, Any, Any, Any],
+        inputs: tuple[Any, ...],
         copy_module: Callable[[linen.Module, dict[str, Any], Scope], linen.Module],
     ) -> tuple[Any, dict[Address, Any]]:
         """Runs `body(call)` on `inputs`: parameters, state, RNGs and the call.
+
+        Every run draws the random numbers that the first did.
 
         Returns:
             The result, and the variables that it wrote.
@@ -52,7 +55,13 @@ class Lifted:
         parameters, state, rngs, call = inputs
         scopes = self._make_scopes((parameters, state), rngs)
         inner_scopes = {id(old): new for old, new in zip(self._scopes, scopes, strict=True)}
-        result = body(_rebind(call, inner_scopes, copy_module))
+        found = _rng_counts(self._scopes)
+        _set_rng_counts(self._scopes, self._first_counts)
+        try:
+            result = body(_rebind(call, inner_scopes, copy_module))
+        except Exception:
+            _set_rng_counts(self._scopes, found)
+            raise
         (after,) = self._collect(scopes)
         before = by_address(parameters) | by_address(state)
         return result, {
@@ -78,11 +87,25 @@ def lifted_call(call: Any, run: Callable[[Lifted], tuple[Any, dict[Address, Any]
 
     def packed(make_scopes: Any, collect: Any, variables: Any, rngs: Any) -> tuple[Any, Any]:
         parameters, state = variables
-        result, written = run(Lifted(parameters, state, rngs, scopes, make_scopes, collect))
+        counts = _rng_counts(scopes)
+        result, written = run(Lifted(parameters, state, rngs, scopes, make_scopes, collect, counts))
         nested = unflatten_dict(written)
         return result, (tuple(nested.get(index, {}) for index in range(len(state))),)
 
     return lift.pack(packed, ("params", True), (True,), (True,))(scopes)
+
+
+def _rng_counts(scopes: list[Scope]) -> list[dict[Any, Any]]:
+    return [flatten_dict(scope.rng_counters) for scope in scopes]
+
+
+def _set_rng_counts(scopes: list[Scope], counts: list[dict[Any, Any]]) -> None:
+    """In place, since a scope shares its counters with its parent and its copies."""
+    for scope, own in zip(scopes, counts, strict=True):
+        for path in flatten_dict(scope.rng_counters):
+            functools.reduce(dict.__getitem__, path[:-1], scope.rng_counters)[path[-1]] = own.get(
+                path, 0
+            )
 
 
 def by_address(collections_by_scope: Any) -> dict[Address, Any]:

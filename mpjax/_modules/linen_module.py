@@ -17,7 +17,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.linen_call import call_under_policy, store_new_parameters
 from mpjax._modules.linen_lift import constructor_fields
-from mpjax._modules.linen_paths import Survey, held_modules
+from mpjax._modules.linen_paths import PathRecorder, held_modules
 from mpjax._modules.placement import Placement
 from mpjax._modules.rules import Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
@@ -29,7 +29,9 @@ def wrap(module: linen.Module, plan: Plan) -> linen.Module:
     # A module made inside a running one has its name and scope already, and the copy takes them.
     parent = module.parent if module.scope is None else module.scope.rewound()
     fields = _with_placed_modules(constructor_fields(module), placement)
-    return _placed_class(cls, placement)(**fields, parent=parent)
+    wrapped: Any = _placed_class(cls, placement)
+    wrapped._mpjax_linen_placement.plan.dtypes_warned_of.clear()  # An equal plan may have made it.
+    return wrapped(**fields, parent=parent)
 
 
 def placement_of(module: Any) -> Placement | None:
@@ -145,13 +147,13 @@ def _set_up(module: Any, setup: Callable[[Any], None]) -> None:
     if placement is None:
         return setup(module)
     before = flatten_dict(module.variables.get("params", {})).keys()
-    survey = Survey(module, placement, is_initializing=module.is_initializing())
-    survey.claim(module)
-    with linen.intercept_methods(survey.intercept):
+    recorder = PathRecorder(module, placement, is_initializing=module.is_initializing())
+    recorder.claim(module)
+    with linen.intercept_methods(recorder.intercept):
         setup(module)
     after = flatten_dict(module.variables.get("params", {}))
     new = {names: after[names] for names in after.keys() - before}
-    stored = store_new_parameters(new, [module.path + names for names in new], survey)
+    stored = store_new_parameters(new, [module.path + names for names in new], recorder)
     for name, value in unflatten_dict(stored).items():
         module.put_variable("params", name, value)
     _place_children(module)

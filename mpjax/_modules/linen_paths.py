@@ -8,6 +8,7 @@ from typing import Any
 from flax import linen
 from flax.core import FrozenDict, Scope
 
+from mpjax._autocast import Edge
 from mpjax._modules.placement import Placement, marked
 from mpjax._modules.rules import Path
 from mpjax._policy.policy import PrecisionPolicy
@@ -15,7 +16,7 @@ from mpjax._policy.policy import PrecisionPolicy
 _FLAG = "mpjax"
 
 
-class Survey:
+class PathRecorder:
     """Marks and records the submodules that one call of a wrapped module runs.
 
     It knows its own by a flag on their scopes, which linen hands down and through its transforms.
@@ -23,18 +24,26 @@ class Survey:
     inside this one.
     """
 
-    def __init__(self, root: linen.Module, placement: Placement, *, is_initializing: bool) -> None:
+    def __init__(
+        self,
+        root: linen.Module,
+        placement: Placement,
+        *,
+        is_initializing: bool,
+        edge: Edge | None = None,
+    ) -> None:
+        self._edge = edge
         self._placement = placement
         self._root_path = root.path
         # `linen.jit` keys its cache on the flags, and a cached trace would hide its submodules
         # from an initialisation, which must see them all.
-        self._token = uuid.uuid4().int if is_initializing else hash((type(root), root.path))
+        self._token = uuid.uuid4().int if is_initializing else hash((type(root), root.path, edge))
         self._classes: dict[Path, set[type]] = collections.defaultdict(set)
         self._run: set[Path] = set()
         self._foreign: set[Path] = set()
 
     def claim(self, module: linen.Module) -> None:
-        """Takes a bound module, and all that it goes on to create, as this survey's."""
+        """Takes a bound module, and all that it goes on to create, as this recorder's."""
         _set_flag(module.scope, self._token)
         self._classes[module.path].add(type(module))
 
@@ -56,7 +65,9 @@ class Survey:
         if context.method_name != "setup":
             self._run.add(module.path)
         with marked(module.path, self.ruled(module.path)):
-            result = method(*args, **kwargs)
+            result = (
+                self._edge.call(method, args, kwargs) if self._edge else method(*args, **kwargs)
+            )
         if context.method_name == "setup":
             self._claim_held(module)
         return result

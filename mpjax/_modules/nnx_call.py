@@ -1,22 +1,75 @@
-"""One call of a wrapped NNX module."""
+"""One traced call on NNX objects, and one call of a wrapped NNX module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 
-from mpjax._autocast.transform import run_under
+from mpjax._autocast import Edge, run_under
 from mpjax._modules import values
-from mpjax._modules.nnx_changes import Snapshot, apply_changes
+from mpjax._modules.nnx_changes import Changes, Snapshot, apply_changes
 from mpjax._modules.nnx_paths import is_node
-from mpjax._policy.policy import PrecisionPolicy
+from mpjax._modules.rules import Plan
+
+
+class Flattened:
+    """Some trees that hold NNX objects, taken apart so that a trace can work on copies.
+
+    Attributes:
+        leaves: The variables and arrays of all the trees.
+        ends: Where the leaves of each tree end.
+        counts: How many objects there are in each tree and those before it.
+        objects: All the objects, by index. `unpack` adds those that the trace created.
+    """
+
+    def __init__(self, *trees: Any) -> None:
+        indices: Any = nnx.graphlib.RefMap()
+        self._graphs: list[Any] = []
+        self.leaves: list[Any] = []
+        self.ends: list[int] = []
+        self.counts: list[int] = []
+        for tree in trees:
+            graph, state = nnx.flatten(tree, ref_index=indices, graph=True)
+            self._graphs.append(graph)
+            self.leaves += state.leaves
+            self.ends.append(len(self.leaves))
+            self.counts.append(len(indices))
+        self.objects: Any = {index: node for node, index in indices.items()}
+
+    def call(
+        self,
+        fn: Callable[..., Any],
+        replaced: Mapping[int, Any],
+        prepare: Callable[[Sequence[Any], Mapping[int, Any]], None] = lambda trees, copies: None,
+    ) -> Any:
+        """`fn` on copies of the trees, with some leaves `replaced`. It gives a plain pytree."""
+        raw = (x.get_raw_value() if isinstance(x, nnx.Variable) else x for x in self.leaves)
+        leaves = [replaced.get(position, leaf) for position, leaf in enumerate(raw)]
+        copies: Any = {}
+        trees = [
+            nnx.unflatten(graph, leaves[start:end], index_ref=copies)
+            for graph, start, end in zip(self._graphs, [0, *self.ends], self.ends, strict=False)
+        ]
+        prepare(trees, copies)
+        snapshot = Snapshot(copies)
+        result = fn(*trees)
+        # Known objects go out as references, and so come back as the caller's own.
+        known: Any = nnx.graphlib.RefMap((node, index) for index, node in copies.items())
+        outcome = (result, snapshot.changes())
+        graph, outputs = nnx.flatten(outcome, with_paths=False, ref_index=known, graph=True)
+        return (lambda: graph), outputs  # A graph is a pytree with static data, so it is boxed.
+
+    def unpack(self, packed: Any) -> tuple[Any, Changes]:
+        """The result in what `call` gave, and what is yet to be done to the objects."""
+        get_graph, outputs = packed
+        return nnx.unflatten(get_graph(), outputs, index_ref=self.objects)
 
 
 def call_under_policy(
     module: nnx.Module,
-    policy: PrecisionPolicy,
-    enter: Callable[[nnx.Module, list[Any]], None],
+    plan: Plan,
+    enter: Callable[[nnx.Module, list[Any], Edge | None], None],
     leave: Callable[[list[Any]], None],
     method: Callable[[nnx.Module, Any], Any],
     arguments: Any,
@@ -25,46 +78,37 @@ def call_under_policy(
 
     Args:
         module: The wrapped module.
-        policy: Its model's policy.
+        plan: Its model's.
         enter: Prepares the copy of the module, given it and all the objects inside it.
         leave: Is given the NNX objects that the call created.
         method: A function of the module and `arguments`.
         arguments: Any pytree.
     """
-    indices: Any = nnx.graphlib.RefMap()
-    module_graph, module_state = nnx.flatten(module, ref_index=indices, graph=True)
-    inside_module = range(len(indices))
-    arguments_graph, arguments_state = nnx.flatten(arguments, ref_index=indices, graph=True)
-    leaves = [*module_state.leaves, *arguments_state.leaves]
-    boundary = len(module_state)
-
+    flat = Flattened(module, arguments)
     parameters, state, inputs = {}, {}, {}
-    for position, leaf in enumerate(leaves):
+    for position, leaf in enumerate(flat.leaves):
         if isinstance(leaf, nnx.Param):
             parameters[position] = leaf.get_raw_value()
         elif isinstance(leaf, nnx.Variable):
             state[position] = leaf.get_raw_value()
-        elif position >= boundary:  # A module's plain arrays stay constants, as NumPy needs.
+        elif position >= flat.ends[0]:  # A module's plain arrays stay constants, as NumPy needs.
             inputs[position] = leaf
 
-    def on_wide_inputs(parameters: Any, wide_state: Any, inputs: Any) -> Any:
-        traced = parameters | values.as_authored(wide_state, state) | inputs
-        copied = [traced.get(position, leaf) for position, leaf in enumerate(leaves)]
-        copies: Any = {}
-        copy = nnx.unflatten(module_graph, copied[:boundary], index_ref=copies)
-        copied_arguments = nnx.unflatten(arguments_graph, copied[boundary:], index_ref=copies)
-        enter(copy, [copies[index] for index in inside_module])
-        snapshot = Snapshot(copies)
-        result = method(copy, copied_arguments)
-        # Known objects go out as references, and so come back as the caller's own.
-        known: Any = nnx.graphlib.RefMap((node, index) for index, node in copies.items())
-        outcome = (result, snapshot.changes())
-        graph, outputs = nnx.flatten(outcome, with_paths=False, ref_index=known, graph=True)
-        return (lambda: graph), outputs  # A graph is a pytree with static data, so it is boxed.
+    def on_inputs(edge: Edge | None, parameters: Any, state: Any, inputs: Any) -> Any:
+        def prepare(trees: Sequence[Any], copies: Mapping[int, Any]) -> None:
+            enter(trees[0], [copies[index] for index in range(flat.counts[0])], edge)
 
-    get_graph, outputs = run_under(policy, on_wide_inputs, parameters, state, inputs)
-    objects: Any = {index: node for node, index in indices.items()}
-    result, changes = nnx.unflatten(get_graph(), outputs, index_ref=objects)
-    apply_changes(changes, objects)
-    leave([node for index, node in objects.items() if index >= len(indices)])
-    return jax.tree.map(lambda x: values.finish_result(x, policy), result, is_leaf=is_node)
+        return flat.call(method, parameters | state | inputs, prepare)
+
+    outcome = run_under(plan.policy, on_inputs, parameters, state, inputs)
+    plan.warn_of_own_dtype(outcome.own_dtype)
+    result, changes = flat.unpack(outcome.result)
+    for index, new in changes.values.items():
+        variable = flat.objects[index]
+        old, is_statistic = variable.get_raw_value(), isinstance(variable, nnx.BatchStat)
+        changes.values[index] = values.next_state(new, old, is_statistic=is_statistic)
+    apply_changes(changes, flat.objects)
+    leave([node for index, node in flat.objects.items() if index >= flat.counts[-1]])
+    return jax.tree.map(
+        lambda leaf: values.finish_result(leaf, plan.policy, outcome), result, is_leaf=is_node
+    )

@@ -59,10 +59,7 @@ class Snapshot:
 
 def apply_changes(changes: Changes, objects: Mapping[int, Any]) -> None:
     for index, new in changes.values.items():
-        variable = objects[index]
-        is_statistic = isinstance(variable, nnx.BatchStat)
-        old = variable.get_raw_value()
-        variable.set_raw_value(values.next_state(new, old, is_statistic=is_statistic))
+        objects[index].set_raw_value(new)
     for index, metadata in changes.metadata.items():
         objects[index].set_metadata(metadata)
     # NNX's record of which attributes are data goes first, so that it accepts the others.

@@ -4,6 +4,7 @@ Each takes a subclass and holds its place as a static attribute. That puts the p
 definition, so it survives `split` and `merge`, and no transform reuses a trace across policies.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable
@@ -12,7 +13,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from mpjax._modules import values
+from mpjax._autocast import Edge
+from mpjax._modules import nnx_bypass, values
 from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.nnx_call import call_under_policy
 from mpjax._modules.nnx_paths import Layout
@@ -25,32 +27,37 @@ _ATTRIBUTE = "_pytree__mpjax"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Seat:
+class _ModuleTag:
     """What a module of a wrapped model holds.
 
     Attributes:
         placement: Its place in the model that `wrap` was given.
         prefix: That model's own path, if it is part of a larger wrapped one.
         is_traced: Whether it is a copy inside a call, which is under the policy already.
+        edge: What to call such a copy through, if anything.
     """
 
     placement: Placement
     prefix: Path = ()
     is_traced: bool = False
+    edge: Edge | None = None
 
 
-class _PathlessSeat(_Seat):
-    """A traced seat that equals its siblings', so that they can be stacked as pytrees."""
+_Seat = _ModuleTag  # Pickled models name it so.
+
+
+class _PathlessTag(_ModuleTag):
+    """A traced tag that equals its siblings', so that they can be stacked as pytrees."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _PathlessSeat) and self._policies == other._policies
+        return isinstance(other, _PathlessTag) and self._policies == other._policies
 
     def __hash__(self) -> int:
         return hash(self._policies)
 
     @property
     def _policies(self) -> tuple[Any, ...]:
-        return self.placement.plan, self.placement.ruled
+        return self.placement.plan, self.placement.ruled, self.edge
 
 
 def wrap(module: nnx.Module, plan: Plan) -> nnx.Module:
@@ -59,7 +66,7 @@ def wrap(module: nnx.Module, plan: Plan) -> nnx.Module:
     layout = Layout(model, Placement(plan), _was_wrapped)
     layout.check_all_rules_match()
     for submodule, placement in layout.modules():
-        _seat(submodule, _Seat(placement))
+        _set_tag(submodule, _ModuleTag(placement))
     _prefix_nested(layout, ())
     _store(layout)
     _own_arrays(model, module)
@@ -67,11 +74,11 @@ def wrap(module: nnx.Module, plan: Plan) -> nnx.Module:
 
 
 def placement_of(module: Any) -> Placement | None:
-    seat = _seat_of(module)
-    return None if seat is None else seat.placement
+    tag = _tag_of(module)
+    return None if tag is None else tag.placement
 
 
-def _seat_of(node: Any) -> _Seat | None:
+def _tag_of(node: Any) -> _ModuleTag | None:
     return vars(node).get(_ATTRIBUTE) if isinstance(node, nnx.Module) else None
 
 
@@ -81,9 +88,14 @@ def _was_wrapped(node: Any) -> bool:
     return placement is not None and not placement.path
 
 
-def _seat(module: nnx.Module, seat: _Seat) -> None:
+def _is_outside_a_call(module: nnx.Module) -> bool:
+    tag = _tag_of(module)
+    return tag is not None and not tag.is_traced
+
+
+def _set_tag(module: nnx.Module, tag: _ModuleTag) -> None:
     object.__setattr__(module, "__class__", _routed_class(original_class(type(module))))
-    vars(module)[_ATTRIBUTE] = seat
+    vars(module)[_ATTRIBUTE] = tag
 
 
 @functools.cache
@@ -92,73 +104,79 @@ def _routed_class(cls: Any) -> type:
     containers = [base for base in (nnx.List, nnx.Dict) if issubclass(cls, base)]
     skipped = {"set_view"}.union(*map(dir, (nnx.Module, *containers)))
     members = routed_methods(cls, _route, skipped)
+    members["__getattribute__"] = nnx_bypass.watching(cls, members, _is_outside_a_call, _route)
     recipe = (_routed_class, (cls,))
     return same_named_subclass(cls, members, recipe, pytree=cls._pytree__is_pytree)
 
 
 def _route(module: nnx.Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    seat = _seat_of(module)
-    if seat is None:
+    tag = _tag_of(module)
+    if tag is None:
         return method(module, *args, **kwargs)
 
     def marked_method(module: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
-        with marked(seat.prefix + seat.placement.path, seat.placement.ruled):
+        with marked(tag.prefix + tag.placement.path, tag.placement.ruled):
             return method(module, *args, **kwargs)
 
-    if seat.is_traced:
+    if tag.edge is not None:
+        return tag.edge.call(functools.partial(marked_method, module), args, kwargs)
+    if tag.is_traced:
         return marked_method(module, *args, **kwargs)
     if any(isinstance(argument, nnx.Optimizer) for argument in (*args, *kwargs.values())):
         # A training step: the optimizer must see the stored parameters, not widened copies.
         return method(module, *args, **kwargs)
 
-    def attempt(seat_type: type[_Seat]) -> Any:
-        enter = functools.partial(_enter, seat, seat_type)
-        leave = functools.partial(_leave, seat, module)
-        policy = seat.placement.plan.policy
-        call = functools.partial(call_under_policy, module, policy, enter, leave)
+    def attempt(tag_type: type[_ModuleTag]) -> Any:
+        enter = functools.partial(_enter, tag, tag_type)
+        leave = functools.partial(_leave, tag, module)
+        call = functools.partial(call_under_policy, module, tag.placement.plan, enter, leave)
         return call_keeping_containers(call, marked_method, (args, kwargs))
 
-    # Siblings' seats differ, so that no cached trace gives one the other's path in a report. A
-    # model that needs them equal says so in a pytree mismatch, having changed only copies.
+    # Siblings' tags differ, so that no cached trace gives one the other's path in a report. A
+    # model that needs them equal fails with a pytree mismatch, having changed only copies.
+    with contextlib.suppress(TypeError, ValueError):
+        return attempt(_ModuleTag)
     try:
-        return attempt(_Seat)
+        return attempt(_PathlessTag)
     except (TypeError, ValueError) as error:
-        if f"{_Seat.__name__}(" not in str(error):
-            raise
-    try:
-        return attempt(_PathlessSeat)
-    except (TypeError, ValueError) as error:
-        error.add_note("Modules that are stacked or swapped as pytrees need the same rules.")
+        if tag.placement.plan.rules:
+            error.add_note("Modules that are stacked or swapped as pytrees need the same rules.")
         raise
 
 
-def _leave(seat: _Seat, module: nnx.Module, created: list[Any]) -> None:
+def _leave(tag: _ModuleTag, module: nnx.Module, created: list[Any]) -> None:
     """Fits the objects that a call created for life outside it."""
     for node in created:
-        if created_seat := _seat_of(node):
-            vars(node)[_ATTRIBUTE] = _Seat(created_seat.placement, created_seat.prefix)
+        if created_tag := _tag_of(node):
+            vars(node)[_ATTRIBUTE] = _ModuleTag(created_tag.placement, created_tag.prefix)
     if new_parameters := {id(node) for node in created if isinstance(node, nnx.Param)}:
-        _store(Layout(module, seat.placement, _was_wrapped), only=new_parameters)
+        _store(Layout(module, tag.placement, _was_wrapped), only=new_parameters)
 
 
-def _enter(seat: _Seat, seat_type: type[_Seat], copy: nnx.Module, nodes: Iterable[Any]) -> None:
+def _enter(
+    tag: _ModuleTag,
+    tag_type: type[_ModuleTag],
+    copy: nnx.Module,
+    nodes: Iterable[Any],
+    edge: Edge | None,
+) -> None:
     """Tells the copies of a model's modules that they are inside its call."""
-    seats = [(node, _seat_of(node)) for node in nodes if isinstance(node, nnx.Module)]
-    model = (seat.placement.plan, seat.prefix)
-    for node, own in seats:
+    tags = [(node, _tag_of(node)) for node in nodes if isinstance(node, nnx.Module)]
+    model = (tag.placement.plan, tag.prefix)
+    for node, own in tags:
         if own is not None and (own.placement.plan, own.prefix) == model:
-            vars(node)[_ATTRIBUTE] = seat_type(own.placement, own.prefix, is_traced=True)
-    if any(own is None for _, own in seats):  # Some were attached after `wrap`.
-        for node, placement in Layout(copy, seat.placement, _was_wrapped).modules():
-            if _seat_of(node) is None:
-                _seat(node, seat_type(placement, seat.prefix, is_traced=True))
+            vars(node)[_ATTRIBUTE] = tag_type(own.placement, own.prefix, is_traced=True, edge=edge)
+    if any(own is None for _, own in tags):  # Some were attached after `wrap`.
+        for node, placement in Layout(copy, tag.placement, _was_wrapped).modules():
+            if _tag_of(node) is None:
+                _set_tag(node, tag_type(placement, tag.prefix, is_traced=True, edge=edge))
 
 
 def _prefix_nested(layout: Layout, prefix: Path) -> None:
     for path, nested in layout.nested:
         inner = Layout(nested, vars(nested)[_ATTRIBUTE].placement, _was_wrapped)
         for module, placement in inner.modules():
-            _seat(module, _Seat(placement, prefix + path))
+            _set_tag(module, _ModuleTag(placement, prefix + path))
         _prefix_nested(inner, prefix + path)
 
 

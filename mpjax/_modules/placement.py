@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-from mpjax._autocast.scopes import module_scope, policy_scope
+from mpjax._jaxpr import marks
 from mpjax._modules.rules import Path, Plan
 from mpjax._policy.policy import PrecisionPolicy
 
@@ -31,6 +31,6 @@ class Placement:
 @contextlib.contextmanager
 def marked(path: Path, ruled: PrecisionPolicy | None) -> Iterator[None]:
     """Marks what is traced as a module's work. With no rule, it follows its caller's policy."""
-    rule_scope = contextlib.nullcontext() if ruled is None else policy_scope(ruled)
-    with module_scope("/".join(path)), rule_scope:
+    rule_scope = contextlib.nullcontext() if ruled is None else marks.scope(marks.POLICY, ruled)
+    with marks.scope(marks.MODULE, "/".join(path)), rule_scope:
         yield

@@ -2,10 +2,14 @@
 
 import dataclasses
 import difflib
+import functools
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
+from mpjax._formats import get_format
 from mpjax._modules.globs import Glob
+from mpjax._policy.options import OF_THE_OPTIMIZER
 from mpjax._policy.policy import PrecisionPolicy, get_policy
 
 Path: TypeAlias = tuple[str, ...]
@@ -57,6 +61,20 @@ class Plan:
         """The rules in the form that `wrap` takes."""
         return {rule.key: rule.policy for rule in sorted(self.rules, key=str)}
 
+    @functools.cached_property
+    def dtypes_warned_of(self) -> set[Any]:
+        return set()
+
+    def warn_of_own_dtype(self, dtype: Any) -> None:
+        """Says, once, that the model casts most of its matmuls to `dtype` by itself."""
+        if dtype is not None and dtype not in self.dtypes_warned_of:
+            self.dtypes_warned_of.add(dtype)
+            warnings.warn(
+                f"The model casts most of its matmuls to {get_format(dtype)} by itself, so they do "
+                f"not follow '{self.policy}'. Remove its `dtype={dtype}`, and the policy decides.",
+                stacklevel=2,
+            )
+
     def match(self, paths: Collection[Path], classes: Collection[type]) -> PrecisionPolicy | None:
         """The policy that a rule gives one module, which has several paths if it is shared."""
         matching = [rule for rule in self.rules if rule.matches(paths, classes)]
@@ -106,6 +124,8 @@ def _read_rule(key: Any, spelling: Any, family: type) -> Rule:
     try:
         policy = get_policy(spelling)
         policy.check_usable()
+        for name in OF_THE_OPTIMIZER & policy.options.keys():
+            raise ValueError(f"{name}= is for the whole model. Move it to the model's policy.")
     except ValueError as error:
         raise ValueError(f"In the rule for {key!r}: {error}") from None
     return Rule(Glob.compile(key) if isinstance(key, str) else key, policy)

@@ -8,32 +8,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mpjax._policy.leaves import is_float_array, is_float_dtype
+from mpjax._autocast import Outcome
+from mpjax._policy.leaves import cast, is_float_array, is_float_dtype
 from mpjax._policy.policy import PrecisionPolicy
 
 
 def widen(tree: Any, policy: PrecisionPolicy) -> Any:
     return jax.tree.map(
-        lambda leaf: _cast(leaf, policy.wide_dtype(leaf.dtype)) if is_float_array(leaf) else leaf,
+        lambda leaf: cast(leaf, policy.wide_dtype(leaf.dtype)) if is_float_array(leaf) else leaf,
         tree,
     )
 
 
-def finish_result(leaf: Any, policy: PrecisionPolicy) -> Any:
+def finish_result(leaf: Any, policy: PrecisionPolicy, outcome: Outcome) -> Any:
     """Makes one leaf of a result wide, or gives it the dtype of the policy's third part."""
-    if not is_float_array(leaf):
+    if not is_float_array(leaf) or policy.is_off or outcome.is_buffer(leaf):
         return leaf
     is_narrowed = policy.has_output_part and leaf.ndim > 0  # A scalar is likely a loss.
-    return _cast(leaf, policy.output_dtype if is_narrowed else policy.wide_dtype(leaf.dtype))
-
-
-def as_authored(widened: Any, state: Any) -> Any:
-    """Undoes the widening of state that its author keeps narrow, such as a bf16 decode cache."""
-
-    def restore(leaf: Any, old: Any) -> Any:
-        return _cast(leaf, old.dtype) if is_float_array(old) and old.dtype.itemsize < 4 else leaf
-
-    return jax.tree.map(restore, widened, state)
+    return cast(leaf, policy.output_dtype if is_narrowed else policy.wide_dtype(leaf.dtype))
 
 
 def has_changed(new: Any, old: Any) -> bool:
@@ -55,7 +47,7 @@ def next_state(new: Any, old: Any, *, is_statistic: bool) -> Any:
     def update(new_leaf: Any, old_leaf: Any) -> Any:
         if not (is_float_array(new_leaf) and is_float_array(old_leaf)):
             return new_leaf
-        new_leaf = _cast(new_leaf, old_leaf.dtype)
+        new_leaf = cast(new_leaf, old_leaf.dtype)
         if is_statistic and new_leaf.shape == old_leaf.shape:
             return jnp.where(jnp.isfinite(new_leaf), new_leaf, old_leaf)
         return new_leaf
@@ -80,11 +72,11 @@ def store(parameters: Sequence[tuple[str, Any, PrecisionPolicy]]) -> list[Any]:
 
 
 def _cast_abstract(tree: Any, policy: PrecisionPolicy) -> Any:
-    def cast(leaf: Any) -> Any:
+    def retype(leaf: Any) -> Any:
         is_float = isinstance(leaf, jax.ShapeDtypeStruct) and is_float_dtype(leaf.dtype)
         return leaf.update(dtype=policy.param_dtype) if is_float else leaf
 
-    return jax.tree.map(cast, tree)
+    return jax.tree.map(retype, tree)
 
 
 def _check_fits(name: str, value: Any, policy: PrecisionPolicy, stored: Any) -> None:
@@ -105,7 +97,3 @@ def _check_fits(name: str, value: Any, policy: PrecisionPolicy, stored: Any) -> 
 @jax.jit
 def _has_overflowed(old: jax.Array, new: jax.Array) -> jax.Array:
     return jnp.any(jnp.isfinite(old) & jnp.isinf(new))
-
-
-def _cast(array: Any, dtype: Any) -> Any:
-    return array if array.dtype == dtype else array.astype(dtype)

@@ -7,17 +7,21 @@ into one conditional for each large leaf, and each waits for the one before it. 
 likewise unpacks every 8-bit moment at once, so there such a step's leaves wait behind barriers.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
-from mpjax._optimizer.pieces import Pieces, cut, is_large, open_calls, variables
+from mpjax._jaxpr.control import read
+from mpjax._jaxpr.graph import Var, variables
+from mpjax._jaxpr.replay import Values, bind, evaluate, read_values, replay
+from mpjax._optimizer.pieces import Pieces, cut, is_large, open_calls
 from mpjax._optimizer.state import Tree, structure_of
 
-_Values = dict[core.Var, Any]
+# The step is cut up and not rewritten, so its calls keep their own jaxprs.
+_evaluate = functools.partial(evaluate, apply=bind)
 
 
 def take_or_skip(
@@ -40,22 +44,20 @@ def _stage(
     if not isinstance(go, jax.core.Tracer):
         return finish(step())
     closed, shapes = jax.make_jaxpr(step, return_shape=True)()
-    jaxpr, structure = closed.jaxpr, structure_of(shapes)
-    known = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    graph, structure = open_calls(read(closed)), structure_of(shapes)
+    known = graph.consts
     skipped = [None] * len(jax.tree.leaves(shapes[0])) + jax.tree.leaves(old)
 
     def whole() -> Tree:
-        results = _read(_evaluate(jaxpr.eqns, dict(known)), jaxpr.outvars)
-        return finish(structure.unflatten(results))
+        return finish(structure.unflatten(replay(graph, [], bind)))
 
-    eqns, outputs = open_calls(jaxpr.eqns, jaxpr.outvars)
-    pieces = cut(eqns)
-    if not pieces.leaves or jaxpr.effects:  # Effects must keep their order.
+    pieces = cut(graph.nodes)
+    if not pieces.leaves or closed.effects:  # Effects must keep their order.
         return whole()
 
     def leaf_by_leaf(take: Callable) -> Callable[[], Tree]:
         return lambda: structure.unflatten(
-            _in_turn(pieces, dict(known), outputs, skipped, go, take)
+            _in_turn(pieces, dict(known), graph.outputs, skipped, go, take)
         )
 
     meshes = {jax.typeof(value).sharding.mesh for value in (go, *known.values())}
@@ -85,7 +87,7 @@ def _no_update(aval: Any) -> jax.Array:
 
 def _in_turn(
     pieces: Pieces,
-    values: _Values,
+    values: Values,
     outputs: Sequence[Any],
     skipped: list[Any],
     go: jax.Array,
@@ -93,33 +95,31 @@ def _in_turn(
 ) -> list[Any]:
     # The first output that each variable is. Any other is selected, which is right but slower.
     first = {
-        atom: index
-        for index, atom in reversed(list(enumerate(outputs)))
-        if isinstance(atom, core.Var)
+        atom: index for index, atom in reversed(list(enumerate(outputs))) if isinstance(atom, Var)
     }
-    wanted = {*first, *(var for eqn in pieces.after for var in variables(eqn.invars))}
+    wanted = {*first, *(var for node in pieces.after for var in variables(node.inputs))}
     decided: set[int] = set()
     _evaluate(pieces.before, values)
     turn = go
-    for eqns in pieces.leaves:
-        results = [var for eqn in eqns for var in eqn.outvars if var in wanted]
+    for nodes in pieces.leaves:
+        results = [var for node in nodes for var in node.outputs if var in wanted]
         others = [skipped[first[var]] if var in first else None for var in results]
-        read = (var for eqn in eqns for var in variables(eqn.invars))
-        inputs = {var: values[var] for var in read if var in values}
-        turn, chosen = take(turn, eqns, inputs, results, others)
+        operands = (var for node in nodes for var in variables(node.inputs))
+        inputs = {var: values[var] for var in operands if var in values}
+        turn, chosen = take(turn, nodes, inputs, results, others)
         values.update(zip(results, chosen, strict=True))
         decided.update(first[var] for var in results if var in first and is_large(var))
     _evaluate(pieces.after, values)
     return [
         value if index in decided else _choose(go, value, skipped[index])
-        for index, value in enumerate(_read(values, outputs))
+        for index, value in enumerate(read_values(values, outputs))
     ]
 
 
 def _conditional(
-    go: jax.Array, eqns: list[Any], inputs: _Values, results: list[Any], skipped: list[Any]
+    go: jax.Array, nodes: list[Any], inputs: Values, results: list[Any], skipped: list[Any]
 ) -> tuple[jax.Array, list[Any]]:
-    """Evaluates `eqns` if `go`. Also returns `go`, as a value that is ready only afterwards."""
+    """Evaluates `nodes` if `go`. Also returns `go`, as a value that is ready only afterwards."""
 
     def skip() -> tuple[bool, list[Any]]:
         return False, [
@@ -127,32 +127,19 @@ def _conditional(
             for var, old in zip(results, skipped, strict=True)
         ]
 
-    return jax.lax.cond(go, lambda: (True, _read(_evaluate(eqns, dict(inputs)), results)), skip)
+    return jax.lax.cond(
+        go, lambda: (True, read_values(_evaluate(nodes, dict(inputs)), results)), skip
+    )
 
 
 def _between_barriers(
-    go: jax.Array, eqns: list[Any], inputs: _Values, results: list[Any], skipped: list[Any]
+    go: jax.Array, nodes: list[Any], inputs: Values, results: list[Any], skipped: list[Any]
 ) -> tuple[jax.Array, list[Any]]:
     """As `_conditional`, with a select in place of the branch."""
     go, held = jax.lax.optimization_barrier((go, list(inputs.values())))
-    taken = _read(_evaluate(eqns, dict(zip(inputs, held, strict=True))), results)
+    taken = read_values(_evaluate(nodes, dict(zip(inputs, held, strict=True))), results)
     # An old value that is also an input is read after the barrier too, or it would be copied.
     behind = dict(zip(map(id, inputs.values()), held, strict=True))
     olds = [behind.get(id(old), old) for old in skipped]
     chosen = [_choose(go, new, old) for new, old in zip(taken, olds, strict=True)]
     return jax.lax.optimization_barrier((go, chosen))
-
-
-def _read(values: _Values, atoms: Iterable[Any]) -> list[Any]:
-    return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
-
-
-def _evaluate(eqns: Iterable[core.JaxprEqn], values: _Values) -> _Values:
-    for eqn in eqns:
-        primitive = eqn.primitive
-        with eqn.ctx.manager:
-            out = primitive.bind(
-                *_read(values, eqn.invars), **primitive.get_bind_params(eqn.params)
-            )
-        values.update(zip(eqn.outvars, out if primitive.multiple_results else [out], strict=True))
-    return values

@@ -17,6 +17,7 @@ from mpjax._optimizer.state import ScaleState, Tree
 from mpjax._optimizer.steps import Steps
 from mpjax._optimizer.weights import ROUNDINGS
 from mpjax._policy import get_policy
+from mpjax._policy.options import check_have_effect
 
 
 def optimizer(
@@ -24,8 +25,8 @@ def optimizer(
     policy: Any,
     *,
     loss_scale: LossScale | float | bool | None = None,
-    rounding: Literal["compensated", "stochastic", "nearest"] = "compensated",
-    state: Literal["bf16", "int8"] | None = None,
+    rounding: Literal["compensated", "stochastic", "nearest", "policy"] = "policy",
+    state: Literal["bf16", "int8", "policy"] | None = "policy",
     trainable: Any = None,
     seed: int = 0,
     axis_name: Hashable = None,
@@ -51,7 +52,9 @@ def optimizer(
             a `LossScale` is dynamic. 1 skips non-finite steps and scales nothing.
         rounding: How a 16-bit weight takes its update. `"compensated"` keeps what rounding dropped,
             `"stochastic"` keeps nothing and is unbiased, and `"nearest"` loses small updates.
-        state: `"bf16"` or `"int8"` stores `inner`'s large moments narrow between steps.
+            The default is the policy's `rounding=`, or else `"compensated"`.
+        state: `"bf16"` or `"int8"` stores `inner`'s large moments narrow between steps, and None
+            keeps them wide. The default is the policy's `state=`, or else None.
         trainable: Booleans shaped like the parameters or a prefix of them, or a function from the
             parameters to those. For a leaf marked False nothing is kept or changed.
         seed: Seeds all stochastic rounding.
@@ -63,8 +66,11 @@ def optimizer(
     """
     check_transformation(inner, "mpjax.optimizer's first argument")
     policy = get_policy(policy)
-    _check_choice("rounding", rounding, ROUNDINGS)
-    _check_choice("state", state, (None, *STATE_DTYPES))
+    check_have_effect(policy.options)
+    how: Any = policy.options.get("rounding", ROUNDINGS[0]) if _is_default(rounding) else rounding
+    moments: Any = policy.options.get("state") if _is_default(state) else state
+    _check_choice("rounding", how, ROUNDINGS)
+    _check_choice("state", moments, (None, *STATE_DTYPES))
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be a Python integer, such as 0, not {seed!r}.")
     if isinstance(inner, optax.MultiSteps):
@@ -73,8 +79,8 @@ def optimizer(
         inner=optax.with_extra_args_support(inner),
         policy=policy,
         scaling=resolve_scaling(loss_scale, policy),
-        rounding=rounding,
-        moment_kind=state,
+        rounding=how,
+        moment_kind=moments,
         trainable=trainable,
         seed=int(seed),
         axis_name=axis_name,
@@ -103,6 +109,7 @@ def loss_scaling(
         A transformation whose `init` raises on 16-bit parameters.
     """
     policy = get_policy(policy)
+    check_have_effect(policy.options)
     scaling = resolve_scaling(loss_scale, policy)
 
     def init(params: Tree) -> ScaleState:
@@ -141,6 +148,10 @@ def check_transformation(value: Any, role: str) -> None:
     raise TypeError(
         f"{role} must be an optax transformation, such as optax.adam(1e-3), not {value!r}.{hint}"
     )
+
+
+def _is_default(keyword: Any) -> bool:
+    return isinstance(keyword, str) and keyword == "policy"
 
 
 def _check_choice(option: str, value: Any, choices: Collection[str | None]) -> None:

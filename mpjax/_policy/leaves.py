@@ -33,3 +33,8 @@ def names_on(path: Iterable[Any]) -> Iterator[str]:
         name = key.name if isinstance(key, jax.tree_util.GetAttrKey) else getattr(key, "key", key)
         if isinstance(name, str):
             yield name
+
+
+def cast(array: Any, dtype: Any) -> Any:
+    """`array` in `dtype`: the same object, if it has that already."""
+    return array if array.dtype == dtype else array.astype(dtype)

@@ -4,6 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from mpjax._formats.precision import Precision
+from mpjax._policy.options import Options, spell
 
 STORABLE = (Precision.FP64, Precision.FP32, Precision.BF16, Precision.FP16)
 
@@ -15,6 +16,7 @@ class Parts(NamedTuple):
     store: Precision
     output: Precision | None = None
     is_off: bool = False
+    options: Options = ()
 
     @property
     def precisions(self) -> tuple[Precision, ...]:
@@ -23,10 +25,12 @@ class Parts(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "OFF" if self.is_off else "".join(part.name for part in self.precisions)
+        name = "OFF" if self.is_off else "".join(part.name for part in self.precisions)
+        return name + spell(self.options)
 
     def __str__(self) -> str:
-        return "off" if self.is_off else "/".join(part.value for part in self.precisions)
+        text = "off" if self.is_off else "/".join(part.value for part in self.precisions)
+        return text + spell(self.options)
 
 
 OFF = Parts(Precision.FP32, Precision.FP32, is_off=True)

@@ -1,8 +1,10 @@
 """`PrecisionPolicy`, and `get_policy`, through which every public function reads one."""
 
 import dataclasses
+import functools
 import types
 import warnings
+from collections.abc import Mapping
 from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar, final
 
 import jax
@@ -12,6 +14,7 @@ from mpjax._formats.precision import Precision
 from mpjax._policy import spellings, words
 from mpjax._policy.casts import cast_floats
 from mpjax._policy.leaves import is_float_dtype
+from mpjax._policy.options import check_have_effect
 from mpjax._policy.parts import ALL_PARTS, Parts, make_parts
 from mpjax._policy.roles import Fields
 
@@ -61,7 +64,7 @@ class PrecisionPolicy:
     ) -> "PrecisionPolicy":
         output = None if output_precision is None else Precision(output_precision)
         parts = make_parts(Precision(compute_precision), Precision(store_precision), output)
-        return _POLICIES[parts]
+        return _policy_of(parts)
 
     @classmethod
     def from_string(cls, text: str | None, *, strict: bool = False) -> "PrecisionPolicy":
@@ -124,6 +127,16 @@ class PrecisionPolicy:
         return self._parts.is_off
 
     @property
+    def options(self) -> Mapping[str, str]:
+        """The options after the comma, but for those at their defaults.
+
+        Example:
+            >>> dict(get_policy("bf16/bf16, State=int8").options)
+            {'state': 'int8'}
+        """
+        return types.MappingProxyType(dict(self._parts.options))
+
+    @property
     def needs_loss_scaling(self) -> bool:
         """Whether any part is f16, in which small gradients underflow."""
         return Precision.FP16 in self._parts.precisions
@@ -137,7 +150,11 @@ class PrecisionPolicy:
         return np.dtype(np.float64 if is_f64 else np.float32)
 
     def check_usable(self) -> None:
-        """Raises `ValueError` if a part is f64 while JAX would silently make it f32."""
+        """Raises `ValueError` if a part is f64 while JAX would silently make it f32.
+
+        It also refuses an option that has no effect in this release.
+        """
+        check_have_effect(self.options)
         if Precision.FP64 in self._parts.precisions and not jax.config.read("jax_enable_x64"):
             raise ValueError(
                 f"The policy '{self}' needs 64-bit floats, and jax_enable_x64 is off. Call "
@@ -186,6 +203,12 @@ class PrecisionPolicy:
     def __repr__(self) -> str:
         return f"get_policy('{self}')"
 
+    def __eq__(self, other: object) -> bool:
+        return self._parts == other._parts if isinstance(other, PrecisionPolicy) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._parts)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return get_policy, (str(self),)
 
@@ -222,22 +245,24 @@ def get_policy(policy: PolicyLike) -> PrecisionPolicy:
     Args:
         policy: A `PrecisionPolicy`; `"compute/storage[/output]"`; a constant's name; a jmp, Keras
             or Lightning spelling; one wide name such as `"f32"`; `"off"`; or a `jmp.Policy`.
+            Any string may go on with options, as in `"bf16/bf16,state=int8"`.
 
     Raises:
         ValueError: For anything else, with the nearest valid spelling.
     """
     if isinstance(policy, PrecisionPolicy):
         return policy
-    return _POLICIES[spellings.parse(policy)]
+    return _policy_of(spellings.parse(policy))
 
 
-def _create(parts: Parts) -> PrecisionPolicy:
+@functools.cache
+def _policy_of(parts: Parts) -> PrecisionPolicy:
     policy = object.__new__(PrecisionPolicy)
     object.__setattr__(policy, "_parts", parts)
-    if parts.output is None:
-        setattr(PrecisionPolicy, parts.name, policy)
     return policy
 
 
-# There are under 200 policies, so all are made at once and no thread can make a second copy.
-_POLICIES = types.MappingProxyType({parts: _create(parts) for parts in ALL_PARTS})
+for _parts in ALL_PARTS:
+    _policy = _policy_of(_parts)  # All at once, so that no thread can make a second copy.
+    if _parts.output is None:
+        setattr(PrecisionPolicy, _parts.name, _policy)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from mpjax._formats.precision import Precision
+from mpjax._policy.options import CHOICES, read_options
 from mpjax._policy.parts import ALL_PARTS, OFF, STORABLE, Parts, make_parts
 
 _PRECISIONS = {
@@ -59,10 +60,40 @@ def parse(spec: Any) -> Parts:
     """Reads a string, what a config file makes of one, or a jmp policy."""
     try:
         if isinstance(spec, str):
-            return _parse_text(clean(spec).lower())
+            return _parse_with_options(clean(spec).lower())
         return _parse_object(spec)
     except ValueError as reason:
         raise ValueError(f"{spec!r} is not a precision policy: {reason}") from None
+
+
+def is_option(item: str) -> bool:
+    """Whether an item between commas sets an option, and so belongs to the policy before it."""
+    return "=" in item and item.partition("=")[0].strip().lower() in CHOICES
+
+
+def _parse_with_options(text: str) -> Parts:
+    items = [item.strip() for item in text.removesuffix(",").split(",")]
+    plain = [item for item in items if "=" not in item]
+    if len(plain) == 1 and len(items) > 1 and not any(map(_is_jmp_item, items)):
+        rest, options = plain, [item for item in items if "=" in item]
+    else:  # A misspelt key in jmp's spelling may be either kind.
+        rest = [item for item in items if not _is_near_option(item)]
+        options = [item for item in items if _is_near_option(item)]
+    if not options:
+        return _parse_text(text)
+    if not rest:
+        raise ValueError(f"it has only options. Put a policy first, as in 'bf16/f32,{text}'.")
+    return _parse_text(",".join(rest))._replace(options=read_options(options))
+
+
+def _is_jmp_item(item: str) -> bool:
+    return item.partition("=")[0].strip() in _JMP_KEYS
+
+
+def _is_near_option(item: str) -> bool:
+    return (
+        "=" in item and _nearest(item.partition("=")[0].strip(), [*CHOICES, *_JMP_KEYS]) in CHOICES
+    )
 
 
 def _parse_object(spec: Any) -> Parts:

@@ -15,12 +15,19 @@ _COMPUTE = {
     Precision.MXFP8: "mxfp8, with one power-of-two scale for each 32 values",
     Precision.MXFP4: "mxfp4, with one power-of-two scale for each 32 values",
 }
+_OPTIONS = {
+    "fuse": "Nothing is fused.",
+    "grads": "Large gradients are held in {}.",
+    "rounding": "16-bit weights take their updates with {} rounding.",
+    "saved": "Large activations are saved in {}.",
+    "state": "The optimizer's large moments are stored in {}.",
+}
 
 
 def describe(parts: Parts) -> str:
     """Says what is computed, stored and returned in what."""
     if parts.is_off:
-        return "off: computes and stores parameters in f32, at JAX's own matmul precision."
+        return f"{parts}: computes and stores parameters in f32, at JAX's own matmul precision."
     compute = _COMPUTE[parts.compute]
     if parts.compute.is_scaled:
         compute += " (weight matmuls; the other matmuls in bf16)"
@@ -29,4 +36,4 @@ def describe(parts: Parts) -> str:
         text += f" Results are {parts.output}."
     if Precision.FP16 in parts.precisions:
         text += " It needs loss scaling, which mpjax.optimizer turns on."
-    return text
+    return " ".join([text, *(_OPTIONS[name].format(value) for name, value in parts.options)])

@@ -11,7 +11,8 @@ from rich.table import Column, Table
 from mpjax._formats import Format, Precision, get_format
 from mpjax._formats.devices import runs_natively
 from mpjax._optimizer import optimizer
-from mpjax._policy import PrecisionPolicy
+from mpjax._policy import PrecisionPolicy, get_policy
+from mpjax._policy.options import OF_THE_OPTIMIZER, spell
 
 
 def print_policy(policy: PrecisionPolicy) -> None:
@@ -44,15 +45,20 @@ def _matmuls(policy: PrecisionPolicy) -> str:
 
 def _training_bytes(policy: PrecisionPolicy) -> str:
     """Counted from the optimizer's own state, so that it cannot go out of date."""
+    own = tuple(item for item in policy.options.items() if item[0] in OF_THE_OPTIMIZER)
+    policy = get_policy(str(policy).partition(",")[0] + spell(own))
     weight = jax.ShapeDtypeStruct((4096, 4096), policy.param_dtype)
 
-    def count(state: Literal["int8"] | None) -> str:
+    def count(state: Literal["int8", "policy"]) -> str:
         with jax.enable_x64(True):
             held = jax.eval_shape(optimizer(optax.adam(1e-3), policy, state=state).init, weight)
         total = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((weight, held)))
         return f"{round(total / weight.size, 1):g}"
 
-    return f'{count(None)} bytes a parameter in all, or {count("int8")} with state="int8"'
+    leaner = (
+        "" if policy.options.get("state") == "int8" else f', or {count("int8")} with state="int8"'
+    )
+    return f"{count('policy')} bytes a parameter in all{leaner}"
 
 
 def _results(policy: PrecisionPolicy) -> str:

@@ -9,16 +9,16 @@ import numpy as np
 # Relative error in norm. A product's rounding costs about 2**-9 in bf16 and 2**-12 in f16.
 BUDGET = {"bf16/f32": 2e-2, "f16/f32": 3e-3}
 
-_PRODUCT = re.compile(r"(?:dot_general|convolution|ragged_dot).*: \(tensor<(?:[\d?]+x)*(\w+)>")
+_MATMUL = re.compile(r"(?:dot_general|convolution|ragged_dot).*: \(tensor<(?:[\d?]+x)*(\w+)>")
 
 
-def product_dtypes(text):
-    return dict(collections.Counter(_PRODUCT.findall(text)))
+def matmul_dtypes(text):
+    return dict(collections.Counter(_MATMUL.findall(text)))
 
 
-def products(fn, *args):
-    """How many products of the jitted `fn` take each dtype."""
-    return product_dtypes(jax.jit(fn).lower(*args).as_text())
+def matmuls(fn, *args):
+    """How many matmuls of the jitted `fn` take each dtype."""
+    return matmul_dtypes(jax.jit(fn).lower(*args).as_text())
 
 
 def error(actual, expected):

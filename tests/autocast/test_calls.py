@@ -12,7 +12,7 @@ from jax import lax
 
 import mpjax
 from mpjax.fields import ATOMISTIC
-from tests.autocast.checks import W, X, error, products
+from tests.autocast.checks import W, X, error, matmuls
 
 
 @contextlib.contextmanager
@@ -60,7 +60,7 @@ def test_fields_with_a_role_are_never_narrowed():
     result = jax.jit(mpjax.autocast(fn, "f16/f16", fields=ATOMISTIC))(batch)
     assert error(result["E"], (X[::-1] @ W).sum(1)) < 1e-6
     assert result["other"].dtype == jnp.float16
-    assert products(mpjax.autocast(fn, "f16/f16", fields=ATOMISTIC), batch) == {"f32": 1, "f16": 1}
+    assert matmuls(mpjax.autocast(fn, "f16/f16", fields=ATOMISTIC), batch) == {"f32": 1, "f16": 1}
 
 
 def test_what_an_index_field_gathers_is_no_field():
@@ -68,7 +68,7 @@ def test_what_an_index_field_gathers_is_no_field():
         return jnp.take(batch["h"], batch["idx_j"], axis=0, mode="clip") @ W
 
     batch = {"h": X, "idx_j": np.arange(4)}
-    assert products(mpjax.autocast(fn, "f16/f32", fields=ATOMISTIC), batch) == {"f16": 1}
+    assert matmuls(mpjax.autocast(fn, "f16/f32", fields=ATOMISTIC), batch) == {"f16": 1}
 
 
 def test_an_argument_whose_dtype_the_function_fixes_keeps_it():
@@ -76,15 +76,15 @@ def test_an_argument_whose_dtype_the_function_fixes_keeps_it():
         return lax.dynamic_update_slice(cache, (x @ W).astype(jnp.bfloat16), (0, 0))
 
     cache = jnp.ones((64, 32), jnp.bfloat16)
-    with pytest.warns(UserWarning, match="fixes a dtype"):
-        assert error(jax.jit(mpjax.autocast(fn, "f16/f32"))(X, cache), fn(X, cache)) < 5e-3
+    result = jax.jit(mpjax.autocast(fn, "f16/f32"))(X, cache)
+    assert result.dtype == cache.dtype
+    assert error(result, fn(X, cache)) < 5e-3
 
 
 def test_a_stock_lstm_runs_under_f64(x64):
     model, x = linen.RNN(linen.LSTMCell(4)), X[None, :3]
     variables = jax.jit(model.init)(jax.random.key(0), x)
-    with pytest.warns(UserWarning, match="fixes a dtype"):
-        result = jax.jit(mpjax.wrap(model, "f64/f32").apply)(variables, x)
+    result = jax.jit(mpjax.wrap(model, "f64/f32").apply)(variables, x)
     assert error(result, jax.jit(model.apply)(variables, x)) < 1e-6
 
 
@@ -139,7 +139,7 @@ def test_a_jax_option_that_hides_matmuls_warns():
 def test_no_tracer_leaks():
     fn = mpjax.autocast(lambda w: lax.scan(lambda h, x: (h @ w + x, h), X[0], X)[1], "bf16/f32")
     with jax.checking_leaks():
-        assert products(jax.grad(lambda w: fn(w).sum()), W) == {"bf16": 3}
+        assert matmuls(jax.grad(lambda w: fn(w).sum()), W) == {"bf16": 3}
 
 
 @pytest.mark.parametrize(

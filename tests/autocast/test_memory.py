@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import mpjax
-from tests.autocast.checks import W, X, error, normal, products
+from tests.autocast.checks import W, X, error, matmuls, normal
 
 POLICIES = jax.checkpoint_policies
 TOKENS = 256
@@ -62,7 +62,7 @@ def test_a_scan_stacks_only_narrow_tensors():
         POLICIES.offload_dot_with_no_batch_dims("device", "pinned_host"),
     ],
 )
-def test_a_checkpoints_policy_saves_the_products_that_it_would_in_f32(policy, is_inside):
+def test_a_checkpoints_policy_saves_the_matmuls_that_it_would_in_f32(policy, is_inside):
     def fn(x, w):
         h = jax.ad_checkpoint.checkpoint_name(jnp.sin(x @ w), "hidden") @ w
         return jnp.sin(jnp.einsum("bi,bij->bj", h, jnp.broadcast_to(w, (48, 32, 32)))).sum()
@@ -71,5 +71,5 @@ def test_a_checkpoints_policy_saves_the_products_that_it_would_in_f32(policy, is
     narrow = jax.checkpoint(mpjax.autocast(fn, "f16/f32"), policy=policy)
     narrow = mpjax.autocast(plain, "f16/f32") if is_inside else narrow
     plain, narrow = (jax.value_and_grad(f, (0, 1)) for f in (plain, narrow))
-    assert products(narrow, X, W) == {"f16": products(plain, X, W)["f32"]}
+    assert matmuls(narrow, X, W) == {"f16": matmuls(plain, X, W)["f32"]}
     assert error(jax.jit(narrow)(X, W)[1], jax.jit(jax.grad(fn, (0, 1)))(X, W)) < 5e-3

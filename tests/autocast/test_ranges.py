@@ -1,4 +1,4 @@
-"""Nothing between the products overflows, underflows or stalls where f32 would not."""
+"""Nothing between the matmuls overflows, underflows or stalls where f32 would not."""
 
 import jax
 import jax.numpy as jnp
@@ -102,22 +102,22 @@ def test_small_steps_add_up(policy, loop):
 @both
 def test_long_sums_and_their_gradients_are_exact(policy):
     def fn(x, bias):
-        ones = x @ jnp.full((2, 2), 0.5) + bias
+        ones = x @ jnp.full((16, 2), 1 / 16) + bias
         scattered = jax.ops.segment_sum(ones[:, 0], jnp.zeros(len(x), int), 1)
         return ones.sum() + scattered[0] + ones[jnp.zeros(70001, int), 0].sum() / 70001
 
     step = jax.jit(jax.value_and_grad(mpjax.autocast(fn, policy), 1))
-    total, grad = step(jnp.ones((70001, 2)), jnp.zeros(2))
+    total, grad = step(jnp.ones((70001, 16)), jnp.zeros(2))
     assert total == 3 * 70001 + 1
     np.testing.assert_allclose(grad, [2 * 70001 + 1, 70001], rtol=1e-5)
 
 
-def test_the_cotangents_of_many_products_are_summed_wide():
+def test_the_cotangents_of_many_matmuls_are_summed_wide():
     def fn(x):
-        shared = x @ jnp.eye(2)
-        return sum((shared @ (jnp.eye(2) * scale)).sum() for scale in (256, *[0.5] * 8, -256))
+        shared = x @ jnp.eye(16)
+        return sum((shared @ (jnp.eye(16) * scale)).sum() for scale in (256, *[0.5] * 8, -256))
 
-    grad = jax.jit(jax.grad(mpjax.autocast(fn, "bf16/f32")))(jnp.ones((2, 2)))
+    grad = jax.jit(jax.grad(mpjax.autocast(fn, "bf16/f32")))(jnp.ones((2, 16)))
     np.testing.assert_array_equal(grad, 4)
 
 

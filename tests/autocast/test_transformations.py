@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.sharding import AxisType, NamedSharding
 
 import mpjax
-from tests.autocast.checks import W, X, error, products
+from tests.autocast.checks import W, X, error, matmuls
 
 
 def mesh(kind=AxisType.Auto):
@@ -52,11 +52,11 @@ doubled_vjp.defvjp(
 
 
 @jax.custom_vjp
-def product_only_backward(x):
+def matmul_only_backward(x):
     return x
 
 
-product_only_backward.defvjp(lambda x: (x, None), lambda _, g: (g @ W,))
+matmul_only_backward.defvjp(lambda x: (x, None), lambda _, g: (g @ W,))
 
 
 surrogate_relu = jax.custom_jvp(jax.nn.relu)
@@ -94,7 +94,7 @@ INSIDE = {
     "custom_jvp": doubled_jvp,
     "custom_vjp": lambda x, w: doubled_vjp(x, w, jnp.int32(1))[0],
     "custom_vjp with a constant": lambda x, w: doubled_vjp(X, w, 1)[0] + x,
-    "custom_vjp with no forward product": lambda x, w: product_only_backward(x + w[0]),
+    "custom_vjp with no forward matmul": lambda x, w: matmul_only_backward(x + w[0]),
     "custom_vjp with optimize_remat": optimized_vjp,
     "a rule around relu": lambda x, w: surrogate_relu(x @ w) @ w,
     "shard_map": sharded,
@@ -116,7 +116,7 @@ def squared(fn):
 @pytest.mark.parametrize("name", INSIDE)
 def test_inside(name):
     step = jax.grad(squared(mpjax.autocast(INSIDE[name], "f16/f32")), (0, 1))
-    assert products(step, X, W).keys() == {"f16"}
+    assert matmuls(step, X, W).keys() == {"f16"}
     expected = jax.jit(jax.grad(squared(INSIDE[name]), (0, 1)))(X, W)
     assert error(jax.jit(step)(X, W), expected) < 3e-3
 
@@ -146,7 +146,7 @@ AROUND = {
 def test_around(name):
     x = np.concatenate([X, -X])
     transformed = AROUND[name](mpjax.autocast(block, "f16/f32"))
-    assert products(transformed, x, W).keys() == {"f16"}
+    assert matmuls(transformed, x, W).keys() == {"f16"}
     assert error(jax.jit(transformed)(x, W), jax.jit(AROUND[name](block))(x, W)) < 5e-3
 
 
@@ -155,7 +155,7 @@ def test_while():
         return lax.while_loop(lambda x: jnp.abs(x @ w).max() > 1, lambda x: x @ w / 4, x)
 
     narrow = mpjax.autocast(fn, "f16/f32")
-    assert products(narrow, X, W) == {"f16": 2}
+    assert matmuls(narrow, X, W) == {"f16": 2}
     assert error(jax.jit(narrow)(X, W), fn(X, W)) < 3e-3
 
 

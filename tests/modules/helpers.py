@@ -3,35 +3,26 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
-from mpjax._autocast.matmul import matmul_p
-from mpjax._autocast.scopes import MODULE, read_mark
+from mpjax._jaxpr import marks
+from mpjax._jaxpr.control import read
+from mpjax._ops.matmul import matmul_p
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
 
-_PRODUCT = re.compile(r"stablehlo\.(?:dot_general|convolution).*: \(tensor<(?:\d+x)*(\w+)>")
+_MATMUL = re.compile(r"stablehlo\.(?:dot_general|convolution).*: \(tensor<(?:\d+x)*(\w+)>")
 
 
 def matmuls(fn, *args):
     """The operand dtype of each matmul in the lowered `fn`, in order."""
-    return _PRODUCT.findall(jax.jit(fn).lower(*args).as_text())
+    return _MATMUL.findall(jax.jit(fn).lower(*args).as_text())
 
 
 def matmul_modules(fn, *args):
     """The module path that each narrow matmul of `fn` is marked with, in order."""
-
-    def visit(jaxpr, around):
-        for eqn in jaxpr.eqns:
-            mark = read_mark(eqn, MODULE)
-            path = around if mark is None else mark
-            if eqn.primitive is matmul_p:
-                yield path
-            for inner in core.jaxprs_in_params(eqn.params):
-                yield from visit(inner, path)
-
-    return list(visit(jax.make_jaxpr(fn)(*args).jaxpr, None))
+    graph = read(jax.make_jaxpr(fn)(*args))
+    return [marks.read(marks.MODULE, n, around) for n, around in graph.walk() if n.op is matmul_p]
 
 
 def dtypes(tree):

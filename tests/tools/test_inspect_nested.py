@@ -10,8 +10,8 @@ from jax import P
 import mpjax
 from benchmarks.inspection import cross_entropy, statistics_bytes
 from benchmarks.models import WORKLOADS
-from mpjax._tools.inspection.census import Census
-from mpjax._tools.inspection.histograms import BIAS, CHUNK, count_exponents
+from mpjax._tools.inspection.counting import BIAS, CHUNK, count_exponents
+from mpjax._tools.inspection.matmul_index import MatmulIndex
 from mpjax._tools.inspection.reference import Reference
 from mpjax._tools.inspection.subject import read_subject
 from tests.tools.test_inspect import X, mean_square, variables_of
@@ -129,7 +129,9 @@ def test_the_reference_is_the_plain_models_gradient(name):
         cross_entropy, mpjax.wrap(workload.model, "bf16/f32"), (variables, *batch)
     )
     traced = subject.trace(mpjax.get_policy("bf16/f32"))
-    found = Reference.run(subject, traced, Census(traced, len(subject.parameters)), None).gradients
+    found = Reference.run(
+        subject, traced, MatmulIndex(traced, len(subject.parameters)), None
+    ).gradients
     exact = jax.jit(jax.grad(lambda v: cross_entropy(workload.model, v, *batch)))(variables)
     found, exact = (np.hstack([np.ravel(x) for x in jax.tree.leaves(g)]) for g in (found, exact))
     assert np.linalg.norm(found - exact) < 1e-5 * np.linalg.norm(exact)

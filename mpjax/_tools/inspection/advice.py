@@ -10,8 +10,8 @@ from mpjax._formats import Format
 from mpjax._modules.globs import escape_path
 from mpjax._modules.rules import Plan
 from mpjax._optimizer.scale import LossScale
-from mpjax._tools.inspection.census import OUTSIDE
-from mpjax._tools.inspection.ranges import Tally, combine
+from mpjax._tools.inspection.matmul_index import OUTSIDE, MatmulIndex
+from mpjax._tools.inspection.ranges import Histogram, combine
 from mpjax._tools.inspection.reference import Outcome, Reference
 from mpjax._tools.inspection.rows import ModuleReport
 from mpjax._tools.inspection.rule_writing import wide_policy, write_rules
@@ -38,68 +38,71 @@ class Advice:
     text: tuple[str, ...]
 
 
-def advise_statically(rows: Mapping[str, ModuleReport]) -> Advice:
+def advise_statically(rows: Mapping[str, ModuleReport], index: MatmulIndex) -> Advice:
     rest = "Nothing was run. Pass real arrays for ranges, overflows and errors."
-    return Advice(None, None, (*_on_wide_work(rows), rest))
+    return Advice(None, None, (*_on_wide_work(rows, index), rest))
 
 
 def advise(
     plan: Plan,
     rows: Mapping[str, ModuleReport],
-    paths: Collection[str],
+    index: MatmulIndex,
     reference: Reference,
     outcome: Outcome,
 ) -> Advice:
-    """Advice on a model whose modules are at `paths`."""
-    tallies, error = reference.tallies, outcome.error()
+    histograms, error = reference.histograms, outcome.error()
     if not math.isfinite(reference.loss) or not math.isfinite(outcome.squares[:, 1].sum()):
-        first = first_tally(tallies, Tally.non_finite_time)
+        first = first_histogram(histograms, Histogram.non_finite_time)
         place = "" if first is None else f" It first shows in {_what(first)}."
         text = f"The loss or its gradient is not finite in f32 either, so no policy helps.{place}"
         return Advice(None, None, (text,))
 
     # No loss scale helps a gradient that overflows unscaled.
     unscaled = min(outcome.shift, -math.ceil(math.log2(reference.scale(0))))
-    narrow = [tally for tally in tallies if tally.probe.format.bits == 16]
-    too_large = [tally for tally in narrow if tally.headroom(unscaled) < 0]
-    forward = [tally for tally in narrow if tally.probe.kind != "gradients"]
-    too_small = [tally for tally in forward if error > LARGE_ERROR and tally.is_subnormal()]
+    narrow = [histogram for histogram in histograms if histogram.probe.format.bits == 16]
+    too_large = [histogram for histogram in narrow if histogram.headroom(unscaled) < 0]
+    forward = [histogram for histogram in narrow if histogram.probe.kind != "gradients"]
+    too_small = [
+        histogram for histogram in forward if error > LARGE_ERROR and histogram.is_subnormal()
+    ]
     lines = [*_on_range(too_large, too_small, outcome.shift)]
 
-    unfit = {tally.site.path for tally in (*too_large, *too_small)}
+    unfit = {histogram.site.path for histogram in (*too_large, *too_small)}
     cast = {t.site.path for t in (*too_large, *too_small) if t.site.reason} | unfit & {OUTSIDE}
     if cast:
         lines.append(f"No rule widens {listed(cast)}: remove the 16-bit cast or `dtype=` there.")
-    rules = _with_wide(plan, rows, paths, unfit - cast) if unfit - cast else None
+    rules = _with_wide(plan, rows, index.paths, unfit - cast) if unfit - cast else None
     if rules is not None:
         lines += ["Keep wide what does not fit:", _wrap_line(plan, rules)]
 
     scaled = [t for t in narrow if t.probe.kind == "gradients" and t.site.path not in unfit]
     scale, scale_lines = _on_scale(plan, scaled, reference, outcome.shift)
     lines += scale_lines
-    if not math.isfinite(outcome.loss) and all(tally.headroom() >= 0 for tally in forward):
+    if not math.isfinite(outcome.loss) and all(histogram.headroom() >= 0 for histogram in forward):
         lines.append(_on_stray_overflow(plan, "loss"))
     elif rules is None and scale is None and not cast:
         lines += _on_error(plan, error)
-    return Advice(rules, scale, (*lines, *_on_wide_work(rows)))
+    return Advice(rules, scale, (*lines, *_on_wide_work(rows, index)))
 
 
-def first_tally(tallies: Sequence[Tally], time: Callable[[Tally], tuple | None]) -> Tally | None:
+def first_histogram(
+    histograms: Sequence[Histogram], time: Callable[[Histogram], tuple | None]
+) -> Histogram | None:
     """The one that an event befell first."""
-    times = {tally: when for tally in tallies if (when := time(tally)) is not None}
+    times = {histogram: when for histogram in histograms if (when := time(histogram)) is not None}
     return min(times, key=times.__getitem__, default=None)
 
 
-def _what(tally: Tally) -> str:
-    return f"the {tally.probe.kind} of {listed([tally.site.path])}"
+def _what(histogram: Histogram) -> str:
+    return f"the {histogram.probe.kind} of {listed([histogram.site.path])}"
 
 
-def _on_range(too_large: list[Tally], too_small: list[Tally], shift: int) -> list[str]:
+def _on_range(too_large: list[Histogram], too_small: list[Histogram], shift: int) -> list[str]:
     lines = []
-    if first := first_tally(too_large, lambda tally: tally.overflow_time(shift)):
+    if first := first_histogram(too_large, lambda histogram: histogram.overflow_time(shift)):
         fmt, others = first.probe.format, {t.site.path for t in too_large} - {first.site.path}
         lines.append(
-            f"Overflow: {_what(first)} pass 2**{max(first.histogram(shift))}, and {fmt} ends at "
+            f"Overflow: {_what(first)} pass 2**{max(first.by_exponent(shift))}, and {fmt} ends at "
             f"{fmt.max:.5g}." + (f" Later it also strikes {listed(others)}." if others else "")
         )
     if too_small:
@@ -128,13 +131,13 @@ def _wrap_line(plan: Plan, rules: Mapping[Any, str]) -> str:
 
 
 def _on_scale(
-    plan: Plan, gradients: list[Tally], reference: Reference, shift: int
+    plan: Plan, gradients: list[Histogram], reference: Reference, shift: int
 ) -> tuple[LossScale | None, list[str]]:
-    gradients = [t for t in gradients if t.probe.format is Format.FP16 and t.histogram()]
+    gradients = [t for t in gradients if t.probe.format is Format.FP16 and t.by_exponent()]
     now = combine(gradients, shift)
     if now is None:
         return None, []
-    room = int(min(tally.headroom(shift) for tally in gradients))
+    room = int(min(histogram.headroom(shift) for histogram in gradients))
     assumed = reference.scale(shift)
     largest = 2.0 ** math.floor(math.log2(assumed) + room)
     advised = min(max(largest / 2**_SCALE_MARGIN, 1), LossScale().maximum)
@@ -177,7 +180,7 @@ def _on_error(plan: Plan, error: float) -> list[str]:
     ]
 
 
-def _on_wide_work(rows: Mapping[str, ModuleReport]) -> list[str]:
+def _on_wide_work(rows: Mapping[str, ModuleReport], index: MatmulIndex) -> list[str]:
     total = sum(sum(row.work.values()) for row in rows.values())
     lines = []
     for reason, remedy in _REMEDIES.items():
@@ -185,11 +188,17 @@ def _on_wide_work(rows: Mapping[str, ModuleReport]) -> list[str]:
         if sum(found.values()) > MUCH_WORK * total:
             share = percent(sum(found.values()) / total)
             lines.append(f"{share} of the work, in {listed(found)}, ignores the policy. {remedy}")
+    if index.has_unread_requests:
+        lines.append(
+            "The model cannot be traced on 16-bit arrays, so any cast to f32 in it went unseen. "
+            "To keep a module wide, give it a rule."
+        )
     return lines
 
 
 _REMEDIES = {
     "its author asked for a precision": "Remove `precision=` there to narrow it.",
+    "its author wrote it in f32": "Remove the cast to f32 or `dtype=` there to narrow it.",
     "its author cast it": "Remove the cast or `dtype=` there.",
     "it is outside the wrapped model": "Move it into the model, or under mpjax.autocast.",
 }

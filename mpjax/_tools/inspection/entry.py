@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 from flax import linen, nnx
-from jax.extend import core
 
+from mpjax._jaxpr.replay import as_function, bind
 from mpjax._modules.wrapping import plan_of
 from mpjax._optimizer.scale import LossScale, resolve_scaling
-from mpjax._tools.inspection.advice import advise, advise_statically, first_tally
-from mpjax._tools.inspection.census import Census
+from mpjax._tools.inspection.advice import advise, advise_statically, first_histogram
+from mpjax._tools.inspection.matmul_index import MatmulIndex
 from mpjax._tools.inspection.reference import Reference
 from mpjax._tools.inspection.report import Report
 from mpjax._tools.inspection.rows import measured_rows, static_rows
@@ -59,24 +59,26 @@ def inspect(
     scaling = resolve_scaling(loss_scale, plan.policy)
     subject = read_subject(loss_fn, model, args)
     traced = subject.trace(plan.policy)
-    census = Census(traced, len(subject.parameters))
-    census.check_model_ran()
-    rows = static_rows(subject, census)
+    index = MatmulIndex(traced, len(subject.parameters))
+    index.check_model_ran()
+    rows = static_rows(subject, index)
     if subject.is_abstract:
-        return Report(plan.policy, rows, advise_statically(rows))
+        return Report(plan.policy, rows, advise_statically(rows, index))
 
-    reference = Reference.run(subject, traced, census, scaling)
-    program = jax.jit(core.jaxpr_as_fun(traced))
+    reference = Reference.run(subject, traced, index, scaling)
+    program = jax.jit(as_function(traced, bind))
     outcome = reference.measure(
         lambda scale: program(*subject.parameters, *subject.inputs, scale),
-        reference.settled_shift(reference.tallies),
+        reference.settled_shift(reference.histograms),
     )
-    rows = measured_rows(rows, subject, reference.tallies, outcome)
-    first = first_tally(reference.tallies, lambda tally: tally.overflow_time(outcome.shift))
+    rows = measured_rows(rows, subject, reference.histograms, outcome)
+    first = first_histogram(
+        reference.histograms, lambda histogram: histogram.overflow_time(outcome.shift)
+    )
     return Report(
         plan.policy,
         rows,
-        advise(plan, rows, census.paths, reference, outcome),
+        advise(plan, rows, index, reference, outcome),
         loss=outcome.loss,
         reference_loss=reference.loss,
         gradient_error=outcome.error(),

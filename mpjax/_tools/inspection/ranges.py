@@ -1,5 +1,6 @@
-"""The values that a module's products round, against the format that they are rounded to."""
+"""The values that a module's matmuls round, against the format that they are rounded to."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -7,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from mpjax._formats import Format
-from mpjax._tools.inspection.census import Address, Probe, Site
-from mpjax._tools.inspection.histograms import BIAS, BINS
+from mpjax._tools.inspection.counting import BIAS, BINS
+from mpjax._tools.inspection.matmul_index import Probe, Site
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Range:
     """The magnitudes of one module's activations, weights or gradients, before rounding.
 
     Attributes:
-        format: What they are rounded to. Under a scaled kind that is bf16, and then scaled.
+        format: What they are rounded to. Under a quantized format that is bf16, and then scaled.
         histogram: For each exponent `e`, how many lie between `2**e` and `2**(e + 1)`.
         overflow: The share of the finite, nonzero values that round to infinity.
         underflow: The share of them that round to zero.
@@ -38,11 +39,11 @@ def limits(fmt: Format) -> tuple[int, int]:
     return round(math.log2(fmt.smallest_subnormal)) - 1, math.frexp(fmt.max)[1]
 
 
-class Tally:
+class Histogram:
     """What one probe has seen, over all its calls. `shift` multiplies gradients by 2**shift."""
 
-    def __init__(self, address: Address, site: Site, probe: Probe) -> None:
-        self.address, self.site, self.probe = address, site, probe
+    def __init__(self, site: Site, probe: Probe) -> None:
+        self.site, self.probe = site, probe
         self.flushed = 0
         self._counts = np.zeros(BINS, np.int64)
         self._first_call = np.zeros(BINS, np.int64)
@@ -54,18 +55,18 @@ class Tally:
         self.flushed += flushed
         self._calls += 1
 
-    def histogram(self, shift: int = 0) -> dict[int, int]:
+    def by_exponent(self, shift: int = 0) -> dict[int, int]:
         offset = (shift if self.probe.kind == "gradients" else 0) - BIAS
         filled = np.flatnonzero(self._counts[1:-1]) + 1
         return {int(index) + offset: int(self._counts[index]) for index in filled}
 
     def headroom(self, shift: int = 0) -> float:
         """How often the values can double and still fit. It is negative if they overflow."""
-        return limits(self.probe.format)[1] - 1 - max(self.histogram(shift), default=-math.inf)
+        return limits(self.probe.format)[1] - 1 - max(self.by_exponent(shift), default=-math.inf)
 
     def is_subnormal(self, shift: int = 0) -> bool:
         """Whether even the largest value is too small to keep all of the format's digits."""
-        largest = max(self.histogram(shift), default=math.inf)
+        largest = max(self.by_exponent(shift), default=math.inf)
         return largest < math.log2(self.probe.format.smallest_normal)
 
     def overflow_time(self, shift: int) -> tuple | None:
@@ -81,22 +82,22 @@ class Tally:
 
     def _time(self, bins: np.ndarray) -> tuple:
         call = self._first_call[bins[self._counts[bins] > 0]].min()
-        return self.site.loop, call // self.site.calls_per_round, self.address
+        return self.site.loop, call // self.site.calls_per_round, self.site.position
 
 
-def combine(tallies: Sequence[Tally], shift: int) -> Range | None:
-    """The range of those `tallies` whose format is the narrowest among them."""
-    if not tallies:
+def combine(histograms: Sequence[Histogram], shift: int) -> Range | None:
+    """The range of those `histograms` whose format is the narrowest among them."""
+    if not histograms:
         return None
-    fmt = min((tally.probe.format for tally in tallies), key=lambda fmt: fmt.max)
+    fmt = min((histogram.probe.format for histogram in histograms), key=lambda fmt: fmt.max)
     low, high = limits(fmt)
-    histogram: dict[int, int] = {}
+    counts: collections.Counter[int] = collections.Counter()
     lost = 0
-    for tally in tallies:
-        if tally.probe.format is fmt:
-            own = tally.histogram(shift)
-            histogram.update({e: histogram.get(e, 0) + count for e, count in own.items()})
-            lost += max(tally.flushed, sum(count for e, count in own.items() if e < low))
-    total = sum(histogram.values()) or 1
-    beyond = sum(count for exponent, count in histogram.items() if exponent >= high)
-    return Range(fmt, dict(sorted(histogram.items())), beyond / total, lost / total)
+    for histogram in histograms:
+        if histogram.probe.format is fmt:
+            own = histogram.by_exponent(shift)
+            counts.update(own)
+            lost += max(histogram.flushed, sum(count for e, count in own.items() if e < low))
+    total = counts.total() or 1
+    beyond = sum(count for exponent, count in counts.items() if exponent >= high)
+    return Range(fmt, dict(sorted(counts.items())), beyond / total, lost / total)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
+from mpjax._jaxpr.graph import Graph, Node
 from mpjax._optimizer.scale import LossScale, Scaling
 from mpjax._tools.inspection import unrounded
-from mpjax._tools.inspection.census import RESULT, Address, Census
-from mpjax._tools.inspection.histograms import count_exponents, count_flushed
-from mpjax._tools.inspection.ranges import Tally
+from mpjax._tools.inspection.counting import count_exponents, count_flushed
+from mpjax._tools.inspection.matmul_index import RESULT, MatmulIndex
+from mpjax._tools.inspection.ranges import Histogram
 from mpjax._tools.inspection.subject import Subject
 
 
@@ -43,24 +43,24 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Reference:
-    """The loss, the gradients and the products' values in f32, under the first loss scale."""
+    """The loss, the gradients and the matmuls' values in f32, under the first loss scale."""
 
     loss: float
     gradients: list[jax.Array]
-    tallies: list[Tally]
+    histograms: list[Histogram]
     scaling: Scaling
 
     @classmethod
     def run(
-        cls, subject: Subject, traced: core.ClosedJaxpr, census: Census, scaling: Scaling
+        cls, subject: Subject, traced: Graph, index: MatmulIndex, scaling: Scaling
     ) -> "Reference":
-        program, tallies = probed(traced, census)
+        program, histograms = probed(traced, index)
         scale = np.float32(_first_scale(scaling))
         loss, *gradients = jax.block_until_ready(
             program(*subject.parameters, *subject.inputs, scale)
         )
         jax.effects_barrier()
-        return cls(float(loss), gradients, tallies, scaling)
+        return cls(float(loss), gradients, histograms, scaling)
 
     def scale(self, shift: int) -> float:
         return math.ldexp(_first_scale(self.scaling), shift)
@@ -72,9 +72,11 @@ class Reference:
             return 0
         return math.ceil(math.log2(self.scaling.minimum / self.scaling.initial))
 
-    def settled_shift(self, tallies: Iterable[Tally]) -> int:
-        """Where the scale stops backing off, when `tallies` are of the values that are rounded."""
-        room = (tally.headroom() for tally in tallies if tally.probe.kind == "gradients")
+    def settled_shift(self, histograms: Iterable[Histogram]) -> int:
+        """Where the scale stops backing off, when `histograms` are of the values that are rounded."""
+        room = (
+            histogram.headroom() for histogram in histograms if histogram.probe.kind == "gradients"
+        )
         return int(max(self.lowest_shift, min([0, *room])))
 
     def measure(self, program: Callable[[np.float32], Sequence[Any]], shift: int) -> Outcome:
@@ -92,27 +94,27 @@ class Reference:
         return outcomes[0]
 
 
-def probed(traced: core.ClosedJaxpr, census: Census) -> tuple[Any, list[Tally]]:
-    """The f32 form of `traced`, jitted, and the tallies that a run of it adds to."""
-    tallies = {
-        address: [Tally(address, site, probe) for probe in site.probes]
-        for address, site in census.sites.items()
+def probed(traced: Graph, index: MatmulIndex) -> tuple[Any, list[Histogram]]:
+    """The f32 form of `traced`, jitted, and the histograms that a run of it adds to."""
+    histograms = {
+        node: [Histogram(site, probe) for probe in site.probes]
+        for node, site in index.sites.items()
     }
     lock = threading.Lock()
 
-    def record(address: Address, counts: Any) -> None:
+    def record(node: Node, counts: Any) -> None:
         with lock:
-            for tally, row in zip(tallies[address], np.asarray(counts), strict=True):
-                tally.add(row[:-1], int(row[-1]))
+            for histogram, row in zip(histograms[node], np.asarray(counts), strict=True):
+                histogram.add(row[:-1], int(row[-1]))
 
-    def multiply(address: Address, eqn: core.JaxprEqn, operands: list[Any]) -> jax.Array:
-        result = unrounded.exact_product(eqn, operands)
-        product: Any = eqn.params.get("product")
+    def multiply(node: Node, operands: list[Any]) -> jax.Array:
+        result = unrounded.exact_matmul(node, operands)
+        spec: Any = node.params.get("spec")
         values = [*operands[:2], result]
         rows = []
-        for slot, _, _ in census.sites[address].probes:
-            is_scaled = product is not None and product.precision.is_scaled and slot != RESULT
-            flushed = count_flushed(product, slot, values) if is_scaled else np.uint32(0)
+        for slot, _, _ in index.sites[node].probes:
+            is_scaled = spec is not None and spec.precision.is_scaled and slot != RESULT
+            flushed = count_flushed(spec, slot, values) if is_scaled else np.uint32(0)
             rows.append(jnp.append(count_exponents(values[slot]), flushed))
         if rows:
             # Left free, the compiler may count last, and keep every tensor until then. So
@@ -120,11 +122,11 @@ def probed(traced: core.ClosedJaxpr, census: Census) -> tuple[Any, list[Tally]]:
             counts = jnp.stack(rows)
             result = jnp.where(counts.min() == np.uint32(2**32 - 1), 0, result)  # Never true.
             # A callback gets the counts out of any loop or branch.
-            jax.debug.callback(functools.partial(record, address), counts)
+            jax.debug.callback(functools.partial(record, node), counts)
         return result
 
     program = jax.jit(lambda *args: unrounded.run(traced, args, multiply))
-    return program, [tally for group in tallies.values() for tally in group]
+    return program, [histogram for group in histograms.values() for histogram in group]
 
 
 def _first_scale(scaling: Scaling) -> float:

@@ -57,8 +57,9 @@ class Report:
         for path, module in self.modules.items():
             own: dict[str, Any] = {f"bytes/{key}": n for key, n in module.storage.items()}
             own |= {f"flops/{key}": n for key, n in module.work.items()}
-            if module.wide_reasons:
-                own["wide_reasons"] = "; ".join(module.wide_reasons)
+            for name in ("wide_reasons", "narrow_reasons", "honoured", "overridden", "kernels"):
+                if words := getattr(module, name):
+                    own[name] = "; ".join(words)
             if module.gradient_error is not None:
                 own["gradient_error"] = module.gradient_error
             for kind in KINDS:

@@ -5,9 +5,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import get_args
 
-from mpjax._formats import get_format
-from mpjax._tools.inspection.census import OUTSIDE, Census, Kind
-from mpjax._tools.inspection.ranges import Range, Tally, combine
+from mpjax._tools.inspection.matmul_index import OUTSIDE, Kind, MatmulIndex, dtype_name
+from mpjax._tools.inspection.ranges import Histogram, Range, combine
 from mpjax._tools.inspection.reference import Outcome
 from mpjax._tools.inspection.subject import Subject
 
@@ -27,6 +26,10 @@ class ModuleReport:
         weights: The parameters that they take.
         gradients: The activations' gradients, under the report's loss scale.
         gradient_error: The relative L2 error of its parameters' gradient against f32's.
+        narrow_reasons: The rest of the work, by the reason why it follows the policy.
+        honoured: The work that its author asked f32 for and that gets it, by what they wrote.
+        overridden: The same, where f32 covers most of the model and so counts as a default.
+        kernels: The calls that no policy reaches, such as Pallas's, with their operands' dtypes.
     """
 
     storage: dict[str, int]
@@ -36,6 +39,10 @@ class ModuleReport:
     weights: Range | None = None
     gradients: Range | None = None
     gradient_error: float | None = None
+    narrow_reasons: dict[str, int] = dataclasses.field(default_factory=dict)
+    honoured: dict[str, int] = dataclasses.field(default_factory=dict)
+    overridden: dict[str, int] = dataclasses.field(default_factory=dict)
+    kernels: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def overflows(self) -> bool:
@@ -43,28 +50,40 @@ class ModuleReport:
         return any(found and found.overflow for found in (getattr(self, kind) for kind in KINDS))
 
 
-def static_rows(subject: Subject, census: Census) -> dict[str, ModuleReport]:
+def static_rows(subject: Subject, index: MatmulIndex) -> dict[str, ModuleReport]:
     """What is known without a run, in the order in which the modules are called."""
     rows: dict[str, ModuleReport] = collections.defaultdict(lambda: ModuleReport({}, {}, {}))
     for path, array in [*zip(subject.owners, subject.parameters, strict=True), *subject.frozen]:
-        _add(rows[path].storage, _name(array.dtype), array.size * array.dtype.itemsize)
-    for site in census.sites.values():
-        _add(rows[site.path].work, site.precision, site.flops)
-        if site.reason is not None:
-            _add(rows[site.path].wide_reasons, site.reason, site.flops)
-    order = sorted((*census.paths, *rows), key=lambda path: path == OUTSIDE)
+        _add(rows[path].storage, dtype_name(array.dtype), array.size * array.dtype.itemsize)
+    for site in index.sites.values():
+        row = rows[site.path]
+        for totals, key in (
+            (row.work, site.precision),
+            (row.wide_reasons, site.reason),
+            (row.narrow_reasons, site.narrow_reason),
+            (row.honoured, site.honoured),
+            (row.overridden, site.overridden),
+        ):
+            if key is not None:
+                _add(totals, key, site.flops)
+    for path, kernel in index.kernels:
+        rows[path].kernels.append(kernel)
+    order = sorted((*index.paths, *rows), key=lambda path: path == OUTSIDE)
     return {path: rows[path] for path in order if path in rows}
 
 
 def measured_rows(
-    rows: dict[str, ModuleReport], subject: Subject, tallies: Sequence[Tally], outcome: Outcome
+    rows: dict[str, ModuleReport],
+    subject: Subject,
+    histograms: Sequence[Histogram],
+    outcome: Outcome,
 ) -> dict[str, ModuleReport]:
     """`rows` with their ranges and errors."""
     groups, owned = collections.defaultdict(list), collections.defaultdict(list)
-    for tally in tallies:
-        groups[tally.site.path, tally.probe.kind].append(tally)
-    for index, path in enumerate(subject.owners):
-        owned[path].append(index)
+    for histogram in histograms:
+        groups[histogram.site.path, histogram.probe.kind].append(histogram)
+    for position, path in enumerate(subject.owners):
+        owned[path].append(position)
     return {
         path: dataclasses.replace(
             row,
@@ -79,10 +98,3 @@ def measured_rows(
 
 def _add(totals: dict[str, int], key: str, amount: int) -> None:
     totals[key] = totals.get(key, 0) + amount
-
-
-def _name(dtype: object) -> str:
-    try:
-        return str(get_format(dtype))
-    except ValueError:
-        return str(dtype)

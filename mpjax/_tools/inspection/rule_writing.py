@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 
 from mpjax._modules.globs import Glob, escape_path
+from mpjax._policy.options import OF_THE_OPTIMIZER, spell
 from mpjax._policy.policy import PrecisionPolicy
 
 Path = tuple[str, ...]
@@ -38,7 +39,14 @@ def write_rules(
             merged = {key: state for key, state in rules.items() if key not in keys} | {glob: wide}
             if len(keys) > 1 and _gives(merged, wanted, modules):
                 rules = merged
-    return {key: wide_policy(policy) if rules[key] else str(policy) for key in sorted(rules)}
+    return {
+        key: wide_policy(policy) if rules[key] else _for_a_rule(policy) for key in sorted(rules)
+    }
+
+
+def _for_a_rule(policy: PrecisionPolicy) -> str:
+    kept = tuple(item for item in policy.options.items() if item[0] not in OF_THE_OPTIMIZER)
+    return str(policy).partition(",")[0] + spell(kept)
 
 
 def _fewest(wanted: Mapping[Path, bool]) -> dict[Path, bool]:

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.extend import core
 
-from mpjax._autocast.tracing import is_traced
+from mpjax._jaxpr.control import read
+from mpjax._jaxpr.graph import Graph
+from mpjax._jaxpr.tracing import is_traced
 from mpjax._policy.policy import PrecisionPolicy
 
 
@@ -37,7 +38,7 @@ class Subject:
 
     def trace(
         self, policy: PrecisionPolicy, prepare: Callable[[Any], Any] = lambda model: model
-    ) -> core.ClosedJaxpr:
+    ) -> Graph:
         """Traces `(*parameters, *inputs, scale) -> (loss, *gradients)`, as `value_and_grad` would.
 
         Args:
@@ -59,7 +60,7 @@ class Subject:
             return loss, [gradient / scale.astype(gradient.dtype) for gradient in gradients]
 
         scale = jax.ShapeDtypeStruct((), jnp.float32)
-        return jax.make_jaxpr(both_passes)(self.parameters, self.inputs, scale)
+        return read(jax.make_jaxpr(both_passes)(self.parameters, self.inputs, scale))
 
 
 def read_subject(loss_fn: Any, model: Any, args: tuple[Any, ...]) -> Subject:

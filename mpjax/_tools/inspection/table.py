@@ -13,7 +13,7 @@ from rich.text import Text
 from mpjax._tools.inspection.advice import LARGE_ERROR, MUCH_UNDERFLOW
 from mpjax._tools.inspection.ranges import Range
 from mpjax._tools.inspection.rows import ModuleReport
-from mpjax._tools.inspection.words import amount, label, percent, power
+from mpjax._tools.inspection.words import amount, label, listed, percent, power
 
 if TYPE_CHECKING:
     from mpjax._tools.inspection.report import Report
@@ -45,9 +45,23 @@ def render(report: "Report") -> Group:
         )
         for reason, n in reasons.items()
     ]
+    notes += _notes(report.modules, total)
     advice = [_Code(line) if line.startswith(" ") else Text(line) for line in report.advice.text]
     blank = Text()
     return Group(*_summary(report, work), blank, _Grid(header, cells), *notes, blank, *advice)
+
+
+def _notes(modules: Mapping[str, ModuleReport], total: int) -> Iterator[Text]:
+    """Why the rest is narrowed, what became of the author's requests, and what no policy reaches."""
+    for reason, n in _sum(row.narrow_reasons for row in modules.values()).items():
+        yield Text(f"{percent(n / total)} of the work follows the policy: {reason}.", _QUIET)
+    for field, fate in (("honoured", "Honoured"), ("overridden", "Overridden as a default")):
+        for request in _sum(getattr(row, field) for row in modules.values()):
+            paths = [path for path, row in modules.items() if request in getattr(row, field)]
+            yield Text(f"{fate}: {request}, in {listed(paths)}.", _QUIET)
+    for kernel in dict.fromkeys(kernel for row in modules.values() for kernel in row.kernels):
+        paths = [path for path, row in modules.items() if kernel in row.kernels]
+        yield Text(f"Opaque, and not counted: {kernel}, in {listed(paths)}.", _DOUBTFUL)
 
 
 def _summary(report: "Report", work: Mapping[str, int]) -> Iterator[Text]:
@@ -55,6 +69,8 @@ def _summary(report: "Report", work: Mapping[str, int]) -> Iterator[Text]:
     stored = ", ".join(f"{amount(n, 'B')} in {dtype}" for dtype, n in storage.items())
     total = sum(work.values())
     shares = "".join(f", {percent(n / (total or 1))} in {dtype}" for dtype, n in work.items())
+    if any(row.kernels for row in report.modules.values()):
+        shares += ", besides opaque kernels"
     yield Text.assemble(
         (str(report.policy), "bold"), f": stores {stored}; does {amount(total, 'FLOP')}{shares}"
     )

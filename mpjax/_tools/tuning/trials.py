@@ -9,15 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
 from mpjax._formats import get_format
+from mpjax._jaxpr.graph import Graph, Node
+from mpjax._jaxpr.replay import as_function, bind
 from mpjax._modules.wrapping import wrap
 from mpjax._optimizer.scale import Scaling
 from mpjax._policy.leaves import is_float_dtype
 from mpjax._policy.policy import PrecisionPolicy, get_policy
 from mpjax._tools.inspection import unrounded
-from mpjax._tools.inspection.census import OUTSIDE, Address, Census
+from mpjax._tools.inspection.matmul_index import OUTSIDE, MatmulIndex
 from mpjax._tools.inspection.reference import Outcome, Reference
 from mpjax._tools.inspection.rule_writing import write_rules
 from mpjax._tools.inspection.subject import Subject
@@ -46,20 +47,22 @@ class Trials:
 
     def __init__(self, subject: Subject, policy: PrecisionPolicy, scaling: Scaling) -> None:
         self._subject, self._policy = subject, policy
-        self._traced, self._census = self._trace({})
-        self._census.check_model_ran()
+        self._traced, self._index = self._trace({})
+        self._index.check_model_ran()
         self._owners = [self._module_around(path) for path in subject.owners]
         self.costs = self._costs()
-        self._positions = {path: index for index, path in enumerate(self.costs)}
-        self.reference = Reference.run(subject, self._traced, self._census, scaling)
+        self._positions = {path: position for position, path in enumerate(self.costs)}
+        self.reference = Reference.run(subject, self._traced, self._index, scaling)
         self._switchable = jax.jit(self._run_switched)
         self._store = jax.jit(self._stored)
 
     @property
     def scale_limiters(self) -> set[str]:
         """The modules whose large gradients hold the loss scale down for all the others."""
-        tallies = self.reference.tallies
-        paths = {t.site.path for t in tallies if t.probe.kind == "gradients" and t.headroom() < 0}
+        histograms = self.reference.histograms
+        paths = {
+            t.site.path for t in histograms if t.probe.kind == "gradients" and t.headroom() < 0
+        }
         return paths & self.costs.keys()
 
     def estimate(self, wide: frozenset[str]) -> float:
@@ -69,27 +72,29 @@ class Trials:
     def verify(self, wide: frozenset[str]) -> Trial:
         """Writes the rules, and compiles and runs the model that `wrap` makes with them."""
         states = {path: path in wide for path in self.costs}
-        rules = write_rules(states, {"", *self._census.paths}, self._policy) if wide else {}
-        traced, census = self._trace(rules) if rules else (self._traced, self._census)
-        outcome = self._measure(jax.jit(core.jaxpr_as_fun(traced)), wide)
-        sites = census.sites.values()
+        rules = write_rules(states, {"", *self._index.paths}, self._policy) if wide else {}
+        traced, index = self._trace(rules) if rules else (self._traced, self._index)
+        outcome = self._measure(jax.jit(as_function(traced, bind)), wide)
+        sites = index.sites.values()
         narrow = sum(site.flops for site in sites if site.reason is None)
         total = sum(site.flops for site in sites)
         return Trial(
             rules, outcome.error(), narrow / (total or 1), self.reference.scale(outcome.shift)
         )
 
-    def _trace(self, rules: Mapping[str, str]) -> tuple[core.ClosedJaxpr, Census]:
+    def _trace(self, rules: Mapping[str, str]) -> tuple[Graph, MatmulIndex]:
         policy = _stored_wide(self._policy)
         computed = {key: _stored_wide(get_policy(value)) for key, value in rules.items()}
         traced = self._subject.trace(policy, lambda model: wrap(model, policy, computed))
-        return traced, Census(traced, len(self._subject.parameters))
+        return traced, MatmulIndex(traced, len(self._subject.parameters))
 
     def _measure(self, program: Callable[..., Any], wide: frozenset[str]) -> Outcome:
         parameters, inputs = self._subject.parameters, self._subject.inputs
         if self._policy.param_dtype.itemsize < 4:
             parameters = self._store(self._flags(wide), parameters)
-        rounded = (tally for tally in self.reference.tallies if tally.site.path not in wide)
+        rounded = (
+            histogram for histogram in self.reference.histograms if histogram.site.path not in wide
+        )
         shift = self.reference.settled_shift(rounded)
         return self.reference.measure(lambda scale: program(*parameters, *inputs, scale), shift)
 
@@ -109,10 +114,10 @@ class Trials:
     def _run_switched(self, is_wide: jax.Array, *args: Any) -> list[Any]:
         flags = list(is_wide)
 
-        def multiply(address: Address, eqn: core.JaxprEqn, operands: list[Any]) -> jax.Array:
-            site = self._census.sites[address]
-            exact = functools.partial(unrounded.exact_product, eqn)
-            rounded = functools.partial(unrounded.rounded_product, eqn)
+        def multiply(node: Node, operands: list[Any]) -> jax.Array:
+            site = self._index.sites[node]
+            exact = functools.partial(unrounded.exact_matmul, node)
+            rounded = functools.partial(unrounded.rounded_matmul, node)
             if site.reason is not None or site.path == OUTSIDE:
                 return rounded(operands)
             return lax.cond(flags[self._positions[site.path]], exact, rounded, operands)
@@ -120,20 +125,20 @@ class Trials:
         return unrounded.run(self._traced, args, multiply)
 
     def _module_around(self, path: str) -> str:
-        while path and path not in self._census.paths:
+        while path and path not in self._index.paths:
             path = path.rpartition("/")[0]
         return path
 
     def _costs(self) -> dict[str, float]:
         work: collections.Counter[str] = collections.Counter()
         sizes: collections.Counter[str] = collections.Counter()
-        for site in self._census.sites.values():
+        for site in self._index.sites.values():
             if site.reason is None and site.path != OUTSIDE:
                 work[site.path] += site.flops
         if self._policy.param_dtype.itemsize < 4:
             for path, parameter in zip(self._owners, self._subject.parameters, strict=True):
                 sizes[path] += parameter.size
-        paths = [p for p in dict.fromkeys(["", *self._census.paths]) if p in work or p in sizes]
+        paths = [p for p in dict.fromkeys(["", *self._index.paths]) if p in work or p in sizes]
         all_work, all_sizes = work.total() or 1, sizes.total() or 1
         return {
             path: work[path] / all_work + _MINOR_COST * (sizes[path] / all_sizes + 1 / len(paths))
@@ -145,5 +150,6 @@ def _stored_wide(policy: PrecisionPolicy) -> PrecisionPolicy:
     """`wrap` would narrow an NNX model's gradients with its parameters. `_stored` rounds those."""
     if policy.param_dtype.itemsize >= 4:
         return policy
-    compute, _, *output = str(policy).split("/")
-    return get_policy("/".join([compute, "f32", *output]))
+    parts, comma, options = str(policy).partition(",")
+    compute, _, *output = parts.split("/")
+    return get_policy("/".join([compute, "f32", *output]) + comma + options)

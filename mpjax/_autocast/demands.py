@@ -1,0 +1,67 @@
+"""What is asked of each value of a program, by all that reads it up to the next matmul."""
+
+from collections.abc import Callable
+
+from mpjax._autocast.context import Context
+from mpjax._autocast.facts import CANCELLING, CHOOSING, RETURNED, Demand
+from mpjax._autocast.patterns import Pattern
+from mpjax._jaxpr import flow, kinds
+from mpjax._jaxpr.graph import Graph, Node, is_float, is_inexact, shape_of
+
+_CHOICES = {
+    **dict.fromkeys(kinds.names("argmax top_k approx_top_k sort"), Demand.LARGEST),
+    "argmin": Demand.NEAREST,
+}
+_NEED_ABSOLUTE_PRECISION = kinds.names(
+    "exp exp2 sin cos tan sinh cosh floor ceil round rem reduce_max reduce_min cumlogsumexp"
+)
+_SUMS = kinds.names("reduce_sum psum psum_invariant reduce_scatter")
+_LINEAR = kinds.LINEAR | kinds.names("scatter-add")
+# A small relative error in the operands of these is one in their results.
+_HARMLESS = kinds.ELEMENTWISE | kinds.REDUCTIONS | kinds.names("reduce_window_min")
+
+
+def find_demands(
+    graph: Graph, context: Context, of_matmul: Callable[[Node, Demand], Demand]
+) -> flow.Facts[Demand]:
+    """`of_matmul` gives the demand on a matmul's operands from that on its result."""
+
+    def step(node: Node, demands: flow.Facts[Demand]) -> Demand:
+        demand = demands.union(filter(is_inexact, node.outputs))
+        if node.name in kinds.MATMULS:
+            return of_matmul(node, demand)
+        if isinstance(node.op, Pattern):
+            return node.op.demand(demand)
+        return _of_operands(node, demand)
+
+    return flow.backward(graph, context.demands, Demand.NONE, step)
+
+
+def _of_operands(node: Node, demand: Demand) -> Demand:
+    name, nonlinear = node.name, demand & ~CANCELLING | Demand.COMPUTED
+    if name in _CHOICES:
+        return nonlinear | _CHOICES[name] | Demand.LOGITS
+    if name == "convert_element_type":
+        return demand if is_float(node.result) else nonlinear | Demand.LOGITS
+    if name in kinds.COPIES or name == "reduce_window_max":
+        return demand
+    if name in _NEED_ABSOLUTE_PRECISION:
+        return nonlinear | Demand.LOGITS
+    if name in _SUMS:  # Errors of rounding average out in it, as in a running statistic.
+        return demand & ~(Demand.RESULT | CHOOSING) | Demand.SUMMED | Demand.COMPUTED
+    if name == "sub":
+        return demand | Demand.SUBTRACTED | Demand.COMPUTED
+    if name in _LINEAR:
+        return demand | Demand.COMPUTED
+    if name == "select_n" or (name in ("mul", "div") and _by_scalar(node)):
+        return demand | Demand.SCALED
+    if name == "mul":
+        return demand & ~CANCELLING | Demand.SCALED
+    if name in _HARMLESS:
+        return nonlinear
+    return nonlinear | RETURNED if node.outputs else Demand.NONE  # Printing changes no value.
+
+
+def _by_scalar(node: Node) -> bool:
+    first, second = (not shape_of(atom) for atom in node.inputs)
+    return second or (first and node.name == "mul")

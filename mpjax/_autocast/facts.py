@@ -1,0 +1,42 @@
+"""What the passes know of a value: where it comes from, and what is asked of it."""
+
+import enum
+
+
+class Origin(enum.Flag):
+    """What a value derives from."""
+
+    CONSTANT = 0
+    PARAMETER = enum.auto()
+    INPUT = enum.auto()
+    MATMUL = enum.auto()
+    # These two end at the next matmul.
+    SCORES = enum.auto()  # A matmul with no weight in it.
+    ATTENTION = enum.auto()  # A softmax of scores.
+    # These two end at any arithmetic.
+    FIELD = enum.auto()  # A field with a role.
+    INTEGER = enum.auto()  # Whole numbers, of which 16 bits hold too few.
+
+
+class Demand(enum.Flag):
+    """What a value reaches before the next matmul."""
+
+    NONE = 0
+    MATMUL = enum.auto()  # A narrow matmul, which rounds it anyway.
+    RESULT = enum.auto()  # A result, or what runs wide on purpose. A sum on the way ends this.
+    LOGITS = enum.auto()  # A step that needs absolute precision, such as `exp` or a maximum.
+    # These two are reached by linear steps, and can cancel.
+    SUMMED = enum.auto()
+    SUBTRACTED = enum.auto()
+    # These two make a discrete choice.
+    LARGEST = enum.auto()
+    NEAREST = enum.auto()
+    MIXING = enum.auto()  # A matmul with no weight in it.
+    ATTENTION = enum.auto()  # A softmax that reaches such a matmul.
+    SCALED = enum.auto()  # A mask or a factor.
+    COMPUTED = enum.auto()  # Anything but a matmul, a move, a mask or a factor.
+
+
+CANCELLING = Demand.SUMMED | Demand.SUBTRACTED
+CHOOSING = Demand.LARGEST | Demand.NEAREST
+RETURNED = Demand.RESULT | Demand.COMPUTED

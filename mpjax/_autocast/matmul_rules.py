@@ -1,0 +1,221 @@
+"""Whether one matmul goes narrow, and why."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mpjax._autocast.context import Context
+from mpjax._autocast.facts import Demand, Origin
+from mpjax._autocast.origins import is_long
+from mpjax._formats import Precision
+from mpjax._jaxpr.graph import Node, dtype_of, is_float, is_inexact, is_narrow, shape_of
+from mpjax._ops.matmul import HIGHEST
+from mpjax._ops.quantized import is_eligible
+from mpjax._ops.quantized.axes import operand_axes, size_of
+from mpjax._policy import PrecisionPolicy
+
+FEWEST_TERMS = 16  # In each sum. No 16-bit matrix unit takes fewer at a time.
+FEWEST_CHANNELS = 8  # That a convolution writes from each group of its input.
+MOST_CHOICES = 1024  # Of a router. A language model's head has more.
+MOST_CODES = 16384  # Of a codebook.
+
+ASKED_PRECISION = "its author asked for a precision"
+WRITTEN_IN_F32 = "its author wrote it in f32"
+AUTHOR_CAST = "its author cast it"
+_DEFAULT = (None, (lax.Precision.DEFAULT,) * 2, lax.DotAlgorithmPreset.DEFAULT)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    """A matmul that stays JAX's own.
+
+    Attributes:
+        precision: Its `precision` parameter.
+        dtype: If set, the operands are cast to it, and the result is cast back.
+    """
+
+    reason: str
+    precision: Any
+    dtype: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Narrowed:
+    reason: str
+    precision: Precision
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A matmul, with all that its precision depends on. The batch size is no part of that.
+
+    Attributes:
+        context: The program's, with the policy that holds here.
+        origins: Those of its two operands.
+        demand: That on its result.
+    """
+
+    node: Node
+    context: Context
+    origins: tuple[Origin, ...]
+    demand: Demand
+
+    @property
+    def policy(self) -> PrecisionPolicy:
+        return self.context.policy
+
+    @property
+    def weight(self) -> int | None:
+        """Which operand is the weight. Of two that may be, it is the right one."""
+        weights = [i for i in (1, 0) if self.context.is_weight(self.origins[i])]
+        if not self.context.knows_parameters and self.is_attention:
+            return None
+        return next(iter(weights), None)
+
+    @property
+    def is_attention(self) -> bool:
+        if self.context.knows_parameters and any(map(self.context.is_weight, self.origins)):
+            return False
+        return Demand.ATTENTION in self.demand or self._mixes_values
+
+    @property
+    def is_cast(self) -> bool:
+        """Whether its author narrowed its operands."""
+        floats = list(filter(is_float, self.node.inputs[:2]))
+        return bool(floats) and all(map(is_narrow, floats))
+
+    def choose(self, is_requested_wide: bool = False) -> Kept | Narrowed:
+        node, policy, asked = self.node, self.policy, self.node.params["precision"]
+        operands = node.inputs[:2]
+        if asked not in _DEFAULT:
+            return Kept(ASKED_PRECISION, asked)
+        if node.params.get("reduction_order") is not None:
+            return Kept("its author asked for an order of summation", HIGHEST)
+        if policy.is_off:
+            return Kept("the policy is off", asked or self.context.ambient_precision)
+        if not any(map(is_inexact, operands)):
+            return Kept("its operands are integers", asked)
+        floats = {dtype_of(atom) for atom in operands if is_float(atom)}
+        if self.is_cast and floats != {policy.compute_dtype}:
+            return Kept(AUTHOR_CAST, asked)
+        if reason := self._reason_to_stay_wide():
+            return Kept(reason, asked if self.is_cast else HIGHEST)
+
+        precision = policy.compute_precision
+        if precision in (Precision.FP32, Precision.FP64):
+            dtypes = set(map(dtype_of, (*operands, node.result)))
+            dtype = None if dtypes == {policy.compute_dtype} else policy.compute_dtype
+            return Kept("its policy is wide", HIGHEST, dtype)
+        if reason := self._reason_of_its_use(is_requested_wide):
+            return Kept(reason, asked if self.is_cast else HIGHEST)
+        if precision.is_scaled and not self._can_be_quantized():
+            precision = Precision.BF16
+        if self.is_attention:
+            return Narrowed("it is part of attention", precision)
+        is_layer = self.weight is not None
+        return Narrowed("it has a weight" if is_layer else "it multiplies activations", precision)
+
+    def _reason_to_stay_wide(self) -> str | None:
+        joined = self.origins[0] | self.origins[1]
+        if self.context.wide_reason:
+            return self.context.wide_reason
+        if not is_float(self.node.result):
+            return "its operands are complex"
+        if self.node.op is lax.dot_general_p and self._terms == 1:
+            return "it is an outer product"
+        if Origin.FIELD in joined:
+            return "an operand is a field with a role"
+        if Origin.INTEGER in joined or any(map(is_long, self.node.inputs[:2])):
+            return "an operand holds integers"
+        return None
+
+    def _reason_of_its_use(self, is_requested_wide: bool) -> str | None:
+        if is_requested_wide and not self.is_cast:
+            return WRITTEN_IN_F32
+        most = MOST_CODES if Demand.NEAREST in self.demand else MOST_CHOICES
+        if self.demand & (Demand.LARGEST | Demand.NEAREST) and _is_below(self._outputs, most + 1):
+            return "it makes a discrete choice"
+        if self._mixes_values and self.is_attention:
+            return None
+        if not self.context.knows_parameters:
+            return "it is too thin to gain from 16 bits" if self._is_thin else None
+        is_fed = all(Origin.PARAMETER in origin for origin in self.origins)
+        if self.weight is None and not is_fed and (self._is_thin or not self.is_attention):
+            return "no parameter feeds one of its operands"
+        return None
+
+    @property
+    def _mixes_values(self) -> bool:
+        return any(Origin.ATTENTION in origin for origin in self.origins)
+
+    @property
+    def _is_thin(self) -> bool:
+        """A dot's other axes may be the batch, so only one that it lacks can tell."""
+        node = self.node
+        if _is_below(self._terms, FEWEST_TERMS):
+            return True
+        if node.op is lax.conv_general_dilated_p:
+            return _is_below(self._outputs // node.params["feature_group_count"], FEWEST_CHANNELS)
+        if node.op is not lax.dot_general_p:
+            return False
+        is_vector = [not axes.free for axes in self._axes]
+        is_fixed = [origin == Origin.CONSTANT for origin in self.origins]
+        is_window = [
+            len(shape_of(x)) == 1 and y for x, y in zip(node.inputs, is_fixed, strict=True)
+        ]
+        return all(is_vector) or any(is_window)
+
+    @property
+    def _axes(self) -> Any:
+        params = self.node.params
+        ragged = params.get("ragged_dot_dimension_numbers")
+        numbers = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
+        return operand_axes(*(len(shape_of(atom)) for atom in self.node.inputs[:2]), numbers)
+
+    @property
+    def _terms(self) -> Any:
+        """How many products each element of the result sums."""
+        shape = shape_of(self.node.inputs[1])
+        if self.node.op is lax.conv_general_dilated_p:
+            _, *summed = self.node.params["dimension_numbers"].rhs_spec
+            return math.prod(shape[axis] for axis in summed)
+        return size_of(shape, self._axes[1].contracting)
+
+    @property
+    def _outputs(self) -> Any:
+        """How many values it gives for each example."""
+        shapes = [shape_of(atom) for atom in self.node.inputs]
+        if self.node.op is lax.conv_general_dilated_p:
+            return shapes[1][self.node.params["dimension_numbers"].rhs_spec[0]]
+        side = 1 if self.weight is None else self.weight
+        side = side if self._axes[side].free or self.context.knows_parameters else 1 - side
+        return size_of(shapes[side], self._axes[side].free)
+
+    def _can_be_quantized(self) -> bool:
+        """Whether it is a weight matmul of a size that hardware takes."""
+        if self.node.op is not lax.dot_general_p or self.weight is None:
+            return False
+        contracted, batch = self.node.params["dimension_numbers"]
+        if batch[0] and not self.context.knows_parameters:
+            return False
+        order = 1 if self.weight == 1 else -1
+        shapes = [shape_of(atom) for atom in self.node.inputs[::order]]
+        numbers = contracted[::order], batch[::order]
+        return is_eligible(self.policy.compute_precision, shapes[0], shapes[1], numbers)
+
+
+def _is_below(count: Any, limit: int) -> bool:
+    """A symbolic size, under `jax.export`, has no bound."""
+    return isinstance(count, int) and count < limit
+
+
+def ambient_precision() -> Any:
+    """The precision that JAX gives a matmul here, as its primitives spell it."""
+    if jax.config.jax_default_matmul_precision is None:
+        return None
+    traced = jax.make_jaxpr(lambda x: lax.dot(x, x))(jax.ShapeDtypeStruct((1,), jnp.float32))
+    return traced.eqns[0].params["precision"]

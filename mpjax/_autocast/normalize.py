@@ -1,0 +1,106 @@
+"""The first pass: opens plain calls, and gives reciprocals, powers and broadcasts one spelling."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jax import lax
+
+from mpjax._autocast.context import Context
+from mpjax._jaxpr import kinds, marks
+from mpjax._jaxpr.control import has_rule
+from mpjax._jaxpr.graph import Atom, Graph, Node, Op, is_float, is_inexact, shape_of
+from mpjax._jaxpr.inlining import inline, is_plain_call
+from mpjax._jaxpr.matching import constant
+from mpjax._jaxpr.replay import apply
+
+_LINEAR_ALGEBRA = "it is part of linear algebra"
+_MATMULS_OF_LINALG = kinds.names("matmul multi_dot tensordot vecdot")
+
+
+@dataclasses.dataclass(frozen=True)
+class Finished(Op):
+    """A node that an inner autocast wrote. The innermost policy wins, so no pass looks inside."""
+
+    node: Node
+    name = "finished"
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        return apply(self.node, list(operands))
+
+
+def normalize(graph: Graph, context: Context) -> Graph:
+    graph = inline(graph, lambda node: _opened(node, context.is_traced)).splice(_closed)
+    narrow = context.narrow_nodes(graph)
+    return graph.splice(lambda node, graph: _respelt(node, graph) if node in narrow else None)
+
+
+def _opened(node: Node, is_traced: bool) -> Graph | None:
+    if is_plain_call(node):
+        # Such as random bits. There is nothing in them to rewrite, and JAX lowers a call once.
+        if not (any(map(is_inexact, node.inputs)) or kinds.holds(node, kinds.MATMULS)):
+            return None
+    # Bound again, `optimize_remat` would swap in the original function when no residual is used.
+    elif node.name != "remat_opt" and (is_traced or not (has_rule(node) or node.name == "remat2")):
+        return None
+    (body,) = node.bodies
+    if not _is_linear_algebra(node):
+        return body
+    return body.replace(
+        nodes=tuple(marks.marked(n, marks.WIDE, _LINEAR_ALGEBRA) for n in body.nodes)
+    )
+
+
+def _closed(node: Node, _: Graph) -> list[Node] | None:
+    if marks.read(marks.FINISHED, node) is not None:
+        return [node.replace(op=Finished(node), params={}, bodies=())]
+    return [marks.marked(node, marks.WIDE, _LINEAR_ALGEBRA)] if _is_linear_algebra(node) else None
+
+
+def _is_linear_algebra(node: Node) -> bool:
+    """Whether `node` is a solver or a routine of JAX's `linalg` modules, other than a matmul."""
+    file, name = kinds.jax_function(node)
+    is_routine = file == "linalg.py" and name not in _MATMULS_OF_LINALG
+    return is_routine or node.name == "custom_linear_solve"
+
+
+def _respelt(node: Node, graph: Graph) -> list[Node] | None:
+    if node.name == "reshape":
+        return _as_broadcast(node, graph)
+    base, exponent = _as_power(node, graph)
+    if exponent is None or not is_float(node.result) or node.result.aval != base[0].aval:
+        return None
+    if exponent == 2:
+        return [node.beside(lax.square_p, base, node.outputs)]
+    if exponent == -1:
+        return [node.beside(lax.integer_pow_p, base, node.outputs, y=-1)]
+    if root := {0.5: lax.sqrt_p, -0.5: lax.rsqrt_p}.get(exponent):
+        return [node.beside(root, base, node.outputs, accuracy=None)]
+    return None
+
+
+def _as_power(node: Node, graph: Graph) -> tuple[tuple[Atom, ...], float | None]:
+    """The base, and the exponent if `node` is a fixed power of it."""
+    match node.name:
+        case "integer_pow":
+            return node.inputs, node.params["y"]
+        case "pow":
+            return node.inputs[:1], constant(graph, node.inputs[1])
+        case "mul" if node.inputs[0] is node.inputs[1]:
+            return node.inputs[:1], 2
+        case "div" if constant(graph, node.inputs[0]) == 1:
+            return node.inputs[1:], -1
+    return node.inputs, None
+
+
+def _as_broadcast(node: Node, graph: Graph) -> list[Node] | None:
+    """A reshape that puts a reduction's axes back, as `keepdims` does."""
+    reduction, shape = graph.producer(node.inputs[0], *kinds.REDUCTIONS), shape_of(node.result)
+    if reduction is None or node.params["dimensions"] or node.params["sharding"]:
+        return None
+    axes, whole = reduction.params["axes"], shape_of(reduction.inputs[0])
+    if shape != tuple(1 if axis in axes else n for axis, n in enumerate(whole)):
+        return None
+    kept = tuple(axis for axis in range(len(whole)) if axis not in axes)
+    params = {"shape": shape, "broadcast_dimensions": kept, "sharding": None}
+    return [node.beside(lax.broadcast_in_dim_p, node.inputs, node.outputs, **params)]

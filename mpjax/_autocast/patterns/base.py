@@ -1,0 +1,101 @@
+"""What a pattern is, and the kind of pattern whose derivative follows from its result."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from mpjax._autocast.facts import CANCELLING, Demand, Origin
+from mpjax._jaxpr.graph import Graph, Node, Op, Var, like
+from mpjax._jaxpr.inlining import extract, free_variables
+from mpjax._jaxpr.replay import replay
+from mpjax._ops.identities import backward_barrier
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern(Op):
+    """Some steps as one operation on its first operand. Its value is that of the author's steps.
+
+    Attributes:
+        steps: Those steps.
+        dtype: The 16-bit dtype of what it saves for the backward pass, once that is assigned.
+    """
+
+    steps: Graph
+    dtype: Any = dataclasses.field(default=None, kw_only=True)
+
+    @classmethod
+    @abc.abstractmethod
+    def match(cls, graph: Graph, last: Node) -> Node | None:
+        """The node to put in place of `last`, if the pattern ends there."""
+
+    @abc.abstractmethod
+    def can_save_narrow(self, graph: Graph, node: Node, demand: Demand) -> bool:
+        """Whether 16 bits serve its derivative, given the demand on its result."""
+
+    @classmethod
+    def collapse(cls, operand: Var, nodes: Sequence[Node], *fields: Any) -> Node:
+        inputs = list(dict.fromkeys([operand, *free_variables(nodes)]))
+        last = nodes[-1]
+        prefix = last.source.name_stack
+        own = [node.replace(source=node.source.replace(name_stack=prefix[:0])) for node in nodes]
+        return last.beside(cls(extract(own, inputs, last.outputs), *fields), inputs, last.outputs)
+
+    def origin(self, of_operands: Origin) -> Origin:
+        return of_operands
+
+    def demand(self, on_result: Demand) -> Demand:
+        return on_result & ~CANCELLING | Demand.COMPUTED
+
+    def saving(self, node: Node, dtype: Any) -> Node:
+        """`node`, set to save what it needs in `dtype`."""
+        return node.replace(op=dataclasses.replace(self, dtype=dtype))
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        return replay(self.steps, operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class FromResult(Pattern):
+    """Saves only its rounded result, which it also returns, since the next matmul saves that too."""
+
+    @abc.abstractmethod
+    def derivative(self, result: jax.Array, tangent: jax.Array) -> jax.Array:
+        """The wide tangent of the result, from the rounded result and the operand's tangent."""
+
+    def saving(self, node: Node, dtype: Any) -> Node:
+        return super().saving(node, dtype).replace(outputs=(node.result, like(node.result, dtype)))
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        if self.dtype is None:
+            return super().__call__(*operands)
+
+        @jax.custom_jvp
+        def call(*operands: Any) -> tuple[jax.Array, jax.Array]:
+            (result,) = replay(self.steps, operands)
+            return result, jnp.asarray(result).astype(self.dtype)
+
+        @call.defjvp
+        def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+            results = call(*primals)
+            tangent = _derivative(self._without_steps, results[1], tangents[0])
+            return results, (tangent, tangent.astype(self.dtype))
+
+        return call(*operands)
+
+    @property
+    def _without_steps(self) -> Self:
+        """Equal for all layers, so that they share one trace."""
+        return dataclasses.replace(self, steps=_NO_STEPS)
+
+
+_NO_STEPS = Graph((), (), ())
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
+def _derivative(pattern: FromResult, result: jax.Array, tangent: jax.Array) -> jax.Array:
+    return pattern.derivative(backward_barrier(result), tangent)

@@ -1,0 +1,198 @@
+"""The third pass: gives each matmul its precision, and writes out every rounding as a cast.
+
+Only a narrow matmul's operands are rounded, and its result if that is on its way to another one.
+All else runs in the dtypes that it was traced with, so each loop and branch keeps its signature.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from jax import lax
+
+from mpjax._autocast import custom_rules
+from mpjax._autocast.context import Context
+from mpjax._autocast.demands import find_demands
+from mpjax._autocast.facts import RETURNED, Demand, Origin
+from mpjax._autocast.matmul_rules import ASKED_PRECISION, WRITTEN_IN_F32, Kept, Narrowed, Site
+from mpjax._autocast.normalize import normalize
+from mpjax._autocast.origins import find_origins, has_weight
+from mpjax._autocast.patterns import Pattern
+from mpjax._autocast.requests import Request, find_requests
+from mpjax._formats import Precision
+from mpjax._jaxpr import kinds, marks
+from mpjax._jaxpr.control import runs_of_body
+from mpjax._jaxpr.graph import Atom, Graph, Node, dtype_of, is_float, is_narrow, like, size
+from mpjax._ops.matmul import Matmul, spec_of
+
+
+def assign_precision(graph: Graph, context: Context) -> Graph:
+    return graph.splice(_Assignment(graph, context).replacement)
+
+
+class _Assignment:
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self._graph, self._context = graph, context
+        self._around = dict(graph.walk())
+        self._narrow = context.narrow_nodes(graph)
+        self._origins = find_origins(graph, context)
+        self._honoured: dict[Node, Request] = {}
+        self._overridden: dict[Node, Request] = {}
+        self._is_unread = False
+        # Only the roles of the matmuls tell a request from a default, and a request changes what
+        # is asked of its operands.
+        self._demands = find_demands(graph, context, self._demand_on_operands)
+        self._read_requests()
+        if Request.OPERANDS in self._honoured.values():
+            self._demands = find_demands(graph, context, self._demand_on_operands)
+
+    def replacement(self, node: Node, graph: Graph) -> list[Node] | None:
+        if node.name in kinds.MATMULS:
+            return list(self._matmul(node))
+        if custom_rules.may_multiply(node):
+            return [self._with_rule(node)]
+        if node not in self._narrow or not node.outputs:
+            return None
+        demand, dtype = self._demands[node.result], self._narrow[node].compute_dtype
+        if not is_float(node.result) or is_narrow(node.result):
+            return None
+        if isinstance(node.op, Pattern) and node.op.can_save_narrow(graph, node, demand):
+            return [node.op.saving(node, dtype)]
+        is_only_multiplied = demand & ~Demand.MIXING == Demand.MATMUL
+        if node.name == "reduce_window_max" and is_only_multiplied:  # It commutes with rounding.
+            return list(_run_in(node, dtype))
+        return None
+
+    def _site(self, node: Node, demand: Demand | None = None) -> Site:
+        demand = self._demands[node.result] if demand is None else demand
+        return Site(node, self._context_at(node), self._origins.of(node.inputs[:2]), demand)
+
+    def _context_at(self, node: Node) -> Context:
+        around = self._around[node]
+        return self._context.replace(
+            policy=self._context.policy_at(node, around),
+            wide_reason=self._context.wide_reason_at(node, around),
+        )
+
+    def _choose(self, site: Site) -> Kept | Narrowed:
+        return site.choose(self._honoured.get(site.node) is Request.OPERANDS)
+
+    def _demand_on_operands(self, node: Node, on_result: Demand) -> Demand:
+        choice = self._choose(self._site(node, on_result))
+        is_narrowed = isinstance(choice, Narrowed) and choice.precision is not Precision.TF32
+        mixing = Demand.NONE if has_weight(node, self._origins, self._context) else Demand.MIXING
+        return (Demand.MATMUL if is_narrowed else RETURNED) | mixing
+
+    def _read_requests(self) -> None:
+        context = self._context
+        sites = [self._site(node) for node in self._around if node.name in kinds.MATMULS]
+        at_stake = [s for s in sites if s.node in self._narrow and isinstance(s.choose(), Narrowed)]
+        if context.trace_narrow is None or not at_stake:
+            return
+        if (narrow := context.trace_narrow()) is None:
+            self._is_unread = True
+            return
+        requests = find_requests(self._graph, normalize(narrow, context))
+        is_default = self._is_default([site for site in sites if site.weight is not None], requests)
+        for site in sites:
+            if request := requests.get(site.node):
+                is_network = site.weight is not None or site.is_attention
+                loses = is_default and is_network and request is Request.OPERANDS
+                is_moot = not isinstance(site.choose(), Narrowed) or site.node not in self._narrow
+                if not (loses and is_moot):
+                    (self._overridden if loses else self._honoured)[site.node] = request
+
+    def _is_default(self, layers: list[Site], requests: dict[Node, Request]) -> bool:
+        """Whether most layers, by number and by size, ask for f32. One function's one is no model."""
+        runs = [math.prod(map(runs_of_body, self._around[site.node])) for site in layers]
+        sizes = [n * size(s.node.inputs[s.weight or 0]) for n, s in zip(runs, layers, strict=True)]
+        asks = [requests.get(site.node) is Request.OPERANDS for site in layers]
+
+        def is_most(amounts: list[Any]) -> bool:
+            return bool(
+                2 * sum(n for n, yes in zip(amounts, asks, strict=True) if yes) > sum(amounts)
+            )
+
+        return (
+            is_most(runs) and is_most(sizes) and (self._context.knows_parameters or sum(runs) > 1)
+        )
+
+    def _matmul(self, node: Node) -> Iterator[Node]:
+        site = self._site(node)
+        choice = self._choose(site)
+        node = marks.marked(
+            node, marks.WIDE if isinstance(choice, Kept) else marks.NARROW, choice.reason
+        )
+        for mark, requests in (
+            (marks.HONOURED, self._honoured),
+            (marks.OVERRIDDEN, self._overridden),
+        ):
+            if site.node in requests:
+                node = marks.marked(node, mark, requests[site.node].value)
+        if choice.reason == ASKED_PRECISION:
+            node = marks.marked(node, marks.HONOURED, "precision")
+        if isinstance(choice, Narrowed):
+            yield from self._narrowed(
+                marks.marked(node, marks.UNREAD) if self._is_unread else node, site, choice
+            )
+        elif choice.dtype is None:
+            yield node.replace(params={**node.params, "precision": choice.precision})
+        else:
+            changes = {"precision": choice.precision, "preferred_element_type": choice.dtype}
+            yield from _run_in(node.replace(params={**node.params, **changes}), choice.dtype)
+
+    def _narrowed(self, node: Node, site: Site, choice: Narrowed) -> Iterator[Node]:
+        dtype = site.policy.compute_dtype
+        is_rounded = self._is_rounded(site) and not is_narrow(node.result)
+        spec = spec_of(node, choice.precision, dtype if is_rounded else dtype_of(node.result))
+        operands = list(node.inputs)
+        for position, (atom, origin) in enumerate(zip(operands, site.origins, strict=False)):
+            # A weight goes in wide, so that its gradient comes straight from the accumulator.
+            is_weight = self._context.is_weight(origin) and Origin.MATMUL not in origin
+            if dtype_of(atom) != dtype and not (is_weight and is_float(atom)):
+                operands[position] = cast = like(atom, dtype)
+                yield node.cast(atom, cast)
+        if spec.out_dtype == dtype_of(node.result) and not getattr(
+            node.result.aval, "weak_type", 0
+        ):
+            yield node.beside(Matmul(spec), operands, node.outputs)
+        else:
+            result = like(node.result, spec.out_dtype)
+            yield from (
+                node.beside(Matmul(spec), operands, [result]),
+                node.cast(result, node.result),
+            )
+
+    def _is_rounded(self, site: Site) -> bool:
+        needs_digits = Demand.RESULT | Demand.LOGITS | Demand.SUBTRACTED
+        # cuDNN has no 16-bit kernel with a wide result, and every convolution's norm takes a sum.
+        if site.node.op is not lax.conv_general_dilated_p:
+            needs_digits |= Demand.SUMMED
+        is_asked_wide = site.is_cast or site.node in self._honoured
+        return Demand.MATMUL in site.demand and not (site.demand & needs_digits or is_asked_wide)
+
+    def _with_rule(self, node: Node) -> Node:
+        context = self._context_at(node)
+        inner = [each for each, _ in node.bodies[0].walk() if each.name in kinds.MATMULS]
+        choices = [self._choose(self._site(each)) for each in inner]
+        kept = [choice.reason for choice in choices if isinstance(choice, Kept)]
+        # The rule is traced later and apart, where it does not show why its function is wide.
+        is_wide = node in self._narrow and (len(kept) == len(choices) or WRITTEN_IN_F32 in kept)
+        return custom_rules.under_policy(
+            node,
+            context.replace(
+                origins=self._origins.of(node.inputs),
+                demands=self._demands.of(node.outputs),
+                wide_reason=context.wide_reason or (kept[0] if is_wide and kept else None),
+                trace_narrow=None,
+            ),
+        )
+
+
+def _run_in(node: Node, dtype: Any) -> Iterator[Node]:
+    """`node` on operands that are cast to `dtype`, with its result cast back."""
+    operands: list[Atom] = [like(atom, dtype) for atom in node.inputs[:2]]
+    result = like(node.result, dtype)
+    yield from map(node.cast, node.inputs, operands)  # type: ignore[arg-type]
+    yield node.replace(inputs=(*operands, *node.inputs[2:]), outputs=(result,))
+    yield node.cast(result, node.result)

@@ -1,0 +1,179 @@
+"""The last pass: plans what the backward pass keeps.
+
+The cheap steps between two matmuls become a recomputed region, which keeps only its inputs. Those
+are mostly 16-bit results of matmuls. Of the wide residual stream, a norm keeps a 16-bit copy.
+"""
+
+import collections
+from collections.abc import Collection, Hashable, Iterable
+from typing import Any
+
+from mpjax._autocast.context import Context
+from mpjax._autocast.patterns import FromResult, Norm, Pattern
+from mpjax._jaxpr import kinds
+from mpjax._jaxpr.control import has_rule
+from mpjax._jaxpr.graph import (
+    Atom,
+    Graph,
+    Node,
+    Var,
+    is_inexact,
+    is_narrow,
+    map_bodies,
+    shape_of,
+    size,
+    variables,
+)
+from mpjax._jaxpr.inlining import extract, free_variables, inline
+from mpjax._jaxpr.structure import Structure
+from mpjax._ops.recomputed import LARGE, NormalizedCopy, Recomputed
+
+
+def plan_saved(graph: Graph, context: Context) -> Graph:
+    return (
+        _Planner(graph, context.narrow_nodes(graph), {}).planned() if context.is_traced else graph
+    )
+
+
+class _Planner:
+    """Lets cheap nodes wait until something else needs their results.
+
+    Waiting joins the two halves of a gated unit, which a matmul stands between, in one region.
+    """
+
+    def __init__(
+        self, graph: Graph, narrow: Collection[Node], twins: dict[Hashable, Recomputed]
+    ) -> None:
+        self._graph, self._narrow, self._twins = graph, narrow, twins
+        self._waiting: dict[Var, Node] = {}
+        self._nodes: list[Node] = []
+
+    def planned(self) -> Graph:
+        for node in self._graph.nodes:
+            if self._can_wait(node):
+                if self._copy_for(node):
+                    self._compute(node.inputs[:1])
+                self._waiting.update(dict.fromkeys(node.outputs, node))
+            else:
+                self._compute(node.inputs)
+                self._nodes.append(node if has_rule(node) else map_bodies(node, self._planned_body))
+        self._compute(self._graph.outputs)
+        return self._graph.replace(nodes=tuple(self._nodes))
+
+    def _planned_body(self, body: Graph) -> Graph:
+        return _Planner(body, self._narrow, self._twins).planned()
+
+    def _can_wait(self, node: Node) -> bool:
+        if isinstance(node.op, Pattern):
+            return not isinstance(node.op, FromResult) or node.op.dtype is None
+        return node in self._narrow and kinds.is_cheap(node)
+
+    def _compute(self, atoms: Iterable[Atom]) -> None:
+        """Places all that `atoms` wait on."""
+        atoms = list(atoms)
+        nodes = self._ancestors(atoms)
+        inside = _readings(nodes)
+        for node in nodes:  # What follows a skip connection keeps its sum, and not both terms.
+            if self._is_skip_sum(node, inside):
+                self._place(self._ancestors(node.outputs))
+        self._place(self._ancestors(atoms))
+
+    def _is_skip_sum(self, node: Node, inside: collections.Counter[Var]) -> bool:
+        total = node.result
+        if node.name != "add" or size(total) < LARGE or not inside[total]:
+            return False
+        if self._is_from_narrow(total):
+            return False
+        return inside[total] < len(self._graph.users[total]) or any(
+            term not in self._waiting and shape_of(term) == shape_of(total)
+            for term in variables(node.inputs)
+            if not self._widened(term)
+        )
+
+    def _ancestors(self, atoms: Iterable[Atom]) -> list[Node]:
+        found: set[Node] = set()
+        pending = variables(atoms)
+        while pending:
+            node = self._waiting.get(pending.pop())
+            if node is not None and node not in found:
+                found.add(node)
+                pending += variables(node.inputs)
+        return sorted(found, key=self._graph.positions.__getitem__)
+
+    def _place(self, nodes: list[Node]) -> None:
+        made = [var for node in nodes for var in node.outputs]
+        for var in made:
+            del self._waiting[var]
+        is_worthwhile = any(self._copy_for(node) or _keeps_something_large(node) for node in nodes)
+        if is_worthwhile and any(map(is_inexact, free_variables(nodes))):
+            inside = _readings(nodes)
+            outputs = [var for var in made if len(self._graph.users[var]) > inside[var]]
+            self._nodes.append(self._region(nodes, outputs))
+        else:
+            self._nodes += nodes
+
+    def _region(self, nodes: list[Node], outputs: list[Var]) -> Node:
+        # A norm reads its operand through an input of its own, so that nothing else sees the copy.
+        copied: dict[Var, tuple[Any, NormalizedCopy]] = {}
+        for position, node in enumerate(nodes):
+            if copy := self._copy_for(node):
+                own = Var(node.inputs[0].aval)
+                copied[own] = node.inputs[0], copy
+                nodes[position] = node.replace(inputs=(own, *node.inputs[1:]))
+        inputs = free_variables(nodes)
+        region = inline(extract(nodes, inputs, outputs), _steps_of_pattern)
+        widening = {node for var in inputs for node in self._widened(var)}
+        steps = sorted(widening, key=self._graph.positions.__getitem__)
+        saved = [*free_variables(steps), *(var for var in inputs if not self._widened(var))]
+        saved = list(dict.fromkeys(saved))
+        copies = tuple(copied[var][1] if var in copied else None for var in saved)
+        restore = extract(steps, saved, inputs)
+        key = (*(Structure(g, with_names=False).key for g in (region, restore)), copies)
+        op = Recomputed(region, restore, copies, self._twins.get(key))
+        self._twins.setdefault(key, op)
+        operands = [copied[var][0] if var in copied else var for var in (*inputs, *saved)]
+        node = nodes[-1].beside(op, operands, outputs)
+        return node.replace(source=node.source.replace(name_stack=node.source.name_stack[:0]))
+
+    def _copy_for(self, node: Node) -> NormalizedCopy | None:
+        op = node.op
+        if not isinstance(op, Norm) or op.dtype is None or self._is_from_narrow(node.inputs[0]):
+            return None
+        return NormalizedCopy(op.shape, op.axes, op.is_centred, op.dtype)
+
+    def _widened(self, atom: Atom) -> list[Node]:
+        """The steps that make `atom` from a 16-bit value by widening and moving it, if they do."""
+        node = self._graph.producer(atom, "convert_element_type", *kinds.MOVES)
+        if node is None or node.name == "convert_element_type":
+            is_cast = node and kinds.is_widening(node) and is_narrow(node.inputs[0])
+            return [node] if node and is_cast and isinstance(node.inputs[0], Var) else []
+        steps = self._widened(node.inputs[0])
+        return [*steps, node] if steps else []
+
+    def _is_from_narrow(self, atom: Atom) -> bool:
+        """Whether `atom` is a 16-bit value, but for moves and a bias."""
+        node = self._graph.producer(atom, "add", *kinds.MOVES)
+        if node is None or node.name != "add":
+            return self._is_from_narrow(node.inputs[0]) if node else bool(self._widened(atom))
+        first, second = node.inputs
+        return any(
+            self._is_bias(bias, atom) and self._is_from_narrow(term)
+            for term, bias in ((first, second), (second, first))
+        )
+
+    def _is_bias(self, term: Atom, total: Atom) -> bool:
+        spread = self._graph.producer(term, "reshape", "broadcast_in_dim")
+        rank = len(shape_of(spread.inputs[0] if spread else term))
+        return rank < len(shape_of(total)) and (size(term) < size(total) or rank == 1)
+
+
+def _steps_of_pattern(node: Node) -> Graph | None:
+    return node.op.steps if isinstance(node.op, Pattern) else None
+
+
+def _keeps_something_large(node: Node) -> bool:
+    return node.name not in kinds.LINEAR and size(node.result) >= LARGE
+
+
+def _readings(nodes: list[Node]) -> collections.Counter[Var]:
+    return collections.Counter(var for node in nodes for var in variables(node.inputs))

@@ -1,0 +1,1 @@
+"""Reading, rewriting and replaying traced programs: the layer that knows jaxprs."""

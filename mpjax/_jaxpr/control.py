@@ -1,0 +1,144 @@
+"""The primitives that run other jaxprs, how values pass through each, and reading a jaxpr."""
+
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from mpjax._jaxpr.compat import scan_layout, split_consts
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, renamed
+
+Link = tuple[Atom, Var]  # A value, and a variable that it is passed on to.
+
+
+class Links(NamedTuple):
+    """How values enter a node's bodies, leave them, and go round again."""
+
+    entering: list[Link]
+    leaving: list[Link]
+    repeating: list[Link]
+
+
+class Control(NamedTuple):
+    """One primitive.
+
+    Attributes:
+        params: Those of its parameters that may hold its bodies.
+        links: How values pass through one of its nodes.
+        has_rule: Whether a transformation runs a rule of its author's in place of the body.
+    """
+
+    params: tuple[str, ...]
+    links: Callable[[Node], Links]
+    has_rule: bool = False
+
+
+def _pairs(sources: Iterable[Atom], targets: Iterable[Var]) -> list[Link]:
+    return list(zip(sources, targets, strict=True))
+
+
+def _call(node: Node) -> Links:
+    """Also for a branch, whose index comes before the operands."""
+    entering, leaving = [], []
+    for body in node.bodies:
+        entering += _pairs(node.inputs[len(node.inputs) - len(body.inputs) :], body.inputs)
+        leaving += _pairs(body.outputs, node.outputs)
+    return Links(entering, leaving, [])
+
+
+def _scan(node: Node) -> Links:
+    (body,), (start, count) = node.bodies, scan_layout(node.params, node.inputs)
+    return _call(node)._replace(
+        repeating=_pairs(body.outputs[:count], body.inputs[start : start + count])
+    )
+
+
+def _while(node: Node) -> Links:
+    (test, body), middle = node.bodies, node.params["cond_nconsts"]
+    start = node.params["body_nconsts"]
+    carry = body.inputs[start:]
+    return Links(
+        _pairs(node.inputs[middle:], body.inputs)
+        + _pairs((*node.inputs[:middle], *carry), test.inputs),
+        _pairs(body.outputs, node.outputs) + _pairs(node.inputs[middle + start :], node.outputs),
+        _pairs(body.outputs, carry),
+    )
+
+
+def _solve(node: Node) -> Links:
+    """A solver calls its bodies as it likes, so anything may reach anything."""
+    inputs = [var for body in node.bodies for var in body.inputs]
+    outputs = [atom for body in node.bodies for atom in body.outputs]
+    return Links(
+        list(itertools.product(node.inputs, inputs)),
+        list(itertools.product(outputs, node.outputs)),
+        [],
+    )
+
+
+CONTROL: Mapping[str, Control] = {
+    "jit": Control(("jaxpr",), _call),
+    "closed_call": Control(("call_jaxpr",), _call),
+    "eval_jaxpr": Control(("call_jaxpr",), _call),
+    "composite": Control(("jaxpr", "call_jaxpr"), _call),  # JAX 0.10 has the first name.
+    "remat2": Control(("jaxpr",), _call),
+    "remat_opt": Control(("fwd_jaxpr",), _call),
+    "shard_map": Control(("jaxpr",), _call),
+    "cond": Control(("branches",), _call),
+    "scan": Control(("jaxpr",), _scan),
+    "while": Control(("cond_jaxpr", "body_jaxpr"), _while),
+    "custom_linear_solve": Control(("jaxprs",), _solve),
+    "custom_jvp_call": Control(("call_jaxpr",), _call, has_rule=True),
+    "custom_vjp_call": Control(("call_jaxpr",), _call, has_rule=True),
+    "custom_vmap_call": Control(("call",), _call, has_rule=True),
+}
+
+
+def has_rule(node: Node) -> bool:
+    return bool(node.bodies) and CONTROL[node.name].has_rule
+
+
+def body_params(name: str, params: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters that hold jaxprs, alone or in a tuple. An unknown primitive has none."""
+    names = CONTROL[name].params if name in CONTROL else ()
+    return {key: params[key] for key in names if key in params}
+
+
+def runs_of_body(node: Node) -> int:
+    """A while loop and each branch of a cond count once, since nothing is known of them."""
+    if node.name == "shard_map":
+        shape = node.params["mesh"].shape
+        return math.prod(shape[axis] for axis in node.params["newly_manual_axes"])
+    return node.params["length"] if node.name == "scan" else 1
+
+
+def read(body: Any) -> Graph:
+    """The graph of a jaxpr, open or closed, over variables of its own."""
+    jaxpr, consts = split_consts(body)
+    names: dict[Var, Var] = {}
+
+    def fresh(old: Iterable[Var]) -> tuple[Var, ...]:
+        new = [(var, Var(var.aval)) for var in old]
+        names.update(new)
+        return tuple(var for _, var in new)
+
+    closed_over = dict(zip(fresh(jaxpr.constvars), consts, strict=True))
+    inputs, nodes = fresh(jaxpr.invars), []
+    for eqn in jaxpr.eqns:
+        held = body_params(eqn.primitive.name, eqn.params).values()
+        inner = [each for one in held for each in (one if isinstance(one, tuple) else [one])]
+        nodes.append(
+            Node(
+                eqn.primitive,
+                renamed(eqn.invars, names),
+                fresh(eqn.outvars),
+                eqn.params,
+                eqn.source_info,
+                eqn.ctx,
+                tuple(read(each) for each in inner if each is not None),
+                bool(eqn.effects),
+            )
+        )
+    outputs = renamed(jaxpr.outvars, names)
+    return Graph(inputs, tuple(nodes), outputs, closed_over, weakref.ref(body))

@@ -1,0 +1,110 @@
+"""The kinds of operation that the passes tell apart, by their primitives' names."""
+
+from pathlib import Path
+
+import jax
+from jax.extend import core
+
+from mpjax._jaxpr.compat import split_consts
+from mpjax._jaxpr.graph import Node, dtype_of, is_float
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+MATMULS = names("dot_general conv_general_dilated ragged_dot_general")
+
+# These move each value to at most one place, so they and their gradients are exact in 16 bits.
+MOVES = names("reshape transpose squeeze rev slice split unstack")
+
+# These pass their first operand on as it is, but for where it lives or what it is called.
+ANNOTATIONS = names(
+    "copy name pvary reshard sharding_constraint layout_constraint device_put stop_gradient"
+)
+
+# Each of their results is a copy of some element of an operand.
+COPIES = (MOVES | ANNOTATIONS) | names(
+    "broadcast_in_dim concatenate stack tile pad gather dynamic_slice dynamic_update_slice scatter "
+    "all_gather all_to_all ppermute optimization_barrier"
+)
+
+# Their gradients need none of their operands.
+LINEAR = MOVES | names(
+    "add add_any sub neg broadcast_in_dim concatenate stack pad convert_element_type copy iota "
+    "stop_gradient reduce_sum reduce_window_sum cumsum pvary"
+)
+
+REDUCTIONS = names(
+    "reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or argmax argmin"
+)
+
+ELEMENTWISE = names(
+    "abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp "
+    "convert_element_type copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt integer_pow "
+    "is_finite le log log1p logistic lt max min mul ne neg not or pow rem round rsqrt select_n "
+    "sign sin sinh sqrt square stop_gradient sub tan tanh xor"
+)
+
+_CHEAP = LINEAR | REDUCTIONS | ELEMENTWISE | names("reduce_window_max reduce_window_min")
+
+_KERNELS = names("pallas_call ffi_call custom_partitioning pure_callback io_callback")
+
+
+def is_cheap(node: Node) -> bool:
+    """Whether `node` is pure, and cheaper to compute again than to keep the result of."""
+    if node.has_effects:
+        return False
+    if node.bodies and node.name in ("jit", "custom_jvp_call"):
+        return all(map(is_cheap, node.bodies[0].nodes))
+    return node.name in _CHEAP
+
+
+def is_widening(node: Node) -> bool:
+    return _is_float_cast(node) and _width(node.inputs[0]) < _width(node.result)
+
+
+def is_narrowing(node: Node) -> bool:
+    return _is_float_cast(node) and _width(node.inputs[0]) > _width(node.result)
+
+
+def _is_float_cast(node: Node) -> bool:
+    is_cast = node.name == "convert_element_type" and node.params.get("sharding") is None
+    return is_cast and is_float(node.inputs[0]) and is_float(node.result)
+
+
+def _width(atom: core.Var | core.Literal) -> int:
+    return int(dtype_of(atom).itemsize)
+
+
+def holds(node: Node, wanted: frozenset[str]) -> bool:
+    """Whether `node` is, or has in a body, an operation with one of these names."""
+    inner = (each for body in node.bodies for each, _ in body.walk())
+    return node.name in wanted or any(each.name in wanted for each in inner)
+
+
+def is_kernel(node: Node) -> bool:
+    """Whether `node` runs code that cannot be rewritten, and that may well multiply matrices."""
+    if node.name in _KERNELS or node.name.startswith(("dot_product_attention", "scaled_")):
+        return True
+    return not node.bodies and any(map(_multiplies, core.jaxprs_in_params(dict(node.params))))
+
+
+def _multiplies(jaxpr: core.Jaxpr) -> bool:
+    is_here = any(eqn.primitive.name in MATMULS for eqn in jaxpr.eqns)
+    return is_here or any(map(_multiplies, core.subjaxprs(jaxpr)))
+
+
+def jax_function(node: Node) -> tuple[str, str]:
+    """The file and name of the function that a call runs, if it is JAX's own, or blanks."""
+    body = node.params.get("call_jaxpr") or node.params.get("jaxpr")
+    if body is not None and node.bodies:
+        info = split_consts(body)[0].debug_info
+        path = Path(info.func_filename or "")
+        if is_in_jax(str(path)):
+            return path.name, info.func_name
+    return "", ""
+
+
+def is_in_jax(filename: str) -> bool:
+    return filename.startswith(jax.__file__.removesuffix("__init__.py"))

@@ -1,0 +1,1 @@
+"""mpjax's own operations, with their derivatives and their lowerings."""

@@ -1,0 +1,94 @@
+"""Identities that shape what the backward pass keeps, writes and sums."""
+
+import dataclasses
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from mpjax._jaxpr.graph import Op
+
+
+def _barrier_on(name: str, platforms: tuple[str, ...]) -> core.Primitive:
+    """An identity that the compilers of these platforms cannot see through."""
+    primitive = _identity(name)
+    batching.defvectorized(primitive)
+    barrier = mlir.lower_fun(lax.optimization_barrier, multiple_results=False)
+    for platform in platforms:
+        mlir.register_lowering(primitive, barrier, platform=platform)
+    return primitive
+
+
+def _identity(name: str) -> core.Primitive:
+    primitive = core.Primitive(name)
+    primitive.def_impl(lambda x, *_: x)
+    primitive.def_abstract_eval(lambda x, *_: x)
+    mlir.register_lowering(primitive, lambda _, x, *__: [x])
+    return primitive
+
+
+_backward_barrier_p = _barrier_on("mpjax_backward_barrier", ("cuda", "rocm"))
+_materialize_p = _barrier_on("mpjax_materialize", ("cuda", "rocm", "tpu"))
+_with_gradient_of_p = _identity("mpjax_with_gradient_of")
+
+
+def backward_barrier(x: jax.Array) -> jax.Array:
+    """`x`, as the backward pass reads it to compute something again.
+
+    Without a barrier, XLA's GPU compiler merges the recomputation with the forward pass and keeps
+    its f32 intermediates. That of `jax.checkpoint` would hold the cotangents too, and stop them
+    from fusing. The other compilers do best with none.
+    """
+    return _backward_barrier_p.bind(x)
+
+
+def materialize(x: jax.Array) -> jax.Array:
+    """`x`, which an accelerator must write to memory, and not compute again from wider values."""
+    return _materialize_p.bind(x)
+
+
+def with_gradient_of(value: jax.Array, original: jax.Array) -> jax.Array:
+    """`value`, with the derivative of `original`, of which it is a copy, rounded or not.
+
+    All users of a value can then keep one 16-bit copy, while their cotangents are summed wide.
+    """
+    chex.assert_equal_shape([jax.typeof(value), jax.typeof(original)])
+    return _with_gradient_of_p.bind(value, original)
+
+
+@dataclasses.dataclass(frozen=True)
+class WithGradientOf(Op):
+    name = "with_gradient_of"
+
+    def __call__(self, *operands: Any) -> list[jax.Array]:
+        return [with_gradient_of(*operands)]
+
+
+def _jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    result = primals[0]  # And no new variable, so that the backward pass keeps it once.
+    if isinstance(tangents[1], ad.Zero):
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    return result, tangents[1].astype(result.dtype)
+
+
+def _transpose(cotangent: Any, _: Any, original: Any) -> list[Any]:
+    return [None, None if isinstance(cotangent, ad.Zero) else cotangent.astype(original.aval.dtype)]
+
+
+def _batch(_: Any, args: Any, dims: Any) -> tuple[Any, Any]:
+    """Both operands hold one value, so both are batched or neither is."""
+    value, original = args
+    if dims[0] != dims[1]:
+        original = jnp.moveaxis(original, dims[1], dims[0])
+    return with_gradient_of(value, original), dims[0]
+
+
+ad.deflinear2(_backward_barrier_p, lambda cotangent, _: [backward_barrier(cotangent)])
+ad.defjvp(_materialize_p, lambda tangent, _: tangent)
+ad.primitive_jvps[_with_gradient_of_p] = _jvp
+ad.primitive_transposes[_with_gradient_of_p] = _transpose
+batching.fancy_primitive_batchers[_with_gradient_of_p] = _batch

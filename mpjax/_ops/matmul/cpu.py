@@ -1,0 +1,70 @@
+"""The form in which XLA's CPU back end gives a 16-bit matmul its fastest kernel."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from mpjax._formats import Precision
+from mpjax._jaxpr.compat import CPU_WIDENS_NARROW_RESULTS
+from mpjax._ops.matmul.spec import MatmulSpec
+from mpjax._ops.quantized.axes import operand_axes
+
+_F32 = np.dtype(np.float32)
+
+
+def multiply(spec: MatmulSpec, has_bf16: bool, lhs: Any, rhs: Any, *rest: Any) -> jax.Array:
+    """`spec` in 16 bits, for a CPU with or without bf16 instructions."""
+    lhs, rhs = lhs.astype(spec.operand_dtype), rhs.astype(spec.operand_dtype)
+    written = _F32
+    if spec.base is lax.dot_general_p and spec.precision is Precision.BF16:
+        prefers_f32 = not has_bf16 and CPU_WIDENS_NARROW_RESULTS
+        if prefers_f32 and spec.out_dtype == spec.operand_dtype:
+            written = spec.operand_dtype  # XLA then runs f32's kernel, and not an emulation.
+        elif (has_bf16 or prefers_f32) and _can_be_flattened(lhs) and _can_be_flattened(rhs):
+            return _matrix_dot(spec, has_bf16, lhs, rhs).astype(spec.out_dtype)
+    result = spec.bind_base(lhs, rhs, *rest, preferred_element_type=written)
+    return result.astype(spec.out_dtype)
+
+
+def _matrix_dot(spec: MatmulSpec, has_bf16: bool, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    """The bf16 kernel takes a left operand whose contracting axis is last, and writes f32.
+
+    The barriers stop XLA from folding a neighbouring transpose into the dot, which would move
+    that axis again. Where the kernel is an emulation, the axis goes first instead. XLA then widens
+    the operands for f32's kernel, and only afterwards folds the transpose away.
+    """
+    left, right = operand_axes(lhs.ndim, rhs.ndim, spec.params["dimension_numbers"])
+    batch, rows = ([lhs.shape[axis] for axis in axes] for axes in (left.batch, left.free))
+    columns = [rhs.shape[axis] for axis in right.free]
+    is_by_column = rhs.ndim - 1 in right.contracting  # The kernel takes either orientation.
+    rhs_groups = (
+        (right.free, right.contracting) if is_by_column else (right.contracting, right.free)
+    )
+    lhs = _matrices(lhs, left.batch, left.free, left.contracting)
+    rhs = _matrices(rhs, right.batch, *rhs_groups)
+    hold: Any = lax.optimization_barrier if has_bf16 else lambda x: x
+    leading = (0,) if batch else ()
+    first = len(leading)
+    result = spec.bind_base(
+        hold(lhs if has_bf16 else lhs.mT),
+        hold(rhs),
+        dimension_numbers=(((first + has_bf16,), (first + is_by_column,)), (leading, leading)),
+        preferred_element_type=_F32,
+        out_sharding=None,
+    )
+    return hold(result).reshape((*batch, *rows, *columns))
+
+
+def _matrices(x: jax.Array, batch: tuple[int, ...], *sides: tuple[int, ...]) -> jax.Array:
+    """`x` as one matrix or one stack of them."""
+    groups = (batch, *sides) if batch else sides
+    shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    return x.transpose(*batch, *sides[0], *sides[1]).reshape(shape)
+
+
+def _can_be_flattened(x: jax.Array) -> bool:
+    """Under an explicit mesh, a reshape may not merge a sharded axis."""
+    return not jax.typeof(x).sharding.mesh.explicit_axes

@@ -1,0 +1,71 @@
+"""How a narrow matmul reaches each platform's fastest kernel.
+
+The choice is made at lowering, because the default back end says nothing of the device that a
+program is being compiled for.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.interpreters import mlir
+
+from mpjax._formats import Format, Precision, devices
+from mpjax._ops.matmul import cpu
+from mpjax._ops.matmul.spec import MatmulSpec
+from mpjax._ops.quantized import quantized_dot, warn_if_emulated
+
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu", None)
+
+
+def lower(context: Any, *operands: Any, spec: MatmulSpec, platform: str | None) -> Any:
+    compute = functools.partial(_sixteen_bit, spec, platform)
+    if spec.precision is Precision.TF32:
+        compute = functools.partial(_tf32, spec, platform)
+    elif spec.precision.is_scaled:
+        warn_if_emulated(spec.precision, platform)
+        compute = functools.partial(_quantized, spec, platform)
+        sharding = context.avals_out[0].sharding
+        if axes := sharding.mesh.explicit_axes:  # Its reshapes have no sharding rules.
+            compute = jax.sharding.auto_axes(compute, axes=axes, out_sharding=sharding)
+    elif platform == "cpu":
+        # An exported program may run on another CPU, and gains more there than it loses here.
+        is_export = context.module_context.lowering_parameters.for_export
+        has_bf16 = is_export or devices.runs_natively(Precision.BF16, devices.first_device("cpu"))
+        compute = functools.partial(cpu.multiply, spec, has_bf16)
+    return mlir.lower_fun(compute, multiple_results=False)(context, *operands)
+
+
+def _sixteen_bit(spec: MatmulSpec, platform: str | None, lhs: Any, rhs: Any, *rest: Any) -> Any:
+    lhs, rhs = lhs.astype(spec.operand_dtype), rhs.astype(spec.operand_dtype)
+    # Every kernel accumulates in f32, whatever it is asked to write.
+    written = spec.out_dtype if spec.out_dtype.itemsize <= 4 else np.dtype(np.float32)
+    # For a wide result XLA widens cuDNN's operands, which only a forward result is worth.
+    is_gradient = spec.gradient_operand is not None
+    if platform != "tpu" and spec.base is lax.conv_general_dilated_p and is_gradient:
+        written = spec.operand_dtype
+    result = spec.bind_base(lhs, rhs, *rest, preferred_element_type=written)
+    return result.astype(spec.out_dtype)
+
+
+def _tf32(spec: MatmulSpec, platform: str | None, lhs: Any, rhs: Any, *rest: Any) -> Any:
+    lhs, rhs = lhs.astype(np.float32), rhs.astype(np.float32)
+    precision = lax.Precision.HIGH  # tf32 on a GPU that has it, three bf16 passes on a TPU.
+    if platform in ("cpu", None):
+        lhs, rhs, precision = Format.TF32.round(lhs), Format.TF32.round(rhs), lax.Precision.HIGHEST
+    result = spec.bind_base(lhs, rhs, *rest, precision=(precision, precision))
+    return result.astype(spec.out_dtype)
+
+
+def _quantized(spec: MatmulSpec, platform: str | None, lhs: Any, rhs: Any) -> Any:
+    return quantized_dot(
+        lhs,
+        rhs,
+        spec.params["dimension_numbers"],
+        precision=spec.precision,
+        gradient_operand=spec.gradient_operand,
+        out_dtype=spec.out_dtype,
+        platform=platform,
+    )

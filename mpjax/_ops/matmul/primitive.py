@@ -1,0 +1,195 @@
+"""The primitive for a narrow matmul: a dot, convolution or ragged dot of JAX's, tagged.
+
+JAX's dot with narrow operands gets wide cotangents, and a `custom_vjp` forbids forward mode. A
+primitive stays narrow under every transformation, and can lower in its own way on each platform.
+Its transpose and batching rules are JAX's own, traced, with their matmuls swapped for ours.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from mpjax._formats import Precision
+from mpjax._jaxpr import flow
+from mpjax._jaxpr.graph import Graph, Node, Op, shape_of
+from mpjax._jaxpr.replay import bind, replay
+from mpjax._jaxpr.tracing import trace
+from mpjax._ops.matmul import lowering
+from mpjax._ops.matmul.remat import split_matmul
+from mpjax._ops.matmul.spec import MatmulSpec, spec_of
+
+matmul_p = core.Primitive("mpjax_matmul")
+
+
+@dataclasses.dataclass(frozen=True)
+class Matmul(Op):
+    spec: MatmulSpec
+    name = "matmul"
+
+    def __call__(self, *operands: Any) -> list[jax.Array]:
+        return [_checkable(matmul_p.bind(*operands, spec=self.spec))]
+
+    def __str__(self) -> str:
+        return f"matmul[{self.spec.precision}]"
+
+
+def _checkable(result: jax.Array) -> jax.Array:
+    """`checkify` looks for NaN only in JAX's own arithmetic. XLA drops this multiplication."""
+    if jax.typeof(result).sharding.spec.unreduced:
+        return result
+    return lax.mul(result, np.ones((), result.dtype))
+
+
+def _bind(spec: MatmulSpec, *operands: Any) -> jax.Array:
+    return matmul_p.bind(*operands, spec=spec)
+
+
+def _in_f32(avals: Sequence[Any]) -> tuple[Any, ...]:
+    """JAX's rules see f32 operands, so that they add no casts of their own."""
+    factors = [aval.update(dtype=np.dtype(np.float32), weak_type=False) for aval in avals[:2]]
+    return (*factors, *avals[2:])
+
+
+@matmul_p.def_effectful_abstract_eval
+def _abstract_eval(*avals: Any, spec: MatmulSpec) -> tuple[Any, Any]:
+    chex.assert_scalar_in(len(avals), 2, 3)  # A ragged dot's third operand is its group sizes.
+    aval, effects = spec.base.abstract_eval(*_in_f32(avals), **spec.params)
+    return aval.update(dtype=spec.out_dtype), effects
+
+
+@functools.partial(jax.jit, static_argnames="spec")
+def _compiled(*operands: Any, spec: MatmulSpec) -> jax.Array:
+    return _bind(spec, *operands)
+
+
+@matmul_p.def_impl
+def _impl(*operands: Any, spec: MatmulSpec) -> jax.Array:
+    with jax.disable_jit(False):
+        return _compiled(*operands, spec=spec)
+
+
+def _jvp(primals: Any, tangents: Any, *, spec: MatmulSpec) -> tuple[jax.Array, jax.Array]:
+    # Rounding here keeps a 16-bit copy of a wide weight for the backward pass, while its
+    # tangent, and so its gradient, stays wide.
+    lhs, rhs = (jnp.asarray(x).astype(spec.operand_dtype) for x in primals[:2])
+    rest = primals[2:]
+    terms = []
+    if not isinstance(tangents[0], ad.Zero):
+        terms.append(_bind(spec, tangents[0], rhs, *rest))
+    if not isinstance(tangents[1], ad.Zero):
+        terms.append(_bind(spec, lhs, tangents[1], *rest))
+    return _bind(spec, *primals), functools.reduce(ad.add_tangents, terms)
+
+
+def _transpose(cotangent: Any, *operands: Any, spec: MatmulSpec) -> list[Any]:
+    results: list[Any] = [None] * len(operands)
+    if isinstance(cotangent, ad.Zero):
+        return results
+    linear = 0 if ad.is_undefined_primal(operands[0]) else 1
+    aval = operands[linear].aval
+    known = [x for i, x in enumerate(operands) if i != linear]
+    avals = _in_f32([aval if i == linear else jax.typeof(x) for i, x in enumerate(operands)])
+    rule = _transposed(spec, linear, avals, _in_f32([jax.typeof(cotangent)])[0])
+    results[linear] = _checkable(_run_rule(rule, spec, aval.dtype, [cotangent, *known], gradient=0))
+    return results
+
+
+@functools.lru_cache(maxsize=4096)
+def _transposed(spec: MatmulSpec, linear: int, avals: tuple, cotangent_aval: Any) -> Graph:
+    def rule(cotangent: Any, *known: Any) -> Any:
+        operands = [*known[:linear], ad.UndefinedPrimal(avals[linear]), *known[linear:]]
+        transpose = ad.get_primitive_transpose(spec.base)
+        return ad.instantiate_zeros(transpose(cotangent, *operands, **spec.params)[linear])
+
+    graph, _ = trace(rule, [cotangent_aval, *avals[:linear], *avals[linear + 1 :]])
+    return _without_final_transpose(graph)
+
+
+def _without_final_transpose(rule: Graph) -> Graph:
+    """Turns `(g @ x).T`, JAX's weight gradient, into one dot. Not every kernel absorbs that."""
+    if [node.name for node in rule.nodes] != ["dot_general", "transpose"]:
+        return rule
+    dot, transpose = rule.nodes
+    contracted, batch = dot.params["dimension_numbers"]
+    start, end = len(batch[0]), len(shape_of(transpose.result))
+    middle = len(shape_of(dot.inputs[0])) - len(contracted[0])
+    swap = (*range(start), *range(middle, end), *range(start, middle))
+    if tuple(transpose.params["permutation"]) != swap:
+        return rule
+    aval: Any = transpose.result.aval
+    params = {
+        **dot.params,
+        "dimension_numbers": (contracted[::-1], batch[::-1]),
+        "out_sharding": dot.params["out_sharding"] and aval.sharding,
+    }
+    swapped = dot.replace(inputs=dot.inputs[::-1], outputs=transpose.outputs, params=params)
+    return rule.replace(nodes=(swapped,))
+
+
+def _batch(axis: Any, operands: Any, dims: Any, *, spec: MatmulSpec) -> tuple[jax.Array, Any]:
+    if all(dim is None for dim in dims):
+        return _bind(spec, *operands), None
+    out_dims = []
+
+    def rule(*args: Any) -> Any:
+        base_rule = batching.fancy_primitive_batchers[spec.base]
+        result, out_dim = base_rule(axis, args, dims, **spec.params)
+        out_dims.append(out_dim)
+        return result
+
+    graph, _ = trace(rule, _in_f32([jax.typeof(x) for x in operands]))
+    return _run_rule(graph, spec, spec.out_dtype, operands, spec.gradient_operand), out_dims[0]
+
+
+def _run_rule(
+    rule: Graph, spec: MatmulSpec, out_dtype: Any, args: Any, gradient: int | None
+) -> jax.Array:
+    """Runs a traced rule of JAX's on `args`, of which the one at `gradient` is a cotangent."""
+    seeds = [position == gradient for position in range(len(args))]
+    is_cotangent = flow.forward(rule, seeds, False, lambda node, facts: facts.union(node.inputs))
+
+    def swap(node: Node, operands: list[Any]) -> Sequence[Any]:
+        if node.op is not spec.base:
+            return bind(node, operands)
+        marked = is_cotangent.of(node.inputs)
+        position = marked.index(True) if any(marked) else None
+        swapped = spec_of(node, spec.precision, out_dtype)
+        return [_bind(dataclasses.replace(swapped, gradient_operand=position), *operands)]
+
+    return replay(rule, args, swap)[0].astype(out_dtype)
+
+
+def _is_high(*avals: Any, spec: MatmulSpec) -> bool:
+    """JAX 0.12 cannot lower a dot with an unreduced result, and rewrites it beforehand."""
+    return spec.base.is_high(*avals, **spec.params)
+
+
+def _to_lojax(lhs: Any, rhs: Any, *, spec: MatmulSpec) -> jax.Array:
+    if spec.precision.is_scaled or spec.precision is Precision.TF32:
+        raise NotImplementedError(
+            f"A {spec.precision} matmul cannot leave its result unreduced. Use bf16 or f16 for "
+            "this layer, or drop `reduced` and `unreduced` from its shardings."
+        )
+    lhs, rhs = (x.astype(spec.operand_dtype) for x in (lhs, rhs))
+    return spec.bind_base(lhs, rhs, preferred_element_type=spec.out_dtype)
+
+
+matmul_p.is_high = _is_high  # type: ignore[method-assign]
+matmul_p.to_lojax = _to_lojax  # type: ignore[method-assign]
+pe.partial_eval_jaxpr_custom_rules[matmul_p] = split_matmul
+ad.primitive_jvps[matmul_p] = _jvp
+ad.primitive_transposes[matmul_p] = _transpose
+batching.fancy_primitive_batchers[matmul_p] = _batch
+for _platform in lowering.PLATFORMS:
+    _rule = functools.partial(lowering.lower, platform=_platform)
+    mlir.register_lowering(matmul_p, _rule, platform=_platform)

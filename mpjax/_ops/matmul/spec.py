@@ -1,0 +1,76 @@
+"""What a narrow matmul computes, and how much work that is."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from mpjax._formats import Precision
+from mpjax._jaxpr.graph import Node, shape_of
+
+HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulSpec:
+    """The one parameter of the primitive. Operands may be wide: the lowering rounds them.
+
+    Attributes:
+        base: JAX's own primitive.
+        gradient_operand: Which operand is a cotangent. fp8 gives it more range.
+    """
+
+    base: core.Primitive
+    base_params: tuple[tuple[str, Any], ...]
+    precision: Precision
+    out_dtype: np.dtype
+    gradient_operand: int | None = None
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return dict(self.base_params)
+
+    @property
+    def operand_dtype(self) -> np.dtype:
+        return (Precision.BF16 if self.precision.is_scaled else self.precision).jax_dtype
+
+    def bind_base(self, *operands: Any, **changes: Any) -> jax.Array:
+        return self.base.bind(*operands, **{**self.params, **changes})
+
+    def reference(self, lhs: Any, rhs: Any, *rest: Any) -> jax.Array:
+        """The result with nothing rounded, in true f32 or wider."""
+        dtype = jnp.result_type(np.float32, lhs, rhs)
+        lhs, rhs = (jnp.asarray(x).astype(dtype) for x in (lhs, rhs))
+        result = self.bind_base(lhs, rhs, *rest, precision=HIGHEST)
+        return result.astype(jnp.promote_types(self.out_dtype, np.float32))
+
+    def __repr__(self) -> str:
+        return f"{self.base.name}:{self.precision}"
+
+
+def spec_of(node: Node, precision: Precision, out_dtype: Any) -> MatmulSpec:
+    """Our form of `node`, a matmul of JAX's."""
+    params = {**node.params, "precision": None, "preferred_element_type": None}
+    return MatmulSpec(node.op, tuple(params.items()), precision, np.dtype(out_dtype))
+
+
+def flops(node: Node) -> int:
+    """The floating-point operations of a matmul, ours or JAX's."""
+    spec = node.params.get("spec")
+    name, params = (node.name, node.params) if spec is None else (spec.base.name, spec.params)
+    lhs, rhs = map(shape_of, node.inputs[:2])
+    if name == "conv_general_dilated":
+        features = params["dimension_numbers"].rhs_spec[0]
+        terms = math.prod(size for axis, size in enumerate(rhs) if axis != features)
+        return 2 * math.prod(shape_of(node.result)) * terms // math.prod(params["lhs_dilation"])
+    numbers, groups = params.get("dimension_numbers"), ()
+    if ragged := params.get("ragged_dot_dimension_numbers"):
+        numbers, groups = ragged.dot_dimension_numbers, ragged.rhs_group_dimensions
+    (_, summed), (_, batch) = numbers
+    free = [size for axis, size in enumerate(rhs) if axis not in (*summed, *batch, *groups)]
+    return 2 * math.prod(lhs) * math.prod(free)

@@ -1,0 +1,45 @@
+"""Which matmuls run in a quantized format, and where that gains no speed."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+
+from jax import lax
+
+from mpjax._formats import Precision, devices
+from mpjax._ops.quantized.axes import operand_axes, size_of
+
+MIN_WIDTH = 32
+ALIGNMENT = 16
+
+
+def is_eligible(
+    precision: Precision,
+    lhs_shape: Sequence[int],
+    rhs_shape: Sequence[int],
+    dimension_numbers: lax.DotDimensionNumbers,
+) -> bool:
+    """Whether a forward weight matmul, and with it its gradients, runs in a quantized format.
+
+    The weight needs at least 32 inputs, in a multiple of 16, and at least 32 outputs. It is taken
+    to be the right operand, unless that is a vector. The number of tokens does not count, so a
+    model decodes as it trained: they and the outputs are padded as the hardware needs.
+    """
+    left, right = operand_axes(len(lhs_shape), len(rhs_shape), dimension_numbers)
+    shape, weight = (rhs_shape, right) if right.free else (lhs_shape, left)
+    inputs, outputs = size_of(shape, weight.contracting), size_of(shape, weight.free)
+    if not (isinstance(inputs, int) and isinstance(outputs, int)):
+        return False  # Symbolic sizes, under jax.export, belong to data and not to weights.
+    return precision.is_scaled and inputs % ALIGNMENT == 0 and min(inputs, outputs) >= MIN_WIDTH
+
+
+@functools.cache
+def warn_if_emulated(precision: Precision, platform: str | None) -> None:
+    """Warns, once, if this process's devices of the platform lack the precision."""
+    device = devices.first_device(platform)
+    if device is not None and not devices.runs_natively(precision, device):
+        warnings.warn(
+            f"{precision} matmuls are emulated on this device ({device.device_kind}): the numbers "
+            "are those of hardware that has the format, but it will not be faster than bf16.",
+            stacklevel=2,
+        )

@@ -1,0 +1,128 @@
+"""Differentiation under the loss scale."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from mpjax._optimizer.guard import is_inexact
+from mpjax._optimizer.search import check_arrangement, find_state
+from mpjax._optimizer.state import Tree, scale_state
+from mpjax._optimizer.weights import widen
+from mpjax._training.nnx_arguments import Argnums, needs_nnx, widened
+from mpjax._training.whole_loss import run_loss
+
+
+def value_and_grad(
+    fn: Callable[..., Any], opt_state: Tree, argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """`jax.value_and_grad`, with the backward pass run under the optimizer's loss scale.
+
+    The loss and the gradients come back unscaled, and the gradients wide, so clipping and logging
+    need no care. With scaling on, an overflow comes back as NaN, which clipping cannot hide.
+    `fn` is handed widened parameters. NNX objects are treated as by `nnx.value_and_grad`.
+
+    Example:
+        >>> import jax.numpy as jnp, mpjax, optax
+        >>> params = jnp.ones(2, jnp.float16)
+        >>> opt_state = mpjax.optimizer(optax.adam(1e-3), "f32/f16").init(params)
+        >>> loss, grads = mpjax.value_and_grad(lambda w: 1e-8 * w.sum(), opt_state)(params)
+        >>> grads
+        Array([1.e-08, 1.e-08], dtype=float32)
+
+    Args:
+        fn: Returns a scalar loss, or with `has_aux` a pair of that and anything else.
+        opt_state: Anything that holds the state of one `optimizer` or `loss_scaling`: a chain's
+            state, a `TrainState` or an `nnx.Optimizer`. Pass the current step's.
+        argnums: The arguments to differentiate, as positions or `nnx.DiffState`s.
+        has_aux: Whether `fn` returns a pair.
+
+    Returns:
+        A function of `fn`'s arguments that returns `fn`'s result and the gradients.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"The first argument must be the loss function, not a {type(fn).__name__}. "
+            "Write mpjax.value_and_grad(loss_fn, opt_state)(params, ...)."
+        )
+    check_arrangement(opt_state, strict=True)
+
+    @functools.wraps(fn)
+    def value_and_grad_fn(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        # Read at each call, since an nnx.Optimizer changes in place.
+        state = scale_state(find_state(opt_state))
+        scale = None if state.skipped is None else jnp.asarray(state.loss_scale)
+        is_nnx = needs_nnx(argnums, args, kwargs)
+
+        @functools.wraps(fn)  # NNX reads the signature, to place keyword arguments.
+        def scaled_fn(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+            result = fn(*args, **kwargs) if scale is None else run_loss(fn, args, kwargs, is_nnx)
+            loss = _loss_of(result, has_aux)
+            if scale is not None:
+                loss = widen(loss, scale.dtype)
+                loss = loss * scale.astype(loss.dtype)
+            return loss, result
+
+        differentiate: Any = nnx.grad if is_nnx else jax.grad
+        with widened(argnums, args, state.wide.dtype, by_reference=is_nnx) as wide_args:
+            grads, result = differentiate(scaled_fn, argnums=argnums, has_aux=True)(
+                *wide_args, **kwargs
+            )
+        if scale is not None:
+            grads = jax.tree.map(lambda leaf: _unscale(leaf, scale), grads)
+        return result, grads
+
+    return value_and_grad_fn
+
+
+def grad(
+    fn: Callable[..., Any], opt_state: Tree, argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """`value_and_grad` without the loss.
+
+    Example:
+        >>> import jax.numpy as jnp, mpjax, optax
+        >>> params = jnp.ones(2)
+        >>> opt_state = mpjax.optimizer(optax.adam(1e-3), "f16/f32").init(params)
+        >>> mpjax.grad(lambda w: (w**2).sum(), opt_state)(params)
+        Array([2., 2.], dtype=float32)
+
+    Args:
+        fn: As for `value_and_grad`.
+        opt_state: As for `value_and_grad`.
+        argnums: As for `value_and_grad`.
+        has_aux: As for `value_and_grad`.
+
+    Returns:
+        A function that returns the gradients, or with `has_aux` the pair `(gradients, aux)`.
+    """
+    value_and_grad_fn = value_and_grad(fn, opt_state, argnums, has_aux)
+
+    @functools.wraps(fn)
+    def grad_fn(*args: Any, **kwargs: Any) -> Any:
+        result, grads = value_and_grad_fn(*args, **kwargs)
+        return (grads, result[1]) if has_aux else grads
+
+    return grad_fn
+
+
+def _loss_of(result: Any, has_aux: bool) -> Any:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if has_aux and not is_pair:
+        raise TypeError("With has_aux=True the function must return a pair: (loss, aux).")
+    loss = result[0] if has_aux else result
+    if not is_inexact(loss) or jnp.ndim(loss) != 0:
+        found = jax.typeof(loss).str_short() if hasattr(loss, "dtype") else type(loss).__name__
+        hint = " If it returns (loss, aux), pass has_aux=True." if is_pair and not has_aux else ""
+        raise TypeError(f"The loss must be a floating scalar, not {found}.{hint}")
+    return loss
+
+
+@jax.jit
+def _unscale(gradient: jax.Array, scale: jax.Array) -> jax.Array:
+    gradient = widen(gradient, scale.dtype)
+    gradient = gradient * (1 / scale.astype(gradient.dtype))
+    return jnp.where(jnp.isfinite(gradient), gradient, jnp.nan)

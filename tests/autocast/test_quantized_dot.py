@@ -1,0 +1,151 @@
+"""The scaled matmul alone, against NumPy. The CPU can run every platform's operations."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from mpjax import Precision
+from mpjax._ops import quantized as ops
+
+KINDS = [p for p in Precision if p.is_scaled]
+MATMUL = (((1,), (0,)), ((), ()))
+TANGLED = (((3, 0), (1, 2)), ((2,), (3,)))  # Two contracting axes, out of order, and a batch axis.
+
+
+def dot(kind, numbers=MATMUL, platform="cpu", gradient_operand=None, out_dtype=jnp.float32):
+    return functools.partial(
+        ops.quantized_dot,
+        dimension_numbers=numbers,
+        precision=kind,
+        gradient_operand=gradient_operand,
+        out_dtype=out_dtype,
+        platform=platform,
+    )
+
+
+def on_each_platform(kind, lhs, rhs, **options):
+    dots = [dot(kind, platform=platform, **options) for platform in ("cpu", "cuda", "tpu")]
+    return np.asarray(jax.jit(lambda a, b: jnp.stack([f(a, b) for f in dots]))(lhs, rhs))
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+def quantized(rows, kind, is_gradient=False):
+    """What the docs say that a kind makes of (batch, rows, contraction), in f64."""
+    rows = rows.astype(ml_dtypes.bfloat16).astype(np.float64)
+    if kind is Precision.INT8:
+        largest = np.abs(rows).max(-1, keepdims=True)
+        return np.trunc(127 * rows / largest + np.sign(rows) / 2) * largest / 127
+    dtype = kind.jax_dtype
+    if is_gradient and kind in (Precision.FP8, Precision.FP8_ROW):
+        dtype = ml_dtypes.float8_e5m2
+    if is_gradient and kind is Precision.MXFP4:
+        dtype = ml_dtypes.float8_e4m3fn
+    size = 32 if kind in (Precision.MXFP8, Precision.MXFP4) else rows.shape[-1]
+    blocks = []
+    for block in np.split(rows, range(size, rows.shape[-1], size), axis=-1):
+        largest = np.abs(block).max((1, 2) if kind is Precision.FP8 else 2, keepdims=True)
+        scale = 2 ** np.ceil(np.log2(largest / float(ml_dtypes.finfo(dtype).max)))
+        blocks.append((block / scale).astype(dtype).astype(np.float64) * scale)
+    return np.concatenate(blocks, -1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "gradient_operand"),
+    [(kind, 0) for kind in KINDS] + [(Precision.FP8, 1), (Precision.MXFP4, None)],
+)
+def test_every_platform_gives_the_documented_numbers(kind, gradient_operand):
+    # Heavy tails reach the subnormals, and 5 x 9 terms leave a block part full.
+    lhs, rhs = 1e-6 * normal(5, 7, 2, 9) ** 5, 1e3 * normal(3, 9, 5, 2, 4) ** 3
+    left = quantized(lhs.transpose(2, 1, 3, 0).reshape(2, 7, 45), kind, gradient_operand == 0)
+    right = quantized(rhs.transpose(3, 0, 4, 1, 2).reshape(2, 12, 45), kind, gradient_operand == 1)
+    results = on_each_platform(kind, lhs, rhs, numbers=TANGLED, gradient_operand=gradient_operand)
+    assert results.shape == (3, 2, 7, 3, 4)
+    error = results.reshape(3, 2, 7, 12) - left @ right.mT
+    assert (np.abs(error) <= 1e-6 * np.abs(left) @ np.abs(right).mT).all()  # f32's summation.
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_zeros_extremes_and_non_finite_values(kind):
+    lhs, rhs = normal(5, 64), normal(64, 8)
+    run = jax.jit(lambda a, b: jnp.stack([dot(kind, platform=p)(a, b) for p in ("cpu", "cuda")]))
+    plain = np.asarray(run(lhs, rhs))
+
+    assert not np.asarray(run(0 * lhs, rhs)).any()
+    np.testing.assert_allclose(run(2.0**90 * lhs, 2.0**-100 * rhs), plain / 2**10, rtol=1e-5)
+
+    lhs[0, 3], lhs[1, 40], lhs[2, 63], rhs[5, 7] = np.nan, np.inf, -np.inf, np.nan
+    spoiled = np.asarray(run(lhs, rhs))
+    assert not np.isfinite(spoiled[:, :3]).any()
+    assert not np.isfinite(spoiled[:, :, 7]).any()
+    np.testing.assert_allclose(spoiled[:, 3:, :7], plain[:, 3:, :7], atol=1e-2)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_empty_operands_and_vectors(kind):
+    for platform in ("cpu", "cuda"):
+        f = dot(kind, platform=platform, out_dtype=jnp.bfloat16)
+        assert jax.eval_shape(f, normal(0, 32), normal(32, 8)).shape == (0, 8)
+        vector = jax.eval_shape(f, normal(8, 32), normal(32))
+        assert (vector.shape, vector.dtype) == ((8,), jnp.bfloat16)
+    no_tokens = jax.jit(dot(kind))(normal(4, 0), normal(0, 8))
+    np.testing.assert_array_equal(no_tokens, np.zeros((4, 8)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_jaxs_strict_modes_and_x64_change_nothing(kind, x64):
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        for platform in ("cpu", "cuda"):
+            traced = jax.make_jaxpr(dot(kind, platform=platform))(normal(8, 32), normal(32, 8))
+            assert not {"f64", "i64"} & set(re.findall(r"(\w+)\[", str(traced)))
+
+
+def test_a_long_int8_sum_does_not_wrap_around():
+    ones = np.ones((2, 300_001), np.float32)
+    np.testing.assert_allclose(on_each_platform(Precision.INT8, ones, -ones.T), -300_001, rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_sharding_does_not_change_the_numbers(kind):
+    mesh = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("data", "model"))
+    lhs, rhs = normal(8, 128) ** 3, normal(128, 32)
+    result = jax.jit(dot(kind))(
+        jax.device_put(lhs, NamedSharding(mesh, P("data", "model"))),
+        jax.device_put(rhs, NamedSharding(mesh, P("model"))),
+    )
+    expected = quantized(lhs[None], kind)[0] @ quantized(rhs.T[None], kind)[0].T
+    np.testing.assert_allclose(result, expected, atol=1e-4)
+    assert result.sharding.spec[0] == "data"
+
+
+@pytest.mark.parametrize(
+    ("lhs", "rhs", "eligible"),
+    [
+        ((1, 64), (64, 64), True),
+        ((77, 768), (768, 50257), True),
+        ((64, 48), (48,), True),
+        ((4096, 512), (512, 10), False),
+        ((4096, 16), (16, 512), False),
+        ((4096, 100), (100, 512), False),
+    ],
+)
+def test_the_weights_shape_decides_what_is_eligible(lhs, rhs, eligible):
+    assert {ops.is_eligible(kind, lhs, rhs, MATMUL) for kind in KINDS} == {eligible}
+
+
+def test_emulation_warns_once():
+    ops.warn_if_emulated.cache_clear()
+    with pytest.warns(UserWarning, match="mxfp4 matmuls are emulated.*not be faster") as caught:
+        for platform in ("cpu", "cpu", "rocm"):
+            ops.warn_if_emulated(Precision.MXFP4, platform)
+    assert len(caught) == 1

@@ -115,9 +115,7 @@ def statistics_bytes(loss_fn: Callable, model: Any, *args: Any) -> tuple[int, in
     subject = read_subject(loss_fn, model, args)
     traced = subject.trace(mpjax.get_policy("f32"))
     counting, _ = probed(traced, MatmulIndex(traced, len(subject.parameters)))
-    plain = jax.jit(
-        lambda *args: unrounded.run(traced, args, lambda _, *rest: unrounded.exact_matmul(*rest))
-    )
+    plain = jax.jit(lambda *args: unrounded.run(traced, args, unrounded.exact_matmul))
     arrays = (*subject.parameters, *subject.inputs, np.float32(1))
     without, including = (
         program.lower(*arrays).compile().memory_analysis().temp_size_in_bytes

@@ -1,6 +1,7 @@
 """The package's shape: its public names, its layers, and what it takes from its dependencies."""
 
 import ast
+import graphlib
 import importlib.util
 import inspect
 import os
@@ -111,6 +112,19 @@ def test_each_layer_imports_only_from_those_above_it(uses):
         if is_checked and target not in {layer, *MAY_IMPORT[layer]}:
             faults.append((path, name))
     assert faults == []
+
+
+def test_no_modules_import_each_other_in_a_circle(uses):
+    def module_of(path):
+        return ".".join(("mpjax", *path.with_suffix("").parts)).removesuffix(".__init__")
+
+    modules = {module_of(path) for path, _ in uses}
+    imports = {module: set() for module in modules}
+    for path, name in uses:
+        parts = name.split(".")
+        prefixes = (".".join(parts[:end]) for end in range(len(parts), 1, -1))
+        imports[module_of(path)].update([prefix for prefix in prefixes if prefix in modules][:1])
+    graphlib.TopologicalSorter(imports).prepare()  # It raises, with the circle.
 
 
 @pytest.mark.parametrize("name", PUBLIC)

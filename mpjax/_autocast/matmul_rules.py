@@ -12,6 +12,7 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.facts import Demand, Origin
 from mpjax._autocast.origins import is_long
 from mpjax._formats import Precision
+from mpjax._jaxpr import marks
 from mpjax._jaxpr.graph import Node, dtype_of, is_float, is_inexact, is_narrow, shape_of
 from mpjax._ops.matmul import HIGHEST
 from mpjax._ops.quantized import is_eligible
@@ -144,6 +145,7 @@ class Site:
         if not self.context.knows_parameters:
             return "it is too thin to gain from 16 bits" if self._is_thin else None
         is_fed = all(Origin.PARAMETER in origin for origin in self.origins)
+        is_fed |= marks.read(marks.FROZEN, self.node) is not None
         if self.weight is None and not is_fed and (self._is_thin or not self.is_attention):
             return "no parameter feeds one of its operands"
         return None

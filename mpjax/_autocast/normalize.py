@@ -15,6 +15,7 @@ from mpjax._jaxpr.matching import constant
 from mpjax._jaxpr.replay import apply
 
 _LINEAR_ALGEBRA = "it is part of linear algebra"
+_LOOPS = kinds.names("scan while cond")
 _MATMULS_OF_LINALG = kinds.names("matmul multi_dot tensordot vecdot")
 
 
@@ -30,15 +31,21 @@ class Finished(Op):
 
 
 def normalize(graph: Graph, context: Context) -> Graph:
-    graph = inline(graph, lambda node: _opened(node, context.is_traced)).splice(_closed)
+    # A program with nothing to narrow keeps its calls, and so compiles to the very same bits.
+    opens_calls = context.policy.compute_dtype.itemsize < 4 or bool(context.narrow_nodes(graph))
+    graph = inline(graph, lambda node: _opened(node, opens_calls, context.is_traced)).splice(
+        _closed
+    )
     narrow = context.narrow_nodes(graph)
     return graph.splice(lambda node, graph: _respelt(node, graph) if node in narrow else None)
 
 
-def _opened(node: Node, is_traced: bool) -> Graph | None:
+def _opened(node: Node, opens_calls: bool, is_traced: bool) -> Graph | None:
     if is_plain_call(node):
-        # Such as random bits. There is nothing in them to rewrite, and JAX lowers a call once.
-        if not (any(map(is_inexact, node.inputs)) or kinds.holds(node, kinds.MATMULS)):
+        # One on integers, such as for random bits, has nothing to rewrite, and is lowered once.
+        is_worthwhile = opens_calls and any(map(is_inexact, node.inputs))
+        # Outside a call, an eager gradient of a loop compiles again each time.
+        if not (is_worthwhile or kinds.holds(node, kinds.MATMULS)) or kinds.holds(node, _LOOPS):
             return None
     # Bound again, `optimize_remat` would swap in the original function when no residual is used.
     elif node.name != "remat_opt" and (is_traced or not (has_rule(node) or node.name == "remat2")):

@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from mpjax._jaxpr import flow, kinds, marks
 from mpjax._jaxpr.graph import Graph, Node, is_float, is_narrow, shape_of
@@ -117,7 +116,7 @@ def _state_of_result(node: Node, states: flow.Facts[_State], is_promotion: bool)
         return _state_of_cast(node, state, is_promotion)
     if node.name in kinds.MATMULS and _request(node, states):
         return _State.CARRIED
-    if node.name in kinds.MATMULS or state is _State.NARROW:
+    if node.name in (*kinds.MATMULS, "finished") or state is _State.NARROW:
         return _State.NARROW if all(map(is_narrow, node.outputs)) else _State.PROMOTED
     is_spent = node.name in kinds.REDUCTIONS or _State.NARROW in operands
     return _State.CARRIED if state is _State.CAST and is_spent else state
@@ -132,7 +131,11 @@ def _state_of_cast(node: Node, state: _State, is_promotion: bool) -> _State:
         return _State.NARROW
     if edge == _LEAVING:
         return _State.PROMOTED
-    return _State.CAST if is_narrow(node.inputs[0]) and not is_promotion else state
+    if is_promotion or not is_narrow(node.inputs[0]):
+        return state
+    # Flax casts to a layer's `dtype`, but also to that of an f32 weight that is closed over.
+    callers, _ = _call_of(node)
+    return _State.CARRIED if callers and callers[0].co_name == "promote_dtype" else _State.CAST
 
 
 def _highest(state: _State) -> _State:
@@ -150,10 +153,10 @@ def _promotions(graph: Graph) -> Iterator[Node]:
             yield from _promotions(body)
 
 
-def _call_of(node: Node) -> Hashable:
+def _call_of(node: Node) -> tuple[list[Any], list[int]]:
     """The place where code outside JAX called it, as far as the whole stack tells."""
     if node.source.traceback is None:
-        return node
+        return [], [id(node)]
     codes, offsets = node.source.traceback.raw_frames()
-    outside = np.argmin([kinds.is_in_jax(code.co_filename) for code in codes])
-    return tuple(map(id, codes[outside:])), tuple(offsets[outside:])
+    outside = next((i for i, code in enumerate(codes) if not kinds.is_in_jax(code.co_filename)), 0)
+    return codes[outside:], offsets[outside:]

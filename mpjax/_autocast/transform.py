@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from mpjax._autocast.context import Context
 from mpjax._autocast.facts import RETURNED, Origin
@@ -42,8 +43,17 @@ class Outcome:
     buffers: Sequence[jax.Array] = ()
     own_dtype: Any = None
 
-    def is_buffer(self, leaf: Any) -> bool:
-        return any(leaf is buffer for buffer in self.buffers)
+    def finish(self, leaf: Any, dtype: Any) -> Any:
+        """One floating array of the result in `dtype`, unless it is a buffer.
+
+        The caller of a decoding step keeps 16-bit buffers too, such as one for logits. So beside a
+        buffer a wide result is weakly typed, which lets JAX write it into those without a warning.
+        """
+        if any(leaf is buffer for buffer in self.buffers):
+            return leaf
+        if not self.buffers or dtype.itemsize < 4:
+            return cast(leaf, dtype)
+        return lax.convert_element_type_p.bind(leaf, new_dtype=dtype, weak_type=True, sharding=None)
 
 
 def autocast(
@@ -87,10 +97,12 @@ def autocast(
         outcome = _run(resolved, call, ((), (), args, kwargs), roles)
 
         def finish(path: Any, leaf: Any) -> Any:
-            if not is_float_array(leaf) or resolved.is_off or outcome.is_buffer(leaf):
+            if not is_float_array(leaf) or resolved.is_off:
                 return leaf
             is_wide = leaf.ndim == 0 or roles.keeps_wide(path)
-            return cast(leaf, resolved.wide_dtype(leaf.dtype) if is_wide else resolved.output_dtype)
+            return outcome.finish(
+                leaf, resolved.wide_dtype(leaf.dtype) if is_wide else resolved.output_dtype
+            )
 
         return jax.tree.map_with_path(finish, outcome.result)
 

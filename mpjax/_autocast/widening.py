@@ -84,9 +84,13 @@ class Call:
         buffers = self._confirmed(buffers, traced.graph, narrow & self.parameters)
         # A buffer that stays narrow is written in place, and may have been the only clash.
         best = most - frozenset().union(*buffers.values())
-        if buffers and best != widened:
+        if any(buffers.values()) and best != widened:
             _, traced = self._first_of([best]) or (widened, traced)
-        return traced._replace(buffers={p: floats[min(own)] for p, own in buffers.items()})
+        outputs = traced.graph.outputs
+        dtypes = {
+            p: floats[min(own)] if own else dtype_of(outputs[p]) for p, own in buffers.items()
+        }
+        return traced._replace(buffers=dtypes)
 
     def trace_narrow(self, has_modules: bool) -> Graph | None:
         """The graph of the function on 16-bit arrays, if it takes them."""
@@ -94,7 +98,7 @@ class Call:
         dtype = np.dtype(np.float16 if is_f16 else jnp.bfloat16)
         avals = [
             jax.typeof(x).update(dtype=dtype, weak_type=False)
-            if is_float_array(x) and x.dtype.itemsize > 2 and i not in self.fields
+            if is_float_array(x) and x.dtype.itemsize >= 2 and i not in self.fields
             else jax.typeof(x)
             for i, x in enumerate(self.arrays)
         ]
@@ -125,11 +129,11 @@ class Call:
         """Those `buffers` that come back in their arguments' dtype when nothing widens them."""
 
         def keeping_dtype(graph: Graph) -> dict[int, Positions]:
+            dtypes = dict(enumerate(map(dtype_of, graph.outputs)))
             return {
                 position: own
                 for position, own in buffers.items()
-                if {self.arrays[i].dtype for i in own}
-                == set(map(dtype_of, graph.outputs[position : position + 1]))
+                if all(self.arrays[i].dtype == dtypes.get(position) for i in own)
             }
 
         if keeping_dtype(graph) == buffers:

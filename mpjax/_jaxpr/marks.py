@@ -12,6 +12,7 @@ from mpjax._jaxpr.graph import Node
 
 POLICY = "mpjax.policy="  # A rule's policy for all that is traced inside.
 MODULE = "mpjax.module="  # The path of the module that is running.
+FROZEN = "mpjax.frozen"  # A layer of another model, whose weights the wrapped one closes over.
 FINISHED = "mpjax.autocast"  # The output of an autocast, which one around it leaves alone.
 WIDE = "mpjax.wide="  # Why a matmul is kept as it is.
 NARROW = "mpjax.narrow="  # Why a matmul follows the policy.

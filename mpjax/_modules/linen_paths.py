@@ -2,13 +2,14 @@
 
 import collections
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from flax import linen
 from flax.core import FrozenDict, Scope
 
 from mpjax._autocast import Edge
+from mpjax._jaxpr import marks
 from mpjax._modules.placement import Placement, marked
 from mpjax._modules.rules import Path
 from mpjax._policy.policy import PrecisionPolicy
@@ -59,6 +60,9 @@ class PathRecorder:
         if token != self._token:
             if token is not None:
                 self._foreign.add(module.path)
+            elif _has_own_parameters(module):
+                with marks.scope(marks.FROZEN):
+                    return method(*args, **kwargs)
             return method(*args, **kwargs)
         self.claim(module)
         self._claim_held(module)
@@ -116,6 +120,11 @@ class PathRecorder:
         left = self._classes.keys() - self._run - self._foreign - {self._root_path}
         unexplored = [] if is_whole_model else [self.relative(path) for path in left]
         self._placement.plan.check_all_match(modules, unexplored)
+
+
+def _has_own_parameters(module: linen.Module) -> bool:
+    parameters = {} if module.scope is None else module.variables.get("params", {})
+    return any(not isinstance(value, Mapping) for value in parameters.values())
 
 
 def _shared_depth(path: Path, other: Path) -> int:

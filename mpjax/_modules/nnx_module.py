@@ -104,7 +104,7 @@ def _routed_class(cls: Any) -> type:
     containers = [base for base in (nnx.List, nnx.Dict) if issubclass(cls, base)]
     skipped = {"set_view"}.union(*map(dir, (nnx.Module, *containers)))
     members = routed_methods(cls, _route, skipped)
-    members["__getattribute__"] = nnx_bypass.watching(cls, members, _is_outside_a_call, _route)
+    members["__getattribute__"] = nnx_bypass.watching(cls, _is_outside_a_call, _route)
     recipe = (_routed_class, (cls,))
     return same_named_subclass(cls, members, recipe, pytree=cls._pytree__is_pytree)
 

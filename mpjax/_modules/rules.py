@@ -19,6 +19,10 @@ _EXACT_PATH, _GLOB, _CLASS = range(3)
 _EXAMPLE = "rules={'head': 'f32/f32'}"
 
 
+class OwnDtypeWarning(UserWarning):
+    """A model's own `dtype=` defeats its policy."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Rule:
     """A policy for the modules at some paths, or of some class."""
@@ -72,6 +76,7 @@ class Plan:
             warnings.warn(
                 f"The model casts most of its matmuls to {get_format(dtype)} by itself, so they do "
                 f"not follow '{self.policy}'. Remove its `dtype={dtype}`, and the policy decides.",
+                OwnDtypeWarning,
                 stacklevel=2,
             )
 

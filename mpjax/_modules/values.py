@@ -22,10 +22,12 @@ def widen(tree: Any, policy: PrecisionPolicy) -> Any:
 
 def finish_result(leaf: Any, policy: PrecisionPolicy, outcome: Outcome) -> Any:
     """Makes one leaf of a result wide, or gives it the dtype of the policy's third part."""
-    if not is_float_array(leaf) or policy.is_off or outcome.is_buffer(leaf):
+    if not is_float_array(leaf) or policy.is_off:
         return leaf
     is_narrowed = policy.has_output_part and leaf.ndim > 0  # A scalar is likely a loss.
-    return cast(leaf, policy.output_dtype if is_narrowed else policy.wide_dtype(leaf.dtype))
+    return outcome.finish(
+        leaf, policy.output_dtype if is_narrowed else policy.wide_dtype(leaf.dtype)
+    )
 
 
 def has_changed(new: Any, old: Any) -> bool:

@@ -73,9 +73,9 @@ def is_option(item: str) -> bool:
 
 def _parse_with_options(text: str) -> Parts:
     items = [item.strip() for item in text.removesuffix(",").split(",")]
-    plain = [item for item in items if "=" not in item]
-    if len(plain) == 1 and len(items) > 1 and not any(map(_is_jmp_item, items)):
-        rest, options = plain, [item for item in items if "=" in item]
+    plain = [item for item in items if "=" not in item and item not in CHOICES]
+    if len(plain) == 1 and not any(map(_is_jmp_item, items)):
+        rest, options = plain, [item for item in items if "=" in item or item in CHOICES]
     else:  # A misspelt key in jmp's spelling may be either kind.
         rest = [item for item in items if not _is_near_option(item)]
         options = [item for item in items if _is_near_option(item)]

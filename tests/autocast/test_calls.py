@@ -1,7 +1,9 @@
 """Arguments, results, eager calls and errors."""
 
 import contextlib
+import gc
 import traceback
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,9 @@ from jax import lax
 import mpjax
 from mpjax.fields import ATOMISTIC
 from tests.autocast.checks import W, X, error, matmuls
+
+clipped_gradient = jax.custom_vjp(lambda x: x)
+clipped_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
 
 
 @contextlib.contextmanager
@@ -111,14 +116,41 @@ def test_an_eager_gradient_compiles_once():
     assert not seen
 
 
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.softplus, clipped_gradient])
+def test_an_eager_gradient_of_a_jitted_scan_compiles_once(activation):
+    @jax.jit
+    def fn(w):
+        return lax.scan(lambda x, _: (activation(x @ w), None), X, length=2)[0].sum()
+
+    step = jax.grad(mpjax.autocast(fn, "bf16/f32"))
+    step(W)
+    with compilations() as seen:
+        step(-W)
+    assert not seen
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad])
+def test_an_eager_call_keeps_no_closed_over_array_alive(transform):
+    def call(table):
+        def fn(w):
+            return lax.scan(lambda x, _: (x @ w + table, None), X @ w + table, length=2)[0].sum()
+
+        transform(mpjax.autocast(jax.jit(fn), "bf16/f32"))(W)
+        return weakref.ref(table)
+
+    table = call(jnp.array(X))
+    gc.collect()
+    assert table() is None
+
+
 def test_an_eager_call_sees_a_closure_that_changed():
     factor = 1.0
     fn = mpjax.autocast(
-        lambda x: lax.fori_loop(0, 2, lambda _, x: x @ jnp.eye(2) * factor, x), "bf16/f32"
+        lambda x: lax.fori_loop(0, 2, lambda _, x: x @ jnp.eye(16) * factor, x), "bf16/f32"
     )
-    fn(jnp.ones(2))
+    fn(jnp.ones(16))
     factor = 3.0
-    np.testing.assert_array_equal(fn(jnp.ones(2)), 9)
+    np.testing.assert_array_equal(fn(jnp.ones(16)), 9)
 
 
 def test_with_jit_disabled():

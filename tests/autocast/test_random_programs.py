@@ -1,32 +1,56 @@
-"""Seeded random programs, beside their own f32 results."""
+"""Seeded random programs, beside their own f32 results, with every rounding really done."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
 import mpjax
-from tests.autocast.checks import error, normal
+from tests.autocast.checks import AROUND, error, normal, strict
+from tests.autocast.test_precision_rules import NEAR_MISSES, SOFTMAXES, centred, inverse_deviation
+
+
+def norm(a):
+    return a * lax.rsqrt((a**2).mean(1, keepdims=True) + 1e-2)
+
+
+def square_only(fn):
+    """For a step that mixes the rows with the columns."""
+    return lambda a, b, w: fn(a, b, w) if len(a) == len(w) else a
+
 
 # Each takes two earlier values and a weight. All are smooth, so that an error budget can hold.
 STEPS = {
     "matmul": lambda a, b, w: a @ w,
     "biased": lambda a, b, w: a @ w + w[0],
-    "pair": lambda a, b, w: a @ b.T / 8,
+    "pair": square_only(lambda a, b, w: a @ b.T / 8),
     "add": lambda a, b, w: a + b,
     "gate": lambda a, b, w: jax.nn.sigmoid(a) * b,
     "gelu": lambda a, b, w: jax.nn.gelu(a),
     "relu": lambda a, b, w: jax.nn.relu(jnp.tanh(a) + 1.5) @ w,
-    "attend": lambda a, b, w: jax.nn.softmax(a, axis=0) @ b * 4,
-    "norm": lambda a, b, w: a * lax.rsqrt((a**2).mean(1, keepdims=True) + 1e-2),
-    "turn": lambda a, b, w: a.T,
-    "halves": lambda a, b, w: jnp.concatenate([jnp.split(a, 2)[1], b[:16]]),
-    "gather": lambda a, b, w: a[np.arange(32) // 2],
+    "attend": lambda a, b, w: jax.nn.softmax(jnp.tanh(a) @ jnp.tanh(b).T / 4) @ b,
+    "norm": lambda a, b, w: norm(a),
+    "turn": square_only(lambda a, b, w: a.T),
+    "halves": lambda a, b, w: jnp.concatenate([jnp.split(a, 2, 1)[1], b[:, :16]], 1),
+    "gather": lambda a, b, w: a[np.arange(len(a)) // 2],
     "cumsum": lambda a, b, w: a.cumsum(0) / 4,
-    "mask": lambda a, b, w: jnp.where(np.tri(32, dtype=bool), a, b),
+    "mask": lambda a, b, w: jnp.where(np.tri(*a.shape, dtype=bool), a, b),
+    "stop_gradient": lambda a, b, w: a + lax.stop_gradient(b),
+    "offset norm": lambda a, b, w: centred(a + 100) * inverse_deviation(a + 100) @ w,
+    "offset scaled first": lambda a, b, w: centred((a + 100) * inverse_deviation(a + 100)) @ w,
+    "offset logits": lambda a, b, w: 4 * jax.nn.softmax(jnp.tanh(a) @ w - 90) @ w,
+    "peaked": lambda a, b, w: b + jax.nn.softmax(jnp.tanh(a) + 10 * np.eye(*a.shape)) @ w,
+    **{
+        f"softmax, {name}": lambda a, b, w, fn=fn: 4 * fn(jnp.tanh(a)) @ w
+        for name, fn in SOFTMAXES.items()
+    },
+    **{
+        name: square_only(lambda a, b, w, fn=fn: fn(jnp.tanh(a)) @ w)
+        for name, fn in NEAR_MISSES.items()
+    },
 }
 CONTAINERS = {
     "plain": lambda f: f,
@@ -44,9 +68,10 @@ programs = st.lists(
     min_size=3,
     max_size=6,
 )
+row_counts = st.sampled_from([32, 32, 3, 80])
 
 
-def check(program):
+def check(program, rows, containers, policies):
     def fn(x, w):
         values = [x, x @ w]
         for step, container, other in program:
@@ -57,27 +82,33 @@ def check(program):
     def result_and_gradients(fn):
         def run(x, w):
             result, pullback = jax.vjp(fn, x, w)
-            return result, pullback(normal(32, 32, seed=2))
+            return result, pullback(normal(rows, 32, seed=2))
 
-        return jax.jit(run)(normal(32, 32), normal(32, 32, seed=1, scale=32**-0.5))
+        return strict(run)(normal(rows, 32), normal(32, 32, seed=1, scale=32**-0.5))
 
     expected = result_and_gradients(fn)
-    same = result_and_gradients(mpjax.autocast(fn, "f32/f32"))
-    jax.tree.map(np.testing.assert_array_equal, same, expected)
-    for policy, budget in [("bf16/f32", 4e-2), ("f16/f32", 1e-2)]:
+    for policy in policies:
         actual = result_and_gradients(mpjax.autocast(fn, policy))
         assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, expected)
-        assert max(map(error, actual, expected)) < budget
+        assert max(map(error, actual, expected)) <= BUDGETS[policy]
+    # The last policy again, with the whole program inside each container. Only a change in the
+    # order of f32's sums may tip a rounding.
+    for around in map(AROUND.get, containers):
+        inside = mpjax.autocast(lambda x, w, around=around: around(lambda x: fn(x, w))(x), policy)
+        assert max(map(error, result_and_gradients(inside), actual)) <= BUDGETS[policy] / 10
 
 
-@settings(max_examples=10)
-@given(programs)
-def test_random_programs(program):
-    check(program)
+BUDGETS = {"f32/f32": 0, "bf16/f32": 4e-2, "f16/f32": 1e-2}
+
+
+@settings(max_examples=8, phases=[Phase.generate])  # Shrinking would compile for minutes.
+@given(programs, row_counts, st.sampled_from(["checkpoint", "scan", "cond"]))
+def test_random_programs(program, rows, container):
+    check(program, rows, [container], ["f32/f32", "f16/f32", "bf16/f32"])
 
 
 @pytest.mark.slow
-@settings(max_examples=150)
-@given(programs)
-def test_many_random_programs(program):
-    check(program)
+@settings(max_examples=100)
+@given(programs, row_counts)
+def test_many_random_programs(program, rows):
+    check(program, rows, ["checkpoint", "scan", "cond"], ["f32/f32", "f16/f32", "bf16/f32"])

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
-from jax.experimental import io_callback
+from jax.experimental import checkify, io_callback
 from jax.experimental import pallas as pl
 from jax.sharding import AxisType, NamedSharding
 
@@ -157,6 +157,34 @@ def test_while():
     narrow = mpjax.autocast(fn, "f16/f32")
     assert matmuls(narrow, X, W) == {"f16": 2}
     assert error(jax.jit(narrow)(X, W), fn(X, W)) < 3e-3
+
+
+def test_custom_vmap_follows_the_policy_with_its_rule():
+    fn = jax.custom_batching.custom_vmap(lambda x, w: x @ w)
+    fn.def_vmap(lambda _, batched, x, w: (2 * x @ w, True))
+    narrow = mpjax.autocast(fn, "f16/f32")
+    mapped = jax.vmap(narrow, (0, None))
+    assert matmuls(narrow, X, W) == matmuls(mapped, X, W) == {"f16": 1}
+    assert error(jax.jit(mapped)(X, W), 2 * X @ W) < 3e-3
+
+
+def test_a_composite_follows_the_policy_and_keeps_its_name():
+    narrow = jax.jit(mpjax.autocast(lax.composite(layer, name="my.layer"), "f16/f32"))
+    assert matmuls(narrow, X, W) == {"f16": 1}
+    assert "my.layer" in narrow.lower(X, W).as_text()
+    assert error(narrow(X, W), layer(X, W)) < 3e-3
+
+
+def test_checkify_sees_a_nan_from_a_matmul_in_either_pass():
+    fn = mpjax.autocast(jnp.matmul, "f16/f32")
+    beyond_f16 = jnp.full((32, 32), 1e6)
+
+    def finds_nan(fn, *args):
+        return checkify.checkify(fn, checkify.nan_checks)(*args)[0].get() is not None
+
+    assert finds_nan(fn, beyond_f16, 0 * W)
+    assert finds_nan(lambda g: jax.vjp(fn, W, 0 * W)[1](g), beyond_f16)
+    assert not finds_nan(fn, W, W)
 
 
 def test_a_linear_function_can_be_transposed():

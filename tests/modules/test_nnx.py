@@ -77,6 +77,25 @@ def test_no_way_of_calling_runs_in_f32(way):
     assert matmuls(way, mpjax.wrap(original, "bf16/f32")) == ["bf16"] * len(matmuls(way, original))
 
 
+class Tied(nnx.Module):
+    def __init__(self):
+        self.embed = nnx.Embed(4, 8, rngs=nnx.Rngs(0))
+
+    def logits(self, x):
+        return jnp.inner(x, self.embed.embedding[...])
+
+    def scores(self, tokens):
+        return self.embed(tokens) @ self.embed(tokens).T
+
+
+@pytest.mark.parametrize(("method", "x"), [(Tied.logits, X), (Tied.scores, jnp.arange(2))])
+def test_calling_the_original_class_method_warns_if_it_has_matmuls_of_its_own(method, x):
+    model = mpjax.wrap(Tied(), "bf16/f32")
+    assert matmuls(getattr(model, method.__name__), x) == ["bf16"]
+    with pytest.warns(UserWarning, match=rf"stay in f32.*model\.{method.__name__}\("):
+        method(model, x)
+
+
 @pytest.mark.parametrize(
     "duplicate",
     [

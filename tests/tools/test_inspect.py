@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.experimental import pallas as pl
 
 import mpjax
 from benchmarks.inspection import compilations, planted
@@ -291,3 +292,26 @@ def test_explains_bad_input():
             mpjax.inspect(*arguments)
     with pytest.raises(TypeError, match="cannot run under"):
         jax.jit(lambda x: mpjax.inspect(mean_square, model, variables, x))(X)
+
+
+def test_gives_every_matmuls_reason_each_requests_fate_and_the_opaque_kernels():
+    def double(x, out):
+        out[...] = 2 * x[...]
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = pl.pallas_call(double, jax.typeof(x), interpret=True)(x)
+            q, k = (nn.Dense(8, dtype=jnp.float32, name=name)(x) for name in "qk")
+            return q.astype(jnp.float32) @ k.astype(jnp.float32).T
+
+    variables = jax.eval_shape(Model().init, jax.random.key(0), X)
+    report = mpjax.inspect(mean_square, mpjax.wrap(Model(), "bf16/f32"), variables, X)
+    root, layer = report.modules[""], report.modules["q"]
+    assert layer.narrow_reasons == {"it has a weight": layer.work["bf16"]}
+    assert layer.overridden == {"a cast to f32": layer.work["bf16"]}
+    assert root.wide_reasons == {"its author wrote it in f32": root.work["f32"]}
+    assert root.honoured == {"a cast to f32": root.work["f32"]}
+    assert root.kernels == ["pallas_call(f32)"]
+    for words in ("besides opaque", "pallas_call(f32)", "Honoured", "Overridden", "has a weight"):
+        assert words in " ".join(str(report).split())

@@ -51,7 +51,7 @@ def sharded(x, w):
     return jax.shard_map(layer, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))(x, w)
 
 
-# Each with the number of products that its forward pass runs.
+# Each with the number of matmuls that its forward pass runs.
 FORMS = {
     "scan of remat": (scanned, 3),
     "while": (looped, 2),
@@ -72,8 +72,8 @@ class Apply(nn.Module):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_sees_every_product_and_gives_it_to_its_module(form):
-    plain = nn.Sequential([Apply(form), jnp.sin, nn.Dense(1)])
+def test_sees_every_matmul_and_gives_it_to_its_module(form):
+    plain = nn.Sequential([Apply(form), jnp.tanh, nn.Dense(1)])
     variables = variables_of(plain, X)
     report = mpjax.inspect(mean_square, mpjax.wrap(plain, "f16/f32"), variables, X)
     row = report.modules["layers_0"]
@@ -93,17 +93,18 @@ def test_first_overflow_in_a_scan_goes_by_round_and_then_by_order():
             return nn.Dense(4, use_bias=False, name="late")(x), None
 
     cells = nn.scan(Cell, variable_broadcast="params", split_rngs={"params": False}, length=6)
+    model = nn.Sequential([cells(), lambda x, _: x, nn.Dense(4, use_bias=False)])
     eye = np.eye(4, dtype=np.float32)
-    params = {"early": {"kernel": eye}, "late": {"kernel": 16 * eye}}
+    cell = {"early": {"kernel": eye}, "late": {"kernel": 16 * eye}}
     report = mpjax.inspect(
-        lambda model, params, x: 1e-9 * model.apply({"params": params}, x, None)[0].sum(),
-        mpjax.wrap(cells(), "f16/f32"),
-        params,
+        lambda model, params, x: 1e-9 * model.apply({"params": params}, x, None).sum(),
+        mpjax.wrap(model, "f16/f32"),
+        {"layers_0": cell, "layers_2": {"kernel": eye}},
         2 * eye,
     )
-    assert report.first_overflow == "late"
-    assert report.modules["early"].overflows
-    assert report.modules["late"].work == {"f16": 6 * 3 * 2 * 4**3}
+    assert report.first_overflow == "layers_0/late"
+    assert report.modules["layers_0/early"].overflows
+    assert report.modules["layers_0/late"].work == {"f16": 6 * 3 * 2 * 4**3}
 
 
 def test_takes_a_batch_that_an_explicit_mesh_shards():

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from mpjax._autocast.facts import Demand
+from mpjax._autocast.facts import CANCELLING, Demand
 from mpjax._autocast.patterns.base import Pattern
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, is_narrow, shape_of
@@ -64,6 +64,8 @@ class Norm(Pattern):
         others = [atom for atom in last.inputs if atom is not values]
         if moments - {1} != {2} or any(isinstance(a, Var) and a in whole for a in others):
             return None
+        if 1 in moments and values is operand:
+            return None  # It scales before it centres, and the two terms cancel later.
         shifts = [node for node in nodes if node.name == "sub" and node.inputs[0] is operand]
         for _, shift in (node.inputs for node in shifts):
             # A shift by anything but its own mean could cancel. Flax's RMSNorm subtracts zeros.
@@ -77,7 +79,8 @@ class Norm(Pattern):
         return super().demand(on_result) | (Demand.SUMMED if self.is_centred else Demand.NONE)
 
     def can_save_narrow(self, graph: Graph, node: Node, demand: Demand) -> bool:
-        return Demand.MATMUL in demand and Demand.LOGITS not in demand
+        bares_rounding = Demand.LOGITS if self.is_centred else Demand.LOGITS | CANCELLING
+        return Demand.MATMUL in demand and not demand & bares_rounding
 
 
 def _operands(graph: Graph, values: Atom) -> Iterator[Var]:

@@ -7,12 +7,23 @@ import jax.numpy as jnp
 
 from mpjax._autocast.facts import Demand
 from mpjax._autocast.patterns.base import FromResult
+from mpjax._autocast.patterns.norm import Norm
 from mpjax._jaxpr import kinds
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, shape_of
+from mpjax._ops.identities import backward_barrier
 
 
 @dataclasses.dataclass(frozen=True)
 class Relu(FromResult):
+    """A ReLU.
+
+    Attributes:
+        ends_block: Whether it follows the sum of a skip connection and a norm's result, as in a
+            ResNet. Such a step is not small, so the cotangent can be written rounded. A wide one
+            costs a TPU 4% of the ResNet's cycles.
+    """
+
+    ends_block: bool
     name = "relu"
 
     @classmethod
@@ -25,22 +36,36 @@ class Relu(FromResult):
         operand = last.inputs[0]
         if not (is_plain and len(last.inputs) == 1 and isinstance(operand, Var)):
             return None
-        return cls.collapse(operand, [last])
+        total = graph.producer(operand, "add")
+        ends_block = total is not None and any(_is_normalized(graph, term) for term in total.inputs)
+        return cls.collapse(operand, [last], ends_block)
 
     def can_save_narrow(self, graph: Graph, node: Node, demand: Demand) -> bool:
         users = graph.users[node.result]
-        if _is_scaled(graph, node.inputs[0]) and all(u and u.name in kinds.MATMULS for u in users):
+        if _is_normalized(graph, node.inputs[0]) and all(
+            u and u.name in kinds.MATMULS for u in users
+        ):
             return False  # The norm saves its operand anyway, and the sign follows from that.
         return Demand.MATMUL in demand and _is_multiplied(graph, node.result)
 
     def derivative(self, result: jax.Array, tangent: jax.Array) -> jax.Array:
+        if self.ends_block:
+            tangent = backward_barrier(tangent.astype(result.dtype)).astype(tangent.dtype)
         return jnp.where(result > 0, tangent, 0)
 
 
-def _is_scaled(graph: Graph, atom: Atom) -> bool:
+def _is_normalized(graph: Graph, atom: Atom) -> bool:
     """Whether `atom` is a norm's result, with or without a gain and a bias."""
     bias = graph.producer(atom, "add")
-    return graph.producer(bias.inputs[0] if bias else atom, "mul", "norm") is not None
+    if bias and graph.producer(bias.inputs[1], "reshape", "broadcast_in_dim"):
+        atom = bias.inputs[0]
+    gain = graph.producer(atom, "mul")
+    has_gain = gain is not None and all(map(shape_of, gain.inputs))  # A scalar is a step size.
+    for each in (atom, *(gain.inputs if gain and has_gain else ())):
+        node = graph.producer(each)
+        if node and (node.name == "norm" or Norm.match(graph, node)):
+            return True
+    return False
 
 
 def _is_multiplied(graph: Graph, var: Var) -> bool:

@@ -2,21 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from mpjax._tools.inspection.findings import Findings
 from mpjax._tools.inspection.ranges import Range, limits
 from mpjax._tools.inspection.words import label, power
-
-if TYPE_CHECKING:
-    from mpjax._tools.inspection.report import Report
 
 _FITS, _OVERFLOWS, _UNDERFLOWS = "#3b6ea5", "#d1242f", "#e08a00"
 _WIDEST = 72  # Exponents. A format's limit that is further off is left out.
 
 
-def draw(report: "Report") -> Any:
+def draw(report: Findings) -> Any:
     try:
         from matplotlib import pyplot
         from matplotlib.patches import Patch

@@ -8,17 +8,16 @@ from typing import Any
 
 from rich.console import Console, Group
 
-from mpjax._policy.policy import PrecisionPolicy
 from mpjax._tools.inspection import plot, table
-from mpjax._tools.inspection.advice import Advice
-from mpjax._tools.inspection.rows import KINDS, ModuleReport
+from mpjax._tools.inspection.findings import Findings
+from mpjax._tools.inspection.rows import KINDS
 from mpjax._tools.inspection.words import label
 
 _HTML = '<pre style="line-height:1.25;overflow-x:auto;font-family:monospace">{code}</pre>'
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Report:
+class Report(Findings):
     """What precision does to a model. Print it, or leave it last in a notebook's cell.
 
     All that needs a run is None in the report of abstract arguments.
@@ -35,15 +34,6 @@ class Report:
         loss_scale: The scale that the gradients' ranges and errors are under.
         advice: What to change, as `.rules` for `wrap`, `.loss_scale` for `optimizer` and `.text`.
     """
-
-    policy: PrecisionPolicy
-    modules: dict[str, ModuleReport]
-    advice: Advice
-    loss: float | None = None
-    reference_loss: float | None = None
-    gradient_error: float | None = None
-    first_overflow: str | None = None
-    loss_scale: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """A flat dictionary of plain numbers and strings, as loggers and JSON take.

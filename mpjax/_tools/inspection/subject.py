@@ -1,6 +1,7 @@
 """A loss function, its model and its arguments, as a pure function of arrays."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from flax import nnx
 from mpjax._jaxpr.control import read
 from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.tracing import is_traced
+from mpjax._modules.rules import OwnDtypeWarning
 from mpjax._policy.policy import PrecisionPolicy
 
 
@@ -60,7 +62,8 @@ class Subject:
             return loss, [gradient / scale.astype(gradient.dtype) for gradient in gradients]
 
         scale = jax.ShapeDtypeStruct((), jnp.float32)
-        return read(jax.make_jaxpr(both_passes)(self.parameters, self.inputs, scale))
+        with warnings.catch_warnings(action="ignore", category=OwnDtypeWarning):  # The report says.
+            return read(jax.make_jaxpr(both_passes)(self.parameters, self.inputs, scale))
 
 
 def read_subject(loss_fn: Any, model: Any, args: tuple[Any, ...]) -> Subject:

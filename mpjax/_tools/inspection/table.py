@@ -4,19 +4,16 @@ import collections
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from rich.console import Console, ConsoleOptions, Group, RenderResult
 from rich.segment import Segment
 from rich.text import Text
 
 from mpjax._tools.inspection.advice import LARGE_ERROR, MUCH_UNDERFLOW
+from mpjax._tools.inspection.findings import Findings
 from mpjax._tools.inspection.ranges import Range
 from mpjax._tools.inspection.rows import ModuleReport
 from mpjax._tools.inspection.words import amount, label, listed, percent, power
-
-if TYPE_CHECKING:
-    from mpjax._tools.inspection.report import Report
 
 MOST_ROWS = 32  # Beyond it, numbered modules that are alike share a row.
 
@@ -25,7 +22,7 @@ _RANGE_COLUMNS = ["log2", "over", "under"]
 _SPACED_FIRST = (2, 5, 1, 8, 0, 3, 4, 6, 7, 2, 5)  # The columns that spare room goes before.
 
 
-def render(report: "Report") -> Group:
+def render(report: Findings) -> Group:
     rows = report.modules.values()
     work, reasons = _sum(row.work for row in rows), _sum(row.wide_reasons for row in rows)
     marks = {reason: chr(ord("a") + index) for index, reason in enumerate(reasons)}
@@ -64,7 +61,7 @@ def _notes(modules: Mapping[str, ModuleReport], total: int) -> Iterator[Text]:
         yield Text(f"Opaque, and not counted: {kernel}, in {listed(paths)}.", _DOUBTFUL)
 
 
-def _summary(report: "Report", work: Mapping[str, int]) -> Iterator[Text]:
+def _summary(report: Findings, work: Mapping[str, int]) -> Iterator[Text]:
     storage = _sum(row.storage for row in report.modules.values())
     stored = ", ".join(f"{amount(n, 'B')} in {dtype}" for dtype, n in storage.items())
     total = sum(work.values())

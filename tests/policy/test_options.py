@@ -1,0 +1,86 @@
+"""The options after a policy's comma."""
+
+import pickle
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import mpjax
+from mpjax import get_policy
+from mpjax.config import parse_policies
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "bf16/f32,state=int8,saved=int8",
+        " BF16/F32 , Saved = INT8,state=int8, ",
+        "mixed_bfloat16,state=int8,rounding=compensated,saved=int8",
+        "state=int8,p=f32,c=bf16,o=f32,saved=int8",
+    ],
+)
+def test_options_are_part_of_the_value_in_any_order_and_spelling(text):
+    policy = get_policy(text)
+    assert str(policy) == "bf16/f32,saved=int8,state=int8"
+    assert policy.options == {"saved": "int8", "state": "int8"}
+    assert policy != get_policy("bf16/f32")
+    for same in (str(policy), policy.name, pickle.loads(pickle.dumps(policy))):
+        assert get_policy(same) is policy
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("bf16/f32,stat=int8", "not an option. Did you mean 'state=int8'"),
+        ("bf16/f32,state=in8", "Did you mean 'state=int8'"),
+        ("p=f32,c=bf16,roundng=nearest", "Did you mean 'rounding=nearest'"),
+        ("bf16/f32,state", "Did you mean 'state="),
+        ("bf16/f32,state=int8,state=bf16", "twice"),
+        ("state=int8", "Put a policy first"),
+        ("bf16,state=int8", "Write 'bf16/f32'"),
+    ],
+)
+def test_a_bad_option_says_what_to_write(text, message):
+    with pytest.raises(ValueError, match=message):
+        get_policy(text)
+
+
+@pytest.mark.parametrize("option", ["saved=int8", "grads=bf16", "fuse=off"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda policy: mpjax.wrap(nn.Dense(2), policy),
+        lambda policy: mpjax.autocast(jnp.sin, policy),
+        lambda policy: mpjax.optimizer(optax.sgd(1.0), policy),
+    ],
+)
+def test_an_option_with_no_effect_is_refused(option, use):
+    with pytest.raises(ValueError, match=f"{option} has no effect"):
+        use(f"bf16/f32,{option}")
+
+
+def test_the_optimizer_follows_the_options_and_a_keyword_wins():
+    def layout(policy, **keywords):
+        tx = mpjax.optimizer(optax.adam(1e-3), policy, **keywords)
+        return jax.eval_shape(tx.init, jax.ShapeDtypeStruct((64, 64), jnp.bfloat16))
+
+    lean = "bf16/bf16,state=int8,rounding=stochastic"
+    assert layout(lean) == layout("bf16/bf16", state="int8", rounding="stochastic")
+    assert layout(lean, state=None, rounding="compensated") == layout("bf16/bf16") != layout(lean)
+
+
+def test_a_rule_cannot_set_an_option_of_the_optimizer():
+    with pytest.raises(ValueError, match="whole model"):
+        mpjax.wrap(nn.Dense(2), "bf16/f32", {"**": "bf16/bf16,state=int8"})
+
+
+def test_in_a_sweep_an_option_belongs_to_the_policy_before_it():
+    sweep = parse_policies("bf16/bf16,state=int8,f16/f32,p=f32,c=bf16,rounding=nearest")
+    assert list(map(str, sweep)) == [
+        "bf16/bf16,state=int8",
+        "f16/f32",
+        "bf16/f32/bf16,rounding=nearest",
+    ]

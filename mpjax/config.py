@@ -62,7 +62,8 @@ def parse_policies(text: str) -> tuple[PrecisionPolicy | None, ...]:
     """Reads a comma-separated sweep of policies, in which `none` gives `None`.
 
     Brackets and a trailing comma are allowed. Neighbouring `key=value` items are one jmp
-    spelling, so put a semicolon between two such policies. An option belongs to the policy before it.
+    spelling, so put a semicolon between two such policies. An option belongs to the policy
+    before it.
 
     Example:
         >>> parse_policies("(bf16/f32, none,)")

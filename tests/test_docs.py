@@ -78,6 +78,12 @@ def test_python_blocks_run(page, monkeypatch):
     run_python(page, vars(module))
 
 
+def test_the_architecture_page_shows_what_the_passes_write():
+    page, namespace = MANUAL / "architecture.md", {}
+    run_python(page, namespace)
+    assert [text.strip() for _, text in blocks(page, "text")] == namespace["printed"]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_block_escapes_by_its_spelling(page):
     text = page.read_text(encoding="utf-8")

@@ -176,7 +176,8 @@ class Site:
         params = self.node.params
         ragged = params.get("ragged_dot_dimension_numbers")
         numbers = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
-        return operand_axes(*(len(shape_of(atom)) for atom in self.node.inputs[:2]), numbers)
+        lhs, rhs = map(shape_of, self.node.inputs[:2])
+        return operand_axes(len(lhs), len(rhs), numbers)
 
     @property
     def _terms(self) -> Any:

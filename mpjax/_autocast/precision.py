@@ -103,7 +103,7 @@ class _Assignment:
                     (self._overridden if loses else self._honoured)[site.node] = request
 
     def _is_default(self, layers: list[Site], requests: dict[Node, Request]) -> bool:
-        """Whether most layers, by number and by size, ask for f32. One function's one is no model."""
+        """Whether most layers, by number and by size, ask for f32. A lone matmul is no model."""
         runs = [math.prod(map(runs_of_body, self._around[site.node])) for site in layers]
         sizes = [n * size(s.node.inputs[s.weight or 0]) for n, s in zip(runs, layers, strict=True)]
         asks = [requests.get(site.node) is Request.OPERANDS for site in layers]

@@ -114,7 +114,7 @@ def run_under(
 ) -> Outcome:
     """Runs a model's `fn(edge, parameters, state, *args)` under `policy`.
 
-    It may be traced several times. Where `edge` is not None, each module is to be called through it.
+    It may be traced several times. If there is an `edge`, each module is to be called through it.
     """
     return _run(policy, fn, (parameters, state, *args), None)
 

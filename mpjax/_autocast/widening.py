@@ -22,7 +22,7 @@ Positions = frozenset[int]
 
 @contextlib.contextmanager
 def allowing_a_clash() -> Iterator[None]:
-    """Ends an attempt that fails, for the caller to try other dtypes. Code can object in any way."""
+    """Ends an attempt that fails, in whatever way, for the caller to try other dtypes."""
     try:
         with warnings.catch_warnings():
             # For a clash in a scatter, JAX only warns as yet.

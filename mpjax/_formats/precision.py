@@ -29,7 +29,7 @@ class Precision(enum.Enum):
 
     @property
     def jax_dtype(self) -> np.dtype:
-        """The dtype that holds one value: f32 for tf32, the element type for a scaled kind."""
+        """The dtype that holds one value: f32 for tf32, the element type for a quantized format."""
         return np.dtype(_DTYPES[self])
 
     @property

@@ -42,8 +42,8 @@ REDUCTIONS = names(
 ELEMENTWISE = names(
     "abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp "
     "convert_element_type copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt integer_pow "
-    "is_finite le log log1p logistic lt max min mul ne neg not one_minus_square or pow rem round rsqrt select_n "
-    "sign sin sinh sqrt square stop_gradient sub tan tanh xor"
+    "is_finite le log log1p logistic lt max min mul ne neg not one_minus_square or pow rem round "
+    "rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor"
 )
 
 _CHEAP = LINEAR | REDUCTIONS | ELEMENTWISE | names("reduce_window_max reduce_window_min")

@@ -5,6 +5,7 @@ All use of `flax.core.lift`, which Flax does not document, is in this file.
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -103,9 +104,8 @@ def _set_rng_counts(scopes: list[Scope], counts: list[dict[Any, Any]]) -> None:
     """In place, since a scope shares its counters with its parent and its copies."""
     for scope, own in zip(scopes, counts, strict=True):
         for path in flatten_dict(scope.rng_counters):
-            functools.reduce(dict.__getitem__, path[:-1], scope.rng_counters)[path[-1]] = own.get(
-                path, 0
-            )
+            counters: Any = functools.reduce(operator.getitem, path[:-1], scope.rng_counters)
+            counters[path[-1]] = own.get(path, 0)
 
 
 def by_address(collections_by_scope: Any) -> dict[Address, Any]:

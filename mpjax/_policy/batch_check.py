@@ -2,16 +2,13 @@
 
 import collections
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mpjax._policy.leaves import is_float_dtype, names_on
-
-if TYPE_CHECKING:
-    from mpjax._policy.roles import Field, Fields
 
 
 class _Layout(NamedTuple):
@@ -31,12 +28,12 @@ _LAYOUTS = (
 
 class _Entry(NamedTuple):
     label: str
-    field: "Field"
+    field: Any
     shape: tuple[int, ...]
 
 
-def find_faults(fields: "Fields", batch: Any, leading_axes: int) -> list[str]:
-    """One sentence for each fault, starting with the field's path."""
+def find_faults(fields: Any, batch: Any, leading_axes: int) -> list[str]:
+    """One sentence for each fault against the `Fields`, starting with the field's path."""
     faults: list[str] = []
     siblings = collections.defaultdict(list)
     for path, leaf in jax.tree.leaves_with_path(batch):
@@ -57,7 +54,7 @@ def find_faults(fields: "Fields", batch: Any, leading_axes: int) -> list[str]:
     return faults
 
 
-def _dtype_faults(field: "Field", leaf: Any) -> Iterator[str]:
+def _dtype_faults(field: Any, leaf: Any) -> Iterator[str]:
     dtype = leaf.dtype if hasattr(leaf, "dtype") else np.asarray(leaf).dtype
     if field.integer:
         if not jnp.issubdtype(dtype, jnp.integer):

@@ -102,7 +102,7 @@ class PrecisionPolicy:
 
     @property
     def compute_dtype(self) -> np.dtype:
-        """The dtype of computation: f32 under tf32, and bf16 under a scaled kind."""
+        """The dtype of computation: f32 under tf32, and bf16 under a quantized format."""
         compute = self._parts.compute
         return (Precision.BF16 if compute.is_scaled else compute).jax_dtype
 

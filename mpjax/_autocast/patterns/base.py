@@ -61,7 +61,7 @@ class Pattern(Op):
 
 @dataclasses.dataclass(frozen=True)
 class FromResult(Pattern):
-    """Saves only its rounded result, which it also returns, since the next matmul saves that too."""
+    """Saves only its rounded result. It returns that as well, since the next matmul saves it."""
 
     @abc.abstractmethod
     def derivative(self, result: jax.Array, tangent: jax.Array) -> jax.Array:

@@ -68,7 +68,8 @@ def flops(node: Node) -> int:
         features = params["dimension_numbers"].rhs_spec[0]
         terms = math.prod(size for axis, size in enumerate(rhs) if axis != features)
         return 2 * math.prod(shape_of(node.result)) * terms // math.prod(params["lhs_dilation"])
-    numbers, groups = params.get("dimension_numbers"), ()
+    numbers: Any = params.get("dimension_numbers")
+    groups = ()
     if ragged := params.get("ragged_dot_dimension_numbers"):
         numbers, groups = ragged.dot_dimension_numbers, ragged.rhs_group_dimensions
     (_, summed), (_, batch) = numbers

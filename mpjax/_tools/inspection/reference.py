@@ -73,7 +73,7 @@ class Reference:
         return math.ceil(math.log2(self.scaling.minimum / self.scaling.initial))
 
     def settled_shift(self, histograms: Iterable[Histogram]) -> int:
-        """Where the scale stops backing off, when `histograms` are of the values that are rounded."""
+        """Where the scale stops backing off, given the histograms of what is rounded."""
         room = (
             histogram.headroom() for histogram in histograms if histogram.probe.kind == "gradients"
         )

@@ -49,7 +49,7 @@ def render(report: Findings) -> Group:
 
 
 def _notes(modules: Mapping[str, ModuleReport], total: int) -> Iterator[Text]:
-    """Why the rest is narrowed, what became of the author's requests, and what no policy reaches."""
+    """Why the rest is narrowed, the fate of the author's requests, and the opaque kernels."""
     for reason, n in _sum(row.narrow_reasons for row in modules.values()).items():
         yield Text(f"{percent(n / total)} of the work follows the policy: {reason}.", _QUIET)
     for field, fate in (("honoured", "Honoured"), ("overridden", "Overridden as a default")):

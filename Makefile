@@ -16,6 +16,8 @@ packages-demo := --no-compile -e . scikit-learn 'jax$(PIN)'
 packages-test := -e '.[test]' 'jax$(PIN)'
 packages-lint := --no-compile -e '.[lint,docs]' 'jax$(PIN)'
 packages-cuda := -e '.[test]' 'jax[$(CUDA)]$(PIN)'
+# Later releases of cuDNN refuse XLA's description of a card that is not there.
+packages-h100 := -e '.[test]' 'jax[cuda13]$(PIN)' nvidia-cudnn-cu13==9.24.1.1
 packages-tpu := -e '.[test]' 'jax[tpu]$(PIN)'
 
 .PHONY: help demo test test-env test-all lint docs bench compilers gpu clean
@@ -45,10 +47,17 @@ docs: $(ENVS)/lint/installed ## Build the manual into site/.
 bench: $(ENVS)/test/installed ## Time train steps against f32, hand-tuned Flax and jmp.
 	$(<D)/bin/python -m benchmarks.steps $(ARGS)
 
-compilers: $(ENVS)/cuda/installed $(ENVS)/tpu/installed ## Compile for an H100 and a TPU v5e, with no device (5 GB).
-	JAX_PLATFORMS=cpu $(ENVS)/cuda/bin/python -m pytest -q tests/compilers
+# cuDNN compiles only with a driver to load. This stand-in is for these commands alone.
+H100 := LD_LIBRARY_PATH=$(abspath $(ENVS)/driver) $(ENVS)/h100/bin/python
+
+$(ENVS)/driver/libcuda.so.1: benchmarks/compile_only_driver.c
+	@mkdir -p $(@D)
+	$(CC) -shared -fPIC -o $@ $<
+
+compilers: $(ENVS)/h100/installed $(ENVS)/driver/libcuda.so.1 $(ENVS)/tpu/installed ## Compile for an H100 and a TPU v5e, with no device (5 GB).
+	JAX_PLATFORMS=cpu $(H100) -m pytest -q tests/compilers
 	JAX_PLATFORMS=cpu $(ENVS)/tpu/bin/python -m pytest -q tests/compilers
-	$(ENVS)/cuda/bin/python -m benchmarks.accelerators --targets h100 $(ARGS)
+	$(H100) -m benchmarks.accelerators --targets h100 $(ARGS)
 	$(ENVS)/tpu/bin/python -m benchmarks.accelerators --targets v5e $(ARGS)
 
 gpu: $(ENVS)/cuda/installed ## On a machine with a GPU: test and time there, into gpu-results.md.

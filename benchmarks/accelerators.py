@@ -3,6 +3,7 @@
 They are estimates, not timings. Each v5e step takes about a minute to compile.
 """
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from benchmarks import compilers, flags, report
@@ -12,6 +13,11 @@ from benchmarks.variants import build
 
 COSTS = {"h100": ("traffic", "GiB", 2**30), "v5e": ("cycles", "millions", 10**6)}
 HAND_TUNED = {"bf16/f32": "hand-bf16", "f16/f32": "hand-f16"}
+# The most memory and cost, over hand-tuned, where fused attention must gain. Elsewhere it is 1.05.
+FUSED = {
+    ("h100", "transformer", "bf16/f32"): (0.67, 0.52),
+    ("v5e", "long", "bf16/f32"): (1.05, 0.9),
+}
 
 
 def table(target: str, model: str, results: dict[str, Figures]) -> str:
@@ -29,14 +35,17 @@ def table(target: str, model: str, results: dict[str, Figures]) -> str:
     return report.table([f"{model}, {target}", "memory, MiB", f"{cost}, {unit}", "matmuls"], rows)
 
 
-def targets(target: str, results: dict[str, Figures]) -> Iterator[str]:
+def targets(target: str, results: dict[str, Figures], model: str = "") -> Iterator[str]:
     """Each policy against the hand-tuned model of its dtype, where both were compiled."""
     for ours, peer in HAND_TUNED.items():
         if ours in results and peer in results:
-            for field, name in [("memory", "memory"), ("cost", COSTS[target][0])]:
+            limits = FUSED.get((target, model, ours), (1.05, 1.05))
+            for field, name, limit in zip(
+                ("memory", "cost"), ("memory", COSTS[target][0]), limits, strict=True
+            ):
                 mine, theirs = getattr(results[ours], field), getattr(results[peer], field)
                 if theirs:  # A tiny model may need no temporary memory at all.
-                    yield report.at_most(f"{ours} {name} over {peer}", mine / theirs, 1.05)
+                    yield report.at_most(f"{ours} {name} over {peer}", mine / theirs, limit)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -44,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         __doc__,
         size="accelerator",
         models=list(WORKLOADS["accelerator"]),
-        variants=["f32", "hand-bf16", "bf16/f32", "hand-f16", "f16/f32", "fp8/f32"],
+        variants=["f32", "hand-bf16", "expert", "bf16/f32", "hand-f16", "f16/f32", "fp8/f32"],
     )
     installed = [target for target in compilers.TARGETS if compilers.is_installed(target)]
     parser.add_argument(
@@ -62,12 +71,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(report.versions(), "The compilers' estimates, with no device: not timings.", sep="\n")
     for target in args.targets:
         for model in args.models:
-            results = {}
+            workload, results = WORKLOADS[args.size][model], {}
+            if (target, model) == ("v5e", "long"):  # Each layer takes it minutes to compile.
+                workload = dataclasses.replace(workload, model=workload.model.clone(depth=2))
             for variant in args.variants:
-                training = build(WORKLOADS[args.size][model], variant)
+                training = build(workload, variant, has_cudnn=target == "h100")
                 step = compilers.compile_for(target, training.step, *training.abstract_arguments())
                 results[variant] = compilers.figures(target, step)
-            print("", table(target, model, results), *targets(target, results), sep="\n")
+            print("", table(target, model, results), *targets(target, results, model), sep="\n")
 
 
 if __name__ == "__main__":

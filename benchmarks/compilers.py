@@ -2,6 +2,7 @@
 
 The H100 needs `jax[cuda13]` installed and the v5e `jax[tpu]`. Import this module before JAX starts
 a back end: it confines the process to the CPU, and tells the TPU library not to look for a cloud.
+cuDNN's attention needs the release of cuDNN and the stand-in driver that `make compilers` sets up.
 
 ```python
 training = build(WORKLOADS["accelerator"]["transformer"], "hand-bf16")
@@ -52,7 +53,11 @@ gpu_device_info {
 }
 """
 # Autotuning runs kernels, which takes a device, and Triton's matmuls are chosen by it.
-H100_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+H100_OPTIONS = {
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS",
+}
 
 
 class Figures(NamedTuple):

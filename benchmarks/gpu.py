@@ -22,7 +22,7 @@ from mpjax import config
 
 ROOT = Path(__file__).parent.parent
 NUMERICAL_TESTS = [
-    f"tests/{layer}" for layer in ("formats", "autocast", "optimizer", "architectures")
+    f"tests/{layer}" for layer in ("formats", "autocast", "attention", "optimizer", "architectures")
 ]
 
 
@@ -93,8 +93,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = flags.parser(
         __doc__,
         size="accelerator",
-        models=["transformer", "decoder", "mlp", "resnet"],
-        variants=["f32", "hand-bf16", "bf16/f32", "hand-f16", "f16/f32", "flax-fp8", "fp8/f32"],
+        models=["transformer", "long", "decoder", "mlp", "resnet"],
+        variants=[
+            "f32",
+            "hand-bf16",
+            "expert",
+            "bf16/f32",
+            "hand-f16",
+            "f16/f32",
+            "flax-fp8",
+            "fp8/f32",
+        ],
     )
     parser.add_argument("--rounds", type=flags.positive, default=50, help="timed steps of each")
     parser.add_argument("--tests", nargs="*", default=NUMERICAL_TESTS, help="paths for pytest")

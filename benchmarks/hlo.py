@@ -11,6 +11,7 @@ INSTRUCTION = re.compile(
     re.MULTILINE,
 )
 ARRAY = re.compile(r"\b(pred|[a-z]+\d\w*)\[([\d,]*)\]")
+FUSED_ATTENTION = re.compile(r'custom_call_target="__cudnn\$fmha\w*?(Backward)?"')
 LIBRARY_MATMUL = re.compile(r'custom_call_target="__(cublas|cudnn\$conv)')
 
 
@@ -74,4 +75,6 @@ def matmul_dtypes(text: str) -> dict[str, int]:
         if op.opcode in ("dot", "convolution") or LIBRARY_MATMUL.search(op.attributes):
             dtypes = {ARRAY.findall(program[name].result)[0][0] for name in op.operands[:2]}
             counts["*".join(sorted(dtypes))] += 1
+        elif fused := FUSED_ATTENTION.search(op.attributes):
+            counts[f"cuDNN {'backward' if fused[1] else 'forward'}"] += 1
     return dict(counts.most_common())

@@ -80,36 +80,90 @@ class ResNet(Model):
         return nn.BatchNorm(use_running_average=False, momentum=0.9, dtype=self.dtype)(x)
 
 
-class LanguageModel(Model):
+class AttentionModel(Model):
     width: int
     heads: int
     depth: int
     classes: int
+    kernel: str | None = None  # The expert's: an `implementation` of JAX's own attention.
+    is_causal = True
+
+    def block(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+        """A pre-norm layer of a transformer, from stock layers."""
+        norm = functools.partial(nn.LayerNorm, dtype=self.dtype)
+        attention = nn.MultiHeadDotProductAttention(
+            self.heads,
+            dtype=self.dtype,
+            attention_fn=functools.partial(fused_attention, self.kernel, self.is_causal)
+            if self.kernel
+            else nn.dot_product_attention,
+            qkv_dot_general_cls=self.dot_general_cls,
+            out_dot_general_cls=self.dot_general_cls,
+        )
+        x = x + attention(norm()(x), mask=mask)
+        hidden = nn.gelu(self.dense(4 * self.width)(norm()(x)))
+        return x + self.dense(self.width)(hidden)
 
 
-class Transformer(LanguageModel):
+def fused_attention(
+    kernel: Any,
+    is_causal: bool,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: Any = None,
+) -> jax.Array:
+    """The expert's call. It says that a mask is causal, and pads to cuDNN's even lengths."""
+    options = {"is_causal": is_causal, "mask": None if is_causal or mask is None else mask > 0}
+    length, arrays = query.shape[1], [query, key, value]
+    if length % 2:
+        arrays = [jnp.pad(x, ((0, 0), (0, 1), (0, 0), (0, 0))) for x in arrays]
+        options["key_value_seq_lengths"] = jnp.full(len(key), length, jnp.int32)
+    return jax.nn.dot_product_attention(*arrays, **options, implementation=kernel)[:, :length]
+
+
+class Transformer(AttentionModel):
     """A pre-norm causal language model from stock layers."""
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        norm = functools.partial(nn.LayerNorm, dtype=self.dtype)
-        attention = functools.partial(
-            nn.MultiHeadDotProductAttention,
-            self.heads,
-            dtype=self.dtype,
-            qkv_dot_general_cls=self.dot_general_cls,
-            out_dot_general_cls=self.dot_general_cls,
-        )
         mask = nn.make_causal_mask(tokens)
         x = nn.Embed(self.classes, self.width, dtype=self.dtype)(tokens)
         for _ in range(self.depth):
-            x = x + attention()(norm()(x), mask=mask)
-            hidden = nn.gelu(self.dense(4 * self.width)(norm()(x)))
-            x = x + self.dense(self.width)(hidden)
-        return self.dense(self.classes)(norm()(x))
+            x = self.block(x, mask)
+        return self.dense(self.classes)(nn.LayerNorm(dtype=self.dtype)(x))
 
 
-class Decoder(LanguageModel):
+class Encoder(AttentionModel):
+    """In the style of BERT: it attends both ways, and token 0 is padding."""
+
+    is_causal = False
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        mask = nn.make_attention_mask(tokens > 0, tokens > 0)
+        x = nn.Embed(self.classes, self.width, dtype=self.dtype)(tokens)
+        for _ in range(self.depth):
+            x = self.block(x, mask)
+        return self.dense(self.classes)(nn.LayerNorm(dtype=self.dtype)(x))
+
+
+class ViT(AttentionModel):
+    """Patches of 16 x 16, and a class token."""
+
+    is_causal = False
+
+    @nn.compact
+    def __call__(self, images: jax.Array) -> jax.Array:
+        x = nn.Conv(self.width, (16, 16), 16, dtype=self.dtype)(images)
+        x = jnp.pad(x.reshape(len(x), -1, self.width), ((0, 0), (1, 0), (0, 0)))
+        x = x + self.param("positions", nn.initializers.normal(), x.shape[1:]).astype(x.dtype)
+        for _ in range(self.depth):
+            x = self.block(x, None)
+        return self.dense(self.classes)(nn.LayerNorm(dtype=self.dtype)(x[:, 0]))
+
+
+class Decoder(AttentionModel):
     """A language model with rotary positions, RMSNorm and a gated MLP."""
 
     @nn.compact
@@ -121,7 +175,10 @@ class Decoder(LanguageModel):
         for _ in range(self.depth):
             y = norm()(x)
             q, k, v = (dense(self.width)(y).reshape(*tokens.shape, self.heads, -1) for _ in "qkv")
-            y = nn.dot_product_attention(rotate(q), rotate(k), v, mask=mask, dtype=self.dtype)
+            if self.kernel:
+                y = fused_attention(self.kernel, True, rotate(q), rotate(k), v)
+            else:
+                y = nn.dot_product_attention(rotate(q), rotate(k), v, mask=mask, dtype=self.dtype)
             x = x + dense(self.width)(y.reshape(x.shape))
             y = norm()(x)
             x = x + dense(self.width)(nn.silu(dense(3 * self.width)(y)) * dense(3 * self.width)(y))
@@ -148,7 +205,7 @@ class Workload:
         """Random inputs and labels."""
         input_key, label_key = jax.random.split(key)
         classes = functools.partial(jax.random.randint, minval=0, maxval=self.model.classes)
-        if isinstance(self.model, LanguageModel):
+        if isinstance(self.model, Transformer | Decoder | Encoder):
             return classes(input_key, self.shape), classes(label_key, self.shape)
         return jax.random.normal(input_key, self.shape), classes(label_key, self.shape[:1])
 
@@ -157,6 +214,9 @@ WORKLOADS = {
     "tiny": {
         "transformer": Workload(Transformer(64, 2, 1, 64), (2, 32)),
         "decoder": Workload(Decoder(64, 2, 1, 64), (2, 32)),
+        "long": Workload(Transformer(64, 2, 1, 64), (1, 256)),
+        "encoder": Workload(Encoder(64, 2, 1, 64), (2, 32)),
+        "vit": Workload(ViT(64, 2, 1, 10), (2, 96, 96, 3)),
         "mlp": Workload(MLP(64, 1, 64), (64, 64)),
         "cnn": Workload(CNN((8,), 10), (4, 8, 8, 3)),
         "resnet": Workload(ResNet(8, (1,), 10), (4, 16, 16, 3)),
@@ -164,6 +224,9 @@ WORKLOADS = {
     "cpu": {
         "transformer": Workload(Transformer(512, 8, 2, 2048), (8, 128)),
         "decoder": Workload(Decoder(512, 8, 2, 2048), (8, 128)),
+        "long": Workload(Transformer(256, 4, 2, 2048), (2, 2048)),
+        "encoder": Workload(Encoder(256, 4, 2, 2048), (4, 512)),
+        "vit": Workload(ViT(384, 6, 2, 1000), (8, 224, 224, 3)),
         "mlp": Workload(MLP(1024, 4, 1024), (1024, 1024)),
         "cnn": Workload(CNN((32, 64, 128), 10), (64, 32, 32, 3)),
         "resnet": Workload(ResNet(16, (1, 1, 1), 10), (16, 64, 64, 3)),
@@ -171,6 +234,9 @@ WORKLOADS = {
     "accelerator": {
         "transformer": Workload(Transformer(1024, 16, 4, 8192), (8, 1024)),
         "decoder": Workload(Decoder(1024, 16, 4, 8192), (8, 1024)),
+        "long": Workload(Transformer(768, 12, 4, 50304), (4, 2048)),
+        "encoder": Workload(Encoder(768, 12, 4, 8192), (16, 512)),
+        "vit": Workload(ViT(768, 12, 4, 1000), (64, 224, 224, 3)),
         "mlp": Workload(MLP(4096, 4, 4096), (8192, 4096)),
         "cnn": Workload(CNN((64, 128, 256), 1000), (256, 64, 64, 3)),
         "resnet": Workload(ResNet(64, (2, 2, 2, 2), 1000), (128, 224, 224, 3)),

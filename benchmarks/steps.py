@@ -59,6 +59,10 @@ def targets(model: str, best: dict[str, float], version: str) -> Iterator[str]:
     for ours, peer, limit in [("bf16/f32", "hand-bf16", 1.05), ("f32/f32", "f32", 1.02)]:
         if ours in best and peer in best:
             yield report.at_most(f"{ours} time over {peer}", best[ours] / best[peer], limit)
+    if model == "long" and {"bf16/f32", "hand-bf16"} <= best.keys() and version >= "0.12":
+        yield report.at_least(
+            "bf16/f32 speed over hand-bf16", best["hand-bf16"] / best["bf16/f32"], 1.7
+        )
     if model == "transformer" and "bf16/f32" in best:
         for peer, limit in SPEED_UPS.get(".".join(version.split(".")[:2]), {}).items():
             if peer in best:
@@ -70,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = flags.parser(
         __doc__,
         size="cpu",
-        models=["transformer", "mlp", "cnn"],
+        models=["transformer", "long", "mlp", "cnn"],
         variants=["f32", "hand-bf16", "jmp", "bf16/f32", "f32/f32"],
     )
     parser.add_argument("--rounds", type=flags.positive, default=20, help="timed steps of each")
@@ -81,6 +85,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         results = measure(WORKLOADS[args.size][model], args.variants, args.rounds)
         best = {variant: run.best for variant, run in results.items()}
         print("", table(model, results), *targets(model, best, jax.__version__), sep="\n")
+        if model == "long" and {"bf16/f32", "hand-bf16"} <= results.keys():
+            share = results["bf16/f32"].memory / results["hand-bf16"].memory
+            print(report.at_most("bf16/f32 memory over hand-bf16", share, 0.45))
 
 
 if __name__ == "__main__":

@@ -18,9 +18,9 @@ import optax
 from flax.training.dynamic_scale import DynamicScale
 
 import mpjax
-from benchmarks.models import Workload
+from benchmarks.models import AttentionModel, Workload
 
-PEERS = ("f32", "hand-bf16", "hand-f16", "jmp", "flax-fp8")
+PEERS = ("f32", "hand-bf16", "hand-f16", "expert", "jmp", "flax-fp8")
 FP8_SCALES = "_overwrite_with_gradient"  # Flax's fp8 layers return new scales as their gradients.
 
 
@@ -45,15 +45,25 @@ class Training:
         return jax.eval_shape(self.initialise, jax.random.key(0))
 
 
-def build(workload: Workload, variant: str, **options: Any) -> Training:
+def build(
+    workload: Workload, variant: str, has_cudnn: bool | None = None, **options: Any
+) -> Training:
     """The step for one of `PEERS`, or for mpjax if `variant` is a policy such as "bf16/f32".
 
-    `options` go to `mpjax.optimizer`.
+    The expert is hand-tuned bf16 with JAX's own attention, through cuDNN on an NVIDIA GPU or if
+    `has_cudnn`. `options` go to `mpjax.optimizer`.
     """
     model, tx, scale = workload.model, optax.adamw(1e-3), None
     update = _plain_update
     if variant == "hand-bf16":
         model = model.clone(dtype=jnp.bfloat16)
+    elif variant == "expert":
+        model = model.clone(dtype=jnp.bfloat16)
+        if isinstance(model, AttentionModel):
+            is_nvidia = "cuda" in jax.devices()[0].client.platform_version
+            model = model.clone(
+                kernel="cudnn" if (is_nvidia if has_cudnn is None else has_cudnn) else "xla"
+            )
     elif variant == "hand-f16":
         model, update = model.clone(dtype=jnp.float16), _dynamic_scale_update
         scale = DynamicScale(fin_steps=jnp.int32(0), scale=jnp.float32(2**15))

@@ -26,8 +26,14 @@ MOST_CODES = 16384  # Of a codebook.
 
 ASKED_PRECISION = "its author asked for a precision"
 WRITTEN_IN_F32 = "its author wrote it in f32"
+ATTENTION = "it is part of attention"
 AUTHOR_CAST = "its author cast it"
 _DEFAULT = (None, (lax.Precision.DEFAULT,) * 2, lax.DotAlgorithmPreset.DEFAULT)
+# What a narrow matmul does anyway. JAX's attention asks for these.
+_ALGORITHMS = {
+    "bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32,
+    "float16": lax.DotAlgorithmPreset.F16_F16_F32,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +98,7 @@ class Site:
     def choose(self, is_requested_wide: bool = False) -> Kept | Narrowed:
         node, policy, asked = self.node, self.policy, self.node.params["precision"]
         operands = node.inputs[:2]
-        if asked not in _DEFAULT:
+        if asked not in (*_DEFAULT, _ALGORITHMS.get(policy.compute_dtype.name)):
             return Kept(ASKED_PRECISION, asked)
         if node.params.get("reduction_order") is not None:
             return Kept("its author asked for an order of summation", HIGHEST)
@@ -116,7 +122,7 @@ class Site:
         if precision.is_scaled and not self._can_be_quantized():
             precision = Precision.BF16
         if self.is_attention:
-            return Narrowed("it is part of attention", precision)
+            return Narrowed(ATTENTION, precision)
         is_layer = self.weight is not None
         return Narrowed("it has a weight" if is_layer else "it multiplies activations", precision)
 

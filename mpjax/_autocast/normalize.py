@@ -9,7 +9,7 @@ from jax import lax
 from mpjax._autocast.context import Context
 from mpjax._jaxpr import kinds, marks
 from mpjax._jaxpr.control import has_rule
-from mpjax._jaxpr.graph import Atom, Graph, Node, Op, is_float, is_inexact, shape_of
+from mpjax._jaxpr.graph import Atom, Graph, Node, Op, Var, is_float, is_inexact, shape_of
 from mpjax._jaxpr.inlining import inline, is_plain_call
 from mpjax._jaxpr.matching import constant
 from mpjax._jaxpr.replay import apply
@@ -41,6 +41,8 @@ def normalize(graph: Graph, context: Context) -> Graph:
 
 
 def _opened(node: Node, opens_calls: bool, is_traced: bool) -> Graph | None:
+    if opens_calls and len(node.inputs) == 1 and _is_jaxs_softmax(node):
+        return node.bodies[0].splice(_with_fixed_maximum)
     if is_plain_call(node):
         # One on integers, such as for random bits, has nothing to rewrite, and is lowered once.
         is_worthwhile = opens_calls and any(map(is_inexact, node.inputs))
@@ -56,6 +58,18 @@ def _opened(node: Node, opens_calls: bool, is_traced: bool) -> Graph | None:
     return body.replace(
         nodes=tuple(marks.marked(n, marks.WIDE, _LINEAR_ALGEBRA) for n in body.nodes)
     )
+
+
+def _is_jaxs_softmax(node: Node) -> bool:
+    """With `jax_softmax_custom_jvp`, JAX gives its softmax a rule, which is just the derivative."""
+    return node.name == "custom_jvp_call" and kinds.jax_function(node)[1] == "_softmax"
+
+
+def _with_fixed_maximum(node: Node, _: Graph) -> list[Node] | None:
+    if node.name != "reduce_max":
+        return None
+    peak = Var(node.result.aval)
+    return [node.replace(outputs=(peak,)), node.beside(lax.stop_gradient_p, [peak], node.outputs)]
 
 
 def _closed(node: Node, _: Graph) -> list[Node] | None:

@@ -2,13 +2,14 @@
 
 from mpjax._autocast.casts import share_casts
 from mpjax._autocast.context import Context
+from mpjax._autocast.fusion import fuse
 from mpjax._autocast.normalize import normalize
 from mpjax._autocast.patterns import recognize
 from mpjax._autocast.precision import assign_precision
 from mpjax._autocast.saving import plan_saved
 from mpjax._jaxpr.graph import Graph
 
-PASSES = (normalize, recognize, assign_precision, share_casts, plan_saved)
+PASSES = (normalize, recognize, assign_precision, fuse, share_casts, plan_saved)
 
 
 def run_passes(graph: Graph, context: Context) -> Graph:

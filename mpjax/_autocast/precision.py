@@ -129,6 +129,8 @@ class _Assignment:
         ):
             if site.node in requests:
                 node = marks.marked(node, mark, requests[site.node].value)
+        if site.is_attention and Demand.ATTENTION in site.demand:
+            node = marks.marked(node, marks.SCORES)
         if choice.reason == ASKED_PRECISION:
             node = marks.marked(node, marks.HONOURED, "precision")
         if isinstance(choice, Narrowed):

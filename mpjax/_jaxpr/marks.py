@@ -18,6 +18,10 @@ WIDE = "mpjax.wide="  # Why a matmul is kept as it is.
 NARROW = "mpjax.narrow="  # Why a matmul follows the policy.
 HONOURED = "mpjax.honoured="  # What the author wrote to ask for f32, and got it.
 OVERRIDDEN = "mpjax.overridden="  # The same, where it was taken for a default.
+SCORES = "mpjax.scores"  # The matmul of an attention's queries and keys.
+FUSED = "mpjax.fused="  # The back end of the fused attention that a report has opened up.
+UNFUSED = "mpjax.unfused="  # Why that attention is not fused.
+RECOMPUTED = "rematted_computation"  # JAX's own, on what a backward pass computes again.
 UNREAD = "mpjax.unread"  # The code cannot be traced in 16 bits, so its casts to f32 went unseen.
 
 

@@ -15,7 +15,9 @@ from mpjax._ops.quantized.axes import operand_axes
 _F32 = np.dtype(np.float32)
 
 
-def multiply(spec: MatmulSpec, has_bf16: bool, lhs: Any, rhs: Any, *rest: Any) -> jax.Array:
+def multiply(
+    spec: MatmulSpec, has_bf16: bool, is_sharded: bool, lhs: Any, rhs: Any, *rest: Any
+) -> jax.Array:
     """`spec` in 16 bits, for a CPU with or without bf16 instructions."""
     lhs, rhs = lhs.astype(spec.operand_dtype), rhs.astype(spec.operand_dtype)
     written = _F32
@@ -23,7 +25,12 @@ def multiply(spec: MatmulSpec, has_bf16: bool, lhs: Any, rhs: Any, *rest: Any) -
         prefers_f32 = not has_bf16 and CPU_WIDENS_NARROW_RESULTS
         if prefers_f32 and spec.out_dtype == spec.operand_dtype:
             written = spec.operand_dtype  # XLA then runs f32's kernel, and not an emulation.
-        elif (has_bf16 or prefers_f32) and _can_be_flattened(lhs) and _can_be_flattened(rhs):
+        # Merging a sharded axis into another would gather it, which f32's kernel is not worth.
+        elif (
+            (has_bf16 or (prefers_f32 and not is_sharded))
+            and _can_be_flattened(lhs)
+            and _can_be_flattened(rhs)
+        ):
             return _matrix_dot(spec, has_bf16, lhs, rhs).astype(spec.out_dtype)
     result = spec.bind_base(lhs, rhs, *rest, preferred_element_type=written)
     return result.astype(spec.out_dtype)

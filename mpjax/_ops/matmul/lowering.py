@@ -34,7 +34,8 @@ def lower(context: Any, *operands: Any, spec: MatmulSpec, platform: str | None) 
         # An exported program may run on another CPU, and gains more there than it loses here.
         is_export = context.module_context.lowering_parameters.for_export
         has_bf16 = is_export or devices.runs_natively(Precision.BF16, devices.first_device("cpu"))
-        compute = functools.partial(cpu.multiply, spec, has_bf16)
+        is_sharded = getattr(context.module_context.axis_context, "num_devices", 1) > 1
+        compute = functools.partial(cpu.multiply, spec, has_bf16, is_sharded)
     return mlir.lower_fun(compute, multiple_results=False)(context, *operands)
 
 

@@ -25,8 +25,8 @@ from mpjax._jaxpr.graph import Graph, Node, Op, shape_of
 from mpjax._jaxpr.replay import bind, replay
 from mpjax._jaxpr.tracing import trace
 from mpjax._ops.matmul import lowering
-from mpjax._ops.matmul.remat import split_matmul
 from mpjax._ops.matmul.spec import MatmulSpec, spec_of
+from mpjax._ops.remat import split_like
 
 matmul_p = core.Primitive("mpjax_matmul")
 
@@ -37,13 +37,20 @@ class Matmul(Op):
     name = "matmul"
 
     def __call__(self, *operands: Any) -> list[jax.Array]:
-        return [_checkable(matmul_p.bind(*operands, spec=self.spec))]
+        return [checkable(matmul_p.bind(*operands, spec=self.spec))]
 
     def __str__(self) -> str:
         return f"matmul[{self.spec.precision}]"
 
 
-def _checkable(result: jax.Array) -> jax.Array:
+def dot(lhs: jax.Array, rhs: jax.Array, numbers: Any, precision: Precision, dtype: Any) -> Any:
+    """`lax.dot_general` as a narrow matmul, with a result of `dtype`."""
+    avals = _in_f32([jax.typeof(lhs), jax.typeof(rhs)])
+    graph, _ = trace(functools.partial(lax.dot_general, dimension_numbers=numbers), avals)
+    return _bind(spec_of(graph.nodes[-1], precision, dtype), lhs, rhs)
+
+
+def checkable(result: jax.Array) -> jax.Array:
     """`checkify` looks for NaN only in JAX's own arithmetic. XLA drops this multiplication."""
     if jax.typeof(result).sharding.spec.unreduced:
         return result
@@ -100,7 +107,7 @@ def _transpose(cotangent: Any, *operands: Any, spec: MatmulSpec) -> list[Any]:
     known = [x for i, x in enumerate(operands) if i != linear]
     avals = _in_f32([aval if i == linear else jax.typeof(x) for i, x in enumerate(operands)])
     rule = _transposed(spec, linear, avals, _in_f32([jax.typeof(cotangent)])[0])
-    results[linear] = _checkable(_run_rule(rule, spec, aval.dtype, [cotangent, *known], gradient=0))
+    results[linear] = checkable(_run_rule(rule, spec, aval.dtype, [cotangent, *known], gradient=0))
     return results
 
 
@@ -169,6 +176,11 @@ def _run_rule(
     return replay(rule, args, swap)[0].astype(out_dtype)
 
 
+def _as_jaxs_own(eqn: core.JaxprEqn) -> tuple[core.Primitive, Sequence[Any], dict[str, Any]]:
+    spec = eqn.params["spec"]
+    return spec.base, [atom.aval for atom in eqn.invars], spec.params
+
+
 def _is_high(*avals: Any, spec: MatmulSpec) -> bool:
     """JAX 0.12 cannot lower a dot with an unreduced result, and rewrites it beforehand."""
     return spec.base.is_high(*avals, **spec.params)
@@ -186,7 +198,7 @@ def _to_lojax(lhs: Any, rhs: Any, *, spec: MatmulSpec) -> jax.Array:
 
 matmul_p.is_high = _is_high  # type: ignore[method-assign]
 matmul_p.to_lojax = _to_lojax  # type: ignore[method-assign]
-pe.partial_eval_jaxpr_custom_rules[matmul_p] = split_matmul
+pe.partial_eval_jaxpr_custom_rules[matmul_p] = split_like(_as_jaxs_own)
 ad.primitive_jvps[matmul_p] = _jvp
 ad.primitive_transposes[matmul_p] = _transpose
 batching.fancy_primitive_batchers[matmul_p] = _batch

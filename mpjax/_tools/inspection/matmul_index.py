@@ -73,6 +73,7 @@ class MatmulIndex:
         sites: The matmuls, in the order of the program.
         paths: Every module that ran, in the order in which they first did.
         kernels: The path and a description of each opaque kernel.
+        attentions: The path of each attention, and how it runs.
         has_unread_requests: Whether casts to f32 could not be looked for.
     """
 
@@ -80,6 +81,7 @@ class MatmulIndex:
         self.sites: dict[Node, Site] = {}
         self.paths: dict[str, None] = {}
         self.kernels: dict[tuple[str, str], None] = {}
+        self.attentions: dict[tuple[str, str], None] = {}
         self.has_unread_requests = False
         inputs = [_Source.ACTIVATION] * (len(graph.inputs) - parameter_count - 1)
         seeds = [*[_Source.PARAMETER] * parameter_count, *inputs, _Source.SCALE]
@@ -93,6 +95,10 @@ class MatmulIndex:
             if is_matmul(node):
                 self.sites[node] = self._site(node, around, path)
                 self.has_unread_requests |= marks.read(marks.UNREAD, node) is not None
+                if (back_end := marks.read(marks.FUSED, node)) is not None:
+                    self.attentions.setdefault((path, f"fused, by {back_end}"))
+                elif (reason := marks.read(marks.UNFUSED, node)) is not None:
+                    self.attentions.setdefault((path, f"not fused, as {reason}"))
             elif kinds.is_kernel(node):
                 dtypes = ", ".join(dtype_name(dtype_of(a)) for a in node.inputs if is_float(a))
                 self.kernels.setdefault((path, f"{node.name}({dtypes})"))
@@ -126,7 +132,7 @@ class MatmulIndex:
         )
 
     def _new_probes(self, node: Node, around: tuple[Node, ...], path: str) -> Iterator[Probe]:
-        is_recomputed = marks.read("rematted_computation", node, around) is not None
+        is_recomputed = marks.read(marks.RECOMPUTED, node, around) is not None
         for probe in _probes(node, self._sources.of(node.inputs[:2]), is_recomputed):
             atom = (*node.inputs[:2], node.result)[probe.slot]
             if isinstance(atom, Var) and (path, atom) not in self._covered:

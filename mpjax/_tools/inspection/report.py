@@ -47,7 +47,14 @@ class Report(Findings):
         for path, module in self.modules.items():
             own: dict[str, Any] = {f"bytes/{key}": n for key, n in module.storage.items()}
             own |= {f"flops/{key}": n for key, n in module.work.items()}
-            for name in ("wide_reasons", "narrow_reasons", "honoured", "overridden", "kernels"):
+            for name in (
+                "wide_reasons",
+                "narrow_reasons",
+                "honoured",
+                "overridden",
+                "kernels",
+                "attention",
+            ):
                 if words := getattr(module, name):
                     own[name] = "; ".join(words)
             if module.gradient_error is not None:

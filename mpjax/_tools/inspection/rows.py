@@ -30,6 +30,7 @@ class ModuleReport:
         honoured: The work that its author asked f32 for and that gets it, by what they wrote.
         overridden: The same, where f32 covers most of the model and so counts as a default.
         kernels: The calls that no policy reaches, such as Pallas's, with their operands' dtypes.
+        attention: How its attention runs: the back end, or why it is not fused.
     """
 
     storage: dict[str, int]
@@ -43,6 +44,7 @@ class ModuleReport:
     honoured: dict[str, int] = dataclasses.field(default_factory=dict)
     overridden: dict[str, int] = dataclasses.field(default_factory=dict)
     kernels: list[str] = dataclasses.field(default_factory=list)
+    attention: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def overflows(self) -> bool:
@@ -68,6 +70,8 @@ def static_rows(subject: Subject, index: MatmulIndex) -> dict[str, ModuleReport]
                 _add(totals, key, site.flops)
     for path, kernel in index.kernels:
         rows[path].kernels.append(kernel)
+    for path, words in index.attentions:
+        rows[path].attention.append(words)
     order = sorted((*index.paths, *rows), key=lambda path: path == OUTSIDE)
     return {path: rows[path] for path in order if path in rows}
 

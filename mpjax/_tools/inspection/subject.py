@@ -14,6 +14,7 @@ from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.tracing import is_traced
 from mpjax._modules.rules import OwnDtypeWarning
 from mpjax._policy.policy import PrecisionPolicy
+from mpjax._tools.inspection.opening import open_attention
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +64,8 @@ class Subject:
 
         scale = jax.ShapeDtypeStruct((), jnp.float32)
         with warnings.catch_warnings(action="ignore", category=OwnDtypeWarning):  # The report says.
-            return read(jax.make_jaxpr(both_passes)(self.parameters, self.inputs, scale))
+            traced = jax.make_jaxpr(both_passes)(self.parameters, self.inputs, scale)
+        return open_attention(read(traced))
 
 
 def read_subject(loss_fn: Any, model: Any, args: tuple[Any, ...]) -> Subject:

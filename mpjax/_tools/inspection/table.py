@@ -49,16 +49,20 @@ def render(report: Findings) -> Group:
 
 
 def _notes(modules: Mapping[str, ModuleReport], total: int) -> Iterator[Text]:
-    """Why the rest is narrowed, the fate of the author's requests, and the opaque kernels."""
+    """Why the rest is narrowed, the author's requests, attention, and the opaque kernels."""
     for reason, n in _sum(row.narrow_reasons for row in modules.values()).items():
         yield Text(f"{percent(n / total)} of the work follows the policy: {reason}.", _QUIET)
     for field, fate in (("honoured", "Honoured"), ("overridden", "Overridden as a default")):
         for request in _sum(getattr(row, field) for row in modules.values()):
             paths = [path for path, row in modules.items() if request in getattr(row, field)]
             yield Text(f"{fate}: {request}, in {listed(paths)}.", _QUIET)
-    for kernel in dict.fromkeys(kernel for row in modules.values() for kernel in row.kernels):
-        paths = [path for path, row in modules.items() if kernel in row.kernels]
-        yield Text(f"Opaque, and not counted: {kernel}, in {listed(paths)}.", _DOUBTFUL)
+    for field, start, style in (
+        ("attention", "Attention is", _QUIET),
+        ("kernels", "Opaque, and not counted:", _DOUBTFUL),
+    ):
+        for words in dict.fromkeys(w for row in modules.values() for w in getattr(row, field)):
+            paths = [path for path, row in modules.items() if words in getattr(row, field)]
+            yield Text(f"{start} {words}, in {listed(paths)}.", style)
 
 
 def _summary(report: Findings, work: Mapping[str, int]) -> Iterator[Text]:

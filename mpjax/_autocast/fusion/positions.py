@@ -1,0 +1,227 @@
+"""Evaluating a mask or a bias that depends only on how far a key is from its query.
+
+Such a value is the same all along each diagonal of the scores. So it is evaluated at one point of
+each, while the way in which it is built proves that this is enough. Nothing dense is ever made.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mpjax._jaxpr.control import CONTROL
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, shape_of
+
+ROW, COLUMN, FIXED, ANY = "row", "column", "fixed", "any"
+
+_COMPARISONS: Mapping[str, Callable] = {
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+}
+_FUNCTIONS: Mapping[str, Callable] = {
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "not": np.invert,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+    "abs": np.abs,
+    "neg": np.negative,
+    "sqrt": np.sqrt,
+    "square": np.square,
+    "pow": np.power,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "select_n": lambda which, *cases: np.choose(np.asarray(which, int), cases),
+}
+_IDENTITIES = ("copy", "pvary", "stop_gradient", "name", "sharding_constraint", "device_put")
+
+
+class Index(NamedTuple):
+    """Where one axis is read: at the row or the column plus an offset, at that offset, or all over."""
+
+    role: str
+    offset: int = 0
+
+
+class Profile(NamedTuple):
+    """A value on each diagonal, and how much it grows with each step down one."""
+
+    values: np.ndarray
+    slope: Any = 0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scope:
+    """A graph, with the values outside that its unchanging inputs stand for."""
+
+    graph: Graph
+    outside: Mapping[Var, tuple["Scope", Atom]] = dataclasses.field(default_factory=dict)
+
+    def inside(self, node: Node, body: Graph) -> "Scope":
+        links = CONTROL[node.name].links(node)
+        changing = {var for _, var in links.repeating}
+        fixed = {
+            var: (self, atom)
+            for atom, var in links.entering
+            if var not in changing and shape_of(atom) == shape_of(var)
+            if not isinstance(atom, Var) or atom in set(filter(_is_var, node.inputs))
+        }
+        return Scope(body, {} if node.name == "custom_linear_solve" else fixed)
+
+
+def _is_var(atom: Atom) -> bool:
+    return isinstance(atom, Var)
+
+
+class Diagonals:
+    """Evaluates values on the diagonals of scores with so many rows and columns."""
+
+    def __init__(self, rows: int, columns: int) -> None:
+        self.offsets = np.arange(1 - rows, columns)
+        self._points = {ROW: np.maximum(-self.offsets, 0), COLUMN: np.maximum(self.offsets, 0)}
+        self._lengths = {ROW: rows, COLUMN: columns}
+        self._known: dict[tuple[Var, tuple[Index, ...]], Profile | None] = {}
+
+    def values(self, scope: Scope, atom: Atom, index: Sequence[Index]) -> np.ndarray | None:
+        """The value of `atom` at each of `offsets`, if nothing else decides it."""
+        with np.errstate(all="ignore"):
+            found = self._profile(scope, atom, tuple(index))
+        return (
+            None
+            if found is None or found.slope
+            else np.broadcast_to(found.values, self.offsets.shape)
+        )
+
+    def number(self, scope: Scope, atom: Atom) -> float | None:
+        """The one number that `atom` holds throughout, if it is known."""
+        values = self.values(scope, atom, [Index(ANY)] * len(shape_of(atom)))
+        return None if values is None else float(values[0])
+
+    def _profile(self, scope: Scope, atom: Atom, index: tuple[Index, ...]) -> Profile | None:
+        index = tuple(
+            Index(FIXED) if n == 1 else i for i, n in zip(index, shape_of(atom), strict=False)
+        )
+        if not isinstance(atom, Var):
+            return self._of_array(atom.val, index)
+        if (atom, index) not in self._known:
+            if atom in scope.outside:
+                found = self._profile(*scope.outside[atom], index)
+            elif node := scope.graph.producer(atom):
+                found = self._of_node(scope, node, index)
+            else:
+                found = self._of_array(scope.graph.consts.get(atom), index)
+            self._known[atom, index] = found
+        return self._known[atom, index]
+
+    def _of_array(self, array: Any, index: tuple[Index, ...]) -> Profile | None:
+        is_extended = hasattr(array, "dtype") and jax.dtypes.issubdtype(
+            array.dtype, jax.dtypes.extended
+        )
+        if array is None or isinstance(array, jax.core.Tracer) or is_extended:
+            return None
+        spans = (
+            slice(None) if role == ANY else slice(offset, offset + self._lengths.get(role, 1))
+            for role, offset in index
+        )
+        array = np.asarray(array)[tuple(spans)]
+        first = array[tuple(slice(0, 1 if role == ANY else None) for role, _ in index)]
+        if not array.size or not (array == first).all():
+            return None
+        moving = [role in self._points for role, _ in index]
+        earlier, later = (
+            first[tuple(span if moves else slice(None) for moves in moving)]
+            for span in (slice(None, -1), slice(1, None))
+        )
+        slope = 0
+        if not (earlier == later).all():
+            growth = later.astype(np.float64) - earlier.astype(np.float64)
+            slope = growth.flat[0]
+            if not ((growth == slope).all() and (first == np.round(first)).all()):
+                return None
+        return Profile(first[tuple(self._points.get(role, 0) for role, _ in index)], slope)
+
+    def _of_node(self, scope: Scope, node: Node, index: tuple[Index, ...]) -> Profile | None:
+        if node.name == "iota":
+            role, offset = index[node.params["dimension"]]
+            is_exact = dtype_of(node.result).itemsize >= 4 and role != ANY
+            values = np.asarray(offset + self._points.get(role, 0), dtype_of(node.result))
+            return Profile(values, int(role != FIXED)) if is_exact else None
+        if node.name == "jit" and node.bodies:  # One on integers, which is left closed.
+            (body,) = node.bodies
+            inner = scope.inside(node, body)
+            return self._profile(inner, body.outputs[0], index) if len(node.outputs) == 1 else None
+        if (moved := self._index_of_operand(scope, node, index)) is not None:
+            return self._profile(scope, node.inputs[0], moved)
+        if node.name not in (
+            *_COMPARISONS,
+            *_FUNCTIONS,
+            "add",
+            "sub",
+            "div",
+            "convert_element_type",
+            "integer_pow",
+        ):
+            return None
+        operands = []
+        for atom in node.inputs:
+            if (operand := self._profile(scope, atom, index)) is None:
+                return None
+            operands.append(operand)
+        return _combined(node, operands)
+
+    def _index_of_operand(
+        self, scope: Scope, node: Node, index: tuple[Index, ...]
+    ) -> tuple[Index, ...] | None:
+        """Where `node` reads its first operand, if it only picks from that."""
+        if node.name in _IDENTITIES:
+            return index
+        match node.name:
+            case "broadcast_in_dim":
+                return tuple(index[axis] for axis in node.params["broadcast_dimensions"])
+            case "transpose":
+                return tuple(index[node.params["permutation"].index(a)] for a in range(len(index)))
+            case "squeeze" | "reshape" if node.name == "squeeze" or not node.params["dimensions"]:
+                before, after = shape_of(node.inputs[0]), shape_of(node.result)
+                long = [i for i, size in zip(index, after, strict=True) if size != 1]
+                if [n for n in before if n != 1] == [n for n in after if n != 1]:
+                    return tuple(Index(FIXED) if size == 1 else long.pop(0) for size in before)
+                return (Index(ANY),) * len(before) if all(i.role == ANY for i in long) else None
+            case "slice" if not any(step != 1 for step in node.params["strides"] or ()):
+                return _shifted(index, node.params["start_indices"])
+            case "dynamic_slice":
+                starts = [self.number(scope, atom) for atom in node.inputs[1:]]
+                room = np.subtract(shape_of(node.inputs[0]), shape_of(node.result))
+                return None if None in starts else _shifted(index, np.clip(starts, 0, room))  # type: ignore
+        return None
+
+
+def _shifted(index: tuple[Index, ...], starts: Any) -> tuple[Index, ...]:
+    return tuple(Index(i.role, i.offset + int(n)) for i, n in zip(index, starts, strict=True))
+
+
+def _combined(node: Node, operands: list[Profile]) -> Profile | None:
+    values, slopes = zip(*operands, strict=True)
+    dtype = dtype_of(node.result)
+    # Positions stay exact, and do not wrap around, only in these dtypes.
+    keeps_slope = dtype.itemsize >= 4 and dtype.kind in "if"
+    if node.name in _COMPARISONS:
+        return Profile(_COMPARISONS[node.name](*values)) if slopes[0] == slopes[1] else None
+    if node.name in ("add", "sub"):
+        operation = np.add if node.name == "add" else np.subtract
+        result = operation(*values)
+        is_whole = keeps_slope and (result == np.round(result)).all()
+        return Profile(result, operation(*slopes)) if is_whole or not any(slopes) else None
+    if node.name == "convert_element_type":
+        is_exact = keeps_slope or not slopes[0]
+        return Profile(np.asarray(values[0]).astype(dtype), slopes[0]) if is_exact else None
+    if any(slopes) or (node.name in ("div", "integer_pow") and dtype.kind in "iu"):
+        return None
+    if node.name == "integer_pow":
+        return Profile(np.power(values[0], node.params["y"]))
+    return Profile(np.asarray(_FUNCTIONS.get(node.name, np.divide)(*values)).astype(dtype))

@@ -1,0 +1,29 @@
+"""Attention as one operation, whose back end is chosen when the platform is known."""
+
+from mpjax._ops.attention.lowering import describe_back_end
+from mpjax._ops.attention.primitive import attention, attention_p, unfused
+from mpjax._ops.attention.spec import (
+    HARD_FILL,
+    Arithmetic,
+    AttentionSpec,
+    Band,
+    Cap,
+    Mask,
+    Scale,
+    Step,
+)
+
+__all__ = [
+    "HARD_FILL",
+    "Arithmetic",
+    "AttentionSpec",
+    "Band",
+    "Cap",
+    "Mask",
+    "Scale",
+    "Step",
+    "attention",
+    "attention_p",
+    "describe_back_end",
+    "unfused",
+]

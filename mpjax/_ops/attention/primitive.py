@@ -1,0 +1,224 @@
+"""The primitives for attention: the operation, its derivative, and that one's transpose.
+
+A fused kernel has only a forward and a backward pass, so each is a primitive, which picks its back
+end at lowering. Forward mode and all higher derivatives go through the blocks in plain JAX.
+
+Each takes the queries, keys, values and extras. The other two then take the first one's result and
+statistics, and last the tangents of the arrays at `moving`, or the result's cotangent.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from mpjax._jaxpr.graph import Graph, Node
+from mpjax._jaxpr.tracing import trace
+from mpjax._ops.attention import blocks, cudnn
+from mpjax._ops.attention.lowering import block_count, takes_cudnn
+from mpjax._ops.attention.spec import AttentionSpec, Block
+from mpjax._ops.matmul import PLATFORMS, checkable
+from mpjax._ops.remat import split_like
+
+attention_p = core.Primitive("mpjax_attention")
+_tangent_p = core.Primitive("mpjax_attention_tangent")
+_gradient_p = core.Primitive("mpjax_attention_gradient")
+
+_F32 = np.dtype(np.float32)
+
+
+def attention(spec: AttentionSpec, *arrays: jax.Array) -> jax.Array:
+    """The attention `spec` of queries, keys, values and extras."""
+    arrays = _varying_alike(arrays)
+    queries, keys, values, *extras = avals = [jax.typeof(x) for x in arrays]
+    chex.assert_type(avals[:3], [spec.dtype] * 3)
+    chex.assert_equal_shape_prefix([keys, values], keys.ndim - 1)
+    chex.assert_equal_shape_prefix([queries, keys], keys.ndim - 2)
+    chex.assert_equal_shape_suffix([queries, keys], 1)
+    chex.assert_equal_rank([queries, *extras])
+    result, _ = attention_p.bind(*arrays, spec=spec, devices=cudnn.device_request())
+    return _with_empty_rows(spec, arrays, checkable(result))
+
+
+def _varying_alike(arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+    """Under `shard_map`, a gradient varies over each axis that any operand does."""
+    varying = [jax.typeof(x).mat.varying for x in arrays]
+    every = frozenset().union(*varying)
+    return tuple(
+        lax.pcast(x, tuple(every - own), to="varying") if every - own else x
+        for x, own in zip(arrays, varying, strict=True)
+    )
+
+
+def _with_empty_rows(spec: AttentionSpec, arrays: Sequence[jax.Array], result: Any) -> jax.Array:
+    queries, keys, values, *extras = arrays
+    rows, columns, fill = queries.shape[-2], keys.shape[-2], spec.empty_row_fill
+    has_each_row = spec.band(rows, columns) != (1 - rows, columns - 1) and not extras
+    if fill is None or has_each_row:
+        return result
+    allowed = spec.allowed(Block(range(rows), range(columns), extras), queries.ndim)
+    if allowed is None:
+        return result
+    mean = (
+        values.mean(-2, _F32, keepdims=True) if np.isfinite(fill) else jnp.nan * values[..., :1, :]
+    )
+    mean = jnp.expand_dims(mean, tuple(range(keys.ndim - 2, queries.ndim - 2)))
+    return jnp.where(allowed.any(-1, keepdims=True), result, mean.astype(result.dtype))
+
+
+def _split(primitive: core.Primitive, operands: Sequence[Any], moving: Sequence[int]) -> Any:
+    """The arrays, what was saved, and the linear operands."""
+    if primitive is attention_p:
+        return operands, (), ()
+    linear = len(operands) - (len(moving) if primitive is _tangent_p else 1)
+    return operands[: linear - 2], operands[linear - 2 : linear], operands[linear:]
+
+
+def _in_blocks(
+    primitive: core.Primitive, count: int, *operands: Any, spec: AttentionSpec, moving: Any = ()
+) -> list[jax.Array]:
+    arrays, _, linear = _split(primitive, operands, moving)
+    if primitive is _gradient_p:
+        return blocks.backward(spec, count, arrays, moving, *linear)
+    if primitive is _tangent_p:
+        of_moving = blocks.varying(lambda *xs: blocks.forward(spec, count, xs), arrays, moving)
+        return [jax.jvp(of_moving, [arrays[i] for i in moving], list(linear))[1]]
+    return [blocks.forward(spec, count, arrays), jnp.zeros_like(arrays[0][..., 0], _F32)]
+
+
+def _through_cudnn(
+    primitive: core.Primitive, *operands: Any, spec: AttentionSpec, moving: Any = ()
+) -> Sequence[jax.Array]:
+    arrays, saved, linear = _split(primitive, operands, moving)
+    if primitive is attention_p:
+        return cudnn.forward(spec, arrays)
+    return cudnn.backward(spec, arrays, moving, saved, *linear)
+
+
+def _lower(
+    primitive: core.Primitive, platform: str | None, context: Any, *operands: Any, **params: Any
+) -> Any:
+    has_devices = params.pop("devices") is not None
+    avals = _split(primitive, context.avals_in, params.get("moving", ()))[0]
+    # cuDNN's calls are not among those that JAX promises to keep loading.
+    is_open = has_devices and not context.module_context.lowering_parameters.for_export
+    if is_open and primitive is not _tangent_p and takes_cudnn(params["spec"], avals, platform):
+        compute = functools.partial(_through_cudnn, primitive, **params)
+    else:
+        compute = functools.partial(_in_blocks, primitive, block_count(avals, platform), **params)
+    return mlir.lower_fun(compute, multiple_results=True)(context, *operands)
+
+
+def unfused(node: Node) -> Graph | None:
+    """The matmuls and the steps that `node` stands for, if it is one of these primitives."""
+    if node.op not in (attention_p, _tangent_p, _gradient_p):
+        return None
+    params = {name: value for name, value in node.params.items() if name != "devices"}
+    with node.context.manager:
+        compute = functools.partial(_in_blocks, node.op, 1, **params)
+        return trace(compute, [atom.aval for atom in node.inputs])[0].pruned()
+
+
+def _abstract_eval(
+    primitive: core.Primitive, *avals: Any, spec: AttentionSpec, **params: Any
+) -> Any:
+    if primitive is _gradient_p:
+        return [avals[i].update(weak_type=False) for i in params["moving"]]
+    queries, values = avals[0].update(weak_type=False), avals[2]
+    result = queries.update(shape=(*queries.shape[:-1], values.shape[-1]), dtype=spec.out_dtype)
+    if primitive is _tangent_p:
+        return [result]
+    sharding = queries.sharding.update(spec=jax.P())
+    return [result, queries.update(shape=queries.shape[:-1], dtype=_F32, sharding=sharding)]
+
+
+def _impl(primitive: core.Primitive) -> Callable[..., Any]:
+    @functools.partial(jax.jit, static_argnums=0)
+    def compiled(params: Any, *operands: Any) -> Any:
+        return primitive.bind(*operands, **dict(params))
+
+    def impl(*operands: Any, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return compiled(tuple(params.items()), *operands)
+
+    return impl
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    result, statistics = attention_p.bind(*primals, **params)
+    moving = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
+    moved = (tangents[i] for i in moving)
+    (tangent,) = _tangent_p.bind(*primals, result, statistics, *moved, moving=moving, **params)
+    return [result, statistics], [tangent, ad.Zero(jax.typeof(statistics).to_tangent_aval())]
+
+
+def _higher_jvp(primitive: core.Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
+    """The blocks read nothing that was saved, so this counts every path once."""
+    del params["devices"]
+    moved = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    compute = blocks.varying(functools.partial(_in_blocks, primitive, 1, **params), primals, moved)
+    return jax.jvp(compute, [primals[i] for i in moved], [tangents[i] for i in moved])
+
+
+def _transpose(primitive: core.Primitive, cotangents: Any, *operands: Any, **params: Any) -> Any:
+    arrays, saved, linear = _split(primitive, operands, params["moving"])
+    known: list[Any] = [None] * (len(arrays) + len(saved))
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+        return known + [None] * len(linear)
+    other = _gradient_p if primitive is _tangent_p else _tangent_p
+    results = other.bind(*arrays, *saved, *map(ad.instantiate_zeros, cotangents), **params)
+    return known + [
+        checkable(result) if ad.is_undefined_primal(operand) else None
+        for result, operand in zip(results, linear, strict=True)
+    ]
+
+
+def _batch(primitive: core.Primitive, axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
+    """The mapped axis becomes the first batch axis. An extra with no derivative is not copied."""
+    if all(dim is None for dim in dims):
+        results = primitive.bind(*operands, **params)
+        return results, [None] * len(results)
+    moving = params.get("moving", ())
+    count = len(_split(primitive, operands, moving)[0])
+
+    def leading(position: int, x: jax.Array, dim: int | None) -> jax.Array:
+        if dim is not None:
+            return jnp.moveaxis(x, dim, 0)
+        return lax.broadcast(
+            x, (1 if 3 <= position < count and position not in moving else axis.size,)
+        )
+
+    results = primitive.bind(*map(leading, range(len(operands)), operands, dims), **params)
+    return results, [0] * len(results)
+
+
+def _as_a_dot(eqn: core.JaxprEqn) -> tuple[core.Primitive, Sequence[Any], dict[str, Any]]:
+    """A checkpoint's policy saves attention if it would save the matmul of queries and keys."""
+    queries, keys = (atom.aval for atom in eqn.invars[:2])
+    batch = tuple(range(keys.ndim - 2))  # type: ignore[attr-defined]
+    numbers = ((queries.ndim - 1,), (keys.ndim - 1,)), (batch, batch)  # type: ignore[attr-defined]
+    params = {"precision": None, "preferred_element_type": None, "out_sharding": None}
+    return lax.dot_general_p, (queries, keys), {"dimension_numbers": numbers, **params}
+
+
+for _primitive in (attention_p, _tangent_p, _gradient_p):
+    _primitive.multiple_results = True
+    _primitive.def_impl(_impl(_primitive))
+    _primitive.def_abstract_eval(functools.partial(_abstract_eval, _primitive))
+    batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
+    for _platform in PLATFORMS:
+        _rule = functools.partial(_lower, _primitive, _platform)
+        mlir.register_lowering(_primitive, _rule, platform=_platform)
+for _primitive in (_tangent_p, _gradient_p):
+    ad.primitive_jvps[_primitive] = functools.partial(_higher_jvp, _primitive)
+    ad.primitive_transposes[_primitive] = functools.partial(_transpose, _primitive)
+ad.primitive_jvps[attention_p] = _jvp
+pe.partial_eval_jaxpr_custom_rules[attention_p] = split_like(_as_a_dot)

@@ -1,0 +1,155 @@
+"""Attention as people write it. Each form takes q, k and v as (batch, length, heads, depth)."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import mpjax
+from mpjax._jaxpr.control import read
+from mpjax._ops.attention import attention_p
+from tests.autocast.checks import normal
+
+LOWEST = float(np.finfo(np.float32).min)
+KEY = jax.random.key(0)
+
+
+def operands(rows=48, columns=None, heads=2, seed=0):
+    """q, k, v, a learned bias, and which keys are real: the second example is padded on the left."""
+    columns = columns or rows
+    shapes = [(2, rows, heads, 16), *[(2, columns, heads, 16)] * 2, (heads, rows, columns)]
+    is_real = np.arange(columns) >= np.array([[0], [5]])
+    return (*(normal(*shape, seed=seed + i) for i, shape in enumerate(shapes)), is_real)
+
+
+def scores(q, k):
+    return jnp.einsum("bqhd,bkhd->bhqk", q, k) / 4
+
+
+def mix(logits, v, after=lambda w: w):
+    return jnp.einsum("bhqk,bkhd->bqhd", after(jax.nn.softmax(logits)), v)
+
+
+def distances(q, k):
+    return jnp.arange(q.shape[1])[:, None] - jnp.arange(k.shape[1])
+
+
+def gpt2(q, k, v, bias, is_real):
+    causal = np.tril(np.ones((1, 1, 64, 64), bool))[..., : q.shape[1], : k.shape[1]]
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    logits = jnp.where(causal, q @ k.mT * (1 / jnp.sqrt(16.0)), -1e4)
+    return (jax.nn.softmax(logits) @ v).swapaxes(1, 2)
+
+
+def gemma(q, k, v, bias, is_real):
+    batch, rows, heads, depth = q.shape
+    grouped = q.reshape(batch, rows, 1, heads, depth) * depth**-0.5
+    logits = jnp.einsum("BTKGH,BSKH->BTKGS", grouped, k[:, :, :1]).reshape(batch, rows, heads, -1)
+    window = (distances(q, k) >= 0) & (distances(q, k) < 9)
+    logits = jnp.where(window[:, None], jnp.tanh(logits / 5) * 5, -2.3819763e38)
+    weights = jax.nn.softmax(logits).reshape(batch, rows, 1, heads, -1)
+    return jnp.einsum("BTKGS,BSKH->BTKGH", weights, v[:, :, :1]).reshape(q.shape)
+
+
+def keys_first(q, k, v, bias, is_real):
+    logits = jnp.einsum("bkhd,bqhd->kbqh", k, q / 4)
+    e = jnp.exp(logits - logits.max(0))
+    return jnp.einsum("bkhd,kbqh->bqhd", v, e / e.sum(0))
+
+
+def flax_padded(q, k, v, bias, is_real):
+    mask = nn.combine_masks(nn.make_causal_mask(is_real), nn.make_attention_mask(is_real, is_real))
+    return nn.dot_product_attention(q, k, v, mask=mask)
+
+
+def hugging_face(q, k, v, bias, is_real):
+    mask = nn.combine_masks(
+        is_real[:, None, None] * jnp.ones((q.shape[1], 1)), nn.make_causal_mask(is_real)
+    )
+    return mix(
+        scores(q, k) + jax.lax.select(mask > 0, jnp.zeros_like(mask), jnp.full_like(mask, LOWEST)),
+        v,
+    )
+
+
+def in_a_scan(q, k, v, bias, is_real):
+    mask = nn.make_causal_mask(q[..., 0, 0])
+    layer = jax.checkpoint(lambda q, _: (nn.dot_product_attention(q, k, v, mask=mask), None))
+    return jax.lax.scan(layer, q, length=1)[0]
+
+
+def mapped(q, k, v, bias, is_real):
+    def one(q, k, v):
+        return jax.nn.softmax(q @ k.T / 4 + jnp.triu(jnp.full((len(q), len(k)), -jnp.inf), 1)) @ v
+
+    return jax.vmap(jax.vmap(one, 1, 1))(q, k, v)
+
+
+def jaxs(**options):
+    return lambda q, k, v, *_: jax.nn.dot_product_attention(q, k, v, **options)
+
+
+def flaxs(**options):
+    return lambda q, k, v, *_: nn.dot_product_attention(q, k, v, **options)
+
+
+# Each with the band of keys that it needs: all, the causal ones, or a window.
+FORMS = {
+    "vit": (flaxs(), "all"),
+    "gpt2": (gpt2, "causal"),
+    "gemma": (gemma, (-8, 0)),
+    "keys first": (keys_first, "all"),
+    "causal": (jaxs(is_causal=True), "causal"),
+    "window": (jaxs(is_causal=True, local_window_size=(7, 0)), (-7, 0)),
+    "two-sided window": (jaxs(local_window_size=3), (-3, 3)),
+    "grouped": (lambda q, k, v, *_: jaxs(is_causal=True)(q, k[:, :, :1], v[:, :, :1]), "causal"),
+    "flax, padded": (flax_padded, "causal"),
+    "hugging face": (hugging_face, "all"),
+    "bert": (
+        lambda q, k, v, _, real: mix(scores(q, k) + (1.0 - real[:, None, None]) * -1e9, v),
+        "all",
+    ),
+    "t5": (lambda q, k, v, bias, _: mix(scores(q, k) + bias, v), "all"),
+    "alibi": (lambda q, k, v, *_: mix(scores(q, k) + 8.1 * jnp.arange(k.shape[1]), v), "all"),
+    "temperature": (
+        lambda q, k, v, bias, _: mix(scores(q, k) * jnp.exp(bias[:, :1, :1]), v),
+        "all",
+    ),
+    "dropout": (flaxs(dropout_rate=0.25, dropout_rng=KEY, broadcast_dropout=False), "all"),
+    "no key for the first row": (
+        lambda q, k, v, *_: mix(jnp.where(distances(q, k) > 0, scores(q, k), -1e9), v),
+        "all",
+    ),
+    "a mild fill": (
+        lambda q, k, v, *_: mix(jnp.where(distances(q, k) >= 0, scores(q, k), -1), v),
+        "all",
+    ),
+    "a cap after the mask": (
+        lambda q, k, v, *_: mix(jnp.tanh(jnp.where(distances(q, k) >= 0, scores(q, k), -1e9)), v),
+        "all",
+    ),
+    "nearly causal": (
+        lambda q, k, v, *_: mix(
+            jnp.where((distances(q, k) >= 0) | (jnp.arange(k.shape[1]) < 4), scores(q, k), -1e9), v
+        ),
+        "all",
+    ),
+    "in a scan": (in_a_scan, "causal"),
+    "mapped": (mapped, "causal"),
+}
+
+
+def fused(fn, *args, policy="bf16/f32"):
+    """The nodes of the fused attentions in `fn`."""
+    graph = read(jax.make_jaxpr(mpjax.autocast(fn, policy))(*args))
+    return [node for node, _ in graph.walk() if node.op is attention_p]
+
+
+def with_gradients(fn):
+    """`fn`'s result, and the gradients of q, k, v and the bias."""
+
+    def run(*args):
+        result, pullback = jax.vjp(lambda *floats: fn(*floats, args[4]), *args[:4])
+        return result, pullback(normal(*result.shape, seed=9))
+
+    return run

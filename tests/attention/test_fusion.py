@@ -1,0 +1,234 @@
+"""What is fused, and that it computes what f32 does."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax import P, lax
+from jax.sharding import AxisType, NamedSharding
+
+import mpjax
+from mpjax._ops.attention import cudnn, primitive
+from tests.attention.forms import FORMS, KEY, fused, mix, operands, scores, with_gradients
+from tests.autocast.checks import error, matmuls, strict
+
+CAUSAL = FORMS["causal"][0]
+
+
+@pytest.fixture
+def in_blocks(monkeypatch):
+    """Real blocks need long sequences, and those take long."""
+    monkeypatch.setattr(primitive, "block_count", lambda *_: 3)
+    yield
+    jax.clear_caches()
+
+
+def assert_as_close_as_unfused(fn, args, policy="bf16/f32"):
+    """Unfused, it is a hand cast of q, k, v and the weights, with f32 logits."""
+    exact, ours, by_hand = (
+        strict(with_gradients(each))(*args)
+        for each in (fn, mpjax.autocast(fn, policy), mpjax.autocast(fn, f"{policy},fuse=off"))
+    )
+    for found, cast, wanted in zip(*map(jax.tree.leaves, (ours, by_hand, exact)), strict=True):
+        if np.any(wanted):
+            assert error(found, wanted) < min(1.5 * error(cast, wanted), 0.02)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_is_fused_with_its_band(name):
+    fn, band = FORMS[name]
+    (node,) = fused(fn, *operands())
+    assert node.params["spec"].band(48, 48) == {"all": (-47, 47), "causal": (-47, 0)}.get(
+        band, band
+    )
+    if band != "all":
+        assert all(atom.aval.shape[-2:] != (48, 48) for atom in node.inputs), "a dense mask"
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_blocks_give_f32s_values_and_gradients(name, in_blocks):
+    assert_as_close_as_unfused(FORMS[name][0], operands(47))
+
+
+@pytest.mark.parametrize(
+    ("name", "lengths", "policy"),
+    [
+        ("causal", (40, 57), "f16/f32"),
+        ("gpt2", (57, 40), "fp8/f32"),
+        ("flax, padded", (33, 33), "f16/f32"),
+        ("dropout", (32, 40), "bf16/f32"),
+    ],
+)
+def test_one_block_other_lengths_and_other_policies(name, lengths, policy):
+    assert len(fused(FORMS[name][0], *operands(*lengths), policy=policy)) == 1
+    assert_as_close_as_unfused(FORMS[name][0], operands(*lengths), policy)
+
+
+# cuDNN's limits leave these to the blocks, and the scan is no operation of its own.
+NOT_FOR_CUDNN = {"gemma", "temperature", "dropout", "a mild fill", "a cap after the mask"}
+
+
+@pytest.mark.parametrize("rows", [48, 47])
+@pytest.mark.parametrize("name", FORMS)
+def test_the_arguments_for_cudnn_give_the_same_through_xla(name, rows, monkeypatch):
+    fn, args = FORMS[name][0], operands(rows)
+    (node,) = fused(fn, *args)
+    assert (cudnn._unsupported(node.params["spec"]) is None) == (name not in NOT_FOR_CUDNN)
+    if name in NOT_FOR_CUDNN or (rows == 48 and name not in ("window", "vit")):
+        return
+    calls = []
+
+    def through_xla(implementation, options, *arrays):
+        calls.append(implementation)
+        assert all(x.dtype == jnp.bfloat16 and x.shape[1] % 2 == 0 for x in arrays[:3])
+        return jax.nn.dot_product_attention(*arrays, **options, implementation="xla")
+
+    monkeypatch.setattr(cudnn, "_attend", through_xla)
+    monkeypatch.setattr(cudnn, "_positions", lambda *_: (None, None))
+    monkeypatch.setattr(cudnn, "device_request", lambda: ())
+    monkeypatch.setattr(primitive, "takes_cudnn", lambda *_: True)
+    ours, exact = (jax.jit(with_gradients(f))(*args) for f in (mpjax.autocast(fn, "bf16/f32"), fn))
+    assert calls == ["cudnn"] * len(calls) != []
+    assert error(ours[0], exact[0]) < 0.01
+    # Through a bias that absorbs a whole row, only the values get that row's gradient.
+    compared = slice(2, 3) if name == "hugging face" else slice(None)
+    assert error(ours[1][compared], exact[1][compared]) < 0.02
+
+
+def returning_weights(q, k, v):
+    weights = jax.nn.softmax(scores(q, k))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v) + weights[..., :16].swapaxes(1, 2)
+
+
+NEAR_MISSES = {
+    "a softmax over the queries": lambda q, k, v: jnp.einsum(
+        "bhqk,bkhd->bqhd", jax.nn.softmax(scores(q, k), 2), v
+    ),
+    "a softmax over the heads": lambda q, k, v: jnp.einsum(
+        "bhqk,bkhd->bqhd", jax.nn.softmax(scores(q, k), 1), v
+    ),
+    "weights that are read elsewhere": returning_weights,
+    "scores that are read elsewhere": lambda q, k, v: mix(s := scores(q, k), v) + s.mean(),
+    "stop_gradient on the weights": lambda q, k, v: mix(scores(q, k), v, lax.stop_gradient),
+    "stop_gradient on the scores": lambda q, k, v: mix(lax.stop_gradient(scores(q, k)), v),
+    "talking heads": lambda q, k, v: mix(scores(q, k), v, lambda w: w[:, ::-1]),
+    "a reshape across axes": lambda q, k, v: mix(
+        scores(q, k).reshape(2, 96, 48).reshape(2, 48, 2, 48).swapaxes(1, 2), v
+    ),
+    "a bias less the scores": lambda q, k, v: mix(1 - scores(q, k), v),
+    "one query": lambda q, k, v: mix(scores(q[:, :1], k), v),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_what_only_looks_like_attention_is_left_alone(name):
+    fn, args = NEAR_MISSES[name], operands()[:3]
+    assert fused(fn, *args) == []
+    assert error(jax.jit(mpjax.autocast(fn, "bf16/f32"))(*args), jax.jit(fn)(*args)) < 0.01
+
+
+def test_a_row_with_no_key_and_an_infinite_fill_is_nan_as_in_f32(in_blocks):
+    def fn(q, k, v, _, is_real):
+        return mix(
+            jnp.where(np.tri(48, dtype=bool) & is_real[:, None, None], scores(q, k), -jnp.inf), v
+        )
+
+    ours, exact = (jax.jit(f)(*operands()) for f in (mpjax.autocast(fn, "bf16/f32"), fn))
+    np.testing.assert_array_equal(np.isnan(ours), np.isnan(exact))
+    assert np.isnan(exact).any()
+
+
+def total(fn):
+    return lambda q, k, v: jnp.sin(fn(q, k, v)).sum()
+
+
+POLICIES = jax.checkpoint_policies
+AROUND = {
+    "jvp": lambda f: lambda *xs: jax.jvp(f, xs, xs[::-1])[1],
+    "jvp of grad": lambda f: lambda *xs: jax.jvp(jax.grad(total(f)), xs, xs[::-1])[1],
+    "grad of grad": lambda f: jax.grad(total(jax.grad(total(f))), (1, 2)),
+    "grad of jvp": lambda f: jax.grad(total(lambda *xs: jax.jvp(f, xs, xs[::-1])[1]), 1),
+    "vmap of grad": lambda f: (
+        lambda q, k, v: jax.vmap(jax.grad(total(f), 1), (1, None, None))(
+            jnp.stack([q, -q], 1), k, v
+        )
+    ),
+    "vmap of a pullback": lambda f: lambda *xs: jax.vmap(jax.vjp(f, *xs)[1])(jnp.stack(xs)),
+    "remat": lambda f: jax.grad(total(jax.checkpoint(f)), (0, 1, 2)),
+    "remat that saves": lambda f: jax.grad(total(jax.checkpoint(f, policy=POLICIES.dots_saveable))),
+}
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_transformations(name, in_blocks):
+    args = operands()[:3]
+    ours, exact = (
+        jax.jit(AROUND[name](f))(*args) for f in (mpjax.autocast(CAUSAL, "f16/f32"), CAUSAL)
+    )
+    assert error(ours, exact) < 4e-3
+
+
+def test_a_checkpoints_policy_saves_attention_as_it_would_a_dot():
+    def count(policy):
+        fn = jax.checkpoint(total(mpjax.autocast(CAUSAL, "bf16/f32")), policy=policy)
+        return matmuls(jax.value_and_grad(fn, (0, 1, 2)), *operands()[:3])["bf16"]
+
+    assert count(None) == count(POLICIES.dots_saveable) + 2
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_sharded_over_batch_and_heads_with_no_gather(how, in_blocks):
+    kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
+    mesh, spec = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2), P("data", None, "model")
+
+    def plain(q, k, v):
+        return mix(jnp.where(np.tri(48, dtype=bool), scores(q, k), -1e9), v)
+
+    fn, args = mpjax.autocast(plain, "f16/f32"), operands()[:3]
+    exact = jax.jit(jax.grad(total(plain), (0, 1, 2)))(*args)
+    if how == "shard_map":
+        fn = jax.shard_map(fn, mesh=mesh, in_specs=spec, out_specs=spec)
+    with jax.set_mesh(mesh):
+        args = jax.device_put(args, NamedSharding(mesh, spec))
+        traced = jax.jit(jax.grad(total(fn), (0, 1, 2))).trace(*args)
+        step = traced.lower().compile()
+        assert "mpjax_attention" in str(traced.jaxpr)
+        assert not any(word in step.as_text() for word in ("all-gather", "all-to-all"))
+        assert error(step(*args), exact) < 4e-3
+
+
+def test_export_with_a_symbolic_batch():
+    q = operands()[0]
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 48, 2, 16"), q.dtype)
+    step = jax.jit(jax.grad(total(mpjax.autocast(CAUSAL, "f16/f32"))))
+    assert len(fused(CAUSAL, shape, shape, shape)) == 1
+    exported = jax.export.export(step, platforms=["cpu", "cuda", "tpu"])(shape, shape, shape)
+    assert error(exported.call(q, q, q), jax.grad(total(CAUSAL))(q, q, q)) < 4e-3
+
+
+def test_an_eager_call_and_its_gradient():
+    args = operands()[:3]
+    ours, exact = (jax.grad(total(f))(*args) for f in (mpjax.autocast(CAUSAL, "f16/f32"), CAUSAL))
+    assert error(ours, exact) < 4e-3
+
+
+@pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
+def test_flaxs_layers_are_fused_and_inspect_says_how(dtype):
+    x = operands()[0].reshape(2, 48, 32)
+    layer = nn.MultiHeadAttention(2, dtype=dtype)
+    variables = jax.eval_shape(layer.init, KEY, x)
+
+    def how(policy, x=x):
+        model = mpjax.wrap(layer, policy)
+        report = mpjax.inspect(lambda m, v, x: m.apply(v, x).sum(), model, variables, x)
+        assert report.modules[""].attention[0] in " ".join(str(report).split())
+        return report.modules[""].attention
+
+    assert how("bf16/f32") == how("fp8/f32") == ["fused, by 1 block in plain JAX"]
+    assert how("bf16/f32,fuse=off") == ["not fused, as the policy has fuse=off"]
+    assert how("bf16/f32", x[:, :8]) == ["not fused, as it has fewer than 32 queries or keys"]
+
+    model = nnx.MultiHeadAttention(2, 32, dtype=dtype, decode=False, rngs=nnx.Rngs(0))
+    assert "mpjax_attention" in str(jax.make_jaxpr(mpjax.wrap(model, "bf16/f32").__call__)(x))

@@ -36,7 +36,7 @@ MAY_IMPORT = {
     "_autocast": {"_formats", "_policy", "_jaxpr", "_ops"},
     "_optimizer": {"_formats", "_policy", "_jaxpr"},
     "_modules": {"_formats", "_policy", "_jaxpr", "_autocast"},
-    "_training": {"_policy", "_jaxpr", "_autocast", "_optimizer", "_modules"},
+    "_training": {"_policy", "_jaxpr", "_ops", "_optimizer", "_modules"},
     "_tools": {"_formats", "_policy", "_jaxpr", "_ops", "_optimizer", "_modules", "config"},
     "config": {"_formats", "_policy", "_tools"},
     "fields": {"_policy"},

@@ -133,9 +133,13 @@ def _state_of_cast(node: Node, state: _State, is_promotion: bool) -> _State:
         return _State.PROMOTED
     if is_promotion or not is_narrow(node.inputs[0]):
         return state
-    # Flax casts to a layer's `dtype`, but also to that of an f32 weight that is closed over.
-    callers, _ = _call_of(node)
-    return _State.CARRIED if callers and callers[0].co_name == "promote_dtype" else _State.CAST
+    callers = [code.co_qualname.removesuffix(".<locals>.<listcomp>") for code in _call_of(node)[0]]
+    if callers[:1] != ["promote_dtype"]:
+        return _State.CAST
+    # Flax casts to a layer's `dtype`, but also to that of an f32 weight that is closed over. And
+    # `nnx.Embed` sets its own `dtype` to f32 where it is given none.
+    is_embed = "Embed.attend" in callers[:3] and "nnx" in _call_of(node)[0][0].co_filename
+    return _State.PROMOTED if is_embed else _State.CARRIED
 
 
 def _highest(state: _State) -> _State:

@@ -25,14 +25,48 @@ from mpjax._jaxpr.graph import (
     variables,
 )
 from mpjax._jaxpr.inlining import extract, free_variables, inline
+from mpjax._jaxpr.matching import operand_orders, source
 from mpjax._jaxpr.structure import Structure
+from mpjax._ops.identities import RoundCotangent
 from mpjax._ops.recomputed import LARGE, NormalizedCopy, Recomputed
 
 
 def plan_saved(graph: Graph, context: Context) -> Graph:
-    return (
-        _Planner(graph, context.narrow_nodes(graph), {}).planned() if context.is_traced else graph
+    if not context.is_traced:
+        return graph
+    graph = graph.splice(_with_rounded_bias_gradient)
+    return _Planner(graph, context.narrow_nodes(graph), {}).planned()
+
+
+def _with_rounded_bias_gradient(node: Node, graph: Graph) -> list[Node] | None:
+    """A bias's gradient reads the cotangent that its matmul takes, and not a wide copy of it."""
+    for term, bias in operand_orders(node) if node.name == "add" else ():
+        matmul = graph.producer(source(graph, term, ["convert_element_type"]), "matmul")
+        is_wide_copy = (
+            matmul and not is_narrow(node.result) and not _is_only_cast(graph, node.result)
+        )
+        if matmul and is_wide_copy and _is_bias(graph, bias, node.result):
+            total, op = Var(node.result.aval), RoundCotangent(matmul.op.spec.operand_dtype)
+            return [node.replace(outputs=(total,)), node.beside(op, [total], node.outputs)]
+    return None
+
+
+def _is_only_cast(graph: Graph, var: Var) -> bool:
+    """Whether it is rounded as it is, so that its cotangent comes in 16 bits anyway."""
+    return all(
+        user is not None
+        and (
+            kinds.is_narrowing(user)
+            or (user.name in kinds.MOVES and all(_is_only_cast(graph, v) for v in user.outputs))
+        )
+        for user in graph.users[var]
     )
+
+
+def _is_bias(graph: Graph, term: Atom, total: Atom) -> bool:
+    spread = graph.producer(term, "reshape", "broadcast_in_dim")
+    rank = len(shape_of(spread.inputs[0] if spread else term))
+    return 0 < rank < len(shape_of(total)) and (size(term) < size(total) or rank == 1)
 
 
 class _Planner:
@@ -152,19 +186,14 @@ class _Planner:
 
     def _is_from_narrow(self, atom: Atom) -> bool:
         """Whether `atom` is a 16-bit value, but for moves and a bias."""
-        node = self._graph.producer(atom, "add", *kinds.MOVES)
+        node = self._graph.producer(atom, "add", RoundCotangent.name, *kinds.MOVES)
         if node is None or node.name != "add":
             return self._is_from_narrow(node.inputs[0]) if node else bool(self._widened(atom))
         first, second = node.inputs
         return any(
-            self._is_bias(bias, atom) and self._is_from_narrow(term)
+            (not shape_of(bias) or _is_bias(self._graph, bias, atom)) and self._is_from_narrow(term)
             for term, bias in ((first, second), (second, first))
         )
-
-    def _is_bias(self, term: Atom, total: Atom) -> bool:
-        spread = self._graph.producer(term, "reshape", "broadcast_in_dim")
-        rank = len(shape_of(spread.inputs[0] if spread else term))
-        return rank < len(shape_of(total)) and (size(term) < size(total) or rank == 1)
 
 
 def _steps_of_pattern(node: Node) -> Graph | None:

@@ -32,7 +32,7 @@ COPIES = (MOVES | ANNOTATIONS) | names(
 # Their gradients need none of their operands.
 LINEAR = MOVES | names(
     "add add_any sub neg broadcast_in_dim concatenate stack pad convert_element_type copy iota "
-    "stop_gradient reduce_sum reduce_window_sum cumsum pvary"
+    "stop_gradient reduce_sum reduce_window_sum cumsum pvary round_cotangent"
 )
 
 REDUCTIONS = names(

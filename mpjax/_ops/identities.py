@@ -1,6 +1,7 @@
 """Identities that shape what the backward pass keeps, writes and sums."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -13,21 +14,23 @@ from jax.interpreters import ad, batching, mlir
 from mpjax._jaxpr.graph import Op
 
 
-def _barrier_on(name: str, platforms: tuple[str, ...]) -> core.Primitive:
+def _barrier_on(
+    name: str, platforms: tuple[str, ...], barrier: Callable = lax.optimization_barrier
+) -> core.Primitive:
     """An identity that the compilers of these platforms cannot see through."""
     primitive = _identity(name)
     batching.defvectorized(primitive)
-    barrier = mlir.lower_fun(lax.optimization_barrier, multiple_results=False)
+    rule = mlir.lower_fun(barrier, multiple_results=False)
     for platform in platforms:
-        mlir.register_lowering(primitive, barrier, platform=platform)
+        mlir.register_lowering(primitive, rule, platform=platform)
     return primitive
 
 
 def _identity(name: str) -> core.Primitive:
     primitive = core.Primitive(name)
-    primitive.def_impl(lambda x, *_: x)
-    primitive.def_abstract_eval(lambda x, *_: x)
-    mlir.register_lowering(primitive, lambda _, x, *__: [x])
+    primitive.def_impl(lambda x, *_, **__: x)
+    primitive.def_abstract_eval(lambda x, *_, **__: x)
+    mlir.register_lowering(primitive, lambda _, x, *__, **___: [x])
     return primitive
 
 
@@ -68,6 +71,25 @@ class WithGradientOf(Op):
         return [with_gradient_of(*operands)]
 
 
+@dataclasses.dataclass(frozen=True)
+class RoundCotangent(Op):
+    """Its operand, whose cotangent reaches a GPU's memory in `dtype`, and not wide."""
+
+    dtype: Any
+    name = "round_cotangent"
+
+    def __call__(self, *operands: Any) -> list[jax.Array]:
+        return [_round_cotangent_p.bind(*operands, dtype=self.dtype, is_cotangent=False)]
+
+
+def _rounded_if_cotangent(x: jax.Array, *, dtype: Any, is_cotangent: bool) -> jax.Array:
+    return lax.optimization_barrier(x.astype(dtype)).astype(x.dtype) if is_cotangent else x
+
+
+def _transpose_rounding(cotangent: Any, _: Any, *, dtype: Any, is_cotangent: bool) -> list[Any]:
+    return [_round_cotangent_p.bind(cotangent, dtype=dtype, is_cotangent=not is_cotangent)]
+
+
 def _jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     result = primals[0]  # And no new variable, so that the backward pass keeps it once.
     if isinstance(tangents[1], ad.Zero):
@@ -88,6 +110,8 @@ def _batch(_: Any, args: Any, dims: Any) -> tuple[Any, Any]:
 
 
 ad.deflinear2(_backward_barrier_p, lambda cotangent, _: [backward_barrier(cotangent)])
+_round_cotangent_p = _barrier_on("mpjax_round_cotangent", ("cuda", "rocm"), _rounded_if_cotangent)
+ad.deflinear2(_round_cotangent_p, _transpose_rounding)
 ad.defjvp(_materialize_p, lambda tangent, _: tangent)
 ad.primitive_jvps[_with_gradient_of_p] = _jvp
 ad.primitive_transposes[_with_gradient_of_p] = _transpose

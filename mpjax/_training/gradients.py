@@ -56,10 +56,14 @@ def value_and_grad(
         state = scale_state(find_state(opt_state))
         scale = None if state.skipped is None else jnp.asarray(state.loss_scale)
         is_nnx = needs_nnx(argnums, args, kwargs)
+        is_compiled = isinstance(state.loss_scale, jax.core.Tracer)
 
         @functools.wraps(fn)  # NNX reads the signature, to place keyword arguments.
         def scaled_fn(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-            result = fn(*args, **kwargs) if scale is None else run_loss(fn, args, kwargs, is_nnx)
+            if is_compiled or scale is not None:
+                result = run_loss(fn, args, kwargs, is_nnx, scale is not None)
+            else:
+                result = fn(*args, **kwargs)
             loss = _loss_of(result, has_aux)
             if scale is not None:
                 loss = widen(loss, scale.dtype)

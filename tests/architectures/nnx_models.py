@@ -11,14 +11,14 @@ CHANNELS = 3
 
 
 class MixtureOfExperts(nnx.Module):
-    """Each token goes to its best two of four experts."""
+    """Each token goes to its best two of four experts. The router stays wide."""
 
     def __init__(self, rngs):
         self.embed = nnx.Embed(VOCABULARY, WIDTH, rngs=rngs)
         self.norm = nnx.RMSNorm(WIDTH, rngs=rngs)
         self.router = nnx.Linear(WIDTH, 4, rngs=rngs)
-        self.up = nnx.Param(rngs.normal((4, WIDTH, 2 * WIDTH)) / np.sqrt(WIDTH))
-        self.down = nnx.Param(rngs.normal((4, 2 * WIDTH, WIDTH)) / np.sqrt(2 * WIDTH))
+        self.up = nnx.Param(rngs.normal((4, WIDTH, 4 * WIDTH)) / np.sqrt(WIDTH))
+        self.down = nnx.Param(rngs.normal((4, 4 * WIDTH, WIDTH)) / np.sqrt(4 * WIDTH))
 
     def __call__(self, tokens):
         x = self.norm(self.embed(tokens.ravel()))

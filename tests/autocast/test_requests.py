@@ -68,6 +68,24 @@ def test_nnx():
     assert matmuls(mpjax.wrap(layers(F32, F32, None), "f16/f32").__call__, X) == {"f16": 3}
 
 
+def test_the_dtype_that_nnx_embed_gives_itself_is_no_request():
+    class Tied(nnx.Module):
+        def __init__(self, rngs):
+            self.embed = nnx.Embed(8, 32, rngs=rngs)
+            self.layers = nnx.Sequential(*(nnx.Linear(32, 32, rngs=rngs) for _ in range(2)))
+
+        def __call__(self, x):
+            return self.embed.attend(self.layers(x))
+
+    assert matmuls(mpjax.wrap(Tied(nnx.Rngs(0)), "bf16/f32").__call__, X) == {"bf16": 3}
+
+
+def test_closed_over_weights_ask_for_nothing():
+    model = nn.Sequential([nn.Dense(32), nn.Dense(32)])
+    variables = jax.jit(model.init)(KEY, X)
+    assert matmuls(mpjax.autocast(lambda x: model.apply(variables, x), "f16/f32"), X) == {"f16": 2}
+
+
 @pytest.mark.parametrize("around", AROUND)
 def test_a_plain_function_in_both_passes(around):
     def fn(x, w):

@@ -257,3 +257,19 @@ def test_a_rule_that_commutes_with_the_loss_scale_is_right_and_silent(rule):
 def test_an_eager_loss_may_branch_on_values_under_a_scale():
     state = mpjax.optimizer(optax.sgd(1.0), "f16/f32").init(1.0)
     assert mpjax.grad(lambda w: w * w if w > 0 else -w, state)(3.0) == 6
+
+
+@pytest.mark.parametrize("mode", ["fill", "clip"])
+@pytest.mark.parametrize("rows", [(4, 64), (1, 256)])
+def test_the_gradient_of_a_picked_label_needs_no_scatter_and_is_the_same(rows, mode):
+    x, w = jnp.sin(jnp.arange(256 * 32.0)).reshape(*rows, 32), jnp.ones((32, 256)) / 32
+    labels = (jnp.arange(256) * 2 - 20).reshape(*rows, 1)  # Some are negative, and some too large.
+    state = mpjax.optimizer(optax.sgd(1.0), "bf16/f32").init(w)
+
+    def loss(w):
+        picked = jnp.take_along_axis(mpjax.autocast(jnp.matmul, "bf16/f32")(x, w), labels, -1, mode)
+        return jnp.nansum(picked)
+
+    step = jax.jit(lambda w, state: mpjax.grad(loss, state)(w))
+    assert "stablehlo.scatter" not in step.lower(w, state).as_text()
+    np.testing.assert_array_equal(step(w, state), jax.jit(jax.grad(loss))(w))

@@ -3,6 +3,8 @@ that sums over that axis, with only elementwise steps and moves between them."""
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +21,8 @@ from mpjax._autocast.patterns import Softmax
 from mpjax._formats import Precision
 from mpjax._jaxpr import kinds, marks
 from mpjax._jaxpr.graph import Atom, Graph, Node, Op, dtype_of, is_float, like, shape_of
-from mpjax._ops.attention import AttentionSpec, Step, attention
+from mpjax._jaxpr.matching import source
+from mpjax._ops.attention import AttentionSpec, Scale, Step, attention
 from mpjax._ops.matmul import Matmul
 from mpjax._ops.quantized.axes import operand_axes
 from mpjax._policy import PrecisionPolicy
@@ -140,7 +143,7 @@ class _Match:
         ):
             raise _NotFused("its matmuls are not both bf16 or both f16")
         self._softmax = next(node for node in path if isinstance(node.op, Softmax))
-        for node, following in zip(path, path[1 : path.index(self._softmax) + 1], strict=False):
+        for node, following in itertools.pairwise(path[: path.index(self._softmax) + 1]):
             others = list(scope.graph.users[node.result])
             others.remove(following)
             if not all(map(self._only_shifts, others)):
@@ -190,7 +193,9 @@ class _Match:
             raise _NotFused(f"it has fewer than {SHORTEST} queries or keys")
 
         reader = StepReader(self._scope, self._sizes, row, column)
-        spec = AttentionSpec(self._precision, dtype_of(last.result), *self._steps(reader))
+        before, after = self._steps(reader)
+        queries, scale = self._unscaled(queries, reader)
+        spec = AttentionSpec(self._precision, dtype_of(last.result), scale + before, after)
         leading = tuple((label,) for label in batch)
         rows = (*leading, *((label,) for label in own if label != row), (row,))
         pairs = [
@@ -214,6 +219,20 @@ class _Match:
             if operands[-1] is not atom:
                 yield first.cast(atom, operands[-1])  # type: ignore[arg-type]
         yield last.beside(op, [*operands, *(extra.atom for extra in reader.extras)], last.outputs)
+
+    def _unscaled(self, queries: Atom, reader: StepReader) -> tuple[Atom, tuple[Step, ...]]:
+        """Moves a scale from the queries to the scores, where it is free, if no bit changes."""
+        graph = self._scope.graph
+        node = graph.producer(source(graph, queries, ["convert_element_type"]), "mul", "div")
+        if node is None or self._precision is not Precision.BF16:  # It may keep f16 in range.
+            return queries, ()
+        unscaled, number = node.inputs[0], reader.number(node.inputs[1])
+        if not number or math.frexp(number)[0] != 0.5 or unscaled.aval != node.result.aval:
+            return queries, ()
+        cast = graph.producer(queries, "convert_element_type")
+        if cast is not None and cast.inputs[0] is not node.result:
+            return queries, ()
+        return unscaled, (Scale(number if node.name == "mul" else 1 / number),)
 
     def _column(self) -> int:
         """The label of the keys' positions."""

@@ -50,7 +50,7 @@ class StepReader:
             return [Cap()]
         if node.name == "select_n" and len(node.inputs) == 3 and scores is not node.inputs[0]:
             which, if_false, if_true = node.inputs
-            fill = self._number(if_false if scores is if_true else if_true)
+            fill = self.number(if_false if scores is if_true else if_true)
             if fill is None or dtype_of(which) != np.bool_:
                 return None
             return self._mask(self._term(which, layout, scores is if_false), fill, False)
@@ -58,7 +58,7 @@ class StepReader:
         if node.name not in _OPERATIONS or other is None:
             return None
         extra = self._peeled(self._term(other, layout))
-        if node.name in ("mul", "div") and (factor := self._number(other)):
+        if node.name in ("mul", "div") and (factor := self.number(other)):
             return [Scale(factor if node.name == "mul" else 1 / factor)]
         if node.name == "add" and (steps := self._additive_mask(extra)) is not None:
             return steps
@@ -77,7 +77,7 @@ class StepReader:
         select = self._scope.graph.producer(bias.atom, "select_n")
         if select is None or len(select.inputs) != 3 or dtype_of(select.inputs[0]) != np.bool_:
             return None
-        if_false, if_true = map(self._number, select.inputs[1:])
+        if_false, if_true = map(self.number, select.inputs[1:])
         fill = if_true if if_false == 0 else if_false if if_true == 0 else None
         if fill is None or not fill <= HARD_FILL:
             return None
@@ -87,7 +87,7 @@ class StepReader:
         """Booleans times a number. They are saved in a quarter of the bytes."""
         graph, scale = self._scope.graph, 1.0
         node = graph.producer(factor.atom, "mul", "div")
-        if node and (number := self._number(node.inputs[1])):
+        if node and (number := self.number(node.inputs[1])):
             scale = number if node.name == "mul" else 1 / number
             factor = self._peeled(self._term(node.inputs[0], factor.layout))
         if not self._is_boolean(self._scope, factor.atom):
@@ -165,7 +165,7 @@ class StepReader:
             else values.astype(float)
         )
 
-    def _number(self, atom: Atom) -> float | None:
+    def number(self, atom: Atom) -> float | None:
         return self._diagonals.number(self._scope, atom)
 
     @staticmethod

@@ -133,7 +133,7 @@ def _state_of_cast(node: Node, state: _State, is_promotion: bool) -> _State:
         return _State.PROMOTED
     if is_promotion or not is_narrow(node.inputs[0]):
         return state
-    callers = [code.co_qualname.removesuffix(".<locals>.<listcomp>") for code in _call_of(node)[0]]
+    callers = [code.co_qualname.partition(".<locals>")[0] for code in _call_of(node)[0]]
     if callers[:1] != ["promote_dtype"]:
         return _State.CAST
     # Flax casts to a layer's `dtype`, but also to that of an f32 weight that is closed over. And

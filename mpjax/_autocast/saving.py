@@ -46,7 +46,8 @@ def _with_rounded_bias_gradient(node: Node, graph: Graph) -> list[Node] | None:
             matmul and not is_narrow(node.result) and not _is_only_cast(graph, node.result)
         )
         if matmul and is_wide_copy and _is_bias(graph, bias, node.result):
-            total, op = Var(node.result.aval), RoundCotangent(matmul.op.spec.operand_dtype)
+            total = Var(node.result.aval)
+            op = RoundCotangent(matmul.op.spec.operand_dtype, None in graph.users[node.result])
             return [node.replace(outputs=(total,)), node.beside(op, [total], node.outputs)]
     return None
 

@@ -13,6 +13,8 @@ from jax.interpreters import ad, batching, mlir
 
 from mpjax._jaxpr.graph import Op
 
+_FEWEST_CLASSES = 2**14
+
 
 def _barrier_on(
     name: str, platforms: tuple[str, ...], barrier: Callable = lax.optimization_barrier
@@ -73,21 +75,30 @@ class WithGradientOf(Op):
 
 @dataclasses.dataclass(frozen=True)
 class RoundCotangent(Op):
-    """Its operand, whose cotangent reaches a GPU's memory in `dtype`, and not wide."""
+    """Its operand, whose cotangent reaches an accelerator's memory in `dtype`, and not wide."""
 
     dtype: Any
+    is_result: bool
     name = "round_cotangent"
 
     def __call__(self, *operands: Any) -> list[jax.Array]:
-        return [_round_cotangent_p.bind(*operands, dtype=self.dtype, is_cotangent=False)]
+        return [_round_cotangent_p.bind(*operands, is_cotangent=False, **vars(self))]
 
 
-def _rounded_if_cotangent(x: jax.Array, *, dtype: Any, is_cotangent: bool) -> jax.Array:
+def _rounded_if_cotangent(x: jax.Array, *, dtype: Any, is_cotangent: bool, **_: Any) -> jax.Array:
     return lax.optimization_barrier(x.astype(dtype)).astype(x.dtype) if is_cotangent else x
 
 
-def _transpose_rounding(cotangent: Any, _: Any, *, dtype: Any, is_cotangent: bool) -> list[Any]:
-    return [_round_cotangent_p.bind(cotangent, dtype=dtype, is_cotangent=not is_cotangent)]
+def _rounded_on_a_tpu(
+    x: jax.Array, *, dtype: Any, is_cotangent: bool, is_result: bool
+) -> jax.Array:
+    """A TPU computes a cotangent inside each matmul that reads it. That pays, but for logits."""
+    is_logits = is_result and isinstance(x.shape[-1], int) and x.shape[-1] >= _FEWEST_CLASSES
+    return _rounded_if_cotangent(x, dtype=dtype, is_cotangent=is_cotangent and is_logits)
+
+
+def _transpose_rounding(cotangent: Any, _: Any, *, is_cotangent: bool, **params: Any) -> list[Any]:
+    return [_round_cotangent_p.bind(cotangent, is_cotangent=not is_cotangent, **params)]
 
 
 def _jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
@@ -111,6 +122,9 @@ def _batch(_: Any, args: Any, dims: Any) -> tuple[Any, Any]:
 
 ad.deflinear2(_backward_barrier_p, lambda cotangent, _: [backward_barrier(cotangent)])
 _round_cotangent_p = _barrier_on("mpjax_round_cotangent", ("cuda", "rocm"), _rounded_if_cotangent)
+mlir.register_lowering(
+    _round_cotangent_p, mlir.lower_fun(_rounded_on_a_tpu, multiple_results=False), platform="tpu"
+)
 ad.deflinear2(_round_cotangent_p, _transpose_rounding)
 ad.defjvp(_materialize_p, lambda tangent, _: tangent)
 ad.primitive_jvps[_with_gradient_of_p] = _jvp

@@ -3,6 +3,7 @@
 import collections
 import math
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 INSTRUCTION = re.compile(
@@ -10,6 +11,11 @@ INSTRUCTION = re.compile(
     r"\((?P<operands>[^)]*)\)(?P<attributes>.*)$",
     re.MULTILINE,
 )
+COMPUTATION = re.compile(
+    r"^(?P<entry>ENTRY )?%(?P<name>\S+) [^\n]*\{$(?P<body>.*?)^\}", re.MULTILINE | re.DOTALL
+)
+CALLED = re.compile(r"(?:calls|body|to_apply)=%([^\s,]+)")
+COLLECTIVES = {"all-gather": "gathers", "all-reduce": "sums", "reduce-scatter": "sums"}
 ARRAY = re.compile(r"\b(pred|[a-z]+\d\w*)\[([\d,]*)\]")
 FUSED_ATTENTION = re.compile(r'custom_call_target="__cudnn\$fmha\w*?(Backward)?"')
 LIBRARY_MATMUL = re.compile(r'custom_call_target="__(cublas|cudnn\$conv)')
@@ -20,6 +26,7 @@ class Instruction(NamedTuple):
     opcode: str
     operands: list[str]
     attributes: str
+    number: int  # That of a parameter, or the value of a whole constant.
 
 
 def instructions(text: str) -> dict[str, Instruction]:
@@ -30,6 +37,7 @@ def instructions(text: str) -> dict[str, Instruction]:
             line["opcode"],
             re.findall(r"%([^\s,]+)", line["operands"]),
             line["attributes"],
+            int(line["operands"]) if line["operands"].isdigit() else -1,
         )
         for line in INSTRUCTION.finditer(text)
     }
@@ -45,14 +53,64 @@ def size_in_bytes(shape: str) -> int:
 
 
 def traffic(text: str) -> int:
-    """The bytes that the entry computation's fusions and library calls read and write."""
-    entry = instructions(text[text.index("\nENTRY ") :].partition("\n}")[0])
-    total = 0
-    for kernel in entry.values():
-        if kernel.opcode in ("fusion", "custom-call"):
-            total += size_in_bytes(_without_workspace(kernel))
-            total += sum(size_in_bytes(entry[name].result) for name in kernel.operands)
-    return total
+    """The bytes that fusions and library calls read and write, in each round of each loop."""
+    bodies = _computations(text)
+
+    def of_computation(name: str) -> int:
+        own, total = instructions(bodies[name]), 0
+        for op in own.values():
+            if op.opcode in ("fusion", "custom-call"):
+                called = CALLED.search(op.attributes) if op.opcode == "fusion" else None
+                inner = instructions(bodies[called[1]]) if called else {}
+                total += _bytes_moved(op, [own[name].result for name in op.operands], inner)
+            elif op.opcode in ("while", "call"):
+                total += _rounds(op, bodies) * of_computation(CALLED.findall(op.attributes)[-1])
+        return total
+
+    return of_computation("ENTRY")
+
+
+def _bytes_moved(kernel: Instruction, operands: list[str], inner: dict[str, Instruction]) -> int:
+    """In a loop, a kernel reads one slice of a stack, or writes one in place."""
+    read = [size_in_bytes(shape) for shape in operands]
+    written = size_in_bytes(_without_workspace(kernel))
+    for name, parameter in inner.items():
+        if parameter.opcode != "parameter":
+            continue
+        position, users = parameter.number, list(_users(name, inner))
+        if users and all(op.opcode == "dynamic-slice" and is_first for op, is_first in users):
+            read[position] = sum(size_in_bytes(op.result) for op, _ in users)
+        elif [(op.opcode, is_first) for op, is_first in users] == [("dynamic-update-slice", True)]:
+            written += size_in_bytes(inner[users[0][0].operands[1]].result) - read[position]
+            read[position] = 0
+    return sum(read) + written
+
+
+def _users(name: str, program: dict[str, Instruction]) -> Iterator[tuple[Instruction, bool]]:
+    """Each reader but a bitcast, and whether `name` is its first operand."""
+    for own, op in program.items():
+        if name in op.operands and op.opcode == "bitcast":
+            yield from _users(own, program)
+        elif name in op.operands:
+            yield op, op.operands[0] == name
+
+
+def _computations(text: str) -> dict[str, str]:
+    return {
+        "ENTRY" if found["entry"] else found["name"]: found["body"]
+        for found in COMPUTATION.finditer(text)
+    }
+
+
+def _rounds(op: Instruction, bodies: dict[str, str]) -> int:
+    """A TPU's program has a loop's bound only in its condition."""
+    if op.opcode != "while":
+        return 1
+    if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', op.attributes):
+        return int(known[1])
+    condition = instructions(bodies[re.findall(r"condition=%([^\s,]+)", op.attributes)[0]])
+    (bound,) = (each.number for each in condition.values() if each.opcode == "constant")
+    return bound
 
 
 def _without_workspace(kernel: Instruction) -> str:
@@ -63,8 +121,32 @@ def _without_workspace(kernel: Instruction) -> str:
 
 
 def cycles(text: str) -> int:
-    """The sum of the TPU compiler's estimates for its kernels."""
-    return sum(int(n) for n in re.findall(r'"estimated_cycles":"?(\d+)', text))
+    """The sum of the TPU compiler's estimates for its kernels, in each round of each loop."""
+    estimates = (
+        (re.findall(r'"estimated_cycles":"?(\d+)', op.attributes), rounds)
+        for op, rounds in _executed(_computations(text), "ENTRY")
+    )
+    return sum(rounds * int(n) for found, rounds in estimates for n in found)
+
+
+def collectives(text: str) -> dict[str, int]:
+    """The bytes that the collectives produce on each device: "gathers", "sums" and "others"."""
+    totals = dict.fromkeys(("gathers", "sums", "others"), 0)
+    for op, rounds in _executed(_computations(text), "ENTRY"):
+        opcode = op.opcode.removesuffix("-done")
+        if opcode in (*COLLECTIVES, "all-to-all", "collective-permute"):
+            totals[COLLECTIVES.get(opcode, "others")] += rounds * size_in_bytes(op.result)
+    return totals
+
+
+def _executed(bodies: dict[str, str], name: str) -> Iterator[tuple[Instruction, int]]:
+    """Each instruction that a computation runs, at any depth, and how often it does."""
+    for op in instructions(bodies[name]).values():
+        yield op, 1
+        if op.opcode in ("while", "call", "fusion", "async-start"):
+            rounds = _rounds(op, bodies)
+            for inner, count in _executed(bodies, CALLED.findall(op.attributes)[-1]):
+                yield inner, rounds * count
 
 
 def matmul_dtypes(text: str) -> dict[str, int]:

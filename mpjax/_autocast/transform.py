@@ -153,7 +153,7 @@ def _run(policy: PrecisionPolicy, fn: Callable, args: tuple, roles: Fields | Non
         trace_narrow=functools.partial(call.trace_narrow, has_modules=roles is None),
     )
     graph = run_passes(graph, context)
-    with marks.scope(marks.FINISHED):
+    with marks.scope(marks.FINISHED, policy):
         outputs = list(map(_as_array, replay(graph, arrays)))
         for position, dtype in buffers.items():
             outputs[position] = cast(outputs[position], dtype)

@@ -13,7 +13,9 @@ from mpjax._jaxpr.graph import Node
 POLICY = "mpjax.policy="  # A rule's policy for all that is traced inside.
 MODULE = "mpjax.module="  # The path of the module that is running.
 FROZEN = "mpjax.frozen"  # A layer of another model, whose weights the wrapped one closes over.
-FINISHED = "mpjax.autocast"  # The output of an autocast, which one around it leaves alone.
+FINISHED = (
+    "mpjax.autocast="  # The policy of an autocast's output, which one around it leaves alone.
+)
 WIDE = "mpjax.wide="  # Why a matmul is kept as it is.
 NARROW = "mpjax.narrow="  # Why a matmul follows the policy.
 HONOURED = "mpjax.honoured="  # What the author wrote to ask for f32, and got it.
@@ -33,6 +35,11 @@ def scope(mark: str, text: object = "") -> AbstractContextManager:
 def marked(node: Node, mark: str, text: object = "") -> Node:
     stack = node.source.name_stack.extend(f"{mark}{text}")
     return node.replace(source=node.source.replace(name_stack=stack))
+
+
+def is_backward(node: Node) -> bool:
+    """Whether `node` is part of a backward pass, by the mark that JAX leaves."""
+    return any(entry.name == "transpose" for entry in node.source.name_stack.stack)
 
 
 def read(mark: str, node: Node, around: Iterable[Node] = ()) -> str | None:

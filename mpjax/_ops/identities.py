@@ -13,7 +13,8 @@ from jax.interpreters import ad, batching, mlir
 
 from mpjax._jaxpr.graph import Op
 
-_FEWEST_CLASSES = 2**14
+FEWEST_NARROW_GRADIENTS = 2**12  # Elements of a matrix whose gradient `grads=bf16` rounds.
+MANY_CLASSES = 2**14
 
 
 def _barrier_on(
@@ -93,7 +94,7 @@ def _rounded_on_a_tpu(
     x: jax.Array, *, dtype: Any, is_cotangent: bool, is_result: bool
 ) -> jax.Array:
     """A TPU computes a cotangent inside each matmul that reads it. That pays, but for logits."""
-    is_logits = is_result and isinstance(x.shape[-1], int) and x.shape[-1] >= _FEWEST_CLASSES
+    is_logits = is_result and isinstance(x.shape[-1], int) and x.shape[-1] >= MANY_CLASSES
     return _rounded_if_cotangent(x, dtype=dtype, is_cotangent=is_cotangent and is_logits)
 
 

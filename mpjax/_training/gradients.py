@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from mpjax._ops.identities import FEWEST_NARROW_GRADIENTS
 from mpjax._optimizer.guard import is_inexact
 from mpjax._optimizer.search import check_arrangement, find_state
 from mpjax._optimizer.state import Tree, scale_state
 from mpjax._optimizer.weights import widen
 from mpjax._training.nnx_arguments import Argnums, needs_nnx, widened
-from mpjax._training.whole_loss import run_loss
+from mpjax._training.whole_step import run_step
 
 
 def value_and_grad(
@@ -56,27 +57,29 @@ def value_and_grad(
         state = scale_state(find_state(opt_state))
         scale = None if state.skipped is None else jnp.asarray(state.loss_scale)
         is_nnx = needs_nnx(argnums, args, kwargs)
-        is_compiled = isinstance(state.loss_scale, jax.core.Tracer)
+        arrays = jax.tree.leaves((state, args, kwargs))
+        is_compiled = any(isinstance(x, jax.core.Tracer) for x in arrays)
+        wide = jnp.promote_types(state.wide.dtype, jnp.float32)
 
-        @functools.wraps(fn)  # NNX reads the signature, to place keyword arguments.
-        def scaled_fn(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-            if is_compiled or scale is not None:
-                result = run_loss(fn, args, kwargs, is_nnx, scale is not None)
-            else:
+        def step(scale: jax.Array | None, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+            @functools.wraps(fn)  # NNX reads the signature, to place keyword arguments.
+            def scaled_fn(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
                 result = fn(*args, **kwargs)
-            loss = _loss_of(result, has_aux)
-            if scale is not None:
-                loss = widen(loss, scale.dtype)
-                loss = loss * scale.astype(loss.dtype)
-            return loss, result
+                loss = _loss_of(result, has_aux)
+                if scale is not None:
+                    loss = widen(loss, scale.dtype)
+                    loss = loss * scale.astype(loss.dtype)
+                return loss, result
 
-        differentiate: Any = nnx.grad if is_nnx else jax.grad
-        with widened(argnums, args, state.wide.dtype, by_reference=is_nnx) as wide_args:
-            grads, result = differentiate(scaled_fn, argnums=argnums, has_aux=True)(
-                *wide_args, **kwargs
-            )
+            differentiate: Any = nnx.grad if is_nnx else jax.grad
+            with widened(argnums, args, wide, by_reference=is_nnx) as wide_args:
+                return differentiate(scaled_fn, argnums=argnums, has_aux=True)(*wide_args, **kwargs)
+
+        grads, result = run_step(step, scale, args, kwargs, has_nnx=is_nnx, is_compiled=is_compiled)
         if scale is not None:
             grads = jax.tree.map(lambda leaf: _unscale(leaf, scale), grads)
+        if state.wide.dtype != wide:
+            grads = jax.tree.map(lambda leaf: _held_in(leaf, state.wide.dtype), grads)
         return result, grads
 
     return value_and_grad_fn
@@ -123,6 +126,11 @@ def _loss_of(result: Any, has_aux: bool) -> Any:
         hint = " If it returns (loss, aux), pass has_aux=True." if is_pair and not has_aux else ""
         raise TypeError(f"The loss must be a floating scalar, not {found}.{hint}")
     return loss
+
+
+def _held_in(gradient: jax.Array, dtype: Any) -> jax.Array:
+    is_large = gradient.size >= FEWEST_NARROW_GRADIENTS and gradient.ndim > 1
+    return gradient.astype(dtype) if is_large and gradient.dtype == jnp.float32 else gradient
 
 
 @jax.jit

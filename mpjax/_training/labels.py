@@ -1,31 +1,45 @@
-"""Picking each row's label from the logits, with a derivative that fuses.
+"""Picking each row's label from the logits, with a gradient that fuses.
 
 The gradient of a gather is a scatter, for which a compiler writes all the logits' gradients in f32
 and reads them again. As a comparison with the label, it is part of the kernel that rounds them.
 """
 
 import functools
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from mpjax._jaxpr import kinds
-from mpjax._jaxpr.graph import Graph, Node, is_float, shape_of, size
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, shape_of, size
 from mpjax._jaxpr.inlining import inline, is_plain_call
-from mpjax._jaxpr.replay import bind, replay
-from mpjax._ops.matmul import matmul_p
+from mpjax._jaxpr.matching import constant
+from mpjax._jaxpr.replay import evaluate
+from mpjax._jaxpr.tracing import trace
 
 FEWEST_LOGITS = 2**16
 
 
-def replay_with_fused_labels(loss: Graph) -> list[Any]:
-    """The outputs of `loss`. One with no narrow matmul runs just as it was written."""
-    if not any(node.op is matmul_p for node, _ in loss.walk()):
-        return replay(loss, [], bind)
-    return replay(inline(loss, _opened), [], _apply)
+def fuse_labels(step: Graph) -> Graph:
+    """Rewrites the picks of a differentiated step. Each then takes one index for each row."""
+    step = inline(step, _opened)
+    makers = {var: node for node in step.nodes for var in node.outputs}
+
+    def rewritten(node: Node) -> Graph | None:
+        own = makers.get(node.result) if node.outputs else None  # With its operands as they were.
+        if own is None or not _picks_one_from_each_row(step, own):
+            return None
+        if node.name == "gather" and shape_of(node.inputs[1])[-1] == 1:
+            return None
+        is_from_zeros = constant(step, own.inputs[0]) == 0
+        fn = _gather if node.name == "gather" else functools.partial(_scatter, is_from_zeros)
+        with node.context.manager:
+            return trace(functools.partial(fn, node), [atom.aval for atom in node.inputs])[0]
+
+    return inline(step, rewritten).pruned()
 
 
 def _opened(node: Node) -> Graph | None:
@@ -33,45 +47,81 @@ def _opened(node: Node) -> Graph | None:
     return node.bodies[0] if is_pick else None
 
 
-def _apply(node: Node, operands: list[Any]) -> Sequence[Any]:
-    if not _picks_one_from_each_row(node):
-        return bind(node, operands)
-
-    @jax.custom_jvp
-    def pick(logits: jax.Array, labels: jax.Array) -> jax.Array:
-        return bind(node, [logits, labels])[0]
-
-    @pick.defjvp
-    def jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        (logits, labels), result = primals, pick(*primals)
-        labels = labels.reshape(*logits.shape[:-1], 1)
-        if node.params["mode"] is lax.GatherScatterMode.CLIP:
-            labels = labels.clip(0, logits.shape[-1] - 1)
-        return result, _picked(tangents[0], labels).reshape(result.shape)
-
-    return [pick(*operands)]
+def _labels(node: Node, logits: jax.Array, indices: jax.Array) -> jax.Array:
+    labels = lax.slice_in_dim(indices, indices.shape[-1] - 1, None, axis=-1)
+    labels = labels.reshape(*logits.shape[:-1], 1)
+    is_dropped = node.params["mode"] is lax.GatherScatterMode.FILL_OR_DROP
+    # XLA takes a gather's index that is out of bounds to the nearest bound, and drops a scatter's.
+    is_clipped = node.params["mode"] is lax.GatherScatterMode.CLIP or node.name == "gather"
+    return labels.clip(0, logits.shape[-1] - 1) if is_clipped and not is_dropped else labels
 
 
-@functools.partial(jax.checkpoint, prevent_cse=False)  # Or the comparison would be saved.
-def _picked(tangent: jax.Array, labels: jax.Array) -> jax.Array:
-    is_label = lax.broadcasted_iota(labels.dtype, tangent.shape, tangent.ndim - 1) == labels
-    return jnp.where(is_label, tangent, 0).sum(-1)
-
-
-def _picks_one_from_each_row(node: Node) -> bool:
-    if node.name != "gather" or not is_float(node.result) or size(node.inputs[0]) < FEWEST_LOGITS:
-        return False
-    logits, labels = node.inputs
-    *rows, classes = shape_of(logits)
-    numbers, long = node.params["dimension_numbers"], [a for a, n in enumerate(rows) if n != 1]
-    aval: Any = labels.aval
-    return (
-        isinstance(size(logits), int)
-        and not (aval.sharding.mesh.explicit_axes or aval.sharding.mesh.manual_axes)
-        and aval.dtype.itemsize >= 4
-        and numbers.start_index_map == (len(rows),)
-        and node.params["slice_sizes"][-1] == 1
-        and [axis for axis in numbers.operand_batching_dims if axis in long] == long
-        and sorted(numbers.start_indices_batching_dims) == [*numbers.start_indices_batching_dims]
-        and size(labels) * classes == size(logits) == size(node.result) * classes
+def _gather(node: Node, logits: jax.Array, indices: jax.Array) -> jax.Array:
+    rows = tuple(range(logits.ndim - 1))
+    picked = lax.gather(
+        logits,
+        _labels(node, logits, indices),
+        lax.GatherDimensionNumbers((), (len(rows),), (len(rows),), rows, rows),
+        (1,) * logits.ndim,
+        mode=node.params["mode"],
+        fill_value=node.params["fill_value"],
     )
+    return picked.reshape(shape_of(node.result))
+
+
+def _scatter(
+    is_from_zeros: bool, node: Node, operand: jax.Array, indices: jax.Array, updates: jax.Array
+) -> jax.Array:
+    labels = _labels(node, operand, indices)
+    is_label = lax.broadcasted_iota(labels.dtype, operand.shape, operand.ndim - 1) == labels
+    updates = jnp.broadcast_to(updates.reshape(labels.shape), operand.shape)
+    spread = lax.select(is_label, updates, jnp.zeros_like(updates))
+    return spread if is_from_zeros else operand + spread
+
+
+def _picks_one_from_each_row(graph: Graph, node: Node) -> bool:
+    if node.name not in ("gather", "scatter-add") or not is_float(node.result):
+        return False
+    logits, indices, *updates = node.inputs
+    aval: Any = indices.aval
+    if not FEWEST_LOGITS <= size(logits) < math.inf or aval.sharding.mesh.explicit_axes:
+        return False
+    *rows, classes = shape_of(logits)
+    _, dropped, indexed, batch, of_indices = node.params["dimension_numbers"]
+    is_one_each = size((*updates, node.result)[0]) * classes == size(logits)
+    is_one_each &= math.prod(aval.shape[:-1]) == math.prod(rows) and len(rows) in dropped
+    if not is_one_each or aval.dtype.itemsize < 4:
+        return False
+    if tuple(indexed) == (len(rows),):
+        long = [axis for axis, length in enumerate(rows) if length != 1]
+        return [axis for axis in batch if axis in long] == long and sorted(of_indices) == [
+            *of_indices
+        ]
+    # As in `logits[jnp.arange(n), labels]`.
+    columns = graph.producer(indices, "concatenate")
+    if not (columns and tuple(indexed) == tuple(range(len(rows) + 1))):
+        return False
+    return len(columns.inputs) == len(indexed) and all(
+        size(column) == math.prod(rows) and _is_fixed_at(graph, column, wanted)
+        for column, wanted in zip(columns.inputs, np.indices(rows), strict=False)
+    )
+
+
+def _is_fixed_at(graph: Graph, atom: Atom, wanted: np.ndarray) -> bool:
+    """Whether `atom` is computed from constants alone, and has these elements."""
+    nodes, pending, values = set(), [atom], {}
+    while pending:
+        if not isinstance(var := pending.pop(), Var):
+            continue
+        if var in graph.consts and not isinstance(graph.consts[var], jax.core.Tracer):
+            values[var] = graph.consts[var]
+        elif (node := graph.producer(var)) is None or not kinds.is_cheap(node) or node.bodies:
+            return False
+        elif node not in nodes:
+            nodes.add(node)
+            pending += node.inputs
+    if not isinstance(atom, Var) or any(node.name == "pvary" for node in nodes):
+        return False
+    with jax.ensure_compile_time_eval():
+        found = evaluate(sorted(nodes, key=graph.positions.__getitem__), values)[atom]
+    return np.array_equal(np.ravel(found), wanted.ravel())

@@ -2,17 +2,12 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax.extend import source_info_util
 
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Graph, Node, is_inexact
 from mpjax._jaxpr.matching import constant
-from mpjax._jaxpr.replay import bind, replay
-from mpjax._jaxpr.tracing import trace
 
 _NONLINEAR = kinds.names(
     "acos acosh asin asinh atan atan2 atanh cbrt ceil clamp cos cosh erf erfc exp exp2 expm1 floor "
@@ -21,22 +16,8 @@ _NONLINEAR = kinds.names(
 _AGAINST_A_BOUND = kinds.names("max min ge gt le lt")  # A scale changes nothing at a bound of zero.
 
 
-def warn_of_nonlinear_rules(loss: Graph, outputs: Sequence[Any]) -> None:
-    """`outputs` are those of `loss` under differentiation, and the first is the loss itself."""
-    if not any(node.name == "custom_vjp_call" for node, _ in loss.walk()):
-        return
-    if not (outputs and isinstance(outputs[0], jax.core.Tracer) and is_inexact(loss.outputs[0])):
-        return
-    moving = {var: x for var, x in loss.consts.items() if type(x) is type(outputs[0])}
-
-    def backward(cotangent: jax.Array) -> Any:
-        def forward(*values: Any) -> Any:
-            consts = {**loss.consts, **dict(zip(moving, values, strict=True))}
-            return replay(loss.replace(consts=consts), [], bind)[0]
-
-        return jax.vjp(forward, *moving.values())[1](cotangent)
-
-    graph, _ = trace(backward, [jnp.ones_like(outputs[0])])
+def warn_of_nonlinear_rules(graph: Graph) -> None:
+    """`graph` is a loss with its gradient, and its one input is the loss scale."""
     is_scaled = flow.forward(graph, [True], False, _passes_on_the_scale)
     for node, around in graph.walk():
         is_solver = any(each.name == "custom_linear_solve" for each in around)

@@ -1,0 +1,116 @@
+"""Which axes of a node's operands and results are one and the same, as an einsum would say."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from mpjax._jaxpr import kinds
+from mpjax._jaxpr.graph import Node, shape_of
+
+# A label for each axis of a value. None is for an axis along which the node mixes or moves values.
+Labels = tuple[Hashable | None, ...]
+
+_SAME_SHAPE = (kinds.ELEMENTWISE | kinds.ANNOTATIONS) - {"device_put", "layout_constraint"} | (
+    kinds.names(
+        "erf_inv lgamma digamma nextafter reduce_precision psum psum_invariant pmax pmin "
+        "mpjax_backward_barrier mpjax_materialize mpjax_round_cotangent mpjax_with_gradient_of"
+    )
+)
+# The parameter that names the axes along which each works.
+_ALONG = {
+    **dict.fromkeys(kinds.names("cumsum cumprod cummax cummin cumlogsumexp split top_k"), "axis"),
+    **dict.fromkeys(kinds.names("concatenate sort"), "dimension"),
+    "iota": "dimension",
+    "rev": "dimensions",
+}
+
+
+def dot_numbers(node: Node) -> Any:
+    """The dimension numbers of a dot, JAX's or ours. Anything else has none."""
+    spec = node.params.get("spec") if node.name == "mpjax_matmul" else None
+    name, params = (spec.base.name, spec.params) if spec else (node.name, node.params)
+    return params["dimension_numbers"] if name == "dot_general" else None
+
+
+def axis_labels(node: Node) -> list[Labels] | None:
+    """The labels of each operand and then of each result, if the operation is a known one."""
+    shapes, params = [shape_of(atom) for atom in (*node.inputs, *node.outputs)], node.params
+    own = [tuple(range(len(shape))) for shape in shapes]
+    if node.name in _SAME_SHAPE:
+        is_local = any(isinstance(axis, int) for axis in params.get("axes", ()))
+        return None if is_local or len(node.outputs) != 1 else list(own)
+    if node.name in _ALONG:
+        along = params.get(_ALONG[node.name], len(shapes[0]) - 1)
+        along = along if isinstance(along, tuple) else (along,)
+        return [tuple(None if axis in along else axis for axis in each) for each in own]
+    if node.name in kinds.REDUCTIONS or node.name == "squeeze":
+        gone = params["dimensions" if node.name == "squeeze" else "axes"]
+        return [own[0], tuple(axis for axis in own[0] if axis not in gone)]
+    if (numbers := dot_numbers(node)) is not None:
+        return _of_dot(numbers, own)
+    match node.name:
+        case "broadcast_in_dim" if len(node.inputs) == 1:
+            return [tuple(params["broadcast_dimensions"]), own[1]]
+        case "row_statistics" | "shifted_sum":
+            rows = len(shapes[len(node.inputs)])
+            return [tuple(axis if axis < rows else None for axis in each) for each in own]
+        case "transpose":
+            return [own[0], tuple(params["permutation"])]
+        case "gather":
+            return _of_gather(params["dimension_numbers"], *shapes)
+        case "scatter-add" | "scatter":
+            numbers = params["dimension_numbers"]
+            labels = _of_indexing(
+                numbers.update_window_dims,
+                numbers.inserted_window_dims,
+                numbers.scatter_dims_to_operand_dims,
+                dict(zip(*numbers[3:], strict=True)),
+                *shapes[:3],
+            )
+            return [*labels, labels[0]]
+    return None
+
+
+def _of_dot(numbers: Any, own: list[tuple[int, ...]]) -> list[Labels]:
+    labels: list[Labels] = []
+    result: list[Hashable] = [("batch", i) for i in range(len(numbers[1][0]))]
+    for side, (summed, batch) in enumerate(zip(*numbers, strict=True)):
+        shared = {axis: ("summed", i) for i, axis in enumerate(summed)}
+        shared |= {axis: ("batch", i) for i, axis in enumerate(batch)}
+        labels.append(tuple(shared.get(axis, (side, axis)) for axis in own[side]))
+        result += [(side, axis) for axis in own[side] if axis not in shared]
+    return [*labels, tuple(result)]
+
+
+def _of_gather(numbers: Any, *shapes: tuple[Any, ...]) -> list[Labels]:
+    batch = dict(zip(*numbers[3:], strict=True))
+    return _of_indexing(*numbers[:3], batch, *shapes)  # type: ignore[call-arg]
+
+
+def _of_indexing(
+    windows: tuple[int, ...],
+    dropped: tuple[int, ...],
+    indexed: tuple[int, ...],
+    batch: dict[int, int],
+    operand: tuple[Any, ...],
+    indices: tuple[Any, ...],
+    slices: tuple[Any, ...],
+) -> list[Labels]:
+    """The labels of an array, of indices into it, and of the slices that those stand for."""
+    kept = [axis for axis in range(len(operand)) if axis not in (*dropped, *batch)]
+    whole = {
+        place: axis
+        for place, axis in zip(windows, kept, strict=True)
+        if axis not in indexed and slices[place] == operand[axis]
+    }
+    of_operand = {axis: ("whole", axis) for axis in whole.values()}
+    of_operand |= {axis: ("index", other) for axis, other in batch.items()}
+    of_indices = [("index", axis) for axis in range(len(indices) - 1)]
+    remaining = iter(of_indices)
+    return [
+        tuple(of_operand.get(axis) for axis in range(len(operand))),
+        (*of_indices, None),
+        tuple(
+            of_operand.get(whole.get(place, -1)) if place in windows else next(remaining)
+            for place in range(len(slices))
+        ),
+    ]

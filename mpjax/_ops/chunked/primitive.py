@@ -1,0 +1,93 @@
+"""The primitive for a head with its loss. How many chunks it takes is chosen at lowering."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from mpjax._jaxpr.graph import Op
+from mpjax._ops.chunked.loop import Loop
+from mpjax._ops.matmul import PLATFORMS, checkable
+
+chunked_p = core.Primitive("mpjax_chunked")
+
+
+class _Chunk(NamedTuple):
+    """The least that a chunk holds on one device. Each reads the weight and adds to its gradient."""
+
+    logits: int
+    rows: int
+
+
+_GPU = _Chunk(2**26, 2048)
+_CHUNKS = {"cuda": _GPU, "rocm": _GPU, "tpu": _Chunk(2**24, 1024)}
+_CPU = _Chunk(2**20, 256)
+
+
+def chunk_count(loop: Loop, platform: str | None, devices: int = 1) -> int:
+    """A power of two, which divides most batches."""
+    least, rows = _CHUNKS.get(platform or "", _CPU), loop.base.numbers.size // devices
+    rows *= 2 if loop.is_lean else 1
+    count = min(rows * loop.width // least.logits, rows // least.rows)
+    return 1 << max(count.bit_length() - 1, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunked(Op):
+    loop: Loop
+    name = "chunked"
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        chex.assert_equal(len(operands), len(self.loop.operands))
+        shardings = [aval.sharding for aval in self.loop.avals]
+        axes = shardings[0].mesh.explicit_axes
+        run: Any = self._run
+        if axes:  # Its reshapes have no sharding rules.
+            run = jax.sharding.auto_axes(run, axes=axes, out_sharding=shardings)
+        return run(*map(jnp.asarray, operands))
+
+    def _run(self, *operands: jax.Array) -> list[jax.Array]:
+        results = chunked_p.bind(*operands, loop=self.loop)
+        return [checkable(x) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in results]
+
+
+def _abstract_eval(*avals: Any, loop: Loop) -> list[Any]:
+    sharding = avals[0].sharding.update(spec=jax.P())
+    return [aval.update(sharding=sharding, weak_type=False) for aval in loop.avals]
+
+
+def _run(loop: Loop, *operands: jax.Array) -> list[jax.Array]:
+    """For a transformation, which comes before the platform is known."""
+    return loop.run(chunk_count(loop, None), *operands)
+
+
+def _lower(platform: str | None, context: Any, *operands: Any, loop: Loop) -> Any:
+    devices = getattr(context.module_context.axis_context, "num_devices", 1)
+    run = functools.partial(loop.run, chunk_count(loop, platform, devices))
+    return mlir.lower_fun(run, multiple_results=True)(context, *operands)
+
+
+def _jvp(primals: Any, tangents: Any, *, loop: Loop) -> Any:
+    tangents = tuple(map(ad.instantiate_zeros, tangents))
+    return jax.jvp(functools.partial(_run, loop), tuple(primals), tangents)
+
+
+def _batch(axis: Any, operands: Any, dims: Any, *, loop: Loop) -> Any:
+    if all(dim is None for dim in dims):
+        return chunked_p.bind(*operands, loop=loop), [None] * len(loop.avals)
+    return jax.vmap(functools.partial(_run, loop), tuple(dims))(*operands), [0] * len(loop.avals)
+
+
+chunked_p.multiple_results = True
+chunked_p.def_impl(lambda *operands, loop: _run(loop, *operands))
+chunked_p.def_abstract_eval(_abstract_eval)
+ad.primitive_jvps[chunked_p] = _jvp
+batching.fancy_primitive_batchers[chunked_p] = _batch
+for _platform in PLATFORMS:
+    mlir.register_lowering(chunked_p, functools.partial(_lower, _platform), platform=_platform)

@@ -1,0 +1,78 @@
+"""Tracing a loss with its gradient, so that all of the step can be read and rewritten."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mpjax._jaxpr.graph import Graph, Node, Op, Var
+from mpjax._jaxpr.replay import bind, replay
+from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
+from mpjax._modules.containers import call_keeping_containers
+from mpjax._modules.nnx_call import Flattened
+from mpjax._modules.nnx_changes import apply_changes
+from mpjax._training.heads import chunk_heads
+from mpjax._training.linearity import warn_of_nonlinear_rules
+
+
+def run_step(
+    step: Callable[..., Any],
+    scale: jax.Array | None,
+    args: Any,
+    kwargs: Any,
+    *,
+    has_nnx: bool,
+    is_compiled: bool,
+) -> Any:
+    """`step(scale, *args, **kwargs)`. One that reads the values of its arrays is simply called."""
+    if jax.config.jax_disable_jit or not (is_compiled or scale is not None):
+        return step(scale, *args, **kwargs)
+    run_traced = functools.partial(_run_traced, scale, is_compiled)
+
+    def call(method: Callable[[Any, Any], Any], arguments: Any) -> Any:
+        if not has_nnx:
+            return run_traced(lambda scale: method(scale, arguments))
+        flat = Flattened(None, arguments)
+        packed = run_traced(lambda scale: flat.call(lambda _, tree: method(scale, tree), {}))
+        result, changes = flat.unpack(packed)
+        apply_changes(changes, flat.objects)
+        return result
+
+    try:
+        return call_keeping_containers(call, step, (args, kwargs))
+    except NEEDS_A_VALUE:
+        pass
+    return step(scale, *args, **kwargs)
+
+
+def _run_traced(scale: jax.Array | None, is_compiled: bool, step: Callable[[Any], Any]) -> Any:
+    graph, rebuild = trace(step, [scale], keeps_ambient_precision=True)
+    graph, inputs = graph.pruned(), [] if scale is None else [scale]
+    if scale is not None:
+        warn_of_nonlinear_rules(graph)
+    outputs = _run_rewritten(graph, inputs) if is_compiled else replay(graph, inputs, _apply)
+    return rebuild([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
+
+
+def _run_rewritten(graph: Graph, inputs: list[Any]) -> list[Any]:
+    rewritten, heads = chunk_heads(graph)
+    if not any(head.loops for head in heads) or any(node.has_effects for node in graph.nodes):
+        return replay(rewritten, inputs, _apply)
+    # The rewrite has opened custom derivatives, so the step's own derivative is the original's.
+    traced = {var: x for var, x in graph.consts.items() if isinstance(x, jax.core.Tracer)}
+    run = jax.custom_jvp(functools.partial(_run, rewritten, list(traced)))
+    original = functools.partial(_run, graph, list(traced))
+    run.defjvp(lambda primals, tangents: jax.jvp(original, primals, tangents))
+    return run(list(traced.values()), inputs)
+
+
+def _run(graph: Graph, names: list[Var], values: list[Any], inputs: list[Any]) -> list[Any]:
+    consts = {**graph.consts, **dict(zip(names, values, strict=True))}
+    return replay(graph.replace(consts=consts), inputs, _apply)
+
+
+def _apply(node: Node, operands: list[Any]) -> Sequence[Any]:
+    """A primitive keeps the bodies that it was traced with."""
+    return node.op(*operands) if isinstance(node.op, Op) else bind(node, operands)

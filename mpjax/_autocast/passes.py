@@ -1,5 +1,6 @@
 """The passes. Each takes a graph and returns one that has the same inputs and outputs."""
 
+from mpjax._autocast.caches import narrow_caches
 from mpjax._autocast.casts import share_casts
 from mpjax._autocast.context import Context
 from mpjax._autocast.fusion import fuse
@@ -9,7 +10,7 @@ from mpjax._autocast.precision import assign_precision
 from mpjax._autocast.saving import plan_saved
 from mpjax._jaxpr.graph import Graph
 
-PASSES = (normalize, recognize, assign_precision, fuse, share_casts, plan_saved)
+PASSES = (normalize, recognize, assign_precision, narrow_caches, fuse, share_casts, plan_saved)
 
 
 def run_passes(graph: Graph, context: Context) -> Graph:

@@ -9,7 +9,7 @@ from flax import linen
 from flax.core import Scope
 
 from mpjax._autocast import Edge, Outcome, allowing_a_clash, run_under
-from mpjax._modules import values
+from mpjax._modules import caches, values
 from mpjax._modules.linen_lift import Address, Lifted, by_address, is_bound, lifted_call
 from mpjax._modules.linen_paths import PathRecorder
 from mpjax._modules.placement import Placement, marked
@@ -48,7 +48,7 @@ def call_under_policy(
         new_recorder = functools.partial(
             PathRecorder, module, placement, is_initializing=is_initializing
         )
-        recorder = new_recorder()
+        recorder, state = new_recorder(), by_address(lifted.state)
 
         def on_inputs(edge: Edge | None, *inputs: Any) -> Any:
             own = recorder if edge is None else new_recorder(edge=edge)
@@ -63,7 +63,12 @@ def call_under_policy(
                 with linen.intercept_methods(own.intercept), marked(path, own.ruled(path)):
                     return method(*call)
 
-            return lifted.run(body, inputs, copy_module)
+            result, written = lifted.run(body, inputs, copy_module)
+            return result, {a: values.rounded_like(v, state.get(a)) for a, v in written.items()}
+
+        def next_call(variables: dict[Address, Any]) -> Any:
+            after = lifted.after(written | variables)
+            return run_under(policy, on_inputs, *after, *inputs[2:]).result
 
         inputs = (lifted.parameters, lifted.state, lifted.rngs, (module, arguments))
         if is_initializing and not is_rerun:
@@ -73,7 +78,9 @@ def call_under_policy(
                 recorder.check_all_rules_match(is_whole_model=is_whole_model)
         else:
             outcome = run_under(policy, on_inputs, *inputs)
-        return outcome, _settle(outcome.result[1], lifted, recorder)
+        written = _settle(outcome.result[1], lifted, recorder)
+        new = {a: value for a, value in written.items() if a not in state}
+        return outcome, written | _narrow_caches(new, lifted, recorder, next_call)
 
     outcome = lifted_call((module, arguments), run)
     placement.plan.warn_of_own_dtype(outcome.own_dtype)
@@ -100,7 +107,7 @@ def store_new_parameters(
     pending = {
         key: ("/".join(map(str, path)), value, policy)
         for (key, value), path in zip(parameters.items(), paths, strict=True)
-        if (policy := recorder.storage_policy(path))
+        if (policy := recorder.module_policy(path))
     }
     return dict(zip(pending, values.store(list(pending.values())), strict=True))
 
@@ -119,6 +126,29 @@ def _settle(
     }
     new = {a: value for a, value in written.items() if a[1] == "params" and a not in before}
     return written | updated | store_new_parameters(new, list(map(lifted.path_of, new)), recorder)
+
+
+def _narrow_caches(
+    new: dict[Address, Any], lifted: Lifted, recorder: PathRecorder, next_call: Callable
+) -> dict[Address, Any]:
+    """Rounds each new cache that the next call would only round. Failing that, names decide."""
+    dtypes = {
+        address: policy.compute_dtype
+        for address, value in new.items()
+        if "cache" in address[1].lower() and caches.is_wide(value)
+        if (policy := recorder.module_policy(lifted.path_of(address)))
+        if policy.compute_dtype.itemsize < 4
+    }
+    if not dtypes:
+        return {}
+    with lifted.keeping_rng_counts():
+        roundings = caches.find_roundings(next_call, {address: new[address] for address in dtypes})
+    named = caches.named_pairs({address: tuple(map(str, address)) for address in dtypes})
+    return {
+        address: caches.held_in(new[address], dtype)
+        for address, dtype in dtypes.items()
+        if roundings[address] == {dtype} or (not roundings[address] and address in named)
+    }
 
 
 def _is_statistic(address: Address) -> bool:

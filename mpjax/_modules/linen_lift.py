@@ -3,10 +3,11 @@
 All use of `flax.core.lift`, which Flax does not document, is in this file.
 """
 
+import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -70,6 +71,24 @@ class Lifted:
             for address, value in by_address(after).items()
             if address not in before or has_changed(value, before[address])
         }
+
+    def after(self, written: dict[Address, Any]) -> tuple[Any, Any]:
+        """The parameters and the state, once `written` is put in."""
+        nested = unflatten_dict(by_address(self.parameters) | by_address(self.state) | written)
+        scopes = [nested.get(index, {}) for index in range(len(self.state))]
+        return (
+            tuple({name: v for name, v in own.items() if name == "params"} for own in scopes),
+            tuple({name: v for name, v in own.items() if name != "params"} for own in scopes),
+        )
+
+    @contextlib.contextmanager
+    def keeping_rng_counts(self) -> Iterator[None]:
+        """Around a run that is only looked at, and must not move the random streams on."""
+        found = _rng_counts(self._scopes)
+        try:
+            yield
+        finally:
+            _set_rng_counts(self._scopes, found)
 
     def path_of(self, address: Address) -> Path:
         """The full path of a variable, its own name included."""

@@ -102,8 +102,8 @@ class PathRecorder:
                 return policy
         return self._placement.ruled
 
-    def storage_policy(self, variable_path: Path) -> PrecisionPolicy | None:
-        """The policy of a parameter's module, or None if another `wrap` has stored it."""
+    def module_policy(self, variable_path: Path) -> PrecisionPolicy | None:
+        """The policy of a variable's module, or None if another `wrap` has stored it."""
         for depth in range(len(variable_path) - 1, -1, -1):
             owner = variable_path[:depth]
             if owner in self._foreign and owner not in self._run:

@@ -42,8 +42,12 @@ class Flattened:
         fn: Callable[..., Any],
         replaced: Mapping[int, Any],
         prepare: Callable[[Sequence[Any], Mapping[int, Any]], None] = lambda trees, copies: None,
+        finish: Callable[[int, Any], Any] = lambda index, new: new,
     ) -> Any:
-        """`fn` on copies of the trees, with some leaves `replaced`. It gives a plain pytree."""
+        """`fn` on copies of the trees, with some leaves `replaced`. It gives a plain pytree.
+
+        Each variable's new value passes through `finish`.
+        """
         raw = (x.get_raw_value() if isinstance(x, nnx.Variable) else x for x in self.leaves)
         leaves = [replaced.get(position, leaf) for position, leaf in enumerate(raw)]
         copies: Any = {}
@@ -56,7 +60,9 @@ class Flattened:
         result = fn(*trees)
         # Known objects go out as references, and so come back as the caller's own.
         known: Any = nnx.graphlib.RefMap((node, index) for index, node in copies.items())
-        outcome = (result, snapshot.changes())
+        changes = snapshot.changes()
+        changes.values = {index: finish(index, new) for index, new in changes.values.items()}
+        outcome = (result, changes)
         graph, outputs = nnx.flatten(outcome, with_paths=False, ref_index=known, graph=True)
         return (lambda: graph), outputs  # A graph is a pytree with static data, so it is boxed.
 
@@ -98,7 +104,12 @@ def call_under_policy(
         def prepare(trees: Sequence[Any], copies: Mapping[int, Any]) -> None:
             enter(trees[0], [copies[index] for index in range(flat.counts[0])], edge)
 
-        return flat.call(method, parameters | state | inputs, prepare)
+        return flat.call(method, parameters | state | inputs, prepare, rounded)
+
+    def rounded(index: int, new: Any) -> Any:
+        variable = flat.objects[index]
+        is_cache = isinstance(variable, nnx.Cache)
+        return values.rounded_like(new, variable.get_raw_value()) if is_cache else new
 
     outcome = run_under(plan.policy, on_inputs, parameters, state, inputs)
     plan.warn_of_own_dtype(outcome.own_dtype)

@@ -14,13 +14,14 @@ import jax
 from flax import nnx
 
 from mpjax._autocast import Edge
-from mpjax._modules import nnx_bypass, values
+from mpjax._modules import caches, nnx_bypass, values
 from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.nnx_call import call_under_policy
 from mpjax._modules.nnx_paths import Layout
 from mpjax._modules.placement import Placement, marked
 from mpjax._modules.rules import Path, Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
+from mpjax._policy import PrecisionPolicy
 
 # With this prefix, `repr` and `nnx.Dict` do not list the attribute.
 _ATTRIBUTE = "_pytree__mpjax"
@@ -149,8 +150,8 @@ def _leave(tag: _ModuleTag, module: nnx.Module, created: list[Any]) -> None:
     for node in created:
         if created_tag := _tag_of(node):
             vars(node)[_ATTRIBUTE] = _ModuleTag(created_tag.placement, created_tag.prefix)
-    if new_parameters := {id(node) for node in created if isinstance(node, nnx.Param)}:
-        _store(Layout(module, tag.placement, _was_wrapped), only=new_parameters)
+    if new := {id(node) for node in created if isinstance(node, nnx.Param | nnx.Cache)}:
+        _store(Layout(module, tag.placement, _was_wrapped), only=new)
 
 
 def _enter(
@@ -185,6 +186,14 @@ def _store(layout: Layout, only: Collection[int] | None = None) -> None:
     stored = values.store([(name, p.get_raw_value(), policy) for p, name, policy in chosen])
     for (parameter, _, _), value in zip(chosen, stored, strict=True):
         parameter.set_raw_value(value)
+    _narrow_caches([entry for entry in layout.caches() if only is None or id(entry[0]) in only])
+
+
+def _narrow_caches(entries: list[tuple[nnx.Cache, Path, PrecisionPolicy]]) -> None:
+    """An NNX cache is made apart from any call that reads it, so only its name can tell."""
+    paths = {i: path for i, (c, path, _) in enumerate(entries) if caches.is_wide(c.get_raw_value())}
+    for cache, _, policy in map(entries.__getitem__, caches.named_pairs(paths)):
+        cache.set_raw_value(caches.held_in(cache.get_raw_value(), policy.compute_dtype))
 
 
 def _own_arrays(model: nnx.Module, original: nnx.Module) -> None:

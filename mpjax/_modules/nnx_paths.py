@@ -48,6 +48,13 @@ class Layout:
             wide_enough = sorted((p for p in policies if p.param_dtype == dtype), key=str)
             yield parameter, "/".join(paths[0]), (*wide_enough, get_policy("f32"))[0]
 
+    def caches(self) -> Iterator[tuple[nnx.Cache, Path, PrecisionPolicy]]:
+        """Each cache once, with its path, unless its paths disagree on a policy."""
+        for cache, paths in self._each(nnx.Cache):
+            policies = {self._ruled(path[:-1]) or self._placement.plan.policy for path in paths}
+            if len(policies) == 1:
+                yield cache, paths[0], policies.pop()
+
     def check_all_rules_match(self) -> None:
         classes = {path: [original_class(type(m))] for path, m in self._modules_by_path.items()}
         plain_containers: dict[Path, list[type]] = {

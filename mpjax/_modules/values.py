@@ -59,6 +59,12 @@ def next_state(new: Any, old: Any, *, is_statistic: bool) -> Any:
     return jax.tree.map(update, new, old)
 
 
+def rounded_like(new: Any, old: Any) -> Any:
+    """A 16-bit variable's new value, rounded inside the trace, so that the passes see that."""
+    is_narrow = any(is_float_array(x) and x.dtype.itemsize < 4 for x in jax.tree.leaves(old))
+    return next_state(new, old, is_statistic=False) if is_narrow else new
+
+
 def store(parameters: Sequence[tuple[str, Any, PrecisionPolicy]]) -> list[Any]:
     """Casts each (name, value, policy) to its storage dtype, in one call for each policy."""
     stored: list[Any] = [None] * len(parameters)

@@ -171,7 +171,7 @@ def test_decode_cache(dtype):
 
     cache, ys = jax.jit(lambda: decode(mpjax.wrap(attention, "bf16/bf16")))()
     expected = jax.jit(lambda: decode(attention))()
-    assert dtypes(cache) == dtypes(expected[0])
+    assert dtypes(cache) == {"bfloat16", "int32"}
     assert_close((cache, ys), expected, 0.03)
 
 

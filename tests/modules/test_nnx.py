@@ -158,7 +158,7 @@ def test_decode_cache():
 
     original = nnx.MultiHeadAttention(2, 8, decode=True, rngs=nnx.Rngs(0))
     ys, cache = jax.jit(decode)(mpjax.wrap(original, "bf16/bf16"))
-    assert dtypes(cache) == {"float32", "int32"}
+    assert dtypes(cache) == {"bfloat16", "int32"}
     assert_close((ys, cache), jax.jit(decode)(original), 0.03)
 
 

@@ -1,0 +1,104 @@
+"""A pass that writes into a 16-bit cache as it is, and not into a wide copy of it.
+
+Code that writes wide keys into a cache can only be traced with the cache widened. Where all that
+is read from it is rounded again, it changes no value to round the keys instead.
+"""
+
+import collections
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from mpjax._autocast.context import Context
+from mpjax._autocast.facts import Origin
+from mpjax._jaxpr import flow, kinds
+from mpjax._jaxpr.control import CONTROL, has_rule
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, is_narrow, like, renamed
+
+_COPIES = kinds.COPIES - {"optimization_barrier"} | {"select_n"}
+_WRITES = kinds.names("dynamic_update_slice scatter concatenate select_n")
+
+
+def narrow_caches(graph: Graph, context: Context) -> Graph:
+    given = {v for v, o in zip(graph.inputs, context.origins, strict=True) if Origin.INPUT in o}
+    casts = [node for node in graph.nodes if kinds.is_widening(node) and node.inputs[0].aval.shape]  # type: ignore[attr-defined]
+    dtypes = {n.result: dtype_of(n.inputs[0]) for n in casts if n.inputs[0] in given}
+    if not dtypes:
+        return graph
+    copies = _copies_of(graph, dtypes)
+    uses = _uses(graph, copies)
+    written = copies.union(node.result for node, _ in graph.walk() if node.name in _WRITES)
+    caches = [
+        var
+        for var in written - copies.union(graph.outputs) - _in_mixed_links(graph, copies)
+        if uses[var] == {dtypes[var]}
+    ]
+    if not caches:
+        return graph
+    copies = _copies_of(graph, caches)
+    bodies = [body for node, _ in graph.walk() for body in node.bodies]
+    defined = [v for node, _ in graph.walk() for v in node.outputs]
+    defined += [v for body in bodies for v in body.inputs]
+    return _retyped(graph, {v: like(v, dtypes[own]) for v in defined for own in copies[v]})
+
+
+def roundings_of(graph: Graph, inputs: Collection[Var]) -> Mapping[Var, set[Any]]:
+    """The dtypes that the contents of each input are rounded to. None is any other reading."""
+    return _uses(graph, _copies_of(graph, inputs))
+
+
+def _copies_of(graph: Graph, sources: Collection[Var]) -> flow.Facts[frozenset[Var]]:
+    """For each value, those of `sources` whose elements it may hold."""
+
+    def step(node: Node, copies: flow.Facts[frozenset[Var]]) -> frozenset[Var]:
+        own = frozenset(var for var in node.outputs if var in sources)
+        return own | copies.union(node.inputs) if node.name in _COPIES else own
+
+    inputs = [frozenset([var] if var in sources else []) for var in graph.inputs]
+    return flow.forward(graph, inputs, frozenset(), step)
+
+
+def _uses(graph: Graph, copies: flow.Facts[frozenset[Var]]) -> Mapping[Var, set[Any]]:
+    uses: dict[Var, set[Any]] = collections.defaultdict(set)
+    for node, _ in graph.walk():
+        # The last of these reads only a derivative from its wide operand.
+        is_passed_on = node.name in _COPIES or node.name.endswith("with_gradient_of")
+        if not (is_passed_on or node.bodies):
+            is_rounding = kinds.is_narrowing(node) and is_narrow(node.result)
+            for source in copies.union(node.inputs):
+                uses[source].add(dtype_of(node.result) if is_rounding else None)
+    return uses
+
+
+def _in_mixed_links(graph: Graph, copies: flow.Facts[frozenset[Var]]) -> frozenset[Var]:
+    """The sources that share a loop's or a branch's variable with other values, or meet a rule."""
+    atoms: list[Atom] = []
+    for node, _ in graph.walk():
+        if has_rule(node) or node.name == "custom_linear_solve":
+            atoms += [*node.inputs, *node.outputs]
+        elif node.bodies:
+            links = (link for kind in CONTROL[node.name].links(node) for link in kind)
+            atoms += [target for source, target in links if not copies[source]]
+    return copies.union(atoms)
+
+
+def _retyped(graph: Graph, names: Mapping[Var, Var]) -> Graph:
+    def retype(node: Node) -> Iterator[Node]:
+        inputs = list(renamed(node.inputs, names))
+        if node.name in _COPIES and node.result in names:
+            dtype = dtype_of(names[node.result])
+            for position, atom in enumerate(inputs):
+                if is_float(atom) and dtype_of(atom) != dtype:
+                    inputs[position] = like(atom, dtype)
+                    yield node.cast(atom, inputs[position])
+        outputs = renamed(node.outputs, names)
+        if node.name == "convert_element_type" and node.result in names:
+            yield node.cast(inputs[0], outputs[0])
+        else:
+            bodies = tuple(_retyped(body, names) for body in node.bodies)
+            yield node.replace(inputs=tuple(inputs), outputs=outputs, bodies=bodies)
+
+    return graph.replace(
+        inputs=renamed(graph.inputs, names),
+        nodes=tuple(new for node in graph.nodes for new in retype(node)),
+        outputs=renamed(graph.outputs, names),
+    )

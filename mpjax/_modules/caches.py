@@ -1,0 +1,69 @@
+"""Telling which of a model's new variables are KV caches, to be held in the compute dtype."""
+
+import collections
+import re
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import jax
+
+from mpjax._autocast.caches import roundings_of
+from mpjax._jaxpr.tracing import trace
+from mpjax._modules.rules import Path
+from mpjax._policy.leaves import is_float_dtype
+
+Key = TypeVar("Key", bound=Hashable)
+
+_KEY_OR_VALUE = re.compile(r"(.*_)?(?:(?P<key>k|keys?)|v|values?)(_caches?)?")
+
+
+def is_wide(value: Any) -> bool:
+    """Whether a variable holds one wide array, which may be abstract or carry metadata."""
+    leaves = jax.tree.leaves(value)
+    if len(leaves) != 1 or not hasattr(leaves[0], "dtype"):
+        return False
+    return is_float_dtype(leaves[0].dtype) and leaves[0].dtype.itemsize >= 4 and leaves[0].ndim > 1
+
+
+def named_pairs(paths: Mapping[Key, Path]) -> set[Key]:
+    """Those named as a key and a value side by side, such as `cached_key` and `cached_value`.
+
+    An accumulator, such as linear attention's `kv` or `k_sum`, has no such twin.
+    """
+    twins: dict[Any, dict[bool, Key]] = collections.defaultdict(dict)
+    for key, path in paths.items():
+        if match := _KEY_OR_VALUE.fullmatch(path[-1].lower()):
+            twins[path[:-1], match[1], match[3]][bool(match["key"])] = key
+    return {key for pair in twins.values() if len(pair) == 2 for key in pair.values()}
+
+
+def find_roundings(
+    next_call: Callable[[dict[Key, Any]], Any], variables: dict[Key, Any]
+) -> dict[Key, set[Any]]:
+    """The dtypes to which `next_call(variables)` rounds what each holds. None is a wide reading.
+
+    All the sets are empty if that call cannot be made, as when a cache is sized by a longer input
+    than a step takes.
+    """
+
+    def on_values(*values: Any) -> Any:
+        return next_call(dict(zip(variables, values, strict=True)))
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            graph, _ = trace(on_values, list(variables.values()))
+    except Exception:
+        return {key: set() for key in variables}
+    roundings = roundings_of(graph, graph.inputs)
+    return {key: roundings[var] for key, var in zip(variables, graph.inputs, strict=True)}
+
+
+def held_in(value: Any, dtype: Any) -> Any:
+    """A cache in its compute `dtype`, if that is narrow."""
+
+    def narrow(leaf: Any) -> Any:
+        is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
+        return leaf.update(dtype=dtype) if is_abstract else leaf.astype(dtype)
+
+    return jax.tree.map(narrow, value) if dtype.itemsize < 4 else value

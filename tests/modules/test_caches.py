@@ -1,0 +1,111 @@
+"""KV caches are held in the compute dtype, and state that accumulates is not."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import mpjax
+from tests.modules.helpers import KEY, abstract_init, dtypes, init
+
+LENGTH = 5
+TOKENS = np.random.default_rng(0).normal(size=(LENGTH, 1, 1, 16)).astype(np.float32)
+WHOLE = np.zeros((1, LENGTH, 16), np.float32)
+EXACT = {"xla_allow_excess_precision": False}
+
+
+class Layer(nn.Module):
+    @nn.compact
+    def __call__(self, x, _=None):
+        return x + nn.MultiHeadAttention(2, decode=True)(x), None
+
+
+class Latent(nn.Module):
+    """A cache with a name of its own, beside state that is summed and a cache that is rotated."""
+
+    @nn.compact
+    def __call__(self, x, _=None):
+        names = ("latent", "total", "k", "v")
+        latent, total, k, v = (self.variable("cache", n, jnp.zeros, (LENGTH, 16)) for n in names)
+        h = nn.Dense(16)(x)[0]
+        for cache in (latent, k, v):
+            cache.value = jnp.concatenate([cache.value[1:], h])
+        total.value += h
+        keys = nn.Dense(16)(latent.value) + nn.Dense(16)(total.value) + jnp.sin(k.value)
+        return nn.softmax(h @ keys.T) @ v.value, None
+
+
+def stack(layer):
+    axes = {"params": 0, "cache": 0}
+    return nn.scan(layer, variable_axes=axes, split_rngs={"params": True}, length=3)()
+
+
+def widened(tree):
+    return jax.tree.map(lambda x: x.astype("float32") if x.dtype.itemsize == 2 else x, tree)
+
+
+@pytest.mark.parametrize(
+    ("module", "x", "policy"),
+    [
+        (Layer(), WHOLE, "f16/f32"),
+        (stack(Layer), WHOLE, "bf16/f32"),
+        (Latent(), TOKENS[0], "bf16/f32"),
+    ],
+    ids=["flax", "scanned", "own"],
+)
+def test_linen_decodes_as_from_an_f32_cache(module, x, policy):
+    model = mpjax.wrap(module, policy)
+    variables = init(model, x, None)
+
+    def step(cache, token):
+        (y, _), state = model.apply({**variables, "cache": cache}, token, None, mutable="cache")
+        return state["cache"], y
+
+    decode = jax.jit(lambda cache: jax.lax.scan(step, cache, TOKENS), compiler_options=EXACT)
+    (narrow, ys), (wide, expected) = map(decode, (variables["cache"], widened(variables["cache"])))
+    assert mpjax.get_policy(policy).compute_dtype.name in dtypes(narrow)
+    assert dtypes(wide) <= {"float32", "int32"}
+    np.testing.assert_array_equal(ys, expected)
+    text = jax.jit(step).trace(narrow, TOKENS[0]).lower(lowering_platforms=("cuda",)).as_text()
+    assert f"{LENGTH}x2x8xf32" not in text
+
+
+def test_what_is_read_wide_stays_wide_whatever_its_name():
+    cache = abstract_init(mpjax.wrap(Latent(), "bf16/bf16"), TOKENS[0])["cache"]
+    assert {name for name, x in cache.items() if x.dtype == jnp.bfloat16} == {"latent", "v"}
+
+
+@pytest.mark.parametrize(
+    ("policy", "rules"), [("f32/bf16", None), ("bf16/f32", {nn.MultiHeadAttention: "f32/f32"})]
+)
+def test_wide_attention_keeps_a_wide_cache(policy, rules):
+    cache = abstract_init(mpjax.wrap(Layer(), policy, rules), WHOLE)["cache"]
+    assert dtypes(cache) == {"float32", "int32"}
+
+
+def test_nnx_decodes_as_from_an_f32_cache():
+    attention = nnx.MultiHeadAttention(2, 16, decode=True, rngs=nnx.Rngs(KEY))
+    model = mpjax.wrap(attention, "bf16/f32")
+    model.init_cache(WHOLE.shape)
+    graph, cache, rest = nnx.split(model, nnx.Cache, ...)
+
+    def step(cache, token):
+        model = nnx.merge(graph, cache, rest, copy=True)
+        y = model(token)
+        return nnx.state(model, nnx.Cache), y
+
+    decode = jax.jit(lambda cache: jax.lax.scan(step, cache, TOKENS), compiler_options=EXACT)
+    (narrow, ys), (wide, expected) = decode(cache), decode(widened(cache))
+    assert (dtypes(narrow), dtypes(wide)) == ({"bfloat16", "int32"}, {"float32", "int32"})
+    np.testing.assert_array_equal(ys, expected)
+    text = jax.jit(step).trace(cache, TOKENS[0]).lower(lowering_platforms=("cuda",)).as_text()
+    assert f"{LENGTH}x2x8xf32" not in text
+
+
+def test_nnx_narrows_only_a_pair_of_keys_and_values():
+    names = ("k_cache", "v_cache", "kv", "k_sum", "key", "ssm_state")
+    model = nnx.Dict({name: nnx.Cache(jnp.zeros((2, 4))) for name in names})
+    wrapped = mpjax.wrap(model, "bf16/bf16")
+    assert {name for name in names if wrapped[name].dtype == jnp.bfloat16} == set(names[:2])

@@ -75,7 +75,7 @@ def is_installed(target: str) -> bool:
 
 @functools.cache
 def devices(target: str) -> list[Any]:
-    """Stand-ins for the devices of "h100" (one) or "v5e" (four), good only for compiling."""
+    """Stand-ins for the devices of "h100" or "v5e", four of each, good only for compiling."""
     if not is_installed(target):
         raise RuntimeError(
             f"The {target} compiler is not installed. Run `make compilers`, or"
@@ -85,7 +85,7 @@ def devices(target: str) -> list[Any]:
     if target == "v5e":
         return topologies.get_topology_desc("v5e:2x2", "tpu").devices
     return topologies.get_topology_desc(
-        "h100", "cuda", target_config=H100_SXM, topology="1x1x1"
+        "h100", "cuda", target_config=H100_SXM, topology="1x1x4"
     ).devices
 
 

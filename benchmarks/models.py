@@ -86,7 +86,14 @@ class AttentionModel(Model):
     depth: int
     classes: int
     kernel: str | None = None  # The expert's: an `implementation` of JAX's own attention.
+    returns_head: bool = False  # For the expert's chunked loss: the head's input and weights.
     is_causal = True
+
+    def head(self, x: jax.Array, **options: Any) -> Any:
+        layer = self.dense(self.classes, **options)
+        if not self.returns_head or self.is_initializing():
+            return layer(x)
+        return x, layer.variables["params"]
 
     def block(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
         """A pre-norm layer of a transformer, from stock layers."""
@@ -131,7 +138,7 @@ class Transformer(AttentionModel):
         x = nn.Embed(self.classes, self.width, dtype=self.dtype)(tokens)
         for _ in range(self.depth):
             x = self.block(x, mask)
-        return self.dense(self.classes)(nn.LayerNorm(dtype=self.dtype)(x))
+        return self.head(nn.LayerNorm(dtype=self.dtype)(x))
 
 
 class Encoder(AttentionModel):
@@ -145,7 +152,7 @@ class Encoder(AttentionModel):
         x = nn.Embed(self.classes, self.width, dtype=self.dtype)(tokens)
         for _ in range(self.depth):
             x = self.block(x, mask)
-        return self.dense(self.classes)(nn.LayerNorm(dtype=self.dtype)(x))
+        return self.head(nn.LayerNorm(dtype=self.dtype)(x))
 
 
 class ViT(AttentionModel):
@@ -168,21 +175,51 @@ class Decoder(AttentionModel):
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
+        x = nn.Embed(self.classes, self.width, dtype=self.dtype)(tokens)
+        x = self.layers(x, nn.make_causal_mask(tokens))
+        return self.head(nn.RMSNorm(dtype=self.dtype)(x), use_bias=False)
+
+    @nn.nowrap
+    def layers(self, x: jax.Array, mask: jax.Array) -> jax.Array:
+        for _ in range(self.depth):
+            x = self.layer(x, mask)
+        return x
+
+    @nn.nowrap
+    def layer(self, x: jax.Array, mask: jax.Array) -> jax.Array:
         norm = functools.partial(nn.RMSNorm, dtype=self.dtype)
         dense = functools.partial(self.dense, use_bias=False)
-        mask = nn.make_causal_mask(tokens)
-        x = nn.Embed(self.classes, self.width, dtype=self.dtype)(tokens)
-        for _ in range(self.depth):
-            y = norm()(x)
-            q, k, v = (dense(self.width)(y).reshape(*tokens.shape, self.heads, -1) for _ in "qkv")
-            if self.kernel:
-                y = fused_attention(self.kernel, True, rotate(q), rotate(k), v)
-            else:
-                y = nn.dot_product_attention(rotate(q), rotate(k), v, mask=mask, dtype=self.dtype)
-            x = x + dense(self.width)(y.reshape(x.shape))
-            y = norm()(x)
-            x = x + dense(self.width)(nn.silu(dense(3 * self.width)(y)) * dense(3 * self.width)(y))
-        return dense(self.classes)(norm()(x))
+        y = norm()(x)
+        q, k, v = (dense(self.width)(y).reshape(*x.shape[:2], self.heads, -1) for _ in "qkv")
+        if self.kernel:
+            y = fused_attention(self.kernel, True, rotate(q), rotate(k), v)
+        else:
+            y = nn.dot_product_attention(rotate(q), rotate(k), v, mask=mask, dtype=self.dtype)
+        x = x + dense(self.width)(y.reshape(x.shape))
+        y = norm()(x)
+        return x + dense(self.width)(nn.silu(dense(3 * self.width)(y)) * dense(3 * self.width)(y))
+
+
+class DecoderLayer(Decoder):
+    @nn.compact
+    def __call__(self, x: jax.Array, mask: jax.Array) -> tuple[jax.Array, None]:
+        return self.layer(x, mask), None
+
+
+class ScannedDecoder(Decoder):
+    """The decoder as large models are written: one checkpointed layer, scanned over a stack."""
+
+    @nn.nowrap
+    def layers(self, x: jax.Array, mask: jax.Array) -> jax.Array:
+        stack = nn.scan(
+            nn.remat(DecoderLayer, prevent_cse=False),
+            variable_axes={True: 0},
+            split_rngs={"params": True},
+            in_axes=nn.broadcast,
+            length=self.depth,
+        )
+        tuning = {name: getattr(self, name) for name in ("dtype", "dot_general_cls", "kernel")}
+        return stack(self.width, self.heads, 1, self.classes, **tuning)(x, mask)[0]
 
 
 def rotate(x: jax.Array) -> jax.Array:
@@ -214,6 +251,7 @@ WORKLOADS = {
     "tiny": {
         "transformer": Workload(Transformer(64, 2, 1, 64), (2, 32)),
         "decoder": Workload(Decoder(64, 2, 1, 64), (2, 32)),
+        "scanned": Workload(ScannedDecoder(64, 2, 2, 64), (2, 32)),
         "long": Workload(Transformer(64, 2, 1, 64), (1, 256)),
         "encoder": Workload(Encoder(64, 2, 1, 64), (2, 32)),
         "vit": Workload(ViT(64, 2, 1, 10), (2, 96, 96, 3)),
@@ -224,6 +262,7 @@ WORKLOADS = {
     "cpu": {
         "transformer": Workload(Transformer(512, 8, 2, 2048), (8, 128)),
         "decoder": Workload(Decoder(512, 8, 2, 2048), (8, 128)),
+        "scanned": Workload(ScannedDecoder(512, 8, 4, 2048), (8, 128)),
         "long": Workload(Transformer(256, 4, 2, 2048), (2, 2048)),
         "encoder": Workload(Encoder(256, 4, 2, 2048), (4, 512)),
         "vit": Workload(ViT(384, 6, 2, 1000), (8, 224, 224, 3)),
@@ -234,6 +273,7 @@ WORKLOADS = {
     "accelerator": {
         "transformer": Workload(Transformer(1024, 16, 4, 8192), (8, 1024)),
         "decoder": Workload(Decoder(1024, 16, 4, 8192), (8, 1024)),
+        "scanned": Workload(ScannedDecoder(1024, 16, 12, 8192), (8, 1024)),
         "long": Workload(Transformer(768, 12, 4, 50304), (4, 2048)),
         "encoder": Workload(Encoder(768, 12, 4, 8192), (16, 512)),
         "vit": Workload(ViT(768, 12, 4, 1000), (64, 224, 224, 3)),
@@ -242,3 +282,4 @@ WORKLOADS = {
         "resnet": Workload(ResNet(64, (2, 2, 2, 2), 1000), (128, 224, 224, 3)),
     },
 }
+SHARDED = Workload(Transformer(512, 8, 2, 4096), (32, 512))

@@ -18,6 +18,7 @@ import optax
 from flax.training.dynamic_scale import DynamicScale
 
 import mpjax
+from benchmarks.chunked_loss import FEWEST_CLASSES, chunked_loss
 from benchmarks.models import AttentionModel, Workload
 
 PEERS = ("f32", "hand-bf16", "hand-f16", "expert", "jmp", "flax-fp8")
@@ -51,7 +52,7 @@ def build(
     """The step for one of `PEERS`, or for mpjax if `variant` is a policy such as "bf16/f32".
 
     The expert is hand-tuned bf16 with JAX's own attention, through cuDNN on an NVIDIA GPU or if
-    `has_cudnn`. `options` go to `mpjax.optimizer`.
+    `has_cudnn`, and with a chunked loss for a large vocabulary. `options` go to `mpjax.optimizer`.
     """
     model, tx, scale = workload.model, optax.adamw(1e-3), None
     update = _plain_update
@@ -62,7 +63,8 @@ def build(
         if isinstance(model, AttentionModel):
             is_nvidia = "cuda" in jax.devices()[0].client.platform_version
             model = model.clone(
-                kernel="cudnn" if (is_nvidia if has_cudnn is None else has_cudnn) else "xla"
+                kernel="cudnn" if (is_nvidia if has_cudnn is None else has_cudnn) else "xla",
+                returns_head=len(workload.shape) == 2 and model.classes >= FEWEST_CLASSES,
             )
     elif variant == "hand-f16":
         model, update = model.clone(dtype=jnp.float16), _dynamic_scale_update
@@ -85,6 +87,8 @@ def build(
     def loss_fn(params: Any, others: dict[str, Any], batch: Any) -> tuple[jax.Array, Any]:
         inputs, labels = batch
         logits, changed = model.apply({"params": params, **others}, inputs, mutable="batch_stats")
+        if isinstance(logits, tuple):
+            return chunked_loss(*logits, labels), others
         losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels)
         return losses.mean(), {**others, **changed}
 

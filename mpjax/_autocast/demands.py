@@ -6,7 +6,7 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.facts import CANCELLING, CHOOSING, RETURNED, Demand
 from mpjax._autocast.patterns import Pattern
 from mpjax._jaxpr import flow, kinds
-from mpjax._jaxpr.graph import Graph, Node, is_float, is_inexact, shape_of
+from mpjax._jaxpr.graph import Graph, Node, is_float, is_inexact, is_narrow, shape_of
 
 _CHOICES = {
     **dict.fromkeys(kinds.names("argmax top_k approx_top_k sort"), Demand.LARGEST),
@@ -35,6 +35,24 @@ def find_demands(
         return _of_operands(node, demand)
 
     return flow.backward(graph, context.demands, Demand.NONE, step)
+
+
+def demands_within(body: Graph) -> flow.Facts[Demand]:
+    """What a body asks of its values, once its roundings are written out, but for its results."""
+
+    def step(node: Node, demands: flow.Facts[Demand]) -> Demand:
+        if node.name in (*kinds.MATMULS, "matmul", "attention"):
+            return RETURNED  # Of an operand that is still wide.
+        wide = [var for var in node.outputs if is_inexact(var) and not is_narrow(var)]
+        rounding = Demand.MATMUL if any(map(is_narrow, node.outputs)) else Demand.NONE
+        if rounding and not wide:
+            return rounding
+        demand = demands.union(wide) | rounding
+        return (
+            node.op.demand(demand) if isinstance(node.op, Pattern) else _of_operands(node, demand)
+        )
+
+    return flow.backward(body, [Demand.NONE] * len(body.outputs), Demand.NONE, step)
 
 
 def _of_operands(node: Node, demand: Demand) -> Demand:

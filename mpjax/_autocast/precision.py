@@ -13,7 +13,7 @@ from jax import lax
 from mpjax._autocast import custom_rules
 from mpjax._autocast.context import Context
 from mpjax._autocast.demands import find_demands
-from mpjax._autocast.facts import RETURNED, Demand, Origin
+from mpjax._autocast.facts import CHOOSING, RETURNED, Demand, Origin
 from mpjax._autocast.matmul_rules import ASKED_PRECISION, WRITTEN_IN_F32, Kept, Narrowed, Site
 from mpjax._autocast.normalize import normalize
 from mpjax._autocast.origins import find_origins, has_weight
@@ -22,8 +22,12 @@ from mpjax._autocast.requests import Request, find_requests
 from mpjax._formats import Precision
 from mpjax._jaxpr import kinds, marks
 from mpjax._jaxpr.control import runs_of_body
-from mpjax._jaxpr.graph import Atom, Graph, Node, dtype_of, is_float, is_narrow, like, size
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, is_narrow, like, size
+from mpjax._ops.identities import FEWEST_NARROW_GRADIENTS, WithGradientOf
 from mpjax._ops.matmul import Matmul, spec_of
+from mpjax._policy import PrecisionPolicy
+
+_LARGE_TABLE = 2**18
 
 
 def assign_precision(graph: Graph, context: Context) -> Graph:
@@ -58,10 +62,21 @@ class _Assignment:
             return None
         if isinstance(node.op, Pattern) and node.op.can_save_narrow(graph, node, demand):
             return [node.op.saving(node, dtype)]
+        if self._looks_up_a_large_table(node, demand):
+            return list(_from_rounded_table(node, dtype))
         is_only_multiplied = demand & ~Demand.MIXING == Demand.MATMUL
         if node.name == "reduce_window_max" and is_only_multiplied:  # It commutes with rounding.
             return list(_run_in(node, dtype))
         return None
+
+    def _looks_up_a_large_table(self, node: Node, demand: Demand) -> bool:
+        """An embedding is a weight like any other, and a sharded one is gathered whole."""
+        if node.name != "gather" or size(node.inputs[0]) < _LARGE_TABLE:
+            return False
+        origin = self._origins[node.inputs[0]]
+        is_weight = self._context.knows_parameters and self._context.is_weight(origin)
+        needs_digits = Demand.RESULT | Demand.LOGITS | CHOOSING
+        return is_weight and Demand.MATMUL in demand and not demand & needs_digits
 
     def _site(self, node: Node, demand: Demand | None = None) -> Site:
         demand = self._demands[node.result] if demand is None else demand
@@ -151,6 +166,7 @@ class _Assignment:
         for position, (atom, origin) in enumerate(zip(operands, site.origins, strict=False)):
             # A weight goes in wide, so that its gradient comes straight from the accumulator.
             is_weight = self._context.is_weight(origin) and Origin.MATMUL not in origin
+            is_weight &= not _has_narrow_gradient(atom, site.policy)
             if dtype_of(atom) != dtype and not (is_weight and is_float(atom)):
                 operands[position] = cast = like(atom, dtype)
                 yield node.cast(atom, cast)
@@ -189,6 +205,22 @@ class _Assignment:
                 trace_narrow=None,
             ),
         )
+
+
+def _has_narrow_gradient(weight: Atom, policy: PrecisionPolicy) -> bool:
+    return policy.options.get("grads") == "bf16" and size(weight) >= FEWEST_NARROW_GRADIENTS
+
+
+def _from_rounded_table(node: Node, dtype: Any) -> Iterator[Node]:
+    """The gradient is still summed wide, as a common token has thousands of terms."""
+    table, *indices = node.inputs
+    rounded, rows = like(table, dtype), like(node.result, dtype)
+    widened, exact = Var(node.result.aval), Var(node.result.aval)
+    yield node.cast(table, rounded)
+    yield node.replace(inputs=(rounded, *indices), outputs=(rows,))
+    yield node.cast(rows, widened)
+    yield node.replace(outputs=(exact,))
+    yield node.beside(WithGradientOf(), [widened, exact], node.outputs)
 
 
 def _run_in(node: Node, dtype: Any) -> Iterator[Node]:

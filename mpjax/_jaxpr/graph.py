@@ -58,6 +58,10 @@ class Node:
     def replace(self, **changes: Any) -> "Node":
         return dataclasses.replace(self, **changes)
 
+    def unnamed(self) -> "Node":
+        """Without its name stack, for a place where the nodes around it or in it have that."""
+        return self.replace(source=self.source.replace(name_stack=self.source.name_stack[:0]))
+
     def beside(
         self, op: Any, inputs: Iterable[Atom], outputs: Iterable[Var], **params: Any
     ) -> "Node":

@@ -1,6 +1,7 @@
 """Running a graph on arrays or tracers."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,17 @@ from mpjax._jaxpr.structure import once_for_each_structure
 
 Apply = Callable[[Node, list[Any]], Sequence[Any]]
 Values = dict[Var, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call(Op):
+    """A graph as one node, which no pass looks into."""
+
+    graph: Graph
+    name = "call"
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        return replay(self.graph, operands)
 
 
 def apply(node: Node, operands: list[Any]) -> Sequence[Any]:

@@ -7,7 +7,7 @@ pass reads nothing that is saved: what is saved changes no result.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -17,44 +17,11 @@ from jax.custom_derivatives import SymbolicZero
 from mpjax._jaxpr import flow
 from mpjax._jaxpr.graph import Graph, Node, Op, Var, is_inexact
 from mpjax._jaxpr.replay import apply, as_function, replay, replaying
-from mpjax._ops.identities import backward_barrier, materialize, with_gradient_of
+from mpjax._jaxpr.structure import Structure
+from mpjax._ops.copies import Copy
+from mpjax._ops.identities import backward_barrier, with_gradient_of
 
 LARGE = 1024  # Elements. Less is not worth a barrier, or the time that a region takes to trace.
-
-
-@dataclasses.dataclass(frozen=True)
-class NormalizedCopy:
-    """How a norm's wide operand is saved: as the normalized values, but for a factor.
-
-    Rounding those costs no more than rounding the norm's result, which the next matmul does.
-
-    Attributes:
-        shape: The operand's shape where the norm sums it.
-        axes: The axes that it sums over.
-    """
-
-    shape: tuple[Any, ...]
-    axes: tuple[int, ...]
-    is_centred: bool
-    dtype: Any
-
-    def save(self, x: jax.Array) -> tuple[jax.Array, Any, Any]:
-        x, mean, scale = x.reshape(self.shape), None, None
-        fixed = jax.lax.stop_gradient(x)
-        if self.is_centred:
-            mean = fixed.mean(self.axes, keepdims=True)
-            x = x - mean
-        if jnp.finfo(self.dtype).nexp < jnp.finfo(x.dtype).nexp:
-            power = jnp.square(fixed).mean(self.axes, keepdims=True)
-            scale = jnp.sqrt(jnp.where(power > 0, power, 1))
-            x = x * (1 / scale)
-        return materialize(x.astype(self.dtype)), mean, scale
-
-    def restore(self, saved: tuple[jax.Array, Any, Any], aval: Any) -> jax.Array:
-        values, mean, scale = saved
-        x = values.astype(aval.dtype)
-        x = x if scale is None else x * scale
-        return (x if mean is None else x + mean).reshape(aval.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +32,14 @@ class Recomputed(Op):
         region: What it computes.
         restore: Gives the inputs of `region` from what is saved of them.
         copies: For each input of `restore`, the copy to save in its place, if any.
+        is_for_int8: Whether its policy has `saved=int8`.
         twin: An op of the same structure, whose traced derivative this one shares.
     """
 
     region: Graph
     restore: Graph
-    copies: tuple[NormalizedCopy | None, ...]
+    copies: tuple[Copy | None, ...]
+    is_for_int8: bool = False
     twin: "Recomputed | None" = dataclasses.field(default=None, compare=False)
     name = "recomputed"
 
@@ -136,6 +105,13 @@ class Recomputed(Op):
             return [t if is_moving else None for t, is_moving in zip(results, moves, strict=True)]
 
         return jax.checkpoint(derivative, prevent_cse=False)
+
+
+def sharing_traces(op: Recomputed, twins: dict[Hashable, Recomputed]) -> Recomputed:
+    """`op`, with the first in `twins` that has its structure as its twin."""
+    key = *(Structure(graph, with_names=False).key for graph in (op.region, op.restore)), op.copies
+    twin = twins.setdefault(key, op)
+    return op if twin is op else dataclasses.replace(op, twin=twin)
 
 
 def _read_again(x: Any) -> Any:

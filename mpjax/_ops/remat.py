@@ -1,12 +1,17 @@
-"""Lets a checkpoint's policy, such as `dots_saveable`, see our operations as JAX's own."""
+"""How our operations are split between the two passes of a checkpoint."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import ad_checkpoint
+from jax import ad_checkpoint, lax
 from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from mpjax._jaxpr.graph import Op
 
 _SPACES = {"device": jax.memory.Space.Device, "pinned_host": jax.memory.Space.Host}
 
@@ -15,7 +20,7 @@ StandIn = Callable[[core.JaxprEqn], tuple[core.Primitive, Sequence[Any], dict[st
 
 
 def split_like(stand_in: StandIn) -> Callable[..., tuple]:
-    """JAX's rule for splitting a plain equation between the passes, but for what the policy sees."""
+    """JAX's rule for a plain equation. A policy such as `dots_saveable` is shown the stand-in."""
     return functools.partial(_split, stand_in)
 
 
@@ -57,3 +62,46 @@ def _offloaded(eqn: core.JaxprEqn, source: Any, destination: Any) -> tuple[Any, 
     (load,) = jax.make_jaxpr(lambda *xs: jax.device_put(xs, source))(*(v.aval for v in kept)).eqns
     save = save.replace(invars=eqn.invars, outvars=[*eqn.outvars, *kept])
     return save, load.replace(invars=kept, outvars=eqn.outvars)
+
+
+_for_recomputation_p = core.Primitive("mpjax_for_recomputation")
+
+
+@dataclasses.dataclass(frozen=True)
+class ForRecomputation(Op):
+    """Its first operand. Where a checkpoint runs it again, it is the second, a rounded copy."""
+
+    name = "for_recomputation"
+
+    def __call__(self, *operands: Any) -> list[jax.Array]:
+        return [_for_recomputation_p.bind(*operands)]
+
+
+def _split_by_pass(_: Any, unknown: Sequence[bool], present: Sequence[bool], eqn: Any) -> tuple:
+    def copy(atom: Any) -> core.JaxprEqn:
+        return eqn.replace(primitive=lax.copy_p, invars=[atom], params={})
+
+    value, rounded = eqn.invars
+    if any(unknown):  # All of it is in the backward pass.
+        missing = [
+            atom for atom, is_present in zip(eqn.invars, present, strict=True) if not is_present
+        ]
+        return None, eqn, [True], [True], missing
+    return copy(value), copy(rounded), [False], [True], [] if present[1] else [rounded]
+
+
+def _batch(axis: Any, operands: Any, dims: Any) -> tuple[jax.Array, int | None]:
+    if dims[0] is None and dims[1] is None:
+        return _for_recomputation_p.bind(*operands), None
+    leading = (
+        batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(operands, dims, strict=True)
+    )
+    return _for_recomputation_p.bind(*leading), 0
+
+
+_for_recomputation_p.def_impl(lambda value, _: value)
+_for_recomputation_p.def_abstract_eval(lambda value, _: value)
+mlir.register_lowering(_for_recomputation_p, lambda _, value, __: [value])
+ad.defjvp(_for_recomputation_p, lambda tangent, *_: tangent, None)
+batching.fancy_primitive_batchers[_for_recomputation_p] = _batch
+pe.partial_eval_jaxpr_custom_rules[_for_recomputation_p] = _split_by_pass

@@ -19,7 +19,7 @@ CHOICES = types.MappingProxyType(
     }
 )
 OF_THE_OPTIMIZER = frozenset({"rounding", "state"})
-_WITHOUT_EFFECT = frozenset({"grads", "saved"})
+_WITHOUT_EFFECT = frozenset[str]()
 _SYNONYMS = {"bfloat16": "bf16"}
 
 

@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mpjax._jaxpr.graph import Graph, Node, Op, Var
-from mpjax._jaxpr.replay import bind, replay
+from mpjax._jaxpr.compat import split_consts
+from mpjax._jaxpr.graph import Graph, Node, Var
+from mpjax._jaxpr.replay import apply, bind, replay
 from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
+from mpjax._jaxpr.widenings import widen_inside, widen_outside
 from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.nnx_call import Flattened
 from mpjax._modules.nnx_changes import apply_changes
@@ -57,7 +59,9 @@ def _run_traced(scale: jax.Array | None, is_compiled: bool, step: Callable[[Any]
 
 
 def _run_rewritten(graph: Graph, inputs: list[Any]) -> list[Any]:
-    rewritten, heads = chunk_heads(graph)
+    # The weights that were widened to be differentiated pass through scans in 16 bits.
+    narrow = widen_outside(widen_inside(graph, has_gradients_to_come=False))
+    rewritten, heads = chunk_heads(narrow)
     if not any(head.loops for head in heads) or any(node.has_effects for node in graph.nodes):
         return replay(rewritten, inputs, _apply)
     # The rewrite has opened custom derivatives, so the step's own derivative is the original's.
@@ -74,5 +78,13 @@ def _run(graph: Graph, names: list[Var], values: list[Any], inputs: list[Any]) -
 
 
 def _apply(node: Node, operands: list[Any]) -> Sequence[Any]:
-    """A primitive keeps the bodies that it was traced with."""
-    return node.op(*operands) if isinstance(node.op, Op) else bind(node, operands)
+    """A loop or a call keeps the jaxprs that it was traced with, where those still fit."""
+    is_as_traced = node.bodies and not any(map(_is_retyped, node.bodies))
+    return bind(node, operands) if is_as_traced else apply(node, operands)
+
+
+def _is_retyped(body: Graph) -> bool:
+    jaxpr, _ = split_consts(body.origin and body.origin())
+    edges = zip((*body.inputs, *body.outputs), (*jaxpr.invars, *jaxpr.outvars), strict=True)
+    inner = (each for node in body.nodes for each in node.bodies)
+    return any(new.aval != old.aval for new, old in edges) or any(map(_is_retyped, inner))

@@ -54,6 +54,10 @@ def picked(logits, y):
     return jnp.take_along_axis(jax.nn.log_softmax(logits), y[..., None], -1)[..., 0]
 
 
+def of_one_token(logits, y):
+    return nn.logsumexp(logits) - logits[y]
+
+
 def shifted(logits, y):
     return (integer_loss(logits[:, :-1], y[:, 1:]) * REAL[:, 1:]).sum() / REAL[:, 1:].sum(), ()
 
@@ -98,7 +102,7 @@ LOSSES = {
     "smoothed": (smoothed, 1),
     "one sum": (lambda z, y: (-(jax.nn.one_hot(y, CLASSES) * jax.nn.log_softmax(z)).sum(), ()), 1),
     "z-loss and metrics": (z_loss_and_metrics, 1),
-    "mapped": (lambda z, y: (jax.vmap(jax.vmap(lambda z, y: nn.logsumexp(z) - z[y]))(z, y).sum(), ()), 1),
+    "mapped": (lambda z, y: (jax.vmap(jax.vmap(of_one_token))(z, y).sum(), ()), 1),
     "ignored labels": (lambda z, y: (-picked(z, jnp.where(REAL, y, 999)).mean(where=REAL), ()), 1),
     "padded vocabulary": (lambda z, y: (integer_loss(z[..., :190], y % 190).mean(), ()), 1),
     "focal": (lambda z, y: (optax.sigmoid_focal_loss(z, jax.nn.one_hot(y, CLASSES)).mean(), ()), 1),

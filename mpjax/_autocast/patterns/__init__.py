@@ -7,7 +7,7 @@ from mpjax._autocast.patterns.relu import Relu
 from mpjax._autocast.patterns.softmax import Softmax
 from mpjax._jaxpr.graph import Graph, Node
 
-__all__ = ["FromResult", "Norm", "Pattern", "Softmax", "recognize"]
+__all__ = ["FromResult", "Norm", "Pattern", "Relu", "Softmax", "recognize"]
 
 PATTERNS: tuple[type[Pattern], ...] = (Softmax, Relu, Norm)
 

@@ -41,8 +41,7 @@ class Pattern(Op):
     def collapse(cls, operand: Var, nodes: Sequence[Node], *fields: Any) -> Node:
         inputs = list(dict.fromkeys([operand, *free_variables(nodes)]))
         last = nodes[-1]
-        prefix = last.source.name_stack
-        own = [node.replace(source=node.source.replace(name_stack=prefix[:0])) for node in nodes]
+        own = [node.unnamed() for node in nodes]
         return last.beside(cls(extract(own, inputs, last.outputs), *fields), inputs, last.outputs)
 
     def origin(self, of_operands: Origin) -> Origin:

@@ -35,7 +35,6 @@ class Loop:
         width: The elements in a row of the logits.
         operands: The rows of each. None is for one that all rows share.
         avals: The types of the results, and then of the totals.
-        is_lean: Whether memory counts for more than speed.
     """
 
     of_row: Callable[..., Sequence[jax.Array]]
@@ -45,7 +44,6 @@ class Loop:
     results: tuple[Rows, ...]
     totals: tuple[Total, ...]
     avals: tuple[Any, ...]
-    is_lean: bool
 
     def __repr__(self) -> str:
         return f"{self.base.numbers.size}x{self.width}"

@@ -19,7 +19,7 @@ chunked_p = core.Primitive("mpjax_chunked")
 
 
 class _Chunk(NamedTuple):
-    """The least that a chunk holds on one device. Each reads the weight and adds to its gradient."""
+    """The least that a chunk holds on a device. Each reads the weight and adds to its gradient."""
 
     logits: int
     rows: int
@@ -33,7 +33,6 @@ _CPU = _Chunk(2**20, 256)
 def chunk_count(loop: Loop, platform: str | None, devices: int = 1) -> int:
     """A power of two, which divides most batches."""
     least, rows = _CHUNKS.get(platform or "", _CPU), loop.base.numbers.size // devices
-    rows *= 2 if loop.is_lean else 1
     count = min(rows * loop.width // least.logits, rows // least.rows)
     return 1 << max(count.bit_length() - 1, 0)
 

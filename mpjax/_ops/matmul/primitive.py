@@ -95,7 +95,9 @@ def _jvp(primals: Any, tangents: Any, *, spec: MatmulSpec) -> tuple[jax.Array, j
         terms.append(_bind(spec, tangents[0], rhs, *rest))
     if not isinstance(tangents[1], ad.Zero):
         terms.append(_bind(spec, lhs, tangents[1], *rest))
-    return _bind(spec, *primals), functools.reduce(ad.add_tangents, terms)
+    # With one rounding for both passes, a sharded weight is gathered once.
+    factors = primals[:2] if spec.precision.is_scaled else (lhs, rhs)
+    return _bind(spec, *factors, *rest), functools.reduce(ad.add_tangents, terms)
 
 
 def _transpose(cotangent: Any, *operands: Any, spec: MatmulSpec) -> list[Any]:

@@ -56,7 +56,7 @@ def chunk_heads(graph: Graph) -> tuple[Graph, list[Outcome]]:
             outcomes += (Outcome(head.node, (), str(reason)) for head in group)
             continue
         region = _with_rounded_weights(share_statistics(region), group)
-        old, opened = set(opened.nodes), in_loops(region, policy.options.get("saved") == "int8")
+        old, opened = set(opened.nodes), in_loops(region)
         loops = [n.op.loop for n in opened.nodes if n not in old and isinstance(n.op, Chunked)]
         outcomes += (Outcome(head.node, loops) for head in group)
         heads = [head for head in heads if head.node in opened.positions]
@@ -98,7 +98,7 @@ def _shared_region(graph: Graph, group: list[Head], others: list[Head]) -> Regio
 
 
 def _with_rounded_weights(graph: Graph, group: list[Head]) -> Region:
-    """A narrow matmul rounds a wide operand by itself, which in a loop it would do in each round."""
+    """A narrow matmul rounds a wide operand by itself, and would in each round of a loop."""
     heads, replaced = [], {}
     for head in group:
         node, operands, casts = head.node, list(head.node.inputs), []

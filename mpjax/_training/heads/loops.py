@@ -24,7 +24,7 @@ _TRUE = core.Literal(np.True_, jax.typeof(np.True_))
 _Value = tuple[Any, Rows | None]  # An atom, with the rows by which it is read.
 
 
-def in_loops(region: Region, is_lean: bool) -> Graph:
+def in_loops(region: Region) -> Graph:
     """The region's graph, with a loop in place of the members of each stage."""
     graph, members, stages = region.graph, region.members, _stages(region)
     before: dict[int, list[Node]] = collections.defaultdict(list)
@@ -40,7 +40,7 @@ def in_loops(region: Region, is_lean: bool) -> Graph:
     for stage in range(max(stages.values()) + 1):
         nodes += before[stage]
         if wanted[stage]:
-            nodes.append(_LoopWriter(region).node(wanted[stage], is_lean))
+            nodes.append(_LoopWriter(region).node(wanted[stage]))
     return graph.replace(nodes=tuple(nodes)).pruned()
 
 
@@ -60,7 +60,7 @@ def _stages(region: Region) -> dict[Any, int]:
 
 
 class _LoopWriter:
-    """Works back from a loop's results. It computes the values that it can, and reads the others."""
+    """Works back from a loop's results. It computes what it can, and reads the rest."""
 
     def __init__(self, region: Region) -> None:
         self._region = region
@@ -68,7 +68,7 @@ class _LoopWriter:
         self._operands: dict[int, _Value] = {}
         self._steps: list[tuple[Step, list[int], list[int]]] = []
 
-    def node(self, wanted: Sequence[Var], is_lean: bool) -> Node:
+    def node(self, wanted: Sequence[Var]) -> Node:
         region = self._region
         results = [var for var in wanted if var in region.rows]
         summed = [var for var in wanted if var not in region.rows]
@@ -86,7 +86,6 @@ class _LoopWriter:
             tuple(region.rows[var] for var in results),
             tuple(totals),
             tuple(var.aval for var in (*results, *summed)),
-            is_lean,
         )
         operands = [atom for atom, _ in self._operands.values()]
         return region.heads[0].node.beside(Chunked(loop), operands, [*results, *summed])
@@ -126,9 +125,9 @@ class _LoopWriter:
             return followed
         for operand, own in zip(node.inputs if depth else (), followed, strict=False):
             maker = region.graph.producer(operand)
-            if maker and maker not in region.members:
-                if self._how_to_compute(maker, operand, own, depth - 1):
-                    return followed
+            is_outside = maker is not None and maker not in region.members
+            if maker and is_outside and self._how_to_compute(maker, operand, own, depth - 1):
+                return followed
         return None
 
 

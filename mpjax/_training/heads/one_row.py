@@ -82,7 +82,7 @@ def _padded(config: Any, x: jax.Array, fill: jax.Array, has_row: jax.Array) -> l
 
 
 def _constrained(sharding: Any, rows: tuple[int, ...], x: jax.Array) -> list[jax.Array]:
-    """A vocabulary stays sharded as its author asked. The rows stay as the head's input has them."""
+    """A vocabulary stays sharded as its author asked. The rows follow the head's input."""
     if not isinstance(sharding, jax.NamedSharding):
         return [x]
     spec = [None if axis in rows else names for axis, names in enumerate(sharding.spec)]

@@ -43,7 +43,7 @@ class Head(NamedTuple):
 
 
 def as_head(node: Node, is_activation: Sequence[bool] = (True, False)) -> Head | None:
-    """`node`, if it is large enough. Of two operands that may be the weight, it is the right one."""
+    """`node`, if it is large enough. In doubt, its weight is the right operand."""
     numbers = dot_numbers(node)
     if numbers is None or numbers[1][0] or not is_float(node.result) or marks.is_backward(node):
         return None

@@ -1,15 +1,15 @@
-"""The last pass: plans what the backward pass keeps.
+"""Making a recomputed region, which keeps only its inputs, of the cheap steps between two matmuls.
 
-The cheap steps between two matmuls become a recomputed region, which keeps only its inputs. Those
-are mostly 16-bit results of matmuls. Of the wide residual stream, a norm keeps a 16-bit copy.
+Those are mostly 16-bit results of matmuls. Of the wide residual stream, a norm keeps a 16-bit copy.
 """
 
 import collections
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from mpjax._autocast.context import Context
 from mpjax._autocast.patterns import FromResult, Norm, Pattern
+from mpjax._autocast.saving.copying import saves_int8, suits_int8
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import (
@@ -26,14 +26,14 @@ from mpjax._jaxpr.graph import (
 )
 from mpjax._jaxpr.inlining import extract, free_variables, inline
 from mpjax._jaxpr.matching import operand_orders, source
-from mpjax._jaxpr.structure import Structure
+from mpjax._jaxpr.widenings import widening_steps
+from mpjax._ops.copies import INT8, Copy
 from mpjax._ops.identities import RoundCotangent
-from mpjax._ops.recomputed import LARGE, NormalizedCopy, Recomputed
+from mpjax._ops.recomputed import LARGE, Recomputed, sharing_traces
+from mpjax._policy import PrecisionPolicy
 
 
-def plan_saved(graph: Graph, context: Context) -> Graph:
-    if not context.is_traced:
-        return graph
+def in_regions(graph: Graph, context: Context) -> Graph:
     graph = graph.splice(_with_rounded_bias_gradient)
     return _Planner(graph, context.narrow_nodes(graph), {}).planned()
 
@@ -77,7 +77,10 @@ class _Planner:
     """
 
     def __init__(
-        self, graph: Graph, narrow: Collection[Node], twins: dict[Hashable, Recomputed]
+        self,
+        graph: Graph,
+        narrow: Mapping[Node, PrecisionPolicy],
+        twins: dict[Hashable, Recomputed],
     ) -> None:
         self._graph, self._narrow, self._twins = graph, narrow, twins
         self._waiting: dict[Var, Node] = {}
@@ -149,7 +152,8 @@ class _Planner:
 
     def _region(self, nodes: list[Node], outputs: list[Var]) -> Node:
         # A norm reads its operand through an input of its own, so that nothing else sees the copy.
-        copied: dict[Var, tuple[Any, NormalizedCopy]] = {}
+        is_for_int8 = any(saves_int8(self._narrow.get(node)) for node in nodes)
+        copied: dict[Var, tuple[Any, Copy]] = {}
         for position, node in enumerate(nodes):
             if copy := self._copy_for(node):
                 own = Var(node.inputs[0].aval)
@@ -163,27 +167,21 @@ class _Planner:
         saved = list(dict.fromkeys(saved))
         copies = tuple(copied[var][1] if var in copied else None for var in saved)
         restore = extract(steps, saved, inputs)
-        key = (*(Structure(g, with_names=False).key for g in (region, restore)), copies)
-        op = Recomputed(region, restore, copies, self._twins.get(key))
-        self._twins.setdefault(key, op)
+        op = sharing_traces(Recomputed(region, restore, copies, is_for_int8), self._twins)
         operands = [copied[var][0] if var in copied else var for var in (*inputs, *saved)]
-        node = nodes[-1].beside(op, operands, outputs)
-        return node.replace(source=node.source.replace(name_stack=node.source.name_stack[:0]))
+        return nodes[-1].beside(op, operands, outputs).unnamed()
 
-    def _copy_for(self, node: Node) -> NormalizedCopy | None:
-        op = node.op
-        if not isinstance(op, Norm) or op.dtype is None or self._is_from_narrow(node.inputs[0]):
+    def _copy_for(self, node: Node) -> Copy | None:
+        op, operand = node.op, node.inputs and node.inputs[0]
+        if not isinstance(op, Norm) or op.dtype is None or not isinstance(operand, Var):
             return None
-        return NormalizedCopy(op.shape, op.axes, op.is_centred, op.dtype)
+        if saves_int8(self._narrow.get(node)) and suits_int8(operand, op.shape):
+            return Copy(op.shape, op.axes, op.is_centred, INT8)
+        is_narrow_already = self._is_from_narrow(operand)
+        return None if is_narrow_already else Copy(op.shape, op.axes, op.is_centred, op.dtype)
 
     def _widened(self, atom: Atom) -> list[Node]:
-        """The steps that make `atom` from a 16-bit value by widening and moving it, if they do."""
-        node = self._graph.producer(atom, "convert_element_type", *kinds.MOVES)
-        if node is None or node.name == "convert_element_type":
-            is_cast = node and kinds.is_widening(node) and is_narrow(node.inputs[0])
-            return [node] if node and is_cast and isinstance(node.inputs[0], Var) else []
-        steps = self._widened(node.inputs[0])
-        return [*steps, node] if steps else []
+        return widening_steps(self._graph, atom)
 
     def _is_from_narrow(self, atom: Atom) -> bool:
         """Whether `atom` is a 16-bit value, but for moves and a bias."""

@@ -1,0 +1,90 @@
+"""Saving the wide input of a checkpointed layer in 16 bits, or in 8.
+
+The forward pass reads the input itself. Only the recomputation starts from the copy.
+"""
+
+from mpjax._autocast.context import Context
+from mpjax._autocast.demands import demands_within
+from mpjax._autocast.facts import CHOOSING, Demand
+from mpjax._autocast.patterns import Norm
+from mpjax._autocast.saving.copying import (
+    Saved,
+    find_activations,
+    plain_copy,
+    saves_int8,
+    suits_int8,
+)
+from mpjax._jaxpr.graph import Graph, Node, Var, is_float, is_narrow, renamed, shape_of, size
+from mpjax._ops.copies import INT8, Copy
+from mpjax._ops.recomputed import LARGE
+from mpjax._ops.remat import ForRecomputation
+from mpjax._policy import PrecisionPolicy
+
+_NEEDS_DIGITS = Demand.LOGITS | Demand.SUBTRACTED | Demand.RESULT
+
+
+def with_narrow_checkpoints(graph: Graph, context: Context) -> Graph:
+    if not any(node.name == "remat2" for node, _ in graph.walk()):
+        return graph
+    is_activation, narrow = find_activations(graph, context), context.narrow_nodes(graph)
+    made: dict[tuple[Var, Copy], Saved] = {}
+
+    def narrowed(node: Node, _: Graph) -> list[Node] | None:
+        if node.name != "remat2":
+            return None
+        (body,) = node.bodies
+        policy = next(
+            (narrow[n] for n, _ in body.walk() if n in narrow and n.name == "matmul"), None
+        )
+        demands = demands_within(body)
+        # From a rounded input, a router would choose other experts than it did the first time.
+        if policy is None or any(demands.union(n.inputs) & CHOOSING for n, _ in body.walk()):
+            return None
+        nodes: list[Node] = []
+        for atom, var in zip(node.inputs, body.inputs, strict=True):
+            is_served = Demand.MATMUL in demands[var] and not demands[var] & _NEEDS_DIGITS
+            if not (is_served and isinstance(atom, Var) and is_activation[atom]):
+                continue
+            if atom in graph.inputs or not (copy := _copy_for(body, var, demands[var], policy)):
+                continue
+            if (atom, copy) not in made:
+                made[atom, copy] = Saved.of(atom, copy, node)
+                nodes.append(made[atom, copy].node)
+            node = _recomputing_from(made[atom, copy], var, node)
+        return [*nodes, node]
+
+    return graph.splice(narrowed)
+
+
+def _copy_for(body: Graph, var: Var, demand: Demand, policy: PrecisionPolicy) -> Copy | None:
+    if not is_float(var) or size(var) < LARGE:
+        return None
+    norms = (user.op for user in body.users[var] if user and user.inputs[0] is var)
+    norm = next((op for op in norms if isinstance(op, Norm)), None)
+    is_int8 = saves_int8(policy) and suits_int8(var, norm.shape if norm else shape_of(var))
+    if is_narrow(var):
+        return plain_copy(var) if is_int8 else None
+    dtype, is_centred = INT8 if is_int8 else policy.compute_dtype, Demand.SUMMED in demand
+    if norm:
+        return Copy(norm.shape, norm.axes, norm.is_centred, dtype)
+    return Copy(shape_of(var), (len(shape_of(var)) - 1,), is_centred, dtype)
+
+
+def _recomputing_from(saved: Saved, var: Var, node: Node) -> Node:
+    (body,) = node.bodies
+    parts = [Var(part.aval) for part in saved.node.outputs]
+    given, restored = Var(var.aval), Var(var.aval)
+    inside = node.unnamed()
+    reading = (
+        inside.beside(saved.restore, parts, [restored]),
+        inside.beside(ForRecomputation(), [given, restored], [var]),
+    )
+    inputs = (*renamed(body.inputs, {var: given}), *parts)
+    params = dict(node.params)
+    if isinstance(params["prevent_cse"], tuple):
+        params["prevent_cse"] += (params["prevent_cse"][body.inputs.index(var)],) * len(parts)
+    return node.replace(
+        inputs=(*node.inputs, *saved.node.outputs),
+        params=params,
+        bodies=(body.replace(inputs=inputs, nodes=(*reading, *body.nodes)),),
+    )

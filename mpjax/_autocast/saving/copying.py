@@ -1,0 +1,55 @@
+"""Which values are worth a smaller copy, and the nodes that make one and read it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from mpjax._autocast.context import Context
+from mpjax._autocast.facts import Origin
+from mpjax._jaxpr import flow, kinds
+from mpjax._jaxpr.graph import Graph, Node, Var, shape_of, size
+from mpjax._ops.copies import INT8, Copy, Restore, Save
+from mpjax._policy import PrecisionPolicy
+
+_FEWEST_ELEMENTS = 2**12
+_SHORTEST_ROW = 16  # The scales of a shorter one take a good part of what its codes save.
+
+
+def find_activations(graph: Graph, context: Context) -> flow.Facts[bool]:
+    """Weights are in memory anyway. In a plain function, any argument may be one."""
+
+    def step(node: Node, is_activation: flow.Facts[bool]) -> bool:
+        is_matmul = node.name in (*kinds.MATMULS, "matmul", "attention")
+        return (is_matmul and not context.knows_parameters) or is_activation.union(node.inputs)
+
+    given = [context.knows_parameters and Origin.INPUT in origin for origin in context.origins]
+    return flow.forward(graph, given, False, step)
+
+
+def saves_int8(policy: PrecisionPolicy | None) -> bool:
+    return policy is not None and policy.options.get("saved") == "int8"
+
+
+def suits_int8(var: Var, shape: tuple[Any, ...]) -> bool:
+    is_long = len(shape) > 1 and isinstance(shape[-1], int) and shape[-1] >= _SHORTEST_ROW
+    return is_long and size(var) >= _FEWEST_ELEMENTS
+
+
+def plain_copy(var: Var, dtype: Any = INT8) -> Copy:
+    return Copy(shape_of(var), (len(shape_of(var)) - 1,), False, dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """The node that makes a copy, and the op that reads its results."""
+
+    node: Node
+    restore: Restore
+
+    @classmethod
+    def of(cls, var: Var, copy: Copy, reader: Node) -> "Saved":
+        with reader.context.manager:
+            traced, tree = jax.make_jaxpr(copy.save, return_shape=True)(var.aval)
+        node = reader.beside(Save(copy), [var], map(Var, traced.out_avals))
+        return cls(node, Restore(copy, jax.tree.structure(tree), var.aval))

@@ -1,0 +1,154 @@
+"""The forms in which an activation waits for the backward pass."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from mpjax._jaxpr.graph import Op
+from mpjax._ops.identities import materialize
+
+INT8 = np.dtype(np.int8)
+_LEVELS, _INFINITY, _NAN = 126, 127, -128
+_LARGEST = np.float32(2.0**126)
+_SMALLEST = np.float32(2.0**-100)
+_OCTAVE = 2**23  # The step in an f32's bits that doubles it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy:
+    """A value in `dtype`. A norm's operand is normalized first, but for a factor.
+
+    Rounding that costs no more than rounding the norm's result, which the next matmul does.
+
+    Attributes:
+        shape: The value's shape where the norm sums it.
+        axes: The axes that it sums over.
+    """
+
+    shape: tuple[Any, ...]
+    axes: tuple[int, ...]
+    is_centred: bool
+    dtype: Any
+
+    def save(self, x: jax.Array) -> tuple[Any, Any, Any]:
+        x, mean, scale = x.reshape(self.shape), None, None
+        fixed = lax.stop_gradient(x)
+        if self.is_centred:
+            mean = fixed.mean(self.axes, keepdims=True)
+            x = x - mean
+        if self._needs_scale(x.dtype):
+            power = jnp.square(fixed).mean(self.axes, keepdims=True)
+            if mean is not None and self.dtype == INT8:
+                power = jnp.maximum(power - jnp.square(mean), 1e-6 * power)
+            scale = jnp.sqrt(jnp.where(power > 0, power, 1))
+            x = x * (1 / scale)
+        return _encode(x) if self.dtype == INT8 else materialize(x.astype(self.dtype)), mean, scale
+
+    def restore(self, saved: Sequence[Any], aval: Any) -> jax.Array:
+        values, mean, scale = saved
+        x = (_decode(*values) if self.dtype == INT8 else values).astype(aval.dtype)
+        x = x if scale is None else x * scale
+        return (x if mean is None else x + mean).reshape(aval.shape)
+
+    def _needs_scale(self, wide: Any) -> bool:
+        if (
+            self.dtype == INT8
+        ):  # Its codes have a scale for each row, and a batch norm for each column.
+            return self.axes != (len(self.shape) - 1,)
+        return bool(jnp.finfo(self.dtype).nexp < jnp.finfo(wide).nexp)
+
+
+@dataclasses.dataclass(frozen=True)
+class Save(Op):
+    """Gives the arrays of a copy."""
+
+    copy: Copy
+    name = "save"
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        return jax.tree.leaves(self.copy.save(jnp.asarray(operands[0])))
+
+
+@dataclasses.dataclass(frozen=True)
+class Restore(Op):
+    """Gives a value of type `aval` from the leaves of a copy, which has this `structure`."""
+
+    copy: Copy
+    structure: Any
+    aval: Any
+    name = "restore"
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        return [self.copy.restore(jax.tree.unflatten(self.structure, operands), self.aval)]
+
+
+def _bits(x: Any) -> jax.Array:
+    """For a positive f32 these grow as its logarithm does, and in straight pieces."""
+    return lax.bitcast_convert_type(x, np.int32)
+
+
+def _value(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, np.float32)
+
+
+def _range(typical: jax.Array, largest: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A row's offset and the bits between its codes, from the upper halves of two f32s."""
+    offset, top = (_value(half.astype(np.int32) << 16) for half in (typical, largest))
+    return offset, jnp.maximum(_bits(offset + top) - _bits(offset), 1) / np.float32(_LEVELS)
+
+
+@jax.jit
+def _codes(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A mu-law for each row: codes are evenly spaced up to its geometric mean, and in ratio above.
+
+    So an outlier takes a few codes from the rest of its row, where a linear scale would take all.
+    """
+    x = x.astype(np.float32)
+    size = jnp.where(jnp.isfinite(x), jnp.minimum(jnp.abs(x), _LARGEST), 0)
+    largest = _bits(size.max(-1, keepdims=True))
+    count = (size > 0).sum(-1, np.float32, keepdims=True)
+    mean = _bits(size).sum(-1, np.float32, keepdims=True) / jnp.maximum(count, 1)
+    typical = jnp.maximum(mean.astype(np.int32), largest - 20 * _OCTAVE).clip(_bits(_SMALLEST))
+    scales = (typical >> 16).astype(np.int16), ((largest + 0xFFFF) >> 16).astype(np.int16)
+    offset, step = _range(*scales)
+    level = jnp.round((_bits(offset + size) - _bits(offset)).astype(np.float32) / step)
+    level = jnp.where(jnp.isinf(x), _INFINITY, level)
+    codes = jnp.where(jnp.isnan(x), _NAN, jnp.where(x < 0, -level, level))
+    return materialize(codes.astype(INT8)), *scales
+
+
+@jax.jit
+def _decode(codes: jax.Array, *scales: jax.Array) -> jax.Array:
+    offset, step = _range(*scales)
+    level = jnp.abs(codes.astype(np.float32))
+    size = _value(_bits(offset) + (level * step).astype(np.int32)) - offset
+    size = jnp.where(level == _INFINITY, np.float32(np.inf), size)
+    return jnp.where(codes == _NAN, np.float32(np.nan), jnp.where(codes < 0, -size, size))
+
+
+# Codes have no derivative. That is right for a gradient, which only reads them, and for no other.
+_encode, _encode_for_good = jax.custom_jvp(_codes), jax.custom_jvp(_codes)
+
+
+def _first_derivative(primals: Any, _: Any) -> Any:
+    saved = _encode_for_good(*primals)
+    return saved, tuple(SymbolicZero(jax.typeof(x).to_tangent_aval()) for x in saved)
+
+
+def _second_derivative(primals: Any, tangents: Any) -> Any:
+    if isinstance(tangents[0], SymbolicZero):
+        return _first_derivative(primals, tangents)
+    raise NotImplementedError(
+        "Under saved=int8 a model has only first derivatives, since what it saves has none of its "
+        "own. Remove saved=int8 from the policy for a loss that holds a gradient."
+    )
+
+
+_encode.defjvp(_first_derivative, symbolic_zeros=True)
+_encode_for_good.defjvp(_second_derivative, symbolic_zeros=True)

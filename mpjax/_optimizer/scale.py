@@ -116,11 +116,16 @@ def resolve_scaling(loss_scale: Any, policy: PrecisionPolicy) -> Scaling:
         ) from None
 
 
+def _gradient_dtype(policy: PrecisionPolicy) -> np.dtype:
+    wide = policy.wide_dtype(jnp.float32)
+    return jnp.dtype(jnp.bfloat16) if "grads" in policy.options and wide == jnp.float32 else wide
+
+
 def init_scale(scaling: Scaling, policy: PrecisionPolicy) -> ScaleState:
     initial = scaling.initial if isinstance(scaling, LossScale) else scaling or 1.0
     state = ScaleState(
         version=jnp.full((), FORMAT_VERSION, jnp.int32),
-        wide=jnp.zeros((), policy.wide_dtype(jnp.float32)),
+        wide=jnp.zeros((), _gradient_dtype(policy)),
         loss_scale=jnp.full((), initial, jnp.float32),
     )
     # Each leaf is an array of its own, since a buffer cannot be donated twice.
@@ -137,9 +142,16 @@ def init_scale(scaling: Scaling, policy: PrecisionPolicy) -> ScaleState:
     return state
 
 
-def check_scale(state: ScaleState, scaling: Scaling) -> None:
-    """Refuses a state that was made with another kind of scaling."""
+def check_scale(state: ScaleState, scaling: Scaling, policy: PrecisionPolicy) -> None:
+    """Refuses a state that was made with another kind of scaling, or another `grads=`."""
     check_version(state)
+    has_narrow_gradients = state.wide.dtype == jnp.bfloat16
+    if has_narrow_gradients != (_gradient_dtype(policy) == jnp.bfloat16):
+        raise ValueError(
+            f"This state was made {'with' if has_narrow_gradients else 'without'} grads=bf16, and "
+            f"the optimizer's policy is '{policy}'. "
+            "Move it over with mpjax.convert(params, policy, tx, opt_state)."
+        )
     wanted = "off" if scaling is None else "dynamic" if isinstance(scaling, LossScale) else "static"
     held = "off" if state.skipped is None else "static" if state.calm_steps is None else "dynamic"
     if held != wanted:

@@ -165,7 +165,7 @@ class Steps:
                 "updates. Write tx.update(grads, opt_state, params)."
             )
         self.policy.check_usable()
-        check_scale(state.scaling, self.scaling)
+        check_scale(state.scaling, self.scaling, self.policy)
         if moments.has_blocks(state.inner_state) and self.moment_kind != "int8":
             raise ValueError(
                 f"This state has int8 moments, and the optimizer has state={self.moment_kind!r}. "

@@ -15,9 +15,8 @@ from mpjax._optimizer.moments import STATE_DTYPES
 from mpjax._optimizer.scale import LossScale, check_scale, init_scale, next_scale, resolve_scaling
 from mpjax._optimizer.state import ScaleState, Tree
 from mpjax._optimizer.steps import Steps
-from mpjax._optimizer.weights import ROUNDINGS
+from mpjax._optimizer.weights import ROUNDINGS, widen
 from mpjax._policy import get_policy
-from mpjax._policy.options import check_have_effect
 
 
 def optimizer(
@@ -66,7 +65,6 @@ def optimizer(
     """
     check_transformation(inner, "mpjax.optimizer's first argument")
     policy = get_policy(policy)
-    check_have_effect(policy.options)
     how: Any = policy.options.get("rounding", ROUNDINGS[0]) if _is_default(rounding) else rounding
     moments: Any = policy.options.get("state") if _is_default(state) else state
     _check_choice("rounding", how, ROUNDINGS)
@@ -109,7 +107,6 @@ def loss_scaling(
         A transformation whose `init` raises on 16-bit parameters.
     """
     policy = get_policy(policy)
-    check_have_effect(policy.options)
     scaling = resolve_scaling(loss_scale, policy)
 
     def init(params: Tree) -> ScaleState:
@@ -129,7 +126,9 @@ def loss_scaling(
                 f"mpjax.loss_scaling was given a {type(state).__name__} as its state. Pass what "
                 "init returned, and restore a checkpoint with that as the template."
             )
-        check_scale(state, scaling)
+        check_scale(state, scaling, policy)
+        if state.wide.dtype == jnp.bfloat16:
+            updates = widen(updates, jnp.float32)
         if scaling is None:
             return updates, state
         finite = guard.all_finite(updates, state.loss_scale, axis_name)

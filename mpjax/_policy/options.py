@@ -2,7 +2,7 @@
 
 import difflib
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import TypeAlias
 
 # Those that differ from their defaults, in order of name.
@@ -19,7 +19,6 @@ CHOICES = types.MappingProxyType(
     }
 )
 OF_THE_OPTIMIZER = frozenset({"rounding", "state"})
-_WITHOUT_EFFECT = frozenset[str]()
 _SYNONYMS = {"bfloat16": "bf16"}
 
 
@@ -42,15 +41,6 @@ def read_options(items: Iterable[str]) -> Options:
 
 def spell(options: Options) -> str:
     return "".join(f",{name}={value}" for name, value in options)
-
-
-def check_have_effect(options: Mapping[str, str]) -> None:
-    for name, value in options.items():
-        if name in _WITHOUT_EFFECT:
-            raise ValueError(
-                f"The option {name}={value} has no effect in this release of mpjax, so it is "
-                "refused. Remove it from the policy."
-            )
 
 
 def _suggest(name: str, value: str) -> str:

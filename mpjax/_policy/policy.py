@@ -14,7 +14,6 @@ from mpjax._formats.precision import Precision
 from mpjax._policy import spellings, words
 from mpjax._policy.casts import cast_floats
 from mpjax._policy.leaves import is_float_dtype
-from mpjax._policy.options import check_have_effect
 from mpjax._policy.parts import ALL_PARTS, Parts, make_parts
 from mpjax._policy.roles import Fields
 
@@ -150,11 +149,7 @@ class PrecisionPolicy:
         return np.dtype(np.float64 if is_f64 else np.float32)
 
     def check_usable(self) -> None:
-        """Raises `ValueError` if a part is f64 while JAX would silently make it f32.
-
-        It also refuses an option that has no effect in this release.
-        """
-        check_have_effect(self.options)
+        """Raises `ValueError` if a part is f64 while JAX would silently make it f32."""
         if Precision.FP64 in self._parts.precisions and not jax.config.read("jax_enable_x64"):
             raise ValueError(
                 f"The policy '{self}' needs 64-bit floats, and jax_enable_x64 is off. Call "

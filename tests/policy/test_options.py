@@ -48,20 +48,6 @@ def test_a_bad_option_says_what_to_write(text, message):
         get_policy(text)
 
 
-@pytest.mark.parametrize("option", ["saved=int8", "grads=bf16", "fuse=off"])
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda policy: mpjax.wrap(nn.Dense(2), policy),
-        lambda policy: mpjax.autocast(jnp.sin, policy),
-        lambda policy: mpjax.optimizer(optax.sgd(1.0), policy),
-    ],
-)
-def test_an_option_with_no_effect_is_refused(option, use):
-    with pytest.raises(ValueError, match=f"{option} has no effect"):
-        use(f"bf16/f32,{option}")
-
-
 def test_the_optimizer_follows_the_options_and_a_keyword_wins():
     def layout(policy, **keywords):
         tx = mpjax.optimizer(optax.adam(1e-3), policy, **keywords)

@@ -19,7 +19,8 @@ PACKAGE = Path(mpjax.__file__).parent
 PUBLIC = {
     "mpjax": """
         Field Fields Format LossScale Precision PrecisionPolicy autocast config convert fields
-        get_format get_policy grad inspect loss_scaling optimizer stats tune value_and_grad wrap
+        get_format get_policy grad inspect loss_scaling master_weights optimizer stats tune
+        value_and_grad wrap
     """,
     "mpjax.config": """
         DEFINE_policy load parse_bool parse_format parse_formats parse_policies parse_policy

@@ -3,6 +3,7 @@
 from mpjax._autocast.caches import narrow_caches
 from mpjax._autocast.casts import share_casts
 from mpjax._autocast.context import Context
+from mpjax._autocast.frozen import defer_dequantization
 from mpjax._autocast.fusion import fuse
 from mpjax._autocast.normalize import normalize
 from mpjax._autocast.patterns import recognize
@@ -10,7 +11,16 @@ from mpjax._autocast.precision import assign_precision
 from mpjax._autocast.saving import plan_saved
 from mpjax._jaxpr.graph import Graph
 
-PASSES = (normalize, recognize, assign_precision, narrow_caches, fuse, share_casts, plan_saved)
+PASSES = (
+    normalize,
+    recognize,
+    assign_precision,
+    narrow_caches,
+    fuse,
+    share_casts,
+    plan_saved,
+    defer_dequantization,
+)
 
 
 def run_passes(graph: Graph, context: Context) -> Graph:

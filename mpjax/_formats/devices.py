@@ -47,6 +47,8 @@ def runs_natively(precision: Precision, device: Any = None) -> bool:
         precision: The compute precision.
         device: A JAX device. The default is JAX's default device.
     """
+    if precision is Precision.NF4:  # It is for storage only.
+        return False
     device = _or_default(device)
     if device.platform == "cpu":
         return _runs_on_cpu(precision)

@@ -1,13 +1,30 @@
 """The precisions that a policy is made of."""
 
 import enum
+from collections.abc import Iterator
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 
-class Precision(enum.Enum):
+class _ListsComputeOnly(enum.EnumType):
+    """Programs sweep over `Precision` to make a policy of each, and nothing computes in nf4."""
+
+    def __iter__(cls) -> Iterator[Any]:
+        return (member for member in cls.__members__.values() if member.value != "nf4")  # type: ignore[var-annotated]
+
+    def __reversed__(cls) -> Iterator[Any]:
+        return reversed([*cls])
+
+    def __len__(cls) -> int:
+        return sum(1 for _ in cls)
+
+
+class Precision(enum.Enum, metaclass=_ListsComputeOnly):
     """A precision to compute or store in. Its value is its spelling in a policy string.
+
+    Iterating gives those to compute in, which are all but `NF4`.
 
     Example:
         >>> Precision.BF16.jax_dtype
@@ -26,16 +43,20 @@ class Precision(enum.Enum):
     INT8 = "int8"
     MXFP8 = "mxfp8"
     MXFP4 = "mxfp4"
+    NF4 = "nf4"
 
     @property
     def jax_dtype(self) -> np.dtype:
-        """The dtype that holds one value: f32 for tf32, the element type for a quantized format."""
+        """The dtype that holds one value: f32 for tf32, the element type for a quantized format.
+
+        nf4 has two values in each uint8.
+        """
         return np.dtype(_DTYPES[self])
 
     @property
     def is_scaled(self) -> bool:
-        """Whether values need a scale beside them, so that only weight matmuls use it."""
-        return self.jax_dtype.itemsize == 1
+        """Whether matmuls in it scale their operands, so that only weight matmuls use it."""
+        return self.jax_dtype.itemsize == 1 and self is not Precision.NF4
 
     def __str__(self) -> str:
         return self.value
@@ -52,4 +73,5 @@ _DTYPES = {
     Precision.INT8: jnp.int8,
     Precision.MXFP8: jnp.float8_e4m3fn,
     Precision.MXFP4: jnp.float4_e2m1fn,
+    Precision.NF4: jnp.uint8,
 }

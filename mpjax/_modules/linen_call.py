@@ -9,11 +9,13 @@ from flax import linen
 from flax.core import Scope
 
 from mpjax._autocast import Edge, Outcome, allowing_a_clash, run_under
+from mpjax._autocast.frozen import placeholder
 from mpjax._modules import caches, values
 from mpjax._modules.linen_lift import Address, Lifted, by_address, is_bound, lifted_call
 from mpjax._modules.linen_paths import PathRecorder
 from mpjax._modules.placement import Placement, marked
 from mpjax._policy import PrecisionPolicy
+from mpjax._policy.frozen import is_part, thaw_all
 
 _WORDS_FOR_STATISTICS = frozenset({"stats", "statistics", "ema"})
 
@@ -50,7 +52,10 @@ def call_under_policy(
         )
         recorder, state = new_recorder(), by_address(lifted.state)
 
-        def on_inputs(edge: Edge | None, *inputs: Any) -> Any:
+        def on_inputs(edge: Edge | None, parameters: Any, *rest: Any) -> Any:
+            return on_wide(edge, thaw_all(parameters, placeholder), *rest)
+
+        def on_wide(edge: Edge | None, *inputs: Any) -> Any:
             own = recorder if edge is None else new_recorder(edge=edge)
 
             def copy_module(bound: linen.Module, fields: Any, scope: Scope) -> linen.Module:
@@ -73,9 +78,10 @@ def call_under_policy(
         inputs = (lifted.parameters, lifted.state, lifted.rngs, (module, arguments))
         if is_initializing and not is_rerun:
             # Untraced, so that parameters start from the very values that the original's do.
-            outcome = _initialize(functools.partial(on_inputs, None), inputs, policy)
+            outcome = _initialize(functools.partial(on_wide, None), inputs, policy)
             if not placement.path and "params" not in module.variables:
-                recorder.check_all_rules_match(is_whole_model=is_whole_model)
+                paths = [lifted.path_of(a) for a in outcome.result[1] if a[1] == "params"]
+                recorder.check_all_rules_match(paths, is_whole_model=is_whole_model)
         else:
             outcome = run_under(policy, on_inputs, *inputs)
         written = _settle(outcome.result[1], lifted, recorder)
@@ -93,7 +99,7 @@ def call_under_policy(
 def _initialize(run: Callable[..., Any], inputs: tuple, policy: PrecisionPolicy) -> Outcome:
     """Runs on wide inputs, or on those given if the code fixes a dtype that clashes."""
     parameters, state, *rest = inputs
-    parameters, wide = values.widen((parameters, rest), policy)
+    parameters, wide = values.widen((thaw_all(parameters), rest), policy)
     if values.has_changed(wide, rest):
         with allowing_a_clash():
             return Outcome(run(parameters, state, *wide))
@@ -103,11 +109,11 @@ def _initialize(run: Callable[..., Any], inputs: tuple, policy: PrecisionPolicy)
 def store_new_parameters(
     parameters: dict[Any, Any], paths: list[Any], recorder: PathRecorder
 ) -> dict:
-    """Casts freshly initialised `parameters`, which lie at `paths`, to their storage dtypes."""
+    """Stores freshly initialised `parameters`, which lie at `paths`, as their policies say."""
     pending = {
-        key: ("/".join(map(str, path)), value, policy)
+        key: (tuple(map(str, path)), value, policy)
         for (key, value), path in zip(parameters.items(), paths, strict=True)
-        if (policy := recorder.module_policy(path))
+        if (policy := recorder.storage_policy(path)) and not is_part(path[-1])
     }
     return dict(zip(pending, values.store(list(pending.values())), strict=True))
 

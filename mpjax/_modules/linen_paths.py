@@ -2,7 +2,7 @@
 
 import collections
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from flax import linen
@@ -12,6 +12,7 @@ from mpjax._autocast import Edge
 from mpjax._jaxpr import marks
 from mpjax._modules.placement import Placement, marked
 from mpjax._modules.rules import Path
+from mpjax._policy.frozen import is_frozen
 from mpjax._policy.policy import PrecisionPolicy
 
 _FLAG = "mpjax"
@@ -40,6 +41,7 @@ class PathRecorder:
         # from an initialisation, which must see them all.
         self._token = uuid.uuid4().int if is_initializing else hash((type(root), root.path, edge))
         self._classes: dict[Path, set[type]] = collections.defaultdict(set)
+        self._paths: set[Path] = set()  # Those of `_classes`, as rules see them.
         self._run: set[Path] = set()
         self._foreign: set[Path] = set()
 
@@ -47,6 +49,7 @@ class PathRecorder:
         """Takes a bound module, and all that it goes on to create, as this recorder's."""
         _set_flag(module.scope, self._token)
         self._classes[module.path].add(type(module))
+        self._paths.add(self.relative(module.path))
 
     def intercept(
         self,
@@ -112,19 +115,27 @@ class PathRecorder:
                 return self.ruled(owner) or self._placement.plan.policy
         return self._placement.policy
 
-    def check_all_rules_match(self, *, is_whole_model: bool) -> None:
+    def storage_policy(self, variable_path: Path) -> PrecisionPolicy | None:
+        """As `module_policy`, but a rule for the parameter itself comes first."""
+        plan, of_module = self._placement.plan, self.module_policy(variable_path)
+        if of_module is None or not plan.rules:
+            return of_module
+        return plan.match_parameter([self.relative(variable_path)], None, self._paths) or of_module
+
+    def check_all_rules_match(self, parameters: Iterable[Path], *, is_whole_model: bool) -> None:
         """Unless `is_whole_model`, a later call may yet run the submodules that this one left."""
         modules: dict[Path, set[type]] = collections.defaultdict(set)
         for path in self._classes.keys() - (self._foreign - self._run):
             modules[self.relative(path)] |= self._classes[path]
         left = self._classes.keys() - self._run - self._foreign - {self._root_path}
         unexplored = [] if is_whole_model else [self.relative(path) for path in left]
-        self._placement.plan.check_all_match(modules, unexplored)
+        own = {self.relative(path): () for path in parameters if self.module_policy(path)}
+        self._placement.plan.check_all_match(modules, own, unexplored)
 
 
 def _has_own_parameters(module: linen.Module) -> bool:
     parameters = {} if module.scope is None else module.variables.get("params", {})
-    return any(not isinstance(value, Mapping) for value in parameters.values())
+    return any(is_frozen(value) or not isinstance(value, Mapping) for value in parameters.values())
 
 
 def _shared_depth(path: Path, other: Path) -> int:

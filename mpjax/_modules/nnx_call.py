@@ -7,8 +7,10 @@ import jax
 from flax import nnx
 
 from mpjax._autocast import Edge, run_under
+from mpjax._autocast.frozen import placeholder
 from mpjax._modules import values
 from mpjax._modules.nnx_changes import Changes, Snapshot, apply_changes
+from mpjax._modules.nnx_frozen import thaw_in
 from mpjax._modules.nnx_paths import is_node
 from mpjax._modules.rules import Plan
 
@@ -102,6 +104,7 @@ def call_under_policy(
 
     def on_inputs(edge: Edge | None, parameters: Any, state: Any, inputs: Any) -> Any:
         def prepare(trees: Sequence[Any], copies: Mapping[int, Any]) -> None:
+            thaw_in(copies.values(), placeholder)
             enter(trees[0], [copies[index] for index in range(flat.counts[0])], edge)
 
         return flat.call(method, parameters | state | inputs, prepare, rounded)

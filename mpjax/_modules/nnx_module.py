@@ -17,11 +17,12 @@ from mpjax._autocast import Edge
 from mpjax._modules import caches, nnx_bypass, values
 from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.nnx_call import call_under_policy
+from mpjax._modules.nnx_frozen import FrozenParam, parts_of, swap_in
 from mpjax._modules.nnx_paths import Layout
 from mpjax._modules.placement import Placement, marked
 from mpjax._modules.rules import Path, Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
-from mpjax._policy import PrecisionPolicy
+from mpjax._policy import PrecisionPolicy, frozen
 
 # With this prefix, `repr` and `nnx.Dict` do not list the attribute.
 _ATTRIBUTE = "_pytree__mpjax"
@@ -183,10 +184,26 @@ def _prefix_nested(layout: Layout, prefix: Path) -> None:
 
 def _store(layout: Layout, only: Collection[int] | None = None) -> None:
     chosen = [entry for entry in layout.parameters() if only is None or id(entry[0]) in only]
-    stored = values.store([(name, p.get_raw_value(), policy) for p, name, policy in chosen])
-    for (parameter, _, _), value in zip(chosen, stored, strict=True):
-        parameter.set_raw_value(value)
+    new = {id(entry[0]): _refrozen(*entry) for entry in chosen if isinstance(entry[0], FrozenParam)}
+    plain = [entry for entry in chosen if id(entry[0]) not in new]
+    for (parameter, _, _), stored in zip(
+        plain, values.store([(path, p, policy) for p, path, policy in plain]), strict=True
+    ):
+        if frozen.is_frozen(stored):
+            new[id(parameter)] = FrozenParam(stored)
+        else:
+            parameter.set_raw_value(stored.get_raw_value())
+    swap_in(layout.objects(), new)
     _narrow_caches([entry for entry in layout.caches() if only is None or id(entry[0]) in only])
+
+
+def _refrozen(parameter: FrozenParam, path: Path, policy: PrecisionPolicy) -> Any:
+    """A frozen parameter of a model that is wrapped again."""
+    parts = parts_of(parameter)
+    if frozen.precision_of(parts) is policy.store_precision:
+        return parameter
+    (stored,) = values.store([(path, frozen.thaw(parts), policy)])
+    return FrozenParam(stored) if frozen.is_frozen(stored) else stored
 
 
 def _narrow_caches(entries: list[tuple[nnx.Cache, Path, PrecisionPolicy]]) -> None:

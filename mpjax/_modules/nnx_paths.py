@@ -2,13 +2,15 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from mpjax._formats.frozen import FROZEN
+from mpjax._modules.nnx_frozen import FrozenParam, type_of
 from mpjax._modules.placement import Placement
 from mpjax._modules.rules import Path
 from mpjax._modules.subclasses import original_class
@@ -40,13 +42,19 @@ class Layout:
             ruled = policies.pop() if len(policies) == 1 else None
             yield module, Placement(self._placement.plan, paths[0], ruled)
 
-    def parameters(self) -> Iterator[tuple[nnx.Param, str, PrecisionPolicy]]:
-        """Each parameter once, with its name and the policy that stores it widest."""
-        for parameter, paths in self._each(nnx.Param):
-            policies = {self._ruled(path[:-1]) or self._placement.plan.policy for path in paths}
-            dtype = functools.reduce(jnp.promote_types, (p.param_dtype for p in policies))
-            wide_enough = sorted((p for p in policies if p.param_dtype == dtype), key=str)
-            yield parameter, "/".join(paths[0]), (*wide_enough, get_policy("f32"))[0]
+    def parameters(self) -> Iterator[tuple[Any, Path, PrecisionPolicy]]:
+        """Each parameter once, with its path and its own rule's policy, or its widest module's."""
+        plan = self._placement.plan
+        for parameter, paths in self._each(nnx.Param, FrozenParam):
+            own = plan.match_parameter(paths, type_of(parameter), self._modules_by_path)
+            yield (
+                parameter,
+                paths[0],
+                own or _widest({self._ruled(p[:-1]) or plan.policy for p in paths}),
+            )
+
+    def objects(self) -> Iterable[Any]:
+        return self._objects.values()
 
     def caches(self) -> Iterator[tuple[nnx.Cache, Path, PrecisionPolicy]]:
         """Each cache once, with its path, unless its paths disagree on a policy."""
@@ -60,11 +68,16 @@ class Layout:
         plain_containers: dict[Path, list[type]] = {
             path[:n]: [] for path in classes for n in range(len(path))
         }
-        self._placement.plan.check_all_match({**plain_containers, **classes})
+        parameters = {
+            path: [type_of(parameter)]
+            for parameter, paths in self._each(nnx.Param, FrozenParam)
+            for path in paths
+        }
+        self._placement.plan.check_all_match({**plain_containers, **classes}, parameters)
 
-    def _each(self, kind: type) -> Iterator[tuple[Any, list[Path]]]:
+    def _each(self, *kinds: type) -> Iterator[tuple[Any, list[Path]]]:
         for key, node in self._objects.items():
-            if isinstance(node, kind):
+            if isinstance(node, kinds):
                 yield node, sorted(self._paths[key], key=len)
 
     def _visit(self, node: Any, path: Path, ancestors: set[int]) -> None:
@@ -77,7 +90,7 @@ class Layout:
         self._paths[id(node)].append(path)
         if isinstance(node, nnx.Module):
             self._modules_by_path[path] = node
-        if isinstance(node, nnx.Pytree):
+        if isinstance(node, nnx.Pytree) and not isinstance(node, FrozenParam):
             for names, child in _children(node):
                 self._visit(child, path + names, ancestors | {id(node)})
 
@@ -94,6 +107,15 @@ class Layout:
             classes = [] if module is None else [type(module)]
             self._matches[path] = self._placement.plan.match(paths, classes)
         return self._matches[path]
+
+
+def _widest(policies: set[PrecisionPolicy]) -> PrecisionPolicy:
+    dtype = functools.reduce(jnp.promote_types, (p.param_dtype for p in policies))
+    wide_enough = sorted((p for p in policies if p.param_dtype == dtype), key=str)
+    narrowness = {precision: rank for rank, precision in enumerate(FROZEN, 1)}
+    return min(
+        wide_enough, key=lambda p: narrowness.get(p.store_precision, 0), default=get_policy("f32")
+    )
 
 
 def is_node(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Per-module rules: reading them, and finding the one that governs a module."""
+"""Rules: reading them, and finding the one that governs a module or a parameter."""
 
 import dataclasses
 import difflib
@@ -6,6 +6,8 @@ import functools
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
+
+from flax import nnx
 
 from mpjax._formats import get_format
 from mpjax._modules.globs import Glob
@@ -25,7 +27,7 @@ class OwnDtypeWarning(UserWarning):
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """A policy for the modules at some paths, or of some class."""
+    """A policy for the modules or parameters at some paths, or of some class."""
 
     target: Glob | type
     policy: PrecisionPolicy
@@ -45,6 +47,20 @@ class Rule:
         if isinstance(self.target, Glob):
             return any(map(self.target.matches, paths))
         return any(issubclass(cls, self.target) for cls in classes)
+
+    def names_parameter(
+        self, paths: Iterable[Path], kind: type | None, modules: Collection[Path]
+    ) -> bool:
+        """A glob that covers the parameter's module, as `encoder/**` does, is a rule for modules.
+
+        So is one that ends in a bare wildcard, unless it matches none of `modules`.
+        """
+        glob = self.target
+        if not isinstance(glob, Glob):
+            return kind is not None and issubclass(kind, glob)
+        if not any(glob.matches(path) and not glob.matches(path[:-1]) for path in paths):
+            return False
+        return bool(glob.text.rpartition("/")[2].strip("*")) or not any(map(glob.matches, modules))
 
     def could_match_inside(self, path: Path) -> bool:
         return not isinstance(self.target, Glob) or self.target.could_match_inside(path)
@@ -82,7 +98,23 @@ class Plan:
 
     def match(self, paths: Collection[Path], classes: Collection[type]) -> PrecisionPolicy | None:
         """The policy that a rule gives one module, which has several paths if it is shared."""
-        matching = [rule for rule in self.rules if rule.matches(paths, classes)]
+        return self._best(
+            [rule for rule in self.rules if rule.matches(paths, classes)], "module", paths
+        )
+
+    def match_parameter(
+        self, paths: Collection[Path], kind: type | None, modules: Collection[Path]
+    ) -> PrecisionPolicy | None:
+        """The policy that a rule gives one parameter. Of NNX variable types, the nearest wins."""
+        matching = [rule for rule in self.rules if rule.names_parameter(paths, kind, modules)]
+        types = [rule.target for rule in matching if isinstance(rule.target, type)]
+        bases = {base for each in types for base in each.__mro__[1:]}
+        return self._best(
+            [rule for rule in matching if rule.target not in bases], "parameter", paths
+        )
+
+    @staticmethod
+    def _best(matching: list[Rule], noun: str, paths: Collection[Path]) -> PrecisionPolicy | None:
         if not matching:
             return None
         best_rank = min(rule.rank for rule in matching)
@@ -92,20 +124,25 @@ class Plan:
             names = " or ".join(repr("/".join(path)) for path in paths)
             remedy = "Drop one" if best_rank == _EXACT_PATH else "Add a rule for its exact path"
             raise ValueError(
-                f"The rules {tied} tie on the module at {names}, and their order never "
+                f"The rules {tied} tie on the {noun} at {names}, and their order never "
                 f"matters. {remedy}."
             )
         return best[0].policy
 
     def check_all_match(
-        self, modules: Mapping[Path, Collection[type]], unexplored: Collection[Path] = ()
+        self,
+        modules: Mapping[Path, Collection[type]],
+        parameters: Mapping[Path, Collection[type]],
+        unexplored: Collection[Path] = (),
     ) -> None:
-        """Raises for a rule that matches none of `modules`, nor might beneath `unexplored`."""
+        """Raises for a rule that matches nothing, nor might beneath `unexplored`."""
+        known = {**parameters, **modules}
         for rule in sorted(self.rules, key=str):
-            if any(rule.matches([path], classes) for path, classes in modules.items()):
+            if any(rule.matches([path], classes) for path, classes in known.items()):
                 continue
             if not any(map(rule.could_match_inside, unexplored)):
-                raise ValueError(f"The rule {rule} matches no module. {_suggest(rule, modules)}")
+                advice = _suggest(rule, modules, parameters)
+                raise ValueError(f"The rule {rule} matches no module or parameter. {advice}")
 
 
 def read_rules(rules: Any, family: type) -> frozenset[Rule]:
@@ -120,10 +157,12 @@ def read_rules(rules: Any, family: type) -> frozenset[Rule]:
 
 
 def _read_rule(key: Any, spelling: Any, family: type) -> Rule:
-    if not isinstance(key, str) and not (isinstance(key, type) and issubclass(key, family)):
-        name = "flax.nnx.Module" if "nnx" in family.__module__ else "flax.linen.Module"
+    is_nnx = family is nnx.Module
+    kinds = (family, nnx.Param) if is_nnx else (family,)
+    if not isinstance(key, str) and not (isinstance(key, type) and issubclass(key, kinds)):
+        name = "flax.nnx.Module or nnx.Param" if is_nnx else "flax.linen.Module"
         raise TypeError(
-            f"A rule's key must be a module path, as in {_EXAMPLE}, or, for this model, a "
+            f"A rule's key must be a path, as in {_EXAMPLE}, or, for this model, a "
             f"subclass of {name}. Got {key!r}."
         )
     try:
@@ -136,13 +175,18 @@ def _read_rule(key: Any, spelling: Any, family: type) -> Rule:
     return Rule(Glob.compile(key) if isinstance(key, str) else key, policy)
 
 
-def _suggest(rule: Rule, modules: Mapping[Path, Collection[type]]) -> str:
+def _suggest(
+    rule: Rule,
+    modules: Mapping[Path, Collection[type]],
+    parameters: Mapping[Path, Collection[type]],
+) -> str:
     if not isinstance(rule.key, str):
-        names = sorted({cls.__qualname__ for classes in modules.values() for cls in classes})
+        known = parameters if issubclass(rule.key, nnx.Variable) else modules
+        names = sorted({cls.__qualname__ for classes in known.values() for cls in classes})
         return f"The model's classes are {', '.join(names)}."
-    paths = sorted("/".join(path) for path in modules if path)
+    paths = sorted("/".join(path) for path in (*modules, *parameters) if path)
     if not paths:
-        return "The model has no submodules for rules to govern."
+        return "The model has no submodules or parameters for rules to govern."
     anywhere = Glob.compile(f"**/{rule.key}")
     deeper = [path for path in paths if anywhere.matches([path])]
     nearest = deeper[:5] or difflib.get_close_matches(rule.key, paths, n=5, cutoff=0)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._autocast import Outcome
+from mpjax._policy import frozen
 from mpjax._policy.leaves import cast, is_float_array, is_float_dtype
 from mpjax._policy.policy import PrecisionPolicy
 
@@ -65,12 +66,16 @@ def rounded_like(new: Any, old: Any) -> Any:
     return next_state(new, old, is_statistic=False) if is_narrow else new
 
 
-def store(parameters: Sequence[tuple[str, Any, PrecisionPolicy]]) -> list[Any]:
-    """Casts each (name, value, policy) to its storage dtype, in one call for each policy."""
+def store(parameters: Sequence[tuple[Sequence[str], Any, PrecisionPolicy]]) -> list[Any]:
+    """Freezes each (path, value, policy), or casts it, in one call for each policy."""
     stored: list[Any] = [None] * len(parameters)
     groups = collections.defaultdict(list)
-    for index, (_, _, policy) in enumerate(parameters):
-        groups[policy].append(index)
+    for index, (path, value, policy) in enumerate(parameters):
+        if grid := frozen.grid_for(value, path, policy.store_precision):
+            name = f"The parameter {'/'.join(path)!r}"
+            stored[index] = frozen.freeze(value, policy.store_precision, grid, name)
+        else:
+            groups[policy].append(index)
     for policy, indices in groups.items():
         values = policy.cast_to_param([parameters[index][1] for index in indices])
         for index, value in zip(indices, _cast_abstract(values, policy), strict=True):
@@ -87,7 +92,7 @@ def _cast_abstract(tree: Any, policy: PrecisionPolicy) -> Any:
     return jax.tree.map(retype, tree)
 
 
-def _check_fits(name: str, value: Any, policy: PrecisionPolicy, stored: Any) -> None:
+def _check_fits(path: Sequence[str], value: Any, policy: PrecisionPolicy, stored: Any) -> None:
     for old, new in zip(jax.tree.leaves(value), jax.tree.leaves(stored), strict=True):
         if not is_float_array(old) or jnp.finfo(new.dtype).nexp >= jnp.finfo(old.dtype).nexp:
             continue
@@ -96,9 +101,9 @@ def _check_fits(name: str, value: Any, policy: PrecisionPolicy, stored: Any) -> 
         with jax.ensure_compile_time_eval():
             if _has_overflowed(old, new):
                 raise ValueError(
-                    f"The parameter {name!r} holds a value beyond the range of {new.dtype}, in "
-                    f"which '{policy}' stores it. Give its module a rule with wider storage, such "
-                    "as 'f32/f32'."
+                    f"The parameter {'/'.join(path)!r} holds a value beyond the range of "
+                    f"{new.dtype}, in which '{policy}' stores it. Give it a rule with wider "
+                    "storage, such as 'f32/f32'."
                 )
 
 

@@ -71,7 +71,8 @@ def join(weight: jax.Array, residual: jax.Array) -> jax.Array:
     fraction = residual.astype(jnp.int32) << _dropped_bits(residual.dtype)
     value = value_at(whole + fraction, weight.dtype)
     is_finite = (bits & 0x7FFF) < int(np.array(np.inf, weight.dtype).view(np.int16))
-    return straight_through(jnp.where(is_finite, value, jnp.nan), weight.astype(jnp.float32))
+    wide = weight.astype(jnp.float32)
+    return straight_through(jnp.where(is_finite, value, wide), wide)
 
 
 def split(position: jax.Array, residual_dtype: Any, key: jax.Array) -> tuple[jax.Array, jax.Array]:

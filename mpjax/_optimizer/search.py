@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from mpjax._optimizer.averages import warn_of_narrow_averages
 from mpjax._optimizer.grid import is_16_bit
 from mpjax._optimizer.guard import is_inexact
 from mpjax._optimizer.moments import is_optax_state
@@ -63,6 +64,7 @@ def find_state(opt_state: Tree) -> OptimizerState | ScaleState:
 def check_arrangement(opt_state: Tree, *, strict: bool) -> None:
     """Warns of neighbours that break our guarantees; if `strict`, the fatal ones raise."""
     ours = find_state(opt_state)
+    warn_of_narrow_averages(opt_state)
     is_guarded = scale_state(ours).skipped is not None
     for holder, before, after in _holders(opt_state):
         if is_guarded and type(holder) in _AROUND:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from mpjax._optimizer import guard, moments, noise
+from mpjax._optimizer.averages import warn_if_misled_by_rounding
 from mpjax._optimizer.grid import is_16_bit
 from mpjax._optimizer.leafwise import take_in_turn, take_or_skip
 from mpjax._optimizer.placement import Placement, visible_sharding
@@ -23,7 +24,7 @@ from mpjax._optimizer.state import (
     is_ours,
     structure_of,
 )
-from mpjax._optimizer.trainable import trainable_flags
+from mpjax._optimizer.trainable import Trainable
 from mpjax._optimizer.weights import exact_weight, round_step, widen
 from mpjax._policy import PrecisionPolicy
 
@@ -39,13 +40,13 @@ class Steps:
     scaling: Scaling
     rounding: str
     moment_kind: str | None
-    trainable: Any
+    trainable: Trainable
     seed: int
     axis_name: Hashable
 
     def init(self, params: Tree) -> OptimizerState:
         self.policy.check_usable()
-        weights = _only(trainable_flags(self.trainable, params), params)
+        weights = _only(self.trainable.flags(params), params)
         leaves = jax.tree.leaves(weights)
         placement = Placement(weights)
         # Run op by op, it would hold all the wide moments, and leave the scalars on one device.
@@ -64,6 +65,9 @@ class Steps:
                 "hold mpjax.loss_scaling or another mpjax.optimizer. Remove the inner one."
             )
         inner_state = guard.cast_like(inner_state, inner_state)
+        dtypes = map(jnp.result_type, jax.tree.leaves(weights))
+        if self.rounding != "compensated" and any(map(is_16_bit, dtypes)):
+            warn_if_misled_by_rounding(inner_state, self.rounding)
         step = jnp.zeros((), jnp.uint32)
         if self.moment_kind is not None:
             layout = moments.plan(inner_state, self.moment_kind, placement.shard_shape)
@@ -102,7 +106,7 @@ class Steps:
         self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, OptimizerState]:
         self._check_call(state, params)
-        flags = trainable_flags(self.trainable, params)
+        flags = self.trainable.flags(params)
         weights = _only(flags, params)
         residual = self._checked_residual(state.residual, weights)
         grads = updates if all(flags) else _only(flags, updates, params)

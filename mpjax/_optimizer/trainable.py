@@ -8,16 +8,71 @@ import numpy as np
 from flax import nnx
 
 from mpjax._optimizer.guard import is_inexact
-from mpjax._optimizer.state import Tree
+from mpjax._optimizer.state import Tree, structure_of
+from mpjax._policy.frozen import is_in_frozen
 
 
-def trainable_flags(mask: Any, params: Tree) -> list[bool]:
-    """One flag for each leaf of `params`. Integers have no gradient, so they never train."""
+class Trainable:
+    """A `trainable=` argument.
+
+    `nnx.Optimizer` passes its variables to `init`, and their bare values to `update`. A function
+    may be written for either, so `init` tries both, and `update` takes what `init` found.
+    """
+
+    def __init__(self, mask: Any) -> None:
+        self._mask = mask
+        self._found_at_init: dict[Any, list[bool]] = {}
+
+    def flags(self, params: Tree) -> list[bool]:
+        """One flag for each leaf of `params`. Integers and frozen matrices never train."""
+        count = len(jax.tree.leaves(params))
+        # optax.tree_map_params probes `init` with a tree that has no leaves, which no mask fits.
+        return _flags(
+            self._marks(params) if count and self._mask is not None else [True] * count, params
+        )
+
+    def _marks(self, params: Tree) -> list[bool]:
+        # A mask shaped like a callable model, as Equinox's are, is a tree and not a function.
+        if not (callable(self._mask) and all(map(callable, jax.tree.leaves(self._mask)))):
+            return _read_mask(self._mask, params)
+        bare = nnx.as_pure(params)
+        structure = structure_of(bare)
+        if structure == structure_of(params):
+            return self._found_at_init.get(structure) or _read_mask(self._mask(params), params)
+        marks = _read_either(self._mask, params, bare)
+        if self._found_at_init.setdefault(structure, marks) != marks:
+            raise ValueError(
+                "trainable chose other parameters for an earlier model of the same structure. "
+                "Make an mpjax.optimizer for each model."
+            )
+        return marks
+
+
+def _read_either(choose: Any, variables: Tree, bare: Tree) -> list[bool]:
+    """On the form that it was not written for, a function raises, or finds no match."""
+    answers, errors = [], []
+    for params in (variables, bare):
+        try:
+            answers.append(_read_mask(choose(params), params))
+        except Exception as error:
+            errors.append(error)
+    if not answers:
+        raise errors[0]
+    telling = [marks for marks in answers if not all(marks)] or answers
+    if telling[0] != telling[-1]:
+        raise ValueError(
+            "trainable chooses some parameters among NNX's variables, and others among their bare "
+            "values. Pass its result: trainable=choose(nnx.state(model, nnx.Param))."
+        )
+    return telling[0]
+
+
+def _flags(marks: list[bool], params: Tree) -> list[bool]:
     with_paths = jax.tree.leaves_with_path(params)
-    if not with_paths:  # optax.tree_map_params probes `init` with such a tree, which no mask fits.
-        return []
-    marks = [True] * len(with_paths) if mask is None else _read_mask(mask, params)
-    flags = [mark and is_inexact(leaf) for mark, (_, leaf) in zip(marks, with_paths, strict=True)]
+    flags = [
+        mark and is_inexact(leaf) and not is_in_frozen(path)
+        for mark, (path, leaf) in zip(marks, with_paths, strict=True)
+    ]
     for trains, (path, leaf) in zip(flags, with_paths, strict=True):
         if trains and jnp.result_type(leaf).itemsize < 2:
             raise TypeError(
@@ -28,11 +83,7 @@ def trainable_flags(mask: Any, params: Tree) -> list[bool]:
 
 
 def _read_mask(mask: Any, params: Tree) -> list[bool]:
-    # A mask shaped like a callable model, as Equinox's are, is a tree and not a function.
-    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
-        mask = mask(params)
     try:
-        # nnx.Optimizer passes its variables to `init`, and their bare values to `update`.
         marks = jax.tree.leaves(jax.tree.broadcast(nnx.as_pure(mask), nnx.as_pure(params)))
     except ValueError as error:
         raise ValueError(

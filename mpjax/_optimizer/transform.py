@@ -15,6 +15,7 @@ from mpjax._optimizer.moments import STATE_DTYPES
 from mpjax._optimizer.scale import LossScale, check_scale, init_scale, next_scale, resolve_scaling
 from mpjax._optimizer.state import ScaleState, Tree
 from mpjax._optimizer.steps import Steps
+from mpjax._optimizer.trainable import Trainable
 from mpjax._optimizer.weights import ROUNDINGS, widen
 from mpjax._policy import get_policy
 
@@ -79,7 +80,7 @@ def optimizer(
         scaling=resolve_scaling(loss_scale, policy),
         rounding=how,
         moment_kind=moments,
-        trainable=trainable,
+        trainable=Trainable(trainable),
         seed=int(seed),
         axis_name=axis_name,
     )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mpjax._optimizer import grid
+from mpjax._optimizer import grid, noise
 from mpjax._optimizer.state import ABSENT, Tree, is_absent
 from mpjax._policy.leaves import is_float_array
 
@@ -46,12 +46,26 @@ def round_step(
     else:
         position, residual = grid.round_to_even(position), ABSENT
     chosen = grid.value_at(position, weight.dtype).astype(target.dtype)
+    # An infinite weight, such as a forbidden transition's, stays so, even under weight decay.
+    is_fixed = jnp.isinf(weight)
     saturated = None
     if weight.dtype == jnp.float16:
-        saturated = (jnp.abs(chosen) == float(jnp.finfo(jnp.float16).max)).any()
+        saturated = ((jnp.abs(chosen) == float(jnp.finfo(jnp.float16).max)) & ~is_fixed).any()
     # A run that diverged unguarded must show it, as it would in f32, not hide at the range's end.
     chosen = grid.straight_through(jnp.where(jnp.isfinite(target), chosen, target), target)
-    return Rounded(chosen - weight.astype(target.dtype), residual, saturated)
+    return Rounded(
+        jnp.where(is_fixed, 0, chosen - weight.astype(target.dtype)), residual, saturated
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def split_weight(value: jax.Array, dtype: Any, residual_dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """A wide value as a 16-bit weight and its residual."""
+    key = noise.step_key(0, jnp.uint32(0))
+    whole, residual = grid.split(grid.position_of(value, dtype), residual_dtype, key)
+    return jnp.where(jnp.isfinite(value), grid.value_at(whole, dtype), value).astype(
+        dtype
+    ), residual
 
 
 def widen(tree: Tree, at_least: Any) -> Tree:

@@ -9,16 +9,22 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
+from mpjax._policy.frozen import is_in_frozen
 from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows
 from mpjax._policy.roles import Fields, as_fields
 
 _Shardings = Sharding | tuple[Sharding, ...]
+_CODES = frozenset(map(np.dtype, (np.int8, np.uint8)))
 
 
 def cast_floats(tree: Any, dtype: np.dtype, fields: Fields | None = None) -> Any:
-    """Casts real floating array leaves to `dtype`, but narrows none that `fields` keeps wide."""
+    """Casts real floating array leaves to `dtype`, but no scales, nor what `fields` keeps wide."""
     leaves, treedef = jax.tree.flatten(tree)
-    kept = () if fields is None else _kept_wide(tree, dtype, as_fields(fields))
+    kept = set() if fields is None else _kept_wide(tree, dtype, as_fields(fields))
+    # Only a tree with codes in it can hold scales, and reading paths is slow.
+    if not _CODES.isdisjoint(leaf.dtype for leaf in leaves if _is_array(type(leaf))):
+        paths = enumerate(jax.tree.leaves_with_path(tree))
+        kept = {*kept, *(i for i, (path, _) in paths if is_in_frozen(path))}
     on_devices = []
     for i, leaf in enumerate(leaves):
         if i in kept:
@@ -44,7 +50,12 @@ def _kept_wide(tree: Any, dtype: np.dtype, fields: Fields) -> set[int]:
     }
 
 
-# These two are cached because, on small leaves, asking costs as much as the cast.
+# These are cached because, on small leaves, asking costs as much as the cast.
+@functools.lru_cache(maxsize=256)
+def _is_array(kind: type) -> bool:
+    return issubclass(kind, jax.Array | jax.core.Tracer | np.ndarray)
+
+
 @functools.lru_cache(maxsize=256)
 def _is_device_array(kind: type) -> bool:
     return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)

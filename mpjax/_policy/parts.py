@@ -3,6 +3,7 @@
 import itertools
 from typing import NamedTuple
 
+from mpjax._formats.frozen import FROZEN
 from mpjax._formats.precision import Precision
 from mpjax._policy.options import Options, spell
 
@@ -24,6 +25,11 @@ class Parts(NamedTuple):
         return tuple(part for part in (self.compute, self.store, self.output) if part is not None)
 
     @property
+    def unfrozen(self) -> Precision:
+        """What the parameters that are not frozen are stored in."""
+        return Precision.BF16 if self.store in FROZEN else self.store
+
+    @property
     def name(self) -> str:
         name = "OFF" if self.is_off else "".join(part.name for part in self.precisions)
         return name + spell(self.options)
@@ -38,14 +44,18 @@ OFF = Parts(Precision.FP32, Precision.FP32, is_off=True)
 
 def make_parts(compute: Precision, store: Precision, output: Precision | None = None) -> Parts:
     """Checks a combination, and drops a third part that changes nothing."""
-    if store not in STORABLE:
+    if compute is Precision.NF4:
+        raise ValueError("nf4 is for storage only, which comes second. Write 'bf16/nf4'.")
+    if store not in (*STORABLE, *FROZEN):
         raise ValueError(
-            f"{store} is for compute only: storage is f64, f32, bf16 or f16. Compute comes first, "
-            f"so for {store} matmuls on f32 parameters write '{store}/f32'."
+            f"{store} is for compute only: storage is f64, f32, bf16 or f16, or int8 or nf4 for "
+            f"frozen matrices. Compute comes first, so for {store} matmuls on f32 parameters "
+            f"write '{store}/f32'."
         )
     if output is not None and output not in STORABLE:
+        use = "storage" if output is Precision.NF4 else "compute"
         raise ValueError(
-            f"{output} is for compute only: results are f64, f32, bf16 or f16. "
+            f"{output} is for {use} only: results are f64, f32, bf16 or f16. "
             f"Leave the third part out, as in '{compute}/{store}'."
         )
     # Without a third part `autocast` returns the storage dtype and `wrap` a wide one, so it is
@@ -56,5 +66,5 @@ def make_parts(compute: Precision, store: Precision, output: Precision | None = 
     return Parts(compute, store, None if output is store and is_wide else output)
 
 
-_COMBINATIONS = itertools.product(Precision, STORABLE, (None, *STORABLE))
+_COMBINATIONS = itertools.product(Precision, (*STORABLE, *FROZEN), (None, *STORABLE))
 ALL_PARTS = (OFF, *dict.fromkeys(itertools.starmap(make_parts, _COMBINATIONS)))

@@ -36,7 +36,8 @@ class PrecisionPolicy:
 
     Args:
         compute_precision: What matmuls and convolutions take their operands in.
-        store_precision: What parameters are stored in: f64, f32, bf16 or f16.
+        store_precision: What parameters are stored in: f64, f32, bf16 or f16, or int8 or nf4 for
+            frozen matrices.
         output_precision: What results come back in, where that is set apart from storage.
     """
 
@@ -107,13 +108,13 @@ class PrecisionPolicy:
 
     @property
     def param_dtype(self) -> np.dtype:
-        """The dtype of stored parameters."""
-        return self._parts.store.jax_dtype
+        """The dtype of stored parameters. Under int8 and nf4, bf16: that of those not frozen."""
+        return self._parts.unfrozen.jax_dtype
 
     @property
     def output_dtype(self) -> np.dtype:
         """The dtype of results: the third part's, or else the storage dtype."""
-        return self._parts.precisions[-1].jax_dtype
+        return (self._parts.output or self._parts.unfrozen).jax_dtype
 
     @property
     def has_output_part(self) -> bool:
@@ -174,7 +175,7 @@ class PrecisionPolicy:
         return cast_floats(tree, self.compute_dtype, fields)
 
     def cast_to_param(self, tree: Tree, *, fields: Fields | None = None) -> Tree:
-        """Casts to the storage dtype, in the manner of `cast_to_compute`."""
+        """Casts to `param_dtype`, in the manner of `cast_to_compute`. Only `convert` freezes."""
         self.check_usable()
         return cast_floats(tree, self.param_dtype, fields)
 
@@ -187,8 +188,9 @@ class PrecisionPolicy:
         """Says the policy in words, since `"f32/f16"` is easy to read backwards.
 
         Example:
-            >>> get_policy("bf16/f32").describe()
-            'bf16/f32: computes in bf16 and stores parameters in f32.'
+            >>> print(get_policy("bf16/f32").describe().replace(". ", ".\\n"))
+            bf16/f32: computes in bf16 and stores parameters in f32.
+            With Adam it trains in 12 bytes a parameter, or 6.1 with state=int8.
         """
         return words.describe(self._parts)
 

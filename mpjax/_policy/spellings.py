@@ -9,12 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from mpjax._formats.frozen import FROZEN
 from mpjax._formats.precision import Precision
 from mpjax._policy.options import CHOICES, read_options
 from mpjax._policy.parts import ALL_PARTS, OFF, STORABLE, Parts, make_parts
 
 _PRECISIONS = {
-    **{precision.value: precision for precision in Precision},
+    **{precision.value: precision for precision in (*Precision, Precision.NF4)},
     **{precision.name.lower(): precision for precision in Precision},
     **{precision.jax_dtype.name: precision for precision in STORABLE},
 }
@@ -41,6 +42,7 @@ _MEANT = {
     **{"16": "f16", "half": "f16", "32": "f32", "full": "f32", "single": "f32", "float": "f32"},
     **{"64": "f64", "double": "f64", "f8": "fp8", "float8": "fp8", "e4m3": "fp8", "i8": "int8"},
     **{"fp4": "mxfp4", "b16": "bf16", "bfp16": "bf16", "bfloat": "bf16", "tensorfloat32": "tf32"},
+    **dict.fromkeys(("int4", "i4", "4bit"), "nf4"),
 }
 _EXAMPLES = "Write compute/storage, such as 'bf16/f32', or 'off'."
 
@@ -104,7 +106,8 @@ def _parse_object(spec: Any) -> Parts:
     name = _dtype_name(spec) if isinstance(spec, (type, np.dtype)) else str(spec)
     if name in _PRECISIONS:
         part = _PRECISIONS[name]
-        raise ValueError(f"it is one precision. Write compute/storage, such as '{part}/f32'.")
+        example = "bf16/nf4" if part is Precision.NF4 else f"{part}/f32"
+        raise ValueError(f"it is one precision. Write compute/storage, such as '{example}'.")
     raise ValueError(f"expected a string, a PrecisionPolicy or a jmp policy. {_EXAMPLES}")
 
 
@@ -138,6 +141,8 @@ def _parse_text(text: str) -> Parts:
         )
     if text in ("true", "yes", "on", "mixed"):
         raise _unknown("it does not say which precision to use", None)
+    if text == "nf4":
+        raise ValueError("it names no compute. Did you mean 'bf16/nf4'?")
     if text in _PRECISIONS:
         raise ValueError(f"it names no storage. Did you mean '{_PRECISIONS[text]}/f32'?")
     raise _unknown("it is not a known spelling", _nearest_policy(text))
@@ -208,7 +213,11 @@ def _nearest_parts(words: Iterable[str]) -> str | None:
     if not names or None in names:
         return None
     compute, *rest = map(Precision, names)
+    if compute is Precision.NF4:
+        return "bf16/nf4"
     stored = [part if part in STORABLE else Precision.FP32 for part in rest]
+    if rest and rest[0] in FROZEN:
+        stored[0] = rest[0]
     return str(make_parts(compute, *(stored or [Precision.FP32])))
 
 

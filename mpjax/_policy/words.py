@@ -1,6 +1,8 @@
 """A policy in plain words."""
 
+from mpjax._formats.frozen import FROZEN
 from mpjax._formats.precision import Precision
+from mpjax._policy.footprint import describe_training, stored_bytes
 from mpjax._policy.parts import Parts
 
 _COMPUTE = {
@@ -25,15 +27,23 @@ _OPTIONS = {
 
 
 def describe(parts: Parts) -> str:
-    """Says what is computed, stored and returned in what."""
+    """Says what is computed, stored and returned in what, and at what cost."""
+    training = f"With Adam it trains in {describe_training(parts)}."
     if parts.is_off:
-        return f"{parts}: computes and stores parameters in f32, at JAX's own matmul precision."
+        text = f"{parts}: computes and stores parameters in f32, at JAX's own matmul precision."
+        return f"{text} {training}"
     compute = _COMPUTE[parts.compute]
     if parts.compute.is_scaled:
         compute += " (weight matmuls; the other matmuls in bf16)"
     text = f"{parts}: computes in {compute} and stores parameters in {parts.store}."
+    if parts.store in FROZEN:
+        text += (
+            f" Matrices are frozen, in {stored_bytes(parts.store):.2f} bytes a value. Vectors and "
+            "small matrices are stored in bf16."
+        )
     if parts.output is not None:
         text += f" Results are {parts.output}."
     if Precision.FP16 in parts.precisions:
         text += " It needs loss scaling, which mpjax.optimizer turns on."
-    return " ".join([text, *(_OPTIONS[name].format(value) for name, value in parts.options)])
+    options = (_OPTIONS[name].format(value) for name, value in parts.options)
+    return " ".join([text, *options, training])

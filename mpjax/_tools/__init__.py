@@ -2,6 +2,7 @@
 
 from mpjax._tools.convert import convert
 from mpjax._tools.inspection.entry import inspect
+from mpjax._tools.master import master_weights
 from mpjax._tools.tuning.entry import tune
 
-__all__ = ["convert", "inspect", "tune"]
+__all__ = ["convert", "inspect", "master_weights", "tune"]

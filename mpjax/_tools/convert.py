@@ -1,6 +1,6 @@
 """Moves parameters, and optimizer state with them, from one policy to another."""
 
-import functools
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,16 +9,19 @@ import numpy as np
 from flax import nnx
 from jax.tree_util import keystr
 
-from mpjax._optimizer import grid, noise
+from mpjax._formats import Precision
+from mpjax._modules.nnx_frozen import put_parameters
 from mpjax._optimizer.moments import is_optax_state
 from mpjax._optimizer.placement import place_like
 from mpjax._optimizer.search import our_state
-from mpjax._optimizer.state import ABSENT, OptimizerState, Tree, is_absent, is_ours, structure_of
+from mpjax._optimizer.state import OptimizerState, Tree, is_absent, is_ours, structure_of
 from mpjax._optimizer.transfer import check_range, transfer
 from mpjax._optimizer.transform import check_transformation
-from mpjax._optimizer.weights import exact_weight
-from mpjax._policy import get_policy
-from mpjax._policy.leaves import is_float_array
+from mpjax._optimizer.weights import split_weight
+from mpjax._policy import PrecisionPolicy, frozen, get_policy
+from mpjax._policy.leaves import is_float_array, narrows
+from mpjax._tools.parameters import Name, by_name, compensated, is_parameter, name_of, residuals_of
+from mpjax._tools.weights.roles import find_non_weights
 
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
@@ -29,6 +32,9 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
     The old residual is folded into the weights, and what the new dtype cannot hold goes into the
     new residual, so f32 weights pass through `"compensated"` 16-bit storage without loss. Moments,
     step counts and a dynamic loss scale carry over. The arguments are never changed.
+
+    Matrices are frozen and thawed one at a time. A policy narrows only weights: statistics, rotary
+    tables, the scales of quantized tensors and an optimizer's moments keep their dtypes.
 
     Example:
         >>> import jax.numpy as jnp, mpjax, optax
@@ -52,8 +58,8 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
         `nnx.Optimizer` come back as new objects.
 
     Raises:
-        ValueError: Naming the leaf that is not finite, is too large for its new dtype, or has no
-            counterpart in the new parameters or state.
+        ValueError: Naming the leaf that holds NaN or +inf, is too large for its new dtype, or has
+            no counterpart in the new parameters or state.
     """
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, opt_state))):
         raise TypeError("mpjax.convert checks values, so it cannot be traced. Call it outside jit.")
@@ -74,88 +80,148 @@ def _is_state(node: object) -> bool:
 
 
 def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tree, Tree]:
-    targets = _targets(params, to)
-    source = our_state(opt_state)
-    structure = structure_of(params)
-    exact, rounded = [], []
-    for (path, leaf), residual, target in zip(
-        jax.tree.leaves_with_path(params), _residuals(params, source), targets, strict=True
-    ):
-        if is_float_array(leaf):
-            leaf = _exact(leaf, residual, target.dtype, f"params{keystr(path)}")
-        exact.append(leaf)
-        rounded.append(
-            place_like(jnp.array(leaf, target.dtype), target) if is_float_array(leaf) else leaf
-        )
-    if tx is None:
-        return structure.unflatten(rounded), None
+    targets, residuals = _targets(params, to), residuals_of(params, our_state(opt_state))
+    exact = {}
 
-    state = tx.init(structure.unflatten(rounded))
+    def store(path: Any, parameter: Any) -> Any:
+        name, label = name_of(path), f"params{keystr(path)}"
+        target = targets[name]
+        if frozen.is_frozen(parameter):
+            if isinstance(target, _Frozen) and target.describes(parameter):
+                return target.place(
+                    {key: jax.tree.map(jnp.array, x) for key, x in parameter.items()}
+                )
+            parameter = frozen.thaw(parameter)
+        if target is None or not is_float_array(value := frozen.unboxed(parameter)):
+            return jax.tree.map(
+                lambda x: jnp.copy(x) if target is None and isinstance(x, jax.Array) else x,
+                parameter,
+            )
+        value = compensated(value, residuals[name], label)
+        if isinstance(target, _Frozen):
+            wide = frozen.boxed_like(value, parameter)
+            return target.place(frozen.freeze(wide, target.precision, target.grid, label))
+        _check_fits(value, target.dtype, label)
+        if tx is not None:
+            exact[name] = value
+        return frozen.boxed_like(place_like(jnp.array(value, target.dtype), target), parameter)
+
+    stored = jax.tree.map_with_path(store, params, is_leaf=is_parameter)
+    if tx is None:
+        return stored, None
+    state = tx.init(stored)
     if opt_state is not None:
         leaves = jax.tree.leaves(transfer(nnx.as_pure(opt_state), nnx.as_pure(state)))
         state = structure_of(state).unflatten(leaves)
+    return _with_residuals(stored, state, exact)
+
+
+def _with_residuals(params: Tree, state: Tree, exact: dict[Name, Any]) -> tuple[Tree, Tree]:
+    """Splits each exact value into a 16-bit weight and the residual that `state` has room for."""
     ours = our_state(state)
-    if isinstance(ours, OptimizerState) and ours.residual is not None:
-        kept = _residuals(params, ours)
-        for index, zeros in enumerate(kept):
-            if not is_absent(zeros):
-                weight, rest = _split(exact[index], rounded[index].dtype, zeros.dtype)
-                rounded[index] = place_like(weight, rounded[index])
-                kept[index] = place_like(rest, zeros)
-        seeded = ours._replace(residual=structure.unflatten(kept))
-        state = jax.tree.map(lambda node: seeded if node is ours else node, state, is_leaf=is_ours)
-    return structure.unflatten(rounded), state
+    if not isinstance(ours, OptimizerState) or ours.residual is None:
+        return params, state
+    empty, residuals = residuals_of(params, ours), {}
+
+    def split(path: Any, weight: Any) -> Any:
+        name = name_of(path)
+        if name not in exact or is_absent(zeros := empty[name]):
+            return weight
+        whole, rest = split_weight(exact.pop(name), weight.dtype, zeros.dtype)
+        residuals[name] = place_like(rest, zeros)
+        return place_like(whole, weight)
+
+    params = jax.tree.map_with_path(split, params)
+    residual = jax.tree.map_with_path(
+        lambda p, zeros: residuals.get(name_of(p), zeros), ours.residual
+    )
+    seeded = ours._replace(residual=residual)
+    return params, jax.tree.map(lambda x: seeded if x is ours else x, state, is_leaf=is_ours)
 
 
-def _targets(params: Tree, to: Any) -> list[Any]:
-    """For each leaf, something with its new dtype, and perhaps a sharding."""
-    named = jax.tree.leaves_with_path(nnx.as_pure(params))
+@dataclasses.dataclass(frozen=True)
+class _Frozen:
+    """How one matrix is to be frozen. `like` may hold shardings for its codes and scales."""
+
+    precision: Precision
+    grid: tuple[int, ...]
+    like: Any = None
+
+    def describes(self, matrix: Any) -> bool:
+        own = frozen.precision_of(matrix), frozen.parts_of(matrix)[1].shape
+        return own == (self.precision, self.grid)
+
+    def place(self, matrix: dict[str, Any]) -> dict[str, Any]:
+        if self.like is None:
+            return matrix
+        return {
+            key: frozen.boxed_like(
+                place_like(frozen.unboxed(part), frozen.unboxed(self.like[key])), part
+            )
+            for key, part in matrix.items()
+        }
+
+
+def _targets(params: Tree, to: Any) -> dict[Name, Any]:
+    """For each parameter, a `_Frozen`, or something with a dtype, or None to leave it as it is."""
+    old = by_name(params)
     if not any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(to)):
-        policy = get_policy(to)
-        policy.check_usable()
-        return [jax.ShapeDtypeStruct((), policy.param_dtype)] * len(named)
-    old = {keystr(path): np.shape(leaf) for path, leaf in named}
-    new = {keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(nnx.as_pure(to))}
+        return _targets_under(get_policy(to), old)
+    new = by_name(to)
     for name in {**old, **new}:
-        shapes = old.get(name, "absent"), np.shape(new[name]) if name in new else "absent"
+        shapes = [_shape(tree[name]) if name in tree else "absent" for tree in (old, new)]
         if shapes[0] != shapes[1]:
             raise ValueError(
-                f"`to` must be a policy or be shaped like the parameters, but {name} is "
-                f"{shapes[0]} in the parameters and {shapes[1]} in `to`."
+                f"`to` must be a policy or be shaped like the parameters, but {'/'.join(name)!r} "
+                f"is {shapes[0]} in the parameters and {shapes[1]} in `to`."
             )
-    return [new[name] for name in old]
+    return {
+        name: _Frozen(frozen.precision_of(like), frozen.parts_of(like)[1].shape, like)
+        if frozen.is_frozen(like)
+        else frozen.unboxed(like)
+        for name, like in new.items()
+    }
 
 
-def _residuals(params: Tree, state: Any) -> list[Any]:
-    structure = structure_of(nnx.as_pure(params))
-    if not isinstance(state, OptimizerState) or state.residual is None:
-        return [ABSENT] * structure.num_leaves
-    try:
-        return structure.flatten_up_to(nnx.as_pure(state.residual))
-    except ValueError as error:
-        raise ValueError(f"opt_state does not belong to these parameters. {error}") from None
+def _targets_under(policy: PrecisionPolicy, old: dict[Name, Any]) -> dict[Name, Any]:
+    policy.check_usable()
+    arrays = {
+        name: jax.ShapeDtypeStruct(_shape(x), np.float32)
+        if frozen.is_frozen(x)
+        else frozen.unboxed(x)
+        for name, x in old.items()
+    }
+    dtypes = {
+        name: x.dtype
+        for name, x in arrays.items()
+        if isinstance(getattr(x, "dtype", None), np.dtype)
+    }
+    variables = {name: x for name, x in old.items() if isinstance(x, nnx.Variable)}
+    declared = {name for name, x in variables.items() if isinstance(x, nnx.Param)}
+    kept = find_non_weights(dtypes, declared) | (variables.keys() - declared)
+    plain = jax.ShapeDtypeStruct((), policy.param_dtype)
+
+    def target(name: Name, array: Any) -> Any:
+        if name in kept:
+            is_float = is_float_array(array) and array.dtype.itemsize > 1
+            return plain if is_float and not narrows(array.dtype, plain.dtype) else None
+        grid = frozen.grid_for(array, name, policy.store_precision)
+        return _Frozen(policy.store_precision, grid) if grid else plain
+
+    return {name: target(name, array) for name, array in arrays.items()}
 
 
-def _exact(leaf: Any, residual: Any, dtype: Any, name: str) -> Any:
-    """The leaf's full value, checked against its new dtype."""
-    if not is_absent(residual):
-        if not grid.is_16_bit(leaf.dtype) or residual.shape != leaf.shape:
-            raise ValueError(
-                f"{name} is not the 16-bit weight that opt_state has a residual for. "
-                "Pass the parameters as they were saved with that state."
-            )
-        leaf = exact_weight(leaf, residual, jnp.float32)
-    if not (jnp if isinstance(leaf, jax.Array) else np).isfinite(leaf).all():
-        raise ValueError(f"{name} holds an inf or a NaN. Convert an earlier checkpoint.")
-    check_range(leaf, dtype, name)
-    return leaf
+def _shape(parameter: Any) -> tuple[int, ...]:
+    is_frozen = frozen.is_frozen(parameter)
+    return frozen.shape_of(parameter) if is_frozen else np.shape(frozen.unboxed(parameter))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _split(value: jax.Array, dtype: Any, residual_dtype: Any) -> tuple[jax.Array, jax.Array]:
-    key = noise.step_key(0, jnp.uint32(0))
-    whole, residual = grid.split(grid.position_of(value, dtype), residual_dtype, key)
-    return grid.value_at(whole, dtype).astype(dtype), residual
+def _check_fits(value: Any, dtype: Any, label: str) -> None:
+    """Minus infinity is a weight like any other: the logarithm of what is forbidden."""
+    xp = jnp if isinstance(value, jax.Array) else np
+    if not (xp.isfinite(value) | (value < 0)).all():
+        raise ValueError(f"{label} holds an inf or a NaN. Convert an earlier checkpoint.")
+    check_range(value, dtype, label)
 
 
 def _convert_nnx(model: nnx.Module, to: Any, optimizer: Any, old: Any) -> tuple[Any, Any]:
@@ -172,14 +238,15 @@ def _convert_nnx(model: nnx.Module, to: Any, optimizer: Any, old: Any) -> tuple[
     def split(module: nnx.Module) -> Any:
         return nnx.state(module, trains, nnx.Param, ...)
 
-    trained, frozen, others = split(model)
-    like_trained, like_frozen, _ = split(to) if is_module else (to, to, None)
+    trained, untrained, others = split(model)
+    like_trained, like_untrained, _ = split(to) if is_module else (to, to, None)
     trained, state = _convert_trees(
         trained, like_trained, optimizer and optimizer.tx, old and old.opt_state
     )
-    if jax.tree.leaves(frozen):
-        frozen, _ = _convert_trees(frozen, like_frozen, None, None)
-    nnx.update(converted, trained, frozen, jax.tree.map(jnp.copy, others))
+    if jax.tree.leaves(untrained):
+        untrained, _ = _convert_trees(untrained, like_untrained, None, None)
+    put_parameters(converted, trained, untrained)
+    nnx.update(converted, jax.tree.map(jnp.copy, others))
     if optimizer is None:
         return converted, None
 

@@ -1,26 +1,24 @@
 """What `mpjax explain` and `mpjax formats` print."""
 
-from typing import Literal
-
 import jax
-import optax
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
 from mpjax._formats import Format, Precision, get_format
 from mpjax._formats.devices import runs_natively
-from mpjax._optimizer import optimizer
-from mpjax._policy import PrecisionPolicy, get_policy
-from mpjax._policy.options import OF_THE_OPTIMIZER, spell
+from mpjax._formats.frozen import FROZEN
+from mpjax._policy import PrecisionPolicy
+from mpjax._policy.footprint import describe_training, stored_bytes
+from mpjax._policy.spellings import parse
 
 
 def print_policy(policy: PrecisionPolicy) -> None:
     """Prints what is stored and computed in what, at what cost, and how this device runs it."""
     rows = {
         "Matmuls": _matmuls(policy),
-        "Parameters": f"{policy.store_precision}, {policy.param_dtype.itemsize} bytes a parameter",
-        "With Adam": _training_bytes(policy),
+        "Parameters": _parameters(policy),
+        "With Adam": describe_training(parse(str(policy))),
         "Results": _results(policy),
         "Loss scaling": "dynamic" if policy.needs_loss_scaling else "not needed",
         "This device": _device(policy),
@@ -43,22 +41,11 @@ def _matmuls(policy: PrecisionPolicy) -> str:
     return f"{policy.compute_precision} operands{others}, summed in {sums}"
 
 
-def _training_bytes(policy: PrecisionPolicy) -> str:
-    """Counted from the optimizer's own state, so that it cannot go out of date."""
-    own = tuple(item for item in policy.options.items() if item[0] in OF_THE_OPTIMIZER)
-    policy = get_policy(str(policy).partition(",")[0] + spell(own))
-    weight = jax.ShapeDtypeStruct((4096, 4096), policy.param_dtype)
-
-    def count(state: Literal["int8", "policy"]) -> str:
-        with jax.enable_x64(True):
-            held = jax.eval_shape(optimizer(optax.adam(1e-3), policy, state=state).init, weight)
-        total = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((weight, held)))
-        return f"{round(total / weight.size, 1):g}"
-
-    leaner = (
-        "" if policy.options.get("state") == "int8" else f', or {count("int8")} with state="int8"'
-    )
-    return f"{count('policy')} bytes a parameter in all{leaner}"
+def _parameters(policy: PrecisionPolicy) -> str:
+    store = policy.store_precision
+    if store in FROZEN:
+        return f"frozen matrices in {store}, {stored_bytes(store):.2f} bytes a value; others bf16"
+    return f"{store}, {stored_bytes(store)} bytes a parameter"
 
 
 def _results(policy: PrecisionPolicy) -> str:

@@ -13,6 +13,7 @@ from mpjax._optimizer.guard import is_inexact
 from mpjax._optimizer.search import check_arrangement, find_state
 from mpjax._optimizer.state import Tree, scale_state
 from mpjax._optimizer.weights import widen
+from mpjax._training.frozen import passing_over_frozen
 from mpjax._training.nnx_arguments import Argnums, needs_nnx, widened
 from mpjax._training.whole_step import run_step
 
@@ -71,7 +72,7 @@ def value_and_grad(
                     loss = loss * scale.astype(loss.dtype)
                 return loss, result
 
-            differentiate: Any = nnx.grad if is_nnx else jax.grad
+            differentiate: Any = passing_over_frozen(nnx.grad if is_nnx else jax.grad)
             with widened(argnums, args, wide, by_reference=is_nnx) as wide_args:
                 return differentiate(scaled_fn, argnums=argnums, has_aux=True)(*wide_args, **kwargs)
 

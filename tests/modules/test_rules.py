@@ -119,6 +119,53 @@ def test_a_submodules_rules_start_at_it_and_may_wait_for_a_later_call():
         abstract_init(Host({"encodr/mlp": WIDE}), X)
 
 
+@pytest.mark.parametrize(
+    ("rules", "expected"),
+    [
+        ({"head/kernel": WIDE}, "nnnnw"),
+        ({"head/*": WIDE}, "nnnnw"),
+        ({"**/mlp/kernel": WIDE, "**/mlp": NARROW}, "nwnwn"),
+        ({"**/kernel": WIDE, "head/kernel": NARROW}, "wwwwn"),
+    ],
+    ids=str,
+)
+def test_a_rule_for_a_parameter_sets_its_storage_alone(family, rules, expected):
+    built = family.build(NARROW, rules)
+    assert built.storage == [{"w": "float32", "n": "bfloat16"}[c] for c in expected]
+    assert set(matmuls(*built.run)) == {"bf16"}
+
+
+@pytest.mark.parametrize("glob", ["**", "**/*", "blocks**"])
+def test_a_glob_over_modules_does_not_take_their_parameters_from_an_inner_rule(family, glob):
+    built = family.build("bf16/f32", {glob: NARROW, f"{family.blocks}0/mlp": WIDE, "head": NARROW})
+    assert_precisions(built, "nwnnn")
+
+
+@pytest.mark.parametrize(("key", "expected"), [("table", "float32"), ("*", "bfloat16")])
+def test_a_top_level_parameter_goes_by_its_name(key, expected):
+    class Positions(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(2)(x + self.param("table", nn.initializers.zeros, 8))
+
+    params = abstract_init(mpjax.wrap(Positions(), NARROW, {key: WIDE}), X)["params"]
+    assert params["table"].dtype == expected
+
+
+def test_the_nearest_variable_type_wins_and_a_path_beats_it():
+    layer = nnx.eval_shape(lambda: nnx.LoRALinear(4, 4, lora_rank=2, rngs=nnx.Rngs(0)))
+    rules = {nnx.Param: NARROW, nnx.LoRAParam: WIDE, "**/lora_b": NARROW}
+    model = mpjax.wrap(layer, WIDE, rules)
+    found = [p.dtype for p in (model.kernel, model.lora.lora_a, model.lora.lora_b)]
+    assert found == ["bfloat16", "float32", "bfloat16"]
+    with pytest.raises(ValueError, match=r"LoRAParam matches no.*classes are Param"):
+        mpjax.wrap(
+            nnx.eval_shape(lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0))), WIDE, {nnx.LoRAParam: WIDE}
+        )
+    with pytest.raises(TypeError, match=r"nnx\.Param"):
+        mpjax.wrap(layer, WIDE, {nnx.BatchStat: NARROW})
+
+
 def test_a_tie_raises(family):
     with pytest.raises(ValueError, match=r"'\*d' \(f32/f32\) and 'h\*' .* at 'head'.*exact path"):
         family.build(NARROW, {"h*": NARROW, "*d": WIDE})
@@ -126,7 +173,11 @@ def test_a_tie_raises(family):
 
 @pytest.mark.parametrize(
     ("key", "advice"),
-    [("haed", "nearest paths are 'head'"), ("mlp", r"Write '\*\*/mlp'"), ("head/kernel", "'head'")],
+    [
+        ("haed", "nearest paths are 'head'"),
+        ("mlp", r"Write '\*\*/mlp'"),
+        ("head/kernal", "'head/kernel'"),
+    ],
 )
 def test_a_path_that_matches_nothing_raises(family, key, advice):
     with pytest.raises(ValueError, match=f"matches no module.*{advice}"):

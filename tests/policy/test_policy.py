@@ -57,7 +57,7 @@ def test_every_policy_comes_back_as_the_same_object():
 def test_the_constructor_gives_the_same_object_and_checks_storage():
     assert PrecisionPolicy(Precision.FP32, Precision.FP16) is PrecisionPolicy.FP32FP16
     with pytest.raises(ValueError, match="storage is f64, f32, bf16 or f16"):
-        PrecisionPolicy(Precision.FP32, Precision.INT8)
+        PrecisionPolicy(Precision.FP32, Precision.FP8)
 
 
 def test_a_policy_is_frozen():

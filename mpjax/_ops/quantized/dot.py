@@ -45,9 +45,9 @@ def quantized_dot(
         platform: The platform being compiled for. It changes the operations, not the numbers.
     """
     left, right = operand_axes(lhs.ndim, rhs.ndim, dimension_numbers)
-    operands = [(lhs.astype(jnp.bfloat16), left), (rhs.astype(jnp.bfloat16), right)]
     if precision is Precision.INT8:
-        return int8_dot(operands, platform).astype(out_dtype)
+        return int8_dot([(lhs, left), (rhs, right)], platform).astype(out_dtype)
+    operands = [(lhs.astype(jnp.bfloat16), left), (rhs.astype(jnp.bfloat16), right)]
     formats = [_element_format(precision, i == gradient_operand, platform) for i in range(2)]
     # bf16 has f32's range, so rounding to it commutes with scaling by a power of two.
     dtype = jnp.bfloat16 if out_dtype == jnp.bfloat16 and platform in _GPUS else jnp.float32

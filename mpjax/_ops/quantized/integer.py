@@ -21,12 +21,18 @@ INT32_TERMS = (2**31 - 1) // quantize.INT8_MAX**2  # A longer sum of int8 produc
 
 
 def int8_dot(operands: list[Operand], platform: str | None) -> jax.Array:
-    """The f32 product of two bf16 operands, quantized with one scale a row."""
+    """The f32 product of two operands, each quantized with one scale a row unless it is int8."""
     (lhs, left), (rhs, right) = operands
-    lhs, lhs_scale = quantize.to_int8(lhs, left.contracting)
-    rhs, rhs_scale = quantize.to_int8(rhs, right.contracting)
+    lhs, lhs_scale = _as_int8(lhs, left)
+    rhs, rhs_scale = _as_int8(rhs, right)
     lhs_scale, rhs_scale = spread_over_result(lhs_scale, rhs_scale, left, right)
     return _integer_dot((lhs, left), (rhs, right), platform) * lhs_scale * rhs_scale
+
+
+def _as_int8(x: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
+    if x.dtype == np.int8:
+        return x, jnp.ones((1,) * x.ndim, np.float32)
+    return quantize.to_int8(x.astype(jnp.bfloat16), axes.contracting)
 
 
 def _integer_dot(lhs: Operand, rhs: Operand, platform: str | None) -> jax.Array:

@@ -1,0 +1,142 @@
+"""Replays a graph with its frozen matrices left as codes, up to the matmuls that read them.
+
+They pass through slices, loops, branches and checkpoints as they are. So a scanned stack is
+dequantized a layer at a time, and an embedding only in the rows that are looked up.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from mpjax._autocast.context import Context
+from mpjax._autocast.frozen.matrix import Matrix, multiply, placeholder_p
+from mpjax._autocast.normalize import Finished
+from mpjax._jaxpr import kinds
+from mpjax._jaxpr.compat import scan_layout
+from mpjax._jaxpr.graph import Graph, Node, Op, Var, is_float
+from mpjax._jaxpr.inlining import is_plain_call
+from mpjax._jaxpr.replay import apply, replay
+from mpjax._ops.matmul import Matmul, matmul_p
+
+
+def defer_dequantization(graph: Graph, context: Context) -> Graph:
+    """Closes the graph into one node, which no other pass can read. So it comes last."""
+    first = next((node for node in graph.nodes if node.op is placeholder_p), None)
+    if first is None:
+        return graph
+    inputs = tuple(Var(var.aval) for var in graph.inputs)
+    outputs = tuple(Var(atom.aval) for atom in graph.outputs)
+    node = first.beside(_Deferred(graph), inputs, outputs).replace(
+        source=first.source.replace(name_stack=first.source.name_stack[:0]),
+        bodies=(graph,),
+        has_effects=any(each.has_effects for each in graph.nodes),
+    )
+    return Graph(inputs, (node,), outputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Deferred(Op):
+    graph: Graph
+    name = "deferred"
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        return _run_wide(self.graph, *operands[1:])
+
+
+def _run(graph: Graph, *args: Any) -> list[Any]:
+    return replay(graph, args, _apply)
+
+
+def _run_wide(graph: Graph, *args: Any) -> list[Any]:
+    return _wide(_run(graph, *args))
+
+
+def _wide(values: Sequence[Any]) -> list[Any]:
+    return [value.wide() if isinstance(value, Matrix) else value for value in values]
+
+
+def _apply(node: Node, operands: list[Any]) -> Sequence[Any]:
+    if node.op is placeholder_p:
+        return [Matrix(operands[0], lax.stop_gradient(operands[1]))]
+    places = [i for i, operand in enumerate(operands) if isinstance(operand, Matrix)]
+    if not places:
+        return apply(node, operands)
+    if isinstance(node.op, Finished):  # The matrix belongs to a model that was wrapped by itself.
+        node = node.op.node
+    if node.name.endswith("with_gradient_of"):
+        return operands[:1]
+    if places == [0] and (results := operands[0].then(node, operands[1:])):
+        return results
+    is_ours = isinstance(node.op, Matmul) or node.op is matmul_p
+    if (is_ours or node.name in kinds.MATMULS) and len(places) == 1:
+        spec = node.op.spec if isinstance(node.op, Matmul) else node.params.get("spec")
+        if is_float(node.inputs[1 - places[0]]):
+            return [multiply(node, spec, functools.partial(apply, node), operands, places[0])]
+    if is_plain_call(node):
+        return _run(node.bodies[0], *operands)
+    if node.name in _CONTROL:
+        return _CONTROL[node.name](node, operands)
+    return apply(node, _wide(operands))
+
+
+def _scan(node: Node, operands: list[Any]) -> list[Any]:
+    (body,), (start, count) = node.bodies, scan_layout(node.params, node.inputs)
+    consts, end = operands[:start], start + count
+
+    def step(carry: list[Any], layer: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = _run(body, *consts, *carry, *layer)
+        return _wide(results[:count]), _wide(results[count:])
+
+    options = {name: node.params[name] for name in ("length", "reverse", "unroll")}
+    layers = list(map(_by_layer, operands[end:]))
+    carry, stacked = lax.scan(step, _wide(operands[start:end]), layers, **options)
+    return [*carry, *stacked]
+
+
+def _by_layer(stack: Any) -> Any:
+    if not isinstance(stack, Matrix):
+        return stack
+    if (layers := stack.along([0])) is not None:
+        return layers
+    warnings.warn(
+        f"A frozen stack of shape {stack.shape} is reshaped before a scan, or scanned along its "
+        "last axis, so all its layers are dequantized at once. Stack them on the first axis.",
+        stacklevel=2,
+    )
+    return stack.wide()
+
+
+def _while(node: Node, operands: list[Any]) -> list[Any]:
+    (test, body), middle = node.bodies, node.params["cond_nconsts"]
+    start = middle + node.params["body_nconsts"]
+    return lax.while_loop(
+        lambda carry: _run(test, *operands[:middle], *carry)[0],
+        lambda carry: _run_wide(body, *operands[middle:start], *carry),
+        _wide(operands[start:]),
+    )
+
+
+def _cond(node: Node, operands: list[Any]) -> list[Any]:
+    if node.params.get("branches_platforms") is not None:  # Only its own primitive can choose.
+        return list(apply(node, _wide(operands)))
+    branches = [functools.partial(_run_wide, body) for body in node.bodies]
+    return lax.switch(operands[0], branches, *operands[1:])
+
+
+def _checkpoint(node: Node, operands: list[Any]) -> list[Any]:
+    prevent_cse = any(jax.tree.leaves(node.params["prevent_cse"]))
+    body = functools.partial(_run, node.bodies[0])
+    return jax.checkpoint(body, prevent_cse=prevent_cse, policy=node.params["policy"])(*operands)
+
+
+_CONTROL: dict[str, Callable[[Node, list[Any]], list[Any]]] = {
+    "scan": _scan,
+    "while": _while,
+    "cond": _cond,
+    "remat2": _checkpoint,
+}

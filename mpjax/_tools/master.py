@@ -1,0 +1,65 @@
+"""`master_weights`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.tree_util import keystr
+
+from mpjax._modules.nnx_frozen import put_parameters
+from mpjax._optimizer.search import find_state, our_state
+from mpjax._optimizer.state import Tree
+from mpjax._optimizer.weights import widen
+from mpjax._policy import frozen
+from mpjax._policy.leaves import is_float_array, names_on
+from mpjax._tools.parameters import compensated, is_parameter, name_of, residuals_of
+
+
+def master_weights(params: Tree, opt_state: Tree = None) -> Tree:
+    """The wide weights that 16-bit ones stand for, with what rounding dropped folded in.
+
+    An average of 16-bit weights stalls, since each step is less than their last place. So an EMA
+    or a target network starts from these, and follows them. It works under `jit`.
+
+    Example:
+        >>> import jax.numpy as jnp, mpjax, optax
+        >>> tx = mpjax.optimizer(optax.adam(1e-3), "bf16/bf16")
+        >>> params, opt_state = mpjax.convert({"w": jnp.array([1.001])}, "bf16/bf16", tx)
+        >>> mpjax.master_weights(params), mpjax.master_weights(params, opt_state)
+        ({'w': Array([1.], dtype=float32)}, {'w': Array([1.001], dtype=float32)})
+
+    Args:
+        params: The parameters that the optimizer updates, some of them, or an NNX module.
+        opt_state: Anything that holds the state of one `optimizer`: a chain's state, a
+            `TrainState` or an `nnx.Optimizer`. Without it the weights are only widened.
+
+    Returns:
+        New arrays of f32 or wider, in the same tree or in a copy of the module. A frozen matrix
+        is dequantized, and a leaf that is not floating is passed on.
+    """
+    if isinstance(params, nnx.Module):
+        model = nnx.clone(params, graph=True)
+        weights, others = nnx.state(model, nnx.Param, ..., graph=True)
+        put_parameters(model, master_weights(weights, opt_state))
+        nnx.update(model, jax.tree.map(jnp.copy, others))
+        return model
+    state = our_state(opt_state)
+    if state is None and any(
+        "rounding_step" in names_on(p) for p, _ in jax.tree.leaves_with_path(opt_state)
+    ):
+        find_state(opt_state)  # It was restored with no template, and this says so.
+    residuals = residuals_of(params, state)
+
+    def master(path: Any, parameter: Any) -> Any:
+        if frozen.is_frozen(parameter):
+            return frozen.thaw(parameter)
+        if not is_float_array(weight := frozen.unboxed(parameter)):
+            return parameter
+        wide = widen(
+            compensated(weight, residuals[name_of(path)], f"params{keystr(path)}"), "float32"
+        )
+        # A copy, so that the parameters and their average can both be donated.
+        return frozen.boxed_like(jnp.copy(wide) if wide is weight else wide, parameter)
+
+    return jax.tree.map_with_path(master, params, is_leaf=is_parameter)

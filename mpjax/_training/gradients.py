@@ -80,7 +80,9 @@ def value_and_grad(
         if scale is not None:
             grads = jax.tree.map(lambda leaf: _unscale(leaf, scale), grads)
         if state.wide.dtype != wide:
-            grads = jax.tree.map(lambda leaf: _held_in(leaf, state.wide.dtype), grads)
+            grads = jax.tree.map(
+                lambda leaf: leaf.astype(gradient_dtype(leaf, state.wide.dtype)), grads
+            )
         return result, grads
 
     return value_and_grad_fn
@@ -129,9 +131,11 @@ def _loss_of(result: Any, has_aux: bool) -> Any:
     return loss
 
 
-def _held_in(gradient: jax.Array, dtype: Any) -> jax.Array:
-    is_large = gradient.size >= FEWEST_NARROW_GRADIENTS and gradient.ndim > 1
-    return gradient.astype(dtype) if is_large and gradient.dtype == jnp.float32 else gradient
+def gradient_dtype(weight: Any, narrowest: Any) -> Any:
+    """The dtype in which `value_and_grad` returns the gradient of `weight`."""
+    wide = max(weight.dtype, narrowest, jnp.dtype(jnp.float32), key=lambda dtype: dtype.itemsize)
+    is_large = weight.size >= FEWEST_NARROW_GRADIENTS and weight.ndim > 1
+    return narrowest if is_large and wide == jnp.float32 else wide
 
 
 @jax.jit

@@ -15,7 +15,7 @@ from mpjax._jaxpr.widenings import widen_inside, widen_outside
 from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.nnx_call import Flattened
 from mpjax._modules.nnx_changes import apply_changes
-from mpjax._training.heads import chunk_heads
+from mpjax._training.heads import Outcome, chunk_heads
 from mpjax._training.linearity import warn_of_nonlinear_rules
 
 
@@ -58,10 +58,14 @@ def _run_traced(scale: jax.Array | None, is_compiled: bool, step: Callable[[Any]
     return rebuild([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
 
 
-def _run_rewritten(graph: Graph, inputs: list[Any]) -> list[Any]:
+def rewrite_step(graph: Graph) -> tuple[Graph, list[Outcome]]:
+    """A differentiated step as it is compiled, and what became of each large head."""
     # The weights that were widened to be differentiated pass through scans in 16 bits.
-    narrow = widen_outside(widen_inside(graph, has_gradients_to_come=False))
-    rewritten, heads = chunk_heads(narrow)
+    return chunk_heads(widen_outside(widen_inside(graph, has_gradients_to_come=False)))
+
+
+def _run_rewritten(graph: Graph, inputs: list[Any]) -> list[Any]:
+    rewritten, heads = rewrite_step(graph)
     if not any(head.loops for head in heads) or any(node.has_effects for node in graph.nodes):
         return replay(rewritten, inputs, _apply)
     # The rewrite has opened custom derivatives, so the step's own derivative is the original's.

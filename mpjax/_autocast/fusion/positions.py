@@ -43,7 +43,7 @@ _IDENTITIES = ("copy", "pvary", "stop_gradient", "name", "sharding_constraint", 
 
 
 class Index(NamedTuple):
-    """Where one axis is read: at the row or the column plus an offset, at that offset, or all over."""
+    """Where one axis is read: at the row or column plus an offset, at the offset, or all over."""
 
     role: str
     offset: int = 0

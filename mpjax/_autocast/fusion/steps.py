@@ -40,7 +40,7 @@ class StepReader:
 
     def __init__(self, scope: Scope, sizes: Sizes, row: int, column: int) -> None:
         self._scope, self._sizes = scope, sizes
-        self._roles = {(row,): ROW, (column,): COLUMN}
+        self._roles: dict[tuple[int, ...], str] = {(row,): ROW, (column,): COLUMN}
         self._diagonals = Diagonals(sizes[row], sizes[column])
         self.extras: list[Extra] = []
 

@@ -18,7 +18,18 @@ from mpjax._autocast.saving.copying import (
 )
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import has_rule
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_narrow, like, map_bodies, shape_of, size, variables
+from mpjax._jaxpr.graph import (
+    Atom,
+    Graph,
+    Node,
+    Var,
+    is_narrow,
+    like,
+    map_bodies,
+    shape_of,
+    size,
+    variables,
+)
 from mpjax._jaxpr.inlining import extract, free_variables
 from mpjax._jaxpr.replay import Call
 from mpjax._ops.copies import Copy

@@ -1,16 +1,21 @@
 """`inspect`."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from flax import linen, nnx
 
+from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.replay import as_function, bind
-from mpjax._modules.wrapping import plan_of
+from mpjax._modules.wrapping import plan_of, wrap
 from mpjax._optimizer.scale import LossScale, resolve_scaling
+from mpjax._policy import PrecisionPolicy
 from mpjax._tools.inspection.advice import advise, advise_statically, first_histogram
 from mpjax._tools.inspection.matmul_index import MatmulIndex
+from mpjax._tools.inspection.memory import count_memory, read_saved
+from mpjax._tools.inspection.opening import open_attention
 from mpjax._tools.inspection.reference import Reference
 from mpjax._tools.inspection.report import Report
 from mpjax._tools.inspection.rows import measured_rows, static_rows
@@ -42,7 +47,7 @@ def inspect(
         loss_fn: `loss_fn(model, *args)` returns a scalar.
         model: A result of `wrap`.
         *args: For a linen model, its variables come first. If any array is a
-            `jax.ShapeDtypeStruct`, nothing is run, and the report has only storage and work.
+            `jax.ShapeDtypeStruct`, nothing is run, and the report has only memory and work.
         loss_scale: As for `optimizer`. A dynamic scale is taken from its initial value down to
             where it would stop backing off on this batch.
 
@@ -58,12 +63,20 @@ def inspect(
         )
     scaling = resolve_scaling(loss_scale, plan.policy)
     subject = read_subject(loss_fn, model, args)
-    traced = subject.trace(plan.policy)
+    fused = subject.trace_fused(plan.policy)
+    traced = open_attention(fused)
     index = MatmulIndex(traced, len(subject.parameters))
     index.check_model_ran()
-    rows = static_rows(subject, index)
+    saved = read_saved(fused)
+    rows = static_rows(subject, index, saved)
+
+    def trace_under(policy: PrecisionPolicy) -> Graph:
+        with warnings.catch_warnings(action="ignore"):  # The caller's own `wrap` has given them.
+            return subject.trace_fused(policy, lambda own: wrap(own, policy, plan.rules_by_key))
+
+    memory = count_memory(subject, plan.policy, saved, trace_under)
     if subject.is_abstract:
-        return Report(plan.policy, rows, advise_statically(rows, index))
+        return Report(plan.policy, rows, advise_statically(rows, index), memory=memory)
 
     reference = Reference.run(subject, traced, index, scaling)
     program = jax.jit(as_function(traced, bind))
@@ -84,6 +97,7 @@ def inspect(
         gradient_error=outcome.error(),
         first_overflow=None if first is None else first.site.path,
         loss_scale=reference.scale(outcome.shift),
+        memory=memory,
     )
 
 

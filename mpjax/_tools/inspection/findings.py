@@ -4,6 +4,7 @@ import dataclasses
 
 from mpjax._policy.policy import PrecisionPolicy
 from mpjax._tools.inspection.advice import Advice
+from mpjax._tools.inspection.memory import Memory
 from mpjax._tools.inspection.rows import ModuleReport
 
 
@@ -17,3 +18,4 @@ class Findings:
     gradient_error: float | None = None
     first_overflow: str | None = None
     loss_scale: float | None = None
+    memory: Memory = dataclasses.field(kw_only=True)

@@ -33,6 +33,8 @@ class Report(Findings):
         first_overflow: The path of the first module to overflow, or None.
         loss_scale: The scale that the gradients' ranges and errors are under.
         advice: What to change, as `.rules` for `wrap`, `.loss_scale` for `optimizer` and `.text`.
+        memory: The bytes of `.weights`, Adam's `.state`, `.gradients` and `.saved` activations,
+            their `.total`, `.saved_by_module`, and the `.savings` that each option would make.
     """
 
     def to_dict(self) -> dict[str, Any]:
@@ -44,6 +46,10 @@ class Report(Findings):
         for name in ("loss", "reference_loss", "gradient_error", "loss_scale"):
             flat[name] = getattr(self, name)
         flat["advice"] = "\n".join(self.advice.text)
+        for name in ("weights", "state", "gradients", "saved", "total"):
+            flat[f"memory/{name}"] = getattr(self.memory, name)
+        for name in ("saved_by_module", "savings"):
+            flat |= {f"memory/{name}/{label(k)}": n for k, n in getattr(self.memory, name).items()}
         for path, module in self.modules.items():
             own: dict[str, Any] = {f"bytes/{key}": n for key, n in module.storage.items()}
             own |= {f"flops/{key}": n for key, n in module.work.items()}
@@ -54,6 +60,7 @@ class Report(Findings):
                 "overridden",
                 "kernels",
                 "attention",
+                "head",
             ):
                 if words := getattr(module, name):
                     own[name] = "; ".join(words)

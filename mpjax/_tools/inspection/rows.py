@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 from mpjax._tools.inspection.matmul_index import OUTSIDE, Kind, MatmulIndex, dtype_name
+from mpjax._tools.inspection.memory import Saved
 from mpjax._tools.inspection.ranges import Histogram, Range, combine
 from mpjax._tools.inspection.reference import Outcome
 from mpjax._tools.inspection.subject import Subject
@@ -31,6 +32,7 @@ class ModuleReport:
         overridden: The same, where f32 covers most of the model and so counts as a default.
         kernels: The calls that no policy reaches, such as Pallas's, with their operands' dtypes.
         attention: How its attention runs: the back end, or why it is not fused.
+        head: If it is a large head, whether it runs in chunks, or why not.
     """
 
     storage: dict[str, int]
@@ -45,6 +47,7 @@ class ModuleReport:
     overridden: dict[str, int] = dataclasses.field(default_factory=dict)
     kernels: list[str] = dataclasses.field(default_factory=list)
     attention: list[str] = dataclasses.field(default_factory=list)
+    head: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def overflows(self) -> bool:
@@ -52,7 +55,7 @@ class ModuleReport:
         return any(found and found.overflow for found in (getattr(self, kind) for kind in KINDS))
 
 
-def static_rows(subject: Subject, index: MatmulIndex) -> dict[str, ModuleReport]:
+def static_rows(subject: Subject, index: MatmulIndex, saved: Saved) -> dict[str, ModuleReport]:
     """What is known without a run, in the order in which the modules are called."""
     rows: dict[str, ModuleReport] = collections.defaultdict(lambda: ModuleReport({}, {}, {}))
     for path, array in [*zip(subject.owners, subject.parameters, strict=True), *subject.frozen]:
@@ -72,6 +75,8 @@ def static_rows(subject: Subject, index: MatmulIndex) -> dict[str, ModuleReport]
         rows[path].kernels.append(kernel)
     for path, words in index.attentions:
         rows[path].attention.append(words)
+    for path, heads in saved.heads.items():
+        rows[path].head.extend(dict.fromkeys(heads))
     order = sorted((*index.paths, *rows), key=lambda path: path == OUTSIDE)
     return {path: rows[path] for path in order if path in rows}
 

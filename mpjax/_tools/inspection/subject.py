@@ -42,6 +42,12 @@ class Subject:
     def trace(
         self, policy: PrecisionPolicy, prepare: Callable[[Any], Any] = lambda model: model
     ) -> Graph:
+        """`trace_fused`, with each attention opened into its matmuls."""
+        return open_attention(self.trace_fused(policy, prepare))
+
+    def trace_fused(
+        self, policy: PrecisionPolicy, prepare: Callable[[Any], Any] = lambda model: model
+    ) -> Graph:
         """Traces `(*parameters, *inputs, scale) -> (loss, *gradients)`, as `value_and_grad` would.
 
         Args:
@@ -65,7 +71,7 @@ class Subject:
         scale = jax.ShapeDtypeStruct((), jnp.float32)
         with warnings.catch_warnings(action="ignore", category=OwnDtypeWarning):  # The report says.
             traced = jax.make_jaxpr(both_passes)(self.parameters, self.inputs, scale)
-        return open_attention(read(traced))
+        return read(traced)
 
 
 def read_subject(loss_fn: Any, model: Any, args: tuple[Any, ...]) -> Subject:

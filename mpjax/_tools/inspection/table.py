@@ -16,6 +16,7 @@ from mpjax._tools.inspection.rows import ModuleReport
 from mpjax._tools.inspection.words import amount, label, listed, percent, power
 
 MOST_ROWS = 32  # Beyond it, numbered modules that are alike share a row.
+_MOST_SAVERS = 5
 
 _BAD, _DOUBTFUL, _QUIET = "bold red", "yellow", "dim"
 _RANGE_COLUMNS = ["log2", "over", "under"]
@@ -45,11 +46,37 @@ def render(report: Findings) -> Group:
     notes += _notes(report.modules, total)
     advice = [_Code(line) if line.startswith(" ") else Text(line) for line in report.advice.text]
     blank = Text()
-    return Group(*_summary(report, work), blank, _Grid(header, cells), *notes, blank, *advice)
+    table = _Grid(header, cells), *notes
+    return Group(*_summary(report, work), blank, *table, blank, *_memory(report), blank, *advice)
+
+
+def _memory(report: Findings) -> Iterator[Text]:
+    memory = report.memory
+    parts = {
+        "weights": memory.weights,
+        "Adam's state": memory.state,
+        "gradients": memory.gradients,
+        "saved activations": memory.saved,
+    }
+    yield Text(f"A step holds {amount(memory.total, 'B')}: {_in_bytes(parts.items())}.")
+    savers = _sum({_pattern(path): n} for path, n in memory.saved_by_module.items())
+    if savers:
+        most = [(label(pattern), n) for pattern, n in savers.items()][:_MOST_SAVERS]
+        yield Text(f"Saved activations, the largest by module: {_in_bytes(most)}.", _QUIET)
+    if memory.savings:
+        yield Text(f"Each option would save: {_in_bytes(memory.savings.items())}.")
+
+
+def _in_bytes(amounts: Iterable[tuple[str, int]]) -> str:
+    return ", ".join(f"{name} {amount(count, 'B')}" for name, count in amounts)
+
+
+def _pattern(path: str) -> str:
+    return re.sub(r"\d+", "*", path, count=1)
 
 
 def _notes(modules: Mapping[str, ModuleReport], total: int) -> Iterator[Text]:
-    """Why the rest is narrowed, the author's requests, attention, and the opaque kernels."""
+    """Why the rest is narrowed, the author's requests, attention, heads and the opaque kernels."""
     for reason, n in _sum(row.narrow_reasons for row in modules.values()).items():
         yield Text(f"{percent(n / total)} of the work follows the policy: {reason}.", _QUIET)
     for field, fate in (("honoured", "Honoured"), ("overridden", "Overridden as a default")):
@@ -58,6 +85,7 @@ def _notes(modules: Mapping[str, ModuleReport], total: int) -> Iterator[Text]:
             yield Text(f"{fate}: {request}, in {listed(paths)}.", _QUIET)
     for field, start, style in (
         ("attention", "Attention is", _QUIET),
+        ("head", "A large head is", _QUIET),
         ("kernels", "Opaque, and not counted:", _DOUBTFUL),
     ):
         for words in dict.fromkeys(w for row in modules.values() for w in getattr(row, field)):
@@ -88,7 +116,7 @@ def _grouped(modules: Mapping[str, ModuleReport]) -> Iterator[tuple[str, list[Mo
     groups = collections.defaultdict(list)
     for path, row in modules.items():
         stands_alone = len(modules) <= MOST_ROWS or row.overflows
-        pattern = path if stands_alone else re.sub(r"\d+", "*", path, count=1)
+        pattern = path if stands_alone else _pattern(path)
         groups[pattern, tuple(row.storage), tuple(row.work), tuple(row.wide_reasons)].append(path)
     for key, paths in groups.items():
         name = label(paths[0]) if len(paths) == 1 else f"{key[0]} x{len(paths)}"

@@ -1,0 +1,164 @@
+"""Where a step's memory goes, and what each option would save."""
+
+import collections
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from mpjax._jaxpr import flow, kinds, marks
+from mpjax._jaxpr.control import CONTROL
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, size, variables
+from mpjax._jaxpr.inlining import inline, is_plain_call
+from mpjax._optimizer import optimizer
+from mpjax._policy import PrecisionPolicy, get_policy
+from mpjax._policy.options import Options, spell
+from mpjax._tools.inspection.matmul_index import OUTSIDE
+from mpjax._tools.inspection.subject import Subject
+from mpjax._training import gradient_dtype, rewrite_step
+
+_LEANER = (("fuse", "on"), ("saved", "int8"), ("grads", "bf16"), ("state", "int8"))
+_UNCOMPENSATED = ("rounding", "stochastic")
+_OF_THE_MODEL = ("fuse", "saved")
+# A compiler keeps the operand of these, and not their result too.
+_VIEWS = kinds.ANNOTATIONS | kinds.names(
+    "reshape transpose squeeze broadcast_in_dim mpjax_materialize mpjax_with_gradient_of"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """The bytes that a train step holds, counted in its trace, before a compiler has seen it.
+
+    Attributes:
+        weights: The parameters, as they are stored.
+        state: What `optimizer` keeps for Adam under the policy.
+        gradients: What `value_and_grad` returns.
+        saved_by_module: The activations that wait for the backward pass, by the path of the module
+            that makes them, largest first.
+        savings: For each option that would lower the total, such as `"saved=int8"`, by how much.
+    """
+
+    weights: int
+    state: int
+    gradients: int
+    saved_by_module: dict[str, int]
+    savings: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def saved(self) -> int:
+        """All the saved activations."""
+        return sum(self.saved_by_module.values())
+
+    @property
+    def total(self) -> int:
+        """The sum of the four parts."""
+        return self.weights + self.state + self.gradients + self.saved
+
+
+class Saved(NamedTuple):
+    """By a module's path: the bytes that it saves, and what becomes of its large heads."""
+
+    bytes: dict[str, int]
+    heads: Mapping[str, list[str]]
+
+
+def read_saved(traced: Graph) -> Saved:
+    """From a graph of `Subject.trace_fused`, rewritten as `value_and_grad` would."""
+    graph, outcomes = rewrite_step(traced)
+    heads = collections.defaultdict(list)
+    for head, loops, reason in outcomes:
+        words = "run with its loss in chunks" if loops else f"not chunked, as {reason}"
+        heads[_path_of(head)].append(words)
+    graph = inline(graph, lambda node: node.bodies[0] if is_plain_call(node) else None)
+    totals: collections.Counter[str] = collections.Counter()
+    for var, node in _saved_values(graph).items():
+        totals[_owner(var, node)] += int(size(var)) * dtype_of(var).itemsize
+    return Saved(dict(totals.most_common()), heads)
+
+
+def count_memory(
+    subject: Subject,
+    policy: PrecisionPolicy,
+    saved: Saved,
+    trace_under: Callable[[PrecisionPolicy], Graph],
+) -> Memory:
+    """An option of the model's is judged by a trace of the model with it."""
+    memory = _count(subject, policy, saved.bytes)
+    for option in (*_LEANER, _UNCOMPENSATED):
+        leaner = _with_option(policy, option)
+        if leaner is policy:
+            continue
+        held = saved.bytes
+        if option[0] in _OF_THE_MODEL and policy.compute_dtype.itemsize < 4:
+            try:
+                held = read_saved(trace_under(leaner)).bytes
+            except NotImplementedError:  # saved=int8, of a loss that holds a gradient.
+                continue
+        if (saving := memory.total - _count(subject, leaner, held).total) > 0:
+            memory.savings["=".join(option)] = saving
+    return memory
+
+
+def _with_option(policy: PrecisionPolicy, option: tuple[str, str]) -> PrecisionPolicy:
+    if policy.is_off:
+        return policy
+    options: Options = tuple({**policy.options, option[0]: option[1]}.items())
+    return get_policy(str(policy).partition(",")[0] + spell(options))
+
+
+def _count(subject: Subject, policy: PrecisionPolicy, saved: dict[str, int]) -> Memory:
+    weights = [*subject.parameters, *(array for _, array in subject.frozen)]
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in subject.parameters]
+    with warnings.catch_warnings(action="ignore"):  # That `state=` saves nothing on a small model.
+        state = jax.eval_shape(optimizer(optax.adam(1e-3), policy).init, shapes)
+    gradients = [x.update(dtype=gradient_dtype(x, state.scaling.wide.dtype)) for x in shapes]
+    return Memory(_bytes(weights), _bytes(state), _bytes(gradients), saved)
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _saved_values(graph: Graph) -> dict[Var, Node]:
+    """What the forward pass makes and the backward pass reads, each with its producer."""
+    seeds = [False] * (len(graph.inputs) - 1) + [True]
+    is_scaled = flow.forward(graph, seeds, False, lambda node, facts: facts.union(node.inputs))
+
+    @functools.cache
+    def is_late(node: Node) -> bool:
+        return marks.is_backward(node) or is_scaled.union(node.inputs)
+
+    read = (var for node in filter(is_late, graph.nodes) for var in variables(node.inputs))
+    made = ((var, graph.producer(var)) for var in (_viewed(graph, var) for var in read))
+    return {var: node for var, node in made if node and not is_late(node) and dtype_of(var)}
+
+
+def _viewed(graph: Graph, atom: Atom) -> Any:
+    while (node := graph.producer(atom)) and (node.name in _VIEWS or kinds.is_widening(node)):
+        atom = node.inputs[0]
+    return atom
+
+
+def _owner(var: Var, node: Node) -> str:
+    """The module that makes `var`, which may lie inside a loop."""
+    *around, producer = _producers(var, node)
+    return _path_of(producer, around)
+
+
+def _producers(var: Var, node: Node) -> Iterator[Node]:
+    yield node
+    links = CONTROL[node.name].links(node).leaving if node.bodies else ()
+    for inner, body in ((a, body) for a, outer in links if outer is var for body in node.bodies):
+        if producer := body.producer(source := _viewed(body, inner)):
+            yield from _producers(source, producer)
+            return
+
+
+def _path_of(node: Node, around: Any = ()) -> str:
+    path = marks.read(marks.MODULE, node, around)
+    return OUTSIDE if path is None else path

@@ -59,7 +59,7 @@ def check_layout(codes: Any, scales: Any, precision: Precision) -> None:
 
 def quantize(matrix: Any, precision: Precision, grid: Shape) -> tuple[Any, Any]:
     """The codes, and scales of the shape `grid`. Both are sharded as the matrix is."""
-    whole = functools.partial(_quantize, precision=precision, grid=grid)
+    whole: Any = functools.partial(_quantize, precision=precision, grid=grid)
     if isinstance(matrix, np.ndarray):
         return _in_slabs(matrix, precision, grid)
     is_traced = isinstance(matrix, jax.core.Tracer)

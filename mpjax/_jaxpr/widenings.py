@@ -44,7 +44,8 @@ def widen_inside(graph: Graph, *, has_gradients_to_come: bool) -> Graph:
         if node.name not in _OPEN or not node.bodies:
             nodes.append(node)
             continue
-        links, outer, inner = CONTROL[node.name].links(node), {}, {}
+        links, outer = CONTROL[node.name].links(node), {}
+        inner: dict[Var, Any] = {}
         carried = {var for _, var in links.repeating}
         for atom in dict.fromkeys(variables(node.inputs)):
             steps = widening_steps(graph, atom)

@@ -6,7 +6,6 @@ All use of `flax.core.lift`, which Flax does not document, is in this file.
 import contextlib
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -123,7 +122,9 @@ def _set_rng_counts(scopes: list[Scope], counts: list[dict[Any, Any]]) -> None:
     """In place, since a scope shares its counters with its parent and its copies."""
     for scope, own in zip(scopes, counts, strict=True):
         for path in flatten_dict(scope.rng_counters):
-            counters: Any = functools.reduce(operator.getitem, path[:-1], scope.rng_counters)
+            counters: Any = scope.rng_counters
+            for name in path[:-1]:
+                counters = counters[name]
             counters[path[-1]] = own.get(path, 0)
 
 

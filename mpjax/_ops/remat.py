@@ -61,7 +61,7 @@ def _offloaded(eqn: core.JaxprEqn, source: Any, destination: Any) -> tuple[Any, 
     kept = save.outvars[len(eqn.outvars) :]
     (load,) = jax.make_jaxpr(lambda *xs: jax.device_put(xs, source))(*(v.aval for v in kept)).eqns
     save = save.replace(invars=eqn.invars, outvars=[*eqn.outvars, *kept])
-    return save, load.replace(invars=kept, outvars=eqn.outvars)
+    return save, load.replace(invars=[*kept], outvars=eqn.outvars)
 
 
 _for_recomputation_p = core.Primitive("mpjax_for_recomputation")

@@ -22,7 +22,7 @@ def cast_floats(tree: Any, dtype: np.dtype, fields: Fields | None = None) -> Any
     leaves, treedef = jax.tree.flatten(tree)
     kept = set() if fields is None else _kept_wide(tree, dtype, as_fields(fields))
     # Only a tree with codes in it can hold scales, and reading paths is slow.
-    if not _CODES.isdisjoint(leaf.dtype for leaf in leaves if _is_array(type(leaf))):
+    if not _CODES.isdisjoint(leaf.dtype for leaf in leaves if _is_array(leaf.__class__)):
         paths = enumerate(jax.tree.leaves_with_path(tree))
         kept = {*kept, *(i for i, (path, _) in paths if is_in_frozen(path))}
     on_devices = []

@@ -15,7 +15,7 @@ KEY = jax.random.key(0)
 
 
 def operands(rows=48, columns=None, heads=2, seed=0):
-    """q, k, v, a learned bias, and which keys are real: the second example is padded on the left."""
+    """q, k, v, a learned bias, and which keys are real: example 2 is padded on the left."""
     columns = columns or rows
     shapes = [(2, rows, heads, 16), *[(2, columns, heads, 16)] * 2, (heads, rows, columns)]
     is_real = np.arange(columns) >= np.array([[0], [5]])

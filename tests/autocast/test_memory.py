@@ -34,8 +34,8 @@ def transformer_layer(x, w):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_transformer_keeps_few_tensors_and_all_narrow(dtype):
     tensors = kept(mpjax.autocast(transformer_layer, f"{dtype}/f32"), normal(TOKENS, 32), W)
-    # x; two streams and their norms; q, k and v; the gate, its partner and their product.
-    assert tensors == [(TOKENS * 32, dtype)] * 11 + [(TOKENS**2, dtype)]
+    # x; two streams and their norms; q, k, v and the result; the gate, its partner, their product.
+    assert tensors == [(TOKENS * 32, dtype)] * 12
 
 
 def test_a_relu_layer_keeps_one_tensor():

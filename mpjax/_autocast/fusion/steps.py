@@ -116,7 +116,9 @@ class StepReader:
             outer, given = scope.outside[atom]
             parts = list(self._conjuncts(outer, term._replace(atom=given)))
             bands = [part for part in parts if isinstance(part, Band)]
-            yield from bands if len(bands) == len(parts) else (*bands, term)
+            yield from bands
+            if len(bands) < len(parts):
+                yield term
             return
         node = scope.graph.producer(atom)
         operands = self._operands_of_mask(scope, node, bool(is_negated)) if node else None

@@ -178,7 +178,7 @@ class _Compressor:
         return node.beside(op, [*operands, *saved], node.outputs)
 
 
-def _is_steep(region: Graph, saved: Var) -> bool:
+def _is_steep(region: Graph, saved: Atom) -> bool:
     def is_steep(node: Node) -> bool:
         is_reciprocal = node.name == "div" or node.params.get("y", 0) < 0
         is_large = bool(node.inputs) and size(node.inputs[node.name == "div"]) >= size(saved)

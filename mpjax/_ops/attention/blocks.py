@@ -39,7 +39,7 @@ def backward(
     """The gradients of the arrays at `moving`."""
     if count == 1:
         rows, columns = (range(x.shape[-2]) for x in arrays[:2])
-        attend = functools.partial(_attend, spec, rows, columns, True)
+        attend: Any = functools.partial(_attend, spec, rows, columns, True)
         return list(
             jax.vjp(varying(attend, arrays, moving), *(arrays[i] for i in moving))[1](cotangent)
         )
@@ -133,4 +133,4 @@ def _softmax_from_rounded(logits: jax.Array, dtype: Any) -> jax.Array:
 def _softmax_from_rounded_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
     weights = _softmax_from_rounded(*primals, dtype)
     rounded = backward_barrier(weights.astype(dtype))
-    return weights, softmax_derivative(rounded, *tangents, (weights.ndim - 1,))
+    return weights, softmax_derivative(rounded, tangents[0], (weights.ndim - 1,))

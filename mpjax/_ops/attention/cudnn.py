@@ -130,7 +130,7 @@ def backward(
     if result is not None and statistics is not None:
         rows = saved[1].reshape(*leaves[statistics].shape[:2], -1)
         leaves[result], leaves[statistics] = arrange(saved[0]), _pad_to_even(rows, 2)
-    return list(to_arrays(structure.unflatten(leaves)(arrange(cotangent))))
+    return list(to_arrays(jax.tree.unflatten(structure, leaves)(arrange(cotangent))))
 
 
 def _attend(implementation: Any, options: dict[str, Any], *arrays: jax.Array) -> jax.Array:

@@ -110,6 +110,7 @@ def _lower(
     avals = _split(primitive, context.avals_in, params.get("moving", ()))[0]
     # cuDNN's calls are not among those that JAX promises to keep loading.
     is_open = has_devices and not context.module_context.lowering_parameters.for_export
+    compute: Callable[..., Any]
     if is_open and primitive is not _tangent_p and takes_cudnn(params["spec"], avals, platform):
         compute = functools.partial(_through_cudnn, primitive, **params)
     else:

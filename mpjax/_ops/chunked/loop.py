@@ -73,7 +73,7 @@ class Loop:
                 sums.append(total.add_up(aval.dtype if count == 1 else _wide(aval), *own))
             return sums, values[: len(self.results)]
 
-        def step(totals: list[jax.Array], index: jax.Array) -> tuple[Any, Any]:
+        def step(totals: list[jax.Array], index: Any) -> tuple[Any, Any]:
             sums, results = of_chunk(index)
             return jax.tree.map(jnp.add, totals, sums), results
 

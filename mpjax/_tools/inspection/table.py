@@ -46,8 +46,8 @@ def render(report: Findings) -> Group:
     notes += _notes(report.modules, total)
     advice = [_Code(line) if line.startswith(" ") else Text(line) for line in report.advice.text]
     blank = Text()
-    table = _Grid(header, cells), *notes
-    return Group(*_summary(report, work), blank, *table, blank, *_memory(report), blank, *advice)
+    table = Group(_Grid(header, cells), *notes)
+    return Group(*_summary(report, work), blank, table, blank, *_memory(report), blank, *advice)
 
 
 def _memory(report: Findings) -> Iterator[Text]:

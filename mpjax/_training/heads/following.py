@@ -30,7 +30,9 @@ def follow(node: Node, position: int, rows: Rows, known: Sequence[View]) -> Foll
         else:
             other = _windowed(node, rows, is_forward, known)
         fill = [None] * (len(node.inputs) - 1)
-        return other and ([rows, *fill, other] if is_forward else [other, *fill, rows])
+        if other is None:
+            return None
+        return [rows, *fill, other] if is_forward else [other, *fill, rows]
 
     labels = axis_labels(node)
     if labels is None or None in (wanted := [labels[position][axis] for axis in rows.axes]):

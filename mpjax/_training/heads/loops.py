@@ -95,7 +95,7 @@ class _LoopWriter:
         if (id(atom), rows) in self._numbers:
             return self._numbers[id(atom), rows]
         node = self._region.graph.producer(atom)
-        followed = node and self._how_to_compute(node, atom, rows)
+        followed = None if node is None else self._how_to_compute(node, atom, rows)
         if node is None or followed is None:
             self._operands[self._number(atom, rows)] = atom, rows
         else:

@@ -7,7 +7,7 @@ too, up to the matmuls that give the gradients of the head's operands.
 import heapq
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -112,7 +112,8 @@ class Region:
             raise NotChunked("its logits are returned")
 
     def _follow(self, node: Node) -> Followed | None:
-        given = {i: self.rows[a] for i, a in enumerate(node.inputs) if self._has_rows(a)}
+        inputs: Sequence[Any] = node.inputs
+        given = {i: self.rows[a] for i, a in enumerate(inputs) if self._has_rows(a)}
         followed = follow(node, *next(iter(given.items())), self.views)
         if followed and any(followed[i] != rows for i, rows in given.items()):
             followed = None

@@ -45,7 +45,7 @@ def widen_inside(graph: Graph, *, has_gradients_to_come: bool) -> Graph:
             nodes.append(node)
             continue
         links, outer = CONTROL[node.name].links(node), {}
-        inner: dict[Var, Any] = {}
+        inner: dict[Var, Var] = {}
         carried = {var for _, var in links.repeating}
         for atom in dict.fromkeys(variables(node.inputs)):
             steps = widening_steps(graph, atom)

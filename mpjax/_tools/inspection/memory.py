@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -76,8 +76,8 @@ def read_saved(traced: Graph) -> Saved:
         heads[_path_of(head)].append(words)
     graph = inline(graph, lambda node: node.bodies[0] if is_plain_call(node) else None)
     totals: collections.Counter[str] = collections.Counter()
-    for var, node in _saved_values(graph).items():
-        totals[_owner(var, node)] += int(size(var)) * dtype_of(var).itemsize
+    for var in _saved_values(graph):
+        totals[_owner(graph, var)] += int(size(var)) * dtype_of(var).itemsize
     return Saved(dict(totals.most_common()), heads)
 
 
@@ -124,8 +124,8 @@ def _bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def _saved_values(graph: Graph) -> dict[Var, Node]:
-    """What the forward pass makes and the backward pass reads, each with its producer."""
+def _saved_values(graph: Graph) -> list[Var]:
+    """What the forward pass makes and the backward pass reads."""
     seeds = [False] * (len(graph.inputs) - 1) + [True]
     is_scaled = flow.forward(graph, seeds, False, lambda node, facts: facts.union(node.inputs))
 
@@ -134,8 +134,8 @@ def _saved_values(graph: Graph) -> dict[Var, Node]:
         return marks.is_backward(node) or is_scaled.union(node.inputs)
 
     read = (var for node in filter(is_late, graph.nodes) for var in variables(node.inputs))
-    made = ((var, graph.producer(var)) for var in (_viewed(graph, var) for var in read))
-    return {var: node for var, node in made if node and not is_late(node) and dtype_of(var)}
+    made = {var: graph.producer(var) for var in variables(_viewed(graph, var) for var in read)}
+    return [var for var, node in made.items() if node and not is_late(node) and dtype_of(var)]
 
 
 def _viewed(graph: Graph, atom: Atom) -> Any:
@@ -144,21 +144,21 @@ def _viewed(graph: Graph, atom: Atom) -> Any:
     return atom
 
 
-def _owner(var: Var, node: Node) -> str:
-    """The module that makes `var`, which may lie inside a loop."""
-    *around, producer = _producers(var, node)
-    return _path_of(producer, around)
-
-
-def _producers(var: Var, node: Node) -> Iterator[Node]:
-    yield node
+def _owner(graph: Graph, atom: Atom, around: tuple[Node, ...] = ()) -> str:
+    """The module that makes `atom`, which may lie inside a loop."""
+    node = graph.producer(_viewed(graph, atom))
+    if node is None:
+        return _path_of(around[-1], around[:-1]) if around else ""
     links = CONTROL[node.name].links(node).leaving if node.bodies else ()
-    for inner, body in ((a, body) for a, outer in links if outer is var for body in node.bodies):
-        if producer := body.producer(source := _viewed(body, inner)):
-            yield from _producers(source, producer)
-            return
+    for inner in (inner for inner, outer in links if outer is _viewed(graph, atom)):
+        return _owner(node.bodies[-1], inner, (*around, node))
+    # A copy that autocast has added belongs to the module whose value it is.
+    is_added = marks.read(marks.FINISHED, node, around) and marks.read(marks.MODULE, node) is None
+    if is_added and node.inputs:
+        return _owner(graph, max(node.inputs, key=size), around)
+    return _path_of(node, around)
 
 
-def _path_of(node: Node, around: Any = ()) -> str:
+def _path_of(node: Node, around: tuple[Node, ...] = ()) -> str:
     path = marks.read(marks.MODULE, node, around)
     return OUTSIDE if path is None else path

@@ -1,0 +1,96 @@
+"""What `inspect` says of memory, attention and heads."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+
+import mpjax
+from benchmarks.models import ScannedDecoder, Transformer
+from tests.saving.models import KEY, MODELS, X, saved_bytes
+
+TOKENS = jax.ShapeDtypeStruct((8, 512), jnp.int32)
+
+
+def size(tree):
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def mean_square(model, variables, x):
+    return (model.apply(variables, x) ** 2).mean()
+
+
+def cross_entropy(model, variables, x):
+    return optax.softmax_cross_entropy_with_integer_labels(model.apply(variables, x), x).mean()
+
+
+def report_of(model, policy, loss_fn=mean_square, x=X):
+    model = mpjax.wrap(model, policy)
+    variables = jax.eval_shape(model.init, KEY, x)
+    return mpjax.inspect(loss_fn, model, variables, x), variables
+
+
+@pytest.mark.parametrize("name", ["gelu", "scanned", "checkpointed"])
+def test_the_parts_are_what_a_step_holds(name):
+    report, variables = report_of(MODELS[name], "bf16/bf16")
+    memory, weights = report.memory, size(variables)
+    assert (memory.weights, memory.gradients) == (weights, 2 * weights)
+    assert memory.state == pytest.approx(5 * weights, abs=64)
+    assert memory.saved == pytest.approx(saved_bytes(MODELS[name], "bf16/bf16", variables), 0.1)
+    assert memory.total == memory.weights + memory.state + memory.gradients + memory.saved
+
+
+def test_each_option_saves_what_the_report_says():
+    memory = report_of(MODELS["gelu"], "bf16/bf16")[0].memory
+    assert set(memory.savings) == {"saved=int8", "grads=bf16", "state=int8", "rounding=stochastic"}
+    for option, saving in memory.savings.items():
+        leaner = report_of(MODELS["gelu"], f"bf16/bf16,{option}")[0].memory
+        assert leaner.total == memory.total - saving and option not in leaner.savings
+
+
+@pytest.mark.parametrize("name", ["gelu", "scanned"])
+def test_saved_activations_go_to_the_module_that_makes_them(name):
+    saved = report_of(MODELS[name], "bf16/f32")[0].memory.saved_by_module
+    hidden = 8 * 128 * 128 * 2 * (3 if name == "scanned" else 1)
+    block = "ScanBlock_0" if name == "scanned" else "Block_1"
+    assert hidden <= saved[f"{block}/Dense_0"] < 2 * hidden
+    assert saved["(loss)"] == pytest.approx(8 * 128 * 16 * 4, abs=16)
+
+
+def test_an_nnx_model_is_counted_too():
+    def build():
+        rngs = nnx.Rngs(0)
+        layers = nnx.Linear(64, 256, rngs=rngs), nnx.gelu, nnx.Linear(256, 16, rngs=rngs)
+        return mpjax.wrap(nnx.Sequential(*layers), "bf16/f32")
+
+    memory = mpjax.inspect(lambda model, x: model(x).sum(), nnx.eval_shape(build), X).memory
+    assert memory.savings["saved=int8"] > memory.saved / 2 > 8 * 128 * 256
+
+
+def test_it_says_whether_a_head_is_chunked_and_what_that_saves():
+    model, logits = Transformer(64, 2, 1, 4096), 8 * 512 * 4096
+    fused, plain = (
+        report_of(model, policy, cross_entropy, TOKENS)[0]
+        for policy in ("bf16/f32", "bf16/f32,fuse=off")
+    )
+    assert fused.modules["Dense_2"].head == ["run with its loss in chunks"]
+    assert plain.modules["Dense_2"].head == ["not chunked, as the policy has fuse=off"]
+    assert fused.memory.saved < logits < plain.memory.savings["fuse=on"]
+    assert "A large head is run with its loss in chunks, in 'Dense_2'." in str(fused)
+    assert fused.to_dict()["memory/saved"] == fused.memory.saved
+
+
+def test_it_finds_attention_inside_a_checkpointed_scan():
+    report, _ = report_of(ScannedDecoder(64, 2, 2, 64), "bf16/f32", cross_entropy, TOKENS)
+    (attention,) = [row.attention for row in report.modules.values() if row.attention]
+    assert len(attention) == 1 and attention[0].startswith("fused, by ")
+
+
+def test_a_loss_that_holds_a_gradient_is_not_offered_8_bits():
+    def penalty(model, variables, x):
+        return (jax.grad(lambda x: model.apply(variables, x).sum())(x) ** 2).mean()
+
+    model = nn.Sequential([nn.Dense(64), nn.gelu, nn.Dense(16)])
+    assert "saved=int8" not in report_of(model, "bf16/f32", penalty)[0].memory.savings

@@ -33,6 +33,7 @@ class Recomputed(Op):
         restore: Gives the inputs of `region` from what is saved of them.
         copies: For each input of `restore`, the copy to save in its place, if any.
         is_for_int8: Whether its policy has `saved=int8`.
+        waits: Whether a barrier keeps the recomputation back until its cotangent is there.
         twin: An op of the same structure, whose traced derivative this one shares.
     """
 
@@ -40,6 +41,7 @@ class Recomputed(Op):
     restore: Graph
     copies: tuple[Copy | None, ...]
     is_for_int8: bool = False
+    waits: bool = False
     twin: "Recomputed | None" = dataclasses.field(default=None, compare=False)
     name = "recomputed"
 
@@ -104,13 +106,13 @@ class Recomputed(Op):
             moves = _moving_outputs(region, [i in tangents for i in range(len(args))])
             return [t if is_moving else None for t, is_moving in zip(results, moves, strict=True)]
 
-        return jax.checkpoint(derivative, prevent_cse=False)
+        return jax.checkpoint(derivative, prevent_cse=self.waits)
 
 
 def sharing_traces(op: Recomputed, twins: dict[Hashable, Recomputed]) -> Recomputed:
     """`op`, with the first in `twins` that has its structure as its twin."""
-    key = *(Structure(graph, with_names=False).key for graph in (op.region, op.restore)), op.copies
-    twin = twins.setdefault(key, op)
+    structures = (Structure(graph, with_names=False).key for graph in (op.region, op.restore))
+    twin = twins.setdefault((*structures, op.copies, op.waits), op)
     return op if twin is op else dataclasses.replace(op, twin=twin)
 
 

@@ -7,6 +7,8 @@ computes its operand again from the same codes. What is saved wide needs its dig
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from jax import lax
+
 from mpjax._autocast.context import Context
 from mpjax._autocast.patterns import FromResult, Relu
 from mpjax._autocast.saving.copying import (
@@ -45,7 +47,16 @@ def in_8_bits(graph: Graph, context: Context) -> Graph:
     policies = context.narrow_nodes(graph)
     if not any(map(saves_int8, policies.values())):
         return graph
-    return _Compressor(graph, policies, find_activations(graph, context), {}).compressed()
+    last_matmuls = flow.forward(
+        graph, [frozenset()] * len(graph.inputs), frozenset(), _kinds_before
+    )
+    compressor = _Compressor(graph, policies, find_activations(graph, context), last_matmuls, {})
+    return compressor.compressed()
+
+
+def _kinds_before(node: Node, known: flow.Facts[frozenset]) -> frozenset:
+    """The primitives of the matmuls from which a value comes with no other in between."""
+    return frozenset([node.op.spec.base]) if node.name == "matmul" else known.union(node.inputs)
 
 
 class _Compressor:
@@ -54,10 +65,11 @@ class _Compressor:
         graph: Graph,
         policies: Mapping[Node, PrecisionPolicy],
         is_activation: flow.Facts[bool],
+        last_matmuls: flow.Facts[frozenset],
         twins: dict[Hashable, Recomputed],
     ) -> None:
         self._graph, self._policies, self._is_activation = graph, policies, is_activation
-        self._twins = twins
+        self._last_matmuls, self._twins = last_matmuls, twins
         self._head = next((node for node in graph.nodes[::-1] if node.name == "matmul"), None)
         self._nodes: list[Node] = []
         self._saved: dict[tuple[Var, Copy], Saved] = {}
@@ -81,7 +93,8 @@ class _Compressor:
         return self._graph.replace(nodes=tuple(self._nodes))
 
     def _body(self, body: Graph) -> Graph:
-        return _Compressor(body, self._policies, self._is_activation, self._twins).compressed()
+        shared = self._policies, self._is_activation, self._last_matmuls, self._twins
+        return _Compressor(body, *shared).compressed()
 
     def _restoring(self, var: Var, copy: Copy, reader: Node) -> Node:
         """A node that gives a stand-in for `var` from its copy."""
@@ -174,7 +187,11 @@ class _Compressor:
         saved = [*free_variables(restoring), *(var for var in restored if var not in made)]
         saved = list(dict.fromkeys(saved))
         restore = extract(restoring, saved, restored)
-        op = sharing_traces(Recomputed(region, restore, (None,) * len(saved)), self._twins)
+        # Left free, a GPU's compiler decodes a convolution's activations in the forward pass.
+        # Between dots it does not, and a barrier would make it write the cotangents wide.
+        waits = self._last_matmuls.union(node.outputs) == {lax.conv_general_dilated_p}
+        op = Recomputed(region, restore, (None,) * len(saved), waits=waits)
+        op = sharing_traces(op, self._twins)
         return node.beside(op, [*operands, *saved], node.outputs)
 
 

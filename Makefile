@@ -58,6 +58,7 @@ compilers: $(ENVS)/h100/installed $(ENVS)/driver/libcuda.so.1 $(ENVS)/tpu/instal
 	JAX_PLATFORMS=cpu $(H100) -m pytest -q tests/compilers
 	JAX_PLATFORMS=cpu $(ENVS)/tpu/bin/python -m pytest -q tests/compilers
 	$(H100) -m benchmarks.accelerators --targets h100 $(ARGS)
+	$(H100) -m benchmarks.sharded
 	$(ENVS)/tpu/bin/python -m benchmarks.accelerators --targets v5e $(ARGS)
 
 gpu: $(ENVS)/cuda/installed ## On a machine with a GPU: test and time there, into gpu-results.md.

@@ -12,11 +12,17 @@ from benchmarks.models import WORKLOADS
 from benchmarks.variants import build
 
 COSTS = {"h100": ("traffic", "GiB", 2**30), "v5e": ("cycles", "millions", 10**6)}
-HAND_TUNED = {"bf16/f32": "hand-bf16", "f16/f32": "hand-f16"}
-# The most memory and cost, over hand-tuned, where fused attention must gain. Elsewhere it is 1.05.
-FUSED = {
+LEAN = "bf16/f32,saved=int8"
+HAND_TUNED = {"bf16/f32": "hand-bf16", LEAN: "hand-bf16", "f16/f32": "hand-f16"}
+# The most memory and cost, over hand-tuned. Elsewhere it is 1.05, and `saved=int8` has no target.
+LIMITS = {
     ("h100", "transformer", "bf16/f32"): (0.67, 0.52),
-    ("v5e", "long", "bf16/f32"): (1.05, 0.9),
+    ("h100", "long", "bf16/f32"): (0.36, 0.48),
+    ("h100", "long", LEAN): (0.25, 0.5),
+    ("h100", "resnet", LEAN): (0.7, None),
+    ("h100", "scanned", "bf16/f32"): (1.0, 1.0),
+    ("v5e", "long", "bf16/f32"): (0.3, 0.8),
+    ("v5e", "scanned", "bf16/f32"): (1.0, 1.0),
 }
 
 
@@ -39,12 +45,14 @@ def targets(target: str, results: dict[str, Figures], model: str = "") -> Iterat
     """Each policy against the hand-tuned model of its dtype, where both were compiled."""
     for ours, peer in HAND_TUNED.items():
         if ours in results and peer in results:
-            limits = FUSED.get((target, model, ours), (1.05, 1.05))
+            limits = LIMITS.get(
+                (target, model, ours), (None, None) if ours == LEAN else (1.05, 1.05)
+            )
             for field, name, limit in zip(
                 ("memory", "cost"), ("memory", COSTS[target][0]), limits, strict=True
             ):
                 mine, theirs = getattr(results[ours], field), getattr(results[peer], field)
-                if theirs:  # A tiny model may need no temporary memory at all.
+                if theirs and limit:  # A tiny model may need no temporary memory at all.
                     yield report.at_most(f"{ours} {name} over {peer}", mine / theirs, limit)
 
 
@@ -53,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         __doc__,
         size="accelerator",
         models=list(WORKLOADS["accelerator"]),
-        variants=["f32", "hand-bf16", "expert", "bf16/f32", "hand-f16", "f16/f32", "fp8/f32"],
+        variants=["f32", "hand-bf16", "expert", "bf16/f32", LEAN, "hand-f16", "f16/f32", "fp8/f32"],
     )
     installed = [target for target in compilers.TARGETS if compilers.is_installed(target)]
     parser.add_argument(

@@ -34,6 +34,10 @@ DIGITS = [
 F32 = Setting("f32/f32", None)
 LANGUAGE_MODEL = {
     "lean": [Setting("bf16/bf16", 0.01, options) for options in LEAN],
+    "memory": [
+        Setting(f"bf16/f32,{options}", 0.005)
+        for options in ("saved=int8", "grads=bf16", "grads=bf16,saved=int8")
+    ],
     "scaled": [
         Setting("bf16/f32", None),
         *(Setting(f"{kind}/f32", 0.02) for kind in ("fp8", "fp8-row", "int8", "mxfp8")),
@@ -61,7 +65,7 @@ def verdict(setting: Setting, distances: Sequence[float]) -> str:
     if setting.limit is None:
         return "none"
     met = all(abs(distance) <= setting.limit for distance in distances)
-    return f"{setting.limit:.0%}: {'met' if met else 'NOT MET'}"
+    return f"{100 * setting.limit:g}%: {'met' if met else 'NOT MET'}"
 
 
 def digits_rows() -> Iterator[list[str]]:

@@ -1,6 +1,7 @@
 """The flags by which the benchmarks choose what to run."""
 
 import argparse
+import re
 from collections.abc import Callable, Collection, Sequence
 
 import mpjax
@@ -45,7 +46,8 @@ def some_of(choices: Collection[str]) -> Callable[[str], list[str]]:
 
 
 def variant_list(text: str) -> list[str]:
-    names = [name.strip() for name in text.split(",")]
+    """An option belongs to the policy before it."""
+    names = [name.strip() for name in re.split(r",(?![^,]*=)", text)]
     try:
         return [name if name in PEERS else str(mpjax.get_policy(name)) for name in names]
     except ValueError as error:

@@ -135,7 +135,7 @@ def _run(policy: PrecisionPolicy, fn: Callable, args: tuple, roles: Fields | Non
     parameters, state = (frozenset(i for i, p in enumerate(paths) if p[0].idx == n) for n in (0, 1))
     fields = frozenset(i for i, p in enumerate(paths) if roles is not None and roles.keeps_wide(p))
     call = Call(on_arrays, arrays, policy, parameters, state, fields)
-    graph, rebuild, buffers = call.trace_wide()
+    call, (graph, rebuild, buffers) = call.fitted()
 
     def origin(position: int) -> Origin:
         if position in parameters:
@@ -154,7 +154,7 @@ def _run(policy: PrecisionPolicy, fn: Callable, args: tuple, roles: Fields | Non
     )
     graph = run_passes(graph, context)
     with marks.scope(marks.FINISHED, policy):
-        outputs = list(map(_as_array, replay(graph, arrays)))
+        outputs = list(map(_as_array, replay(graph, call.arrays)))
         for position, dtype in buffers.items():
             outputs[position] = cast(outputs[position], dtype)
     return Outcome(rebuild(outputs), [outputs[p] for p in buffers], _own_dtype(graph))

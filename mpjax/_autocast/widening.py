@@ -12,6 +12,7 @@ import numpy as np
 
 from mpjax._autocast.buffers import find_buffers
 from mpjax._autocast.requests import Edge
+from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, dtype_of
 from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
 from mpjax._policy import PrecisionPolicy
@@ -65,7 +66,32 @@ class Call:
     state: Positions
     fields: Positions
 
-    def trace_wide(self) -> Traced:
+    def fitted(self) -> tuple["Call", Traced]:
+        """This call and its trace, or else the call on 16-bit arrays if a kernel takes no others.
+
+        A model that hands its layers' results to cuDNN is written for 16-bit parameters.
+        """
+        try:
+            return self, self._trace_wide()
+        except NEEDS_A_VALUE:
+            raise
+        except Exception:
+            if self.policy.compute_dtype.itemsize == 2:
+                narrowed = dataclasses.replace(self, arrays=self._in_compute_dtype())
+                with allowing_a_clash():
+                    traced = narrowed._trace_wide()
+                    if any(kinds.is_kernel(node) for node, _ in traced.graph.walk()):
+                        return narrowed, traced
+            raise
+
+    def _in_compute_dtype(self) -> list[jax.Array]:
+        kept = self.state | self.fields
+        return [
+            x.astype(self.policy.compute_dtype) if is_float_array(x) and i not in kept else x
+            for i, x in enumerate(self.arrays)
+        ]
+
+    def _trace_wide(self) -> Traced:
         """Code may fix a dtype that clashes with a wide array, as a bf16 cache does.
 
         It ran unwrapped, so it runs with fewer arrays widened. If it fails with none, the fault

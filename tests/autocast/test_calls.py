@@ -203,3 +203,30 @@ def test_the_users_own_error_keeps_its_type_and_traceback():
 def test_bad_arguments_fail_at_once(args, kind, message):
     with pytest.raises(kind, match=message):
         mpjax.autocast(*args)
+
+
+def sixteen_bit_kernel(x):
+    """Refuses f32 while it is traced, as cuDNN's attention does."""
+    if x.dtype.itemsize != 2:
+        raise NotImplementedError(f"It takes no {x.dtype}.")
+    return x * jax.pure_callback(np.sign, x, jax.lax.stop_gradient(x))
+
+
+@pytest.mark.parametrize("policy", ["bf16/f32", "f16/f32", "bf16/bf16"])
+def test_a_kernel_that_takes_only_16_bits_gets_them_from_wide_parameters(policy):
+    def loss(w, kernel):
+        return mpjax.autocast(lambda w, x: kernel(x @ w) @ w, policy)(w, X).astype(W.dtype).var()
+
+    ours = jax.jit(jax.value_and_grad(lambda w: loss(w, sixteen_bit_kernel)))(W)
+    exact = jax.value_and_grad(lambda w: (jnp.abs(X @ w) @ w).var())(W)
+    assert ours[1].dtype == jnp.float32 and error(ours, exact) < 0.03
+
+
+def test_code_that_refuses_f32_and_has_no_kernel_is_not_narrowed_for_it():
+    def fn(x):
+        if x.dtype == jnp.float32:
+            raise TypeError("Not f32.")
+        return x.cumsum()
+
+    with pytest.raises(TypeError, match="Not f32"):
+        mpjax.autocast(fn, "bf16/f32")(X)

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from benchmarks import accelerators, compile_time, convergence, gpu, steps, timing
+from benchmarks import accelerators, compile_time, convergence, flags, gpu, steps, timing
 from benchmarks.compilers import Figures
 
 TINY_MLP = ["--size", "tiny", "--models", "mlp", "--rounds", "2"]
@@ -40,6 +40,17 @@ def test_compiler_figures_are_judged_against_the_peer_of_the_same_dtype():
         "f16/f32": Figures(104, 106, {}),
     }
     assert met(accelerators.targets("h100", results)) == [True, False]
+
+
+def test_a_model_with_targets_of_its_own_is_judged_by_them():
+    results = {"hand-bf16": Figures(100, 100, {}), accelerators.LEAN: Figures(30, 49, {})}
+    assert met(accelerators.targets("h100", results, "long")) == [False, True]
+    assert met(accelerators.targets("h100", results, "resnet")) == [True]
+
+
+def test_an_option_stays_with_its_variant():
+    variants = flags.variant_list("f32, bf16/f32,saved=int8,grads=bf16,f16/f32")
+    assert variants == ["f32", "bf16/f32,grads=bf16,saved=int8", "f16/f32"]
 
 
 @pytest.mark.parametrize(
@@ -82,8 +93,8 @@ def test_convergence_prints_and_plots(tmp_path, capsys):
 def test_the_gpu_command_records_failed_tests_and_still_times(tmp_path):
     failing, results = tmp_path / "test_failing.py", tmp_path / "results.md"
     failing.write_text("def test_it():\n    raise ValueError\n")
-    flags = ["--allow-cpu", "yes", "--tests", str(failing), "--output", str(results)]
-    assert gpu.main([*TINY_MLP, "--variants", "flax-fp8,bf16/f32", *flags]) == 1
+    options = ["--allow-cpu", "yes", "--tests", str(failing), "--output", str(results)]
+    assert gpu.main([*TINY_MLP, "--variants", "flax-fp8,bf16/f32", *options]) == 1
     text = results.read_text()
     assert "## Numerical tests: FAILED" in text
     assert "## mlp\n" in text

@@ -1,4 +1,4 @@
-"""What the accelerators' compilers make of rounding and of the scaled kinds."""
+"""What the accelerators' compilers make of rounding and of the quantized formats."""
 
 import re
 
@@ -55,11 +55,11 @@ def test_fp8_is_native_forward_and_backward(h100, kind, tokens, outputs):
     assert text.count('custom_call_target="__cublas$lt$matmul$f8"') == 3
 
 
-def test_a_transformer_leaves_only_attention_in_bf16(h100):
+def test_a_transformer_leaves_only_attention_in_16_bits(h100):
     training = variants.build(WORKLOADS["tiny"]["transformer"], "fp8/f32")
     text = h100(training.step, *training.abstract_arguments()).as_text()
     dtypes = hlo.matmul_dtypes(text)
-    assert dtypes.pop("bf16") == 6  # Two products, each with two gradients.
+    assert dtypes.pop("cuDNN forward") == dtypes.pop("cuDNN backward") == 1
     assert set(dtypes) == set(FP8)
     assert text.count('custom_call_target="__cublas$lt$matmul$f8"') == sum(dtypes.values())
 

@@ -105,8 +105,8 @@ def test_a_second_derivative_is_refused():
 def test_a_small_model_is_left_as_it_is():
     model, x = nn.Sequential([nn.Dense(8), nn.gelu, nn.Dense(2)]), X[0, :4]
     variables = model.init(KEY, x)
-    plain, lean = (
-        jax.jit(jax.grad(lambda v, m=mpjax.wrap(model, policy): m.apply(v, x).sum()))(variables)
-        for policy in ("bf16/f32", LEAN)
-    )
-    assert error(lean, plain) == 0
+
+    def gradient(policy):
+        return jax.jit(jax.grad(lambda v: mpjax.wrap(model, policy).apply(v, x).sum()))(variables)
+
+    assert error(gradient(LEAN), gradient("bf16/f32")) == 0

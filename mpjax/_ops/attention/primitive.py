@@ -157,7 +157,8 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
     result, statistics = attention_p.bind(*primals, **params)
     moving = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
     moved = (tangents[i] for i in moving)
-    (tangent,) = _tangent_p.bind(*primals, result, statistics, *moved, moving=moving, **params)
+    saved = result.astype(params["spec"].dtype), statistics
+    (tangent,) = _tangent_p.bind(*primals, *saved, *moved, moving=moving, **params)
     return [result, statistics], [tangent, ad.Zero(jax.typeof(statistics).to_tangent_aval())]
 
 

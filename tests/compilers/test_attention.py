@@ -1,0 +1,71 @@
+"""What the H100's compiler is given for attention and for a head."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+
+import mpjax
+from benchmarks import compilers, hlo, sharded, variants
+from benchmarks.models import SHARDED, WORKLOADS, Transformer, Workload
+from tests.attention.forms import FORMS, operands, with_gradients
+from tests.attention.test_fusion import NOT_FOR_CUDNN
+
+FUSED = {"cuDNN forward": 1, "cuDNN backward": 1}
+
+
+def kernels(compiled):
+    counts = hlo.matmul_dtypes(compiled.as_text())
+    return {name: count for name, count in counts.items() if name.startswith("cuDNN")}
+
+
+@pytest.mark.parametrize("name", [name for name in FORMS if name != "in a scan"])
+def test_each_form_gets_cudnn_unless_it_cannot(h100, name):
+    step = with_gradients(mpjax.autocast(FORMS[name][0], "bf16/f32"))
+    assert kernels(h100(step, *operands(47))) == ({} if name in NOT_FOR_CUDNN else FUSED)
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"),
+    [("f16/f32", FUSED), ("bf16/f32,saved=int8", FUSED), ("bf16/f32,fuse=off", {})],
+)
+def test_a_train_step_has_one_kernel_for_each_pass(h100, policy, expected):
+    training = variants.build(WORKLOADS["tiny"]["long"], policy)
+    assert kernels(h100(training.step, *training.abstract_arguments())) == expected
+
+
+@pytest.mark.parametrize("policy", ["bf16/f32", "bf16/bf16", "f16/f32"])
+def test_a_model_that_calls_cudnn_itself_runs_wrapped(h100, policy):
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.LayerNorm(param_dtype=jnp.bfloat16)(x)
+            q, k, v = (nn.DenseGeneral((2, 32), param_dtype=jnp.bfloat16)(x) for _ in "qkv")
+            mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+            return nn.Dense(64)(mixed.reshape(x.shape))
+
+    model, x = mpjax.wrap(Model(), policy), jax.ShapeDtypeStruct((2, 64, 64), jnp.bfloat16)
+    variables = jax.eval_shape(model.init, jax.random.key(0), x)
+    step = jax.value_and_grad(lambda variables, x: model.apply(variables, x).sum())
+    compiled = h100(step, variables, x)
+    assert kernels(compiled) == FUSED
+    assert "f32" not in hlo.matmul_dtypes(compiled.as_text())
+
+
+def test_the_logits_of_a_large_head_never_exist_whole(h100):
+    training = variants.build(Workload(Transformer(64, 2, 1, 2**15), (8, 1024)), "bf16/f32")
+    compiled = h100(training.step, *training.abstract_arguments())
+    assert compilers.figures("h100", compiled).memory < 8 * 1024 * 2**15 * 2
+
+
+def test_sharded_weights_are_gathered_in_16_bits(h100):
+    workload = dataclasses.replace(SHARDED, model=SHARDED.model.clone(depth=1))
+    results = {
+        variant: hlo.collectives(sharded.compile_sharded(workload, variant).as_text())
+        for variant in sharded.VARIANTS
+    }
+    hand, wide, narrow = results.values()
+    assert wide["gathers"] <= 1.05 * hand["gathers"]
+    assert sum(narrow.values()) < 0.9 * sum(wide.values())

@@ -20,8 +20,8 @@ from mpjax._optimizer.transform import check_transformation
 from mpjax._optimizer.weights import split_weight
 from mpjax._policy import PrecisionPolicy, frozen, get_policy
 from mpjax._policy.leaves import is_float_array, narrows
+from mpjax._policy.non_weights import find_non_weights
 from mpjax._tools.parameters import Name, by_name, compensated, is_parameter, name_of, residuals_of
-from mpjax._tools.weights.roles import find_non_weights
 
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 

@@ -1,9 +1,8 @@
 """Mixed precision for JAX, Flax and optax from one compute/storage string."""
 
 from mpjax import config, fields
-from mpjax._autocast import autocast
 from mpjax._formats import Format, Precision, get_format
-from mpjax._modules import wrap
+from mpjax._modules import autocast, wrap
 from mpjax._optimizer import LossScale, loss_scaling, optimizer, stats
 from mpjax._policy import Field, Fields, PrecisionPolicy, get_policy
 from mpjax._tools import convert, inspect, master_weights, tune

@@ -1,9 +1,8 @@
-"""`autocast`, and the entry through which `wrap` runs a module."""
+"""The entries through which `autocast` runs a function, and `wrap` a model."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +19,11 @@ from mpjax._jaxpr.compat import warn_of_previews
 from mpjax._jaxpr.graph import Graph, dtype_of
 from mpjax._jaxpr.replay import replay
 from mpjax._jaxpr.tracing import is_traced
-from mpjax._policy.leaves import cast, is_float_array
-from mpjax._policy.policy import PolicyLike, PrecisionPolicy, get_policy
-from mpjax._policy.roles import Fields, as_fields
+from mpjax._policy.leaves import cast
+from mpjax._policy.policy import PrecisionPolicy
+from mpjax._policy.roles import Fields
 
-Args = ParamSpec("Args")
-Result = TypeVar("Result")
+Mark = Callable[[Graph], Graph]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,57 +54,15 @@ class Outcome:
         return lax.convert_element_type_p.bind(leaf, new_dtype=dtype, weak_type=True, sharding=None)
 
 
-def autocast(
-    fn: Callable[Args, Result], policy: PolicyLike, *, fields: Fields | None = None
-) -> Callable[Args, Result]:
-    """Makes a function run its matmuls and convolutions in the policy's compute precision.
-
-    Their operands are rounded, in the backward pass too, and they accumulate in f32. All that
-    lies between them is computed wide, so masks, norms and sums behave as in f32. The function
-    is traced as by `jax.jit`, except that arguments and results may be any Python values.
-
-    Example:
-        >>> import jax.numpy as jnp
-        >>> layer = autocast(lambda w, x: jnp.tanh(x @ w), "bf16/f32")
-        >>> layer(jnp.ones((32, 32)), jnp.ones((2, 32))).dtype
-        dtype('float32')
-
-    Args:
-        fn: Any JAX function. For a Flax module, use `wrap`.
-        policy: Anything that `get_policy` takes. Of nested autocasts, the innermost wins.
-        fields: The roles of named arguments and results. Those with a role are never narrowed.
-
-    Returns:
-        A function like `fn`. Its floating results have the policy's output dtype, except
-        scalars and fields with a role, which stay wide, and a 16-bit argument that it only writes
-        into, which keeps its dtype.
-    """
-    if not callable(fn):
-        raise TypeError(
-            f"autocast takes the function first, as in autocast(fn, policy); got {fn!r}."
-        )
-    roles = as_fields({} if fields is None else fields)
-    resolved = get_policy(policy)
-    resolved.check_usable()
+def run_function(
+    policy: PrecisionPolicy, fn: Callable, args: Any, kwargs: Any, roles: Fields, mark: Mark
+) -> Outcome:
+    """Runs `fn(*args, **kwargs)` under `policy`, with what `mark` adds to each trace of it."""
 
     def call(_: Edge | None, parameters: Any, state: Any, args: Any, kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
-    @functools.wraps(fn, updated=())
-    def under_policy(*args: Args.args, **kwargs: Args.kwargs) -> Result:
-        outcome = _run(resolved, call, ((), (), args, kwargs), roles)
-
-        def finish(path: Any, leaf: Any) -> Any:
-            if not is_float_array(leaf) or resolved.is_off:
-                return leaf
-            is_wide = leaf.ndim == 0 or roles.keeps_wide(path)
-            return outcome.finish(
-                leaf, resolved.wide_dtype(leaf.dtype) if is_wide else resolved.output_dtype
-            )
-
-        return jax.tree.map_with_path(finish, outcome.result)
-
-    return under_policy
+    return _run(policy, call, ((), (), args, kwargs), roles, mark)
 
 
 def run_under(
@@ -116,10 +72,12 @@ def run_under(
 
     It may be traced several times. If there is an `edge`, each module is to be called through it.
     """
-    return _run(policy, fn, (parameters, state, *args), None)
+    return _run(policy, fn, (parameters, state, *args), None, lambda graph: graph)
 
 
-def _run(policy: PrecisionPolicy, fn: Callable, args: tuple, roles: Fields | None) -> Outcome:
+def _run(
+    policy: PrecisionPolicy, fn: Callable, args: tuple, roles: Fields | None, mark: Mark
+) -> Outcome:
     """`roles` is None for a model."""
     policy.check_usable()
     warn_of_previews()
@@ -142,6 +100,10 @@ def _run(policy: PrecisionPolicy, fn: Callable, args: tuple, roles: Fields | Non
             return Origin.PARAMETER
         return Origin.INPUT | Origin.FIELD if position in fields else Origin.INPUT
 
+    def trace_narrow() -> Graph | None:
+        narrow = call.trace_narrow(has_modules=roles is None)
+        return narrow and mark(narrow)
+
     context = Context(
         policy,
         origins=tuple(map(origin, range(len(arrays)))),
@@ -150,9 +112,9 @@ def _run(policy: PrecisionPolicy, fn: Callable, args: tuple, roles: Fields | Non
         knows_parameters=roles is None,
         is_traced=any(isinstance(x, jax.core.Tracer) for x in (*arrays, *_closed_over(graph))),
         ambient_precision=ambient_precision(),
-        trace_narrow=functools.partial(call.trace_narrow, has_modules=roles is None),
+        trace_narrow=trace_narrow,
     )
-    graph = run_passes(graph, context)
+    graph = run_passes(mark(graph), context)
     with marks.scope(marks.FINISHED, policy):
         outputs = list(map(_as_array, replay(graph, call.arrays)))
         for position, dtype in buffers.items():

@@ -1,5 +1,6 @@
-"""Flax modules under a policy: `wrap`, and its per-module rules."""
+"""Models under a policy: `wrap`, `autocast`, their rules, and one adapter for each library."""
 
+from mpjax._modules.functions import autocast
 from mpjax._modules.wrapping import wrap
 
-__all__ = ["wrap"]
+__all__ = ["autocast", "wrap"]

@@ -26,6 +26,11 @@ def is_wide(value: Any) -> bool:
     return is_float_dtype(leaves[0].dtype) and leaves[0].dtype.itemsize >= 4 and leaves[0].ndim > 1
 
 
+def is_named(path: Path) -> bool:
+    """Whether a variable, or the module that holds it, is called a cache."""
+    return "cache" in "/".join(path[-2:]).lower()
+
+
 def named_pairs(paths: Mapping[Key, Path]) -> set[Key]:
     """Those named as a key and a value side by side, such as `cached_key` and `cached_value`.
 

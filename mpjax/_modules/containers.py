@@ -37,9 +37,16 @@ class _Box:
 
 
 def call_keeping_containers(
-    call: Callable[[Callable[..., Any], Any], Any], method: Callable[..., Any], arguments: Arguments
+    call: Callable[[Callable[..., Any], Any], Any],
+    method: Callable[..., Any],
+    arguments: Arguments,
+    objects: tuple[type, ...] = (),
 ) -> Any:
-    """Has `call(fn, tree)` run `method(module, *args, **kwargs)`, as `fn(module, tree)`."""
+    """Has `call(fn, tree)` run `method(module, *args, **kwargs)`, as `fn(module, tree)`.
+
+    Flax's objects, and those of the classes `objects`, are whole in `tree` and in `fn`'s result.
+    """
+    whole = (*_FLAX_OBJECTS, *objects)
 
     def boxed_method(module: Any, boxed_arguments: Any) -> Any:
         copies: list[tuple[_Shell, Any]] = []
@@ -51,9 +58,9 @@ def call_keeping_containers(
             for (shell, container), entries in zip(copies, before, strict=True)
             if (edit := _edit(shell.container, entries, _entries(container)))
         )
-        return _box((result, edits), opens_objects=True)
+        return _box((result, edits), whole, opens_objects=True)
 
-    result, edits = _unbox(call(boxed_method, _box(arguments, opens_objects=False)), [])
+    result, edits = _unbox(call(boxed_method, _box(arguments, whole, opens_objects=False)), [])
     for shell, written in edits:
         old = _entries(shell.container)
         _fill(shell.container, {k: written[k] if k in written else old[k] for k in shell.keys})
@@ -67,17 +74,18 @@ def _edit(original: Any, before: dict[Any, Any], after: dict[Any, Any]) -> Any:
     return None
 
 
-def _box(tree: Any, *, opens_objects: bool) -> _Box:
+def _box(tree: Any, whole: tuple[type, ...], *, opens_objects: bool) -> _Box:
     """The tree is kept flat, since a class of the user's may read the children that it is given."""
 
     def box(value: Any) -> Any:
-        if not (_is_container(value) or (opens_objects and _hides_tracers(value, set()))):
+        is_opened = opens_objects and not isinstance(value, whole) and _hides_tracers(value, set())
+        if not (_is_container(value) or is_opened):
             return value
         entries = _entries(value)
-        items = _box(tuple(entries.values()), opens_objects=opens_objects)
+        items = _box(tuple(entries.values()), whole, opens_objects=opens_objects)
         return _Box(_Shell(value, tuple(entries)), (items,))
 
-    leaves, structure = jax.tree.flatten(tree, lambda v: _is_container(v) or _is_flax_object(v))
+    leaves, structure = jax.tree.flatten(tree, lambda v: _is_container(v) or isinstance(v, whole))
     return _Box(_Shell(structure, None), tuple(map(box, leaves)))
 
 

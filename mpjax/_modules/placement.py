@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from mpjax._jaxpr import marks
 from mpjax._modules.rules import Path, Plan
@@ -26,6 +26,11 @@ class Placement:
     @property
     def policy(self) -> PrecisionPolicy:
         return self.ruled or self.plan.policy
+
+    def child(self, name: str, classes: Collection[type] = ()) -> "Placement":
+        """The place of a submodule, or of a container of them, which has no class."""
+        path = (*self.path, name)
+        return Placement(self.plan, path, self.plan.match([path], classes) or self.ruled)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from flax import nnx
 from mpjax._formats import get_format
 from mpjax._modules.globs import Glob
 from mpjax._policy.options import OF_THE_OPTIMIZER
-from mpjax._policy.policy import PrecisionPolicy, get_policy
+from mpjax._policy.policy import PolicyLike, PrecisionPolicy, get_policy
 
 Path: TypeAlias = tuple[str, ...]
 RuleKey: TypeAlias = str | type
@@ -134,6 +134,7 @@ class Plan:
         modules: Mapping[Path, Collection[type]],
         parameters: Mapping[Path, Collection[type]],
         unexplored: Collection[Path] = (),
+        noun: str = "module or parameter",
     ) -> None:
         """Raises for a rule that matches nothing, nor might beneath `unexplored`."""
         known = {**parameters, **modules}
@@ -142,11 +143,29 @@ class Plan:
                 continue
             if not any(map(rule.could_match_inside, unexplored)):
                 advice = _suggest(rule, modules, parameters)
-                raise ValueError(f"The rule {rule} matches no module or parameter. {advice}")
+                raise ValueError(f"The rule {rule} matches no {noun}. {advice}")
 
 
-def read_rules(rules: Any, family: type) -> frozenset[Rule]:
-    """Checks the user's `rules` for a model whose modules derive from `family`."""
+def make_plan(policy: PolicyLike, rules: Any, family: type | None) -> Plan:
+    plan = Plan(get_policy(policy), read_rules(rules, family))
+    plan.policy.check_usable()
+    _warn_of_unscaled_rules(plan)
+    return plan
+
+
+def _warn_of_unscaled_rules(plan: Plan) -> None:
+    in_f16 = sorted(str(rule) for rule in plan.rules if rule.policy.needs_loss_scaling)
+    if in_f16 and not plan.policy.needs_loss_scaling:
+        warnings.warn(
+            f"The rules for {', '.join(in_f16)} use f16, in which small gradients underflow, but "
+            f"'{plan.policy}' turns no loss scaling on. To train, write "
+            f"mpjax.optimizer(inner, '{plan.policy}', loss_scale=True).",
+            stacklevel=4,
+        )
+
+
+def read_rules(rules: Any, family: type | None) -> frozenset[Rule]:
+    """Checks the user's `rules` for a model whose modules derive from `family`, if it has any."""
     if rules is None:
         return frozenset()
     if not hasattr(rules, "items"):  # Not every config library's mapping is a Mapping.
@@ -156,15 +175,11 @@ def read_rules(rules: Any, family: type) -> frozenset[Rule]:
     return frozenset(_read_rule(key, policy, family) for key, policy in rules.items())
 
 
-def _read_rule(key: Any, spelling: Any, family: type) -> Rule:
-    is_nnx = family is nnx.Module
-    kinds = (family, nnx.Param) if is_nnx else (family,)
+def _read_rule(key: Any, spelling: Any, family: type | None) -> Rule:
+    kinds = () if family is None else (family, nnx.Param) if family is nnx.Module else (family,)
     if not isinstance(key, str) and not (isinstance(key, type) and issubclass(key, kinds)):
-        name = "flax.nnx.Module or nnx.Param" if is_nnx else "flax.linen.Module"
-        raise TypeError(
-            f"A rule's key must be a path, as in {_EXAMPLE}, or, for this model, a "
-            f"subclass of {name}. Got {key!r}."
-        )
+        classes = f", or, for this model, a subclass of {_name_of(family)}" if family else ""
+        raise TypeError(f"A rule's key must be a path, as in {_EXAMPLE}{classes}. Got {key!r}.")
     try:
         policy = get_policy(spelling)
         policy.check_usable()
@@ -173,6 +188,13 @@ def _read_rule(key: Any, spelling: Any, family: type) -> Rule:
     except ValueError as error:
         raise ValueError(f"In the rule for {key!r}: {error}") from None
     return Rule(Glob.compile(key) if isinstance(key, str) else key, policy)
+
+
+def _name_of(family: type) -> str:
+    if family is nnx.Module:
+        return "flax.nnx.Module or nnx.Param"
+    library = family.__module__.partition(".")[0]
+    return "flax.linen.Module" if library == "flax" else f"{library}.Module"
 
 
 def _suggest(

@@ -70,8 +70,11 @@ def store(parameters: Sequence[tuple[Sequence[str], Any, PrecisionPolicy]]) -> l
     """Freezes each (path, value, policy), or casts it, in one call for each policy."""
     stored: list[Any] = [None] * len(parameters)
     groups = collections.defaultdict(list)
+    parameters = [(path, _storable(value, policy), policy) for path, value, policy in parameters]
     for index, (path, value, policy) in enumerate(parameters):
-        if grid := frozen.grid_for(value, path, policy.store_precision):
+        if frozen.is_frozen(value):
+            stored[index] = value
+        elif grid := frozen.grid_for(value, path, policy.store_precision):
             name = f"The parameter {'/'.join(path)!r}"
             stored[index] = frozen.freeze(value, policy.store_precision, grid, name)
         else:
@@ -82,6 +85,23 @@ def store(parameters: Sequence[tuple[Sequence[str], Any, PrecisionPolicy]]) -> l
             _check_fits(*parameters[index], value)
             stored[index] = value
     return stored
+
+
+def unshared(tree: Any, original: Any) -> Any:
+    """Copies the arrays that are still the original's, so that donating one spares the other."""
+    shared = set(map(id, jax.tree.leaves(original)))
+
+    def own(leaf: Any) -> Any:
+        is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        return jax.device_put(leaf, may_alias=False) if is_concrete and id(leaf) in shared else leaf
+
+    return jax.tree.map(own, tree)
+
+
+def _storable(value: Any, policy: PrecisionPolicy) -> Any:
+    """A matrix that is frozen in another format is thawed first."""
+    is_other = frozen.is_frozen(value) and frozen.precision_of(value) is not policy.store_precision
+    return frozen.thaw(value) if is_other else value
 
 
 def _cast_abstract(tree: Any, policy: PrecisionPolicy) -> Any:

@@ -1,22 +1,21 @@
 """`wrap`, and reading back what a model was wrapped with."""
 
-import warnings
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from flax import linen, nnx
 
-from mpjax._modules import linen_module, nnx_module
-from mpjax._modules.rules import Plan, read_rules
-from mpjax._policy.policy import PolicyLike, get_policy
+from mpjax._modules import libraries, linen_module, nnx_module
+from mpjax._modules.rules import Plan, make_plan
+from mpjax._policy.policy import PolicyLike
 
-Module = TypeVar("Module", bound=linen.Module | nnx.Module)
+Module = TypeVar("Module")
 
 
 def wrap(
     module: Module, policy: PolicyLike, rules: Mapping[Any, PolicyLike] | None = None
 ) -> Module:
-    """Returns a copy of a linen or NNX module that computes and stores as `policy` says.
+    """Returns a copy of a model that computes and stores as `policy` says.
 
     The copy is an instance of the same class, with the same variable paths and metadata, and
     serves wherever the original did. Its results are wide, unless the policy has a third part.
@@ -32,23 +31,20 @@ def wrap(
         (dtype(bfloat16), dtype('float32'))
 
     Args:
-        module: An instance of `flax.linen.Module` or `flax.nnx.Module`. It is left as it was.
+        module: A linen, NNX or Equinox module, or what one of Haiku's transforms returns. It is
+            left as it was.
         policy: Anything that `get_policy` reads, such as `"bf16/f32"`.
         rules: Maps a glob over module paths, or a module class, to the policy of those modules
             and all inside them. `*` stops at `/` and `**` crosses it. The innermost module's
             match wins; on one module, an exact path beats a glob and a glob beats a class.
 
     Raises:
-        TypeError: If `module` is no Flax module, or `rules` has the wrong form.
-        ValueError: If a policy is misspelt, a rule matches nothing, or two rules tie. A linen
-            module's paths are known only at `init`, so the last two are raised there.
+        TypeError: If `module` is none of these, or `rules` has the wrong form.
+        ValueError: If a policy is misspelt, a rule matches nothing, or two rules tie. Paths in
+            linen and Haiku are known only at `init`, so the last two are raised there.
     """
-    family = _family_of(module)
-    plan = Plan(get_policy(policy), read_rules(rules, family))
-    plan.policy.check_usable()
-    _warn_of_unscaled_rules(plan)
-    wrap_family = linen_module.wrap if family is linen.Module else nnx_module.wrap
-    return wrap_family(module, plan)  # type: ignore[arg-type, return-value]
+    adapter, family = adapter_for(module) or _refuse(module)
+    return adapter.wrap(module, make_plan(policy, rules, family))
 
 
 def plan_of(module: Any) -> Plan | None:
@@ -56,36 +52,45 @@ def plan_of(module: Any) -> Plan | None:
 
     A submodule of a wrapped model gives None too, since the rules' paths do not start at it.
     """
-    placement = linen_module.placement_of(module) or nnx_module.placement_of(module)
-    return placement.plan if placement is not None and not placement.path else None
+    found = adapter_for(module)
+    placement = found and found[0].placement_of(module)
+    return placement.plan if placement and not placement.path else None
 
 
-def _family_of(module: Any) -> type:
-    for family in (linen.Module, nnx.Module):
-        if isinstance(module, family):
-            return family
-        if isinstance(module, type) and issubclass(module, family):
-            raise TypeError(
-                f"wrap takes a module, and got the class {module.__name__}. Write "
-                f"mpjax.wrap({module.__name__}(...), policy)."
-            )
-    if callable(module):
+def adapter_for(model: Any) -> tuple[Any, type] | None:
+    """The Python module with `wrap` and `placement_of` for `model`, and its modules' base class."""
+    if isinstance(model, linen.Module):
+        return linen_module, linen.Module
+    if isinstance(model, nnx.Module):
+        return nnx_module, nnx.Module
+    if libraries.is_equinox(model):
+        from mpjax._modules import equinox_module
+
+        return equinox_module, equinox_module.FAMILY
+    if libraries.is_haiku(model):
+        from mpjax._modules import haiku_module
+
+        return haiku_module, haiku_module.FAMILY
+    return None
+
+
+def _refuse(model: Any) -> NoReturn:
+    if isinstance(model, type) and issubclass(model, libraries.module_classes()):
+        raise TypeError(
+            f"wrap takes a module, and got the class {model.__name__}. Write "
+            f"mpjax.wrap({model.__name__}(...), policy)."
+        )
+    if libraries.is_haiku_module(model):
+        remedy = "For Haiku, write mpjax.wrap(hk.transform(fn), policy), with the module in rules."
+    elif callable(model):
         remedy = "For a function or another library's model, write mpjax.autocast(fn, policy)."
-    elif isinstance(module, Mapping):
+    elif isinstance(model, Mapping):
         remedy = "To cast a tree of variables, write mpjax.get_policy(policy).cast_to_param(tree)."
+    elif isinstance(model, tuple) and any(map(libraries.is_equinox, model)):
+        remedy = "Wrap the model alone. Its state needs no wrapping."
     else:
         remedy = "Write mpjax.wrap(MyModel(...), 'bf16/f32')."
     raise TypeError(
-        f"wrap takes a flax.linen or flax.nnx module, and got {type(module).__name__}. {remedy}"
+        "wrap takes a flax.linen or flax.nnx module, an Equinox module or a transformed Haiku "
+        f"function, and got {type(model).__name__}. {remedy}"
     )
-
-
-def _warn_of_unscaled_rules(plan: Plan) -> None:
-    in_f16 = sorted(str(rule) for rule in plan.rules if rule.policy.needs_loss_scaling)
-    if in_f16 and not plan.policy.needs_loss_scaling:
-        warnings.warn(
-            f"The rules for {', '.join(in_f16)} use f16, in which small gradients underflow, but "
-            f"'{plan.policy}' turns no loss scaling on. To train, write "
-            f"mpjax.optimizer(inner, '{plan.policy}', loss_scale=True).",
-            stacklevel=3,
-        )

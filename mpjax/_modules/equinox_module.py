@@ -1,0 +1,198 @@
+"""The modules of a wrapped Equinox model.
+
+Each takes a subclass that holds its place. So the fields stay as they were, the policy is part of
+the tree's structure, and no transform reuses a trace across policies.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+
+from mpjax._autocast import Edge
+from mpjax._modules import equinox_state, values
+from mpjax._modules.containers import Arguments
+from mpjax._modules.equinox_paths import Layout, before_any_index, find_parameters, flatten
+from mpjax._modules.placement import Placement, marked
+from mpjax._modules.pure_call import Finish, PureCall
+from mpjax._modules.rules import Path, Plan
+from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
+
+FAMILY = eqx.Module
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tag:
+    """What the class of a wrapped model's module holds.
+
+    Attributes:
+        placement: Its place in the model that `wrap` was given.
+        prefix: Inside a larger model's call, the path of that model.
+        is_traced: Whether it is a copy inside a call, which is under the policy already.
+        edge: What to call such a copy through, if anything.
+    """
+
+    placement: Placement
+    prefix: Path = ()
+    is_traced: bool = False
+    edge: Edge | None = None
+
+
+def wrap(module: eqx.Module, plan: Plan) -> eqx.Module:
+    placement = Placement(plan, (), plan.match([()], [type(module)]))
+    layout = Layout(module, placement, _was_wrapped)
+    layout.check_all_rules_match()
+    (leaves, structure), parameters = flatten(module), list(layout.parameters())
+    stored = values.store([(path, leaves[i], policy) for i, path, policy in parameters])
+    for (position, _, _), value in zip(parameters, stored, strict=True):
+        leaves[position] = value
+    model = values.unshared(structure.unflatten(leaves), module)
+    for submodule, own in Layout(model, placement, _was_wrapped).modules:
+        _set_tag(submodule, _Tag(own))
+    return model
+
+
+def placement_of(module: Any) -> Placement | None:
+    tag = _tag_of(module)
+    return None if tag is None else tag.placement
+
+
+def with_classes_of(like: eqx.Module, model: eqx.Module) -> eqx.Module:
+    """A copy of `model` that runs under the policy and rules of `like`, or under none."""
+    copy = jax.tree.map(lambda leaf: leaf, model)
+    for own, other in zip(_modules_in(copy), _modules_in(like), strict=True):
+        _set_tag(own, _tag_of(other))
+    return copy
+
+
+def _modules_in(tree: Any) -> list[eqx.Module]:
+    inner = jax.tree.leaves(tree, lambda node: node is not tree and isinstance(node, eqx.Module))
+    found = [each for node in inner if isinstance(node, eqx.Module) for each in _modules_in(node)]
+    return [tree, *found] if isinstance(tree, eqx.Module) else found
+
+
+def _tag_of(node: Any) -> _Tag | None:
+    return getattr(type(node), "_mpjax_tag", None)
+
+
+def _was_wrapped(node: Any) -> bool:
+    """Whether `wrap` returned this module, as opposed to one around it."""
+    placement = placement_of(node)
+    return placement is not None and not placement.path
+
+
+def _set_tag(module: eqx.Module, tag: _Tag | None) -> None:
+    """In place, so only for a fresh copy."""
+    cls = original_class(type(module))
+    if (new := cls if tag is None else _tagged_class(cls, tag)) is not type(module):
+        object.__setattr__(module, "__class__", new)
+
+
+@functools.cache  # Never dropped, since a second class would be another tree structure.
+def _tagged_class(cls: Any, tag: _Tag) -> type:
+    skipped = {*dir(eqx.Module), *(field.name for field in dataclasses.fields(cls))}
+    members = routed_methods(cls, _route, skipped)
+    if not members and tag.placement.path:
+        return cls  # It only holds data.
+    with warnings.catch_warnings(action="ignore"):  # Equinox has given them for `cls`.
+        return same_named_subclass(cls, members | {"_mpjax_tag": tag}, (_tagged_class, (cls, tag)))
+
+
+def _route(module: eqx.Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    tag: Any = _tag_of(module)
+    if tag.is_traced:
+
+        def marked_method(*args: Any, **kwargs: Any) -> Any:
+            with marked(tuple(filter(None, tag.prefix + tag.placement.path)), tag.placement.ruled):
+                return method(module, *args, **kwargs)
+
+        if tag.edge is None:
+            return marked_method(*args, **kwargs)
+        return tag.edge.call(marked_method, args, kwargs)
+
+    # Siblings' classes differ, so that no cached trace gives one the other's path in a report. A
+    # model that stacks or swaps them fails with a pytree mismatch, and is given coarser paths.
+    for coarsen in (lambda path: path, before_any_index):
+        with contextlib.suppress(TypeError, ValueError):
+            return _Call(module, method, (args, kwargs), coarsen).start()
+    try:
+        return _Call(module, method, (args, kwargs), None).start()
+    except (TypeError, ValueError) as error:
+        if tag.placement.plan.rules:
+            error.add_note("Modules that are stacked or swapped as pytrees need the same rules.")
+        raise
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    """Stands for a parameter of a module that a method returns, which leaves as it is stored."""
+
+    position: int
+
+
+class _Call(PureCall):
+    """With no `coarsen`, only the submodules that have a rule are tagged, all with one path."""
+
+    objects = (eqx.Module, equinox_state.State)
+
+    def __init__(
+        self,
+        module: eqx.Module,
+        method: Callable[..., Any],
+        arguments: Arguments,
+        coarsen: Callable[[Path], Path] | None,
+    ) -> None:
+        self._module, self._called, self._arguments = module, method, arguments
+        self._coarsen = coarsen
+        self._tag: Any = _tag_of(module)
+        self._leaves, self._structure = flatten(module)
+
+    def start(self) -> Any:
+        parameters = {i: self._leaves[i] for i in find_parameters(self._module)}
+        return self.run(self._tag.placement.plan, parameters, (), self._arguments)
+
+    def traced(self, edge: Edge | None, parameters: Any, state: Any, arguments: Arguments) -> Any:
+        copy = self._structure.unflatten(parameters.get(*leaf) for leaf in enumerate(self._leaves))
+        layout, prefix = Layout(copy, self._tag.placement, _was_wrapped), self._tag.prefix
+        for module, own in layout.modules:
+            if module is not copy:
+                path = self._coarsen(own.path) if self._coarsen else ("",)
+                own = dataclasses.replace(own, path=path)
+            is_tagged = module is copy or self._coarsen or own.ruled
+            _set_tag(module, _Tag(own, prefix, True, edge) if is_tagged else None)
+        _prefix_nested(layout, prefix)
+        return _route(copy, self._called, *arguments)
+
+    def leaving(self, node: Any, parameters: Any) -> Any:
+        if isinstance(node, equinox_state.State):
+            return node
+        stored = {id(value): _Stored(position) for position, value in parameters.items()}
+        node = jax.tree.map(lambda leaf: stored.get(id(leaf), leaf), node)
+        for module in _modules_in(node):
+            if (tag := _tag_of(module)) and tag.placement.plan == self._tag.placement.plan:
+                _set_tag(module, dataclasses.replace(self._tag, placement=tag.placement))
+            elif tag and not tag.is_traced:
+                _set_tag(module, _Tag(tag.placement))
+        return node
+
+    def settled(self, node: Any, finish: Finish) -> Any:
+        if isinstance(node, equinox_state.State):
+            return equinox_state.next_state(node, (self._module, self._arguments))
+        children, structure = eqx.tree_flatten_one_level(node)
+        return jax.tree.map(
+            lambda leaf: self._leaves[leaf.position] if isinstance(leaf, _Stored) else leaf,
+            structure.unflatten(finish(children)),
+        )
+
+
+def _prefix_nested(layout: Layout, prefix: Path) -> None:
+    for path, nested in layout.nested:
+        inner = Layout(nested, placement_of(nested), _was_wrapped)  # type: ignore[arg-type]
+        for module, placement in inner.modules:
+            _set_tag(module, _Tag(placement, prefix + path))
+        _prefix_nested(inner, prefix + path)

@@ -1,0 +1,129 @@
+"""`autocast`: the adapter for plain functions."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from flax import nnx
+
+from mpjax._autocast import Outcome, run_function
+from mpjax._modules import libraries
+from mpjax._modules.rules import Plan, make_plan
+from mpjax._modules.scopes import Scopes
+from mpjax._policy.leaves import is_float_array
+from mpjax._policy.policy import PolicyLike
+from mpjax._policy.roles import Fields, as_fields
+
+Args = ParamSpec("Args")
+Result = TypeVar("Result")
+
+
+def autocast(
+    fn: Callable[Args, Result],
+    policy: PolicyLike,
+    *,
+    rules: Mapping[str, PolicyLike] | None = None,
+    fields: Fields | None = None,
+) -> Callable[Args, Result]:
+    """Makes a function run its matmuls and convolutions in the policy's compute precision.
+
+    Their operands are rounded, in the backward pass too, and they accumulate in f32. All that
+    lies between them is computed wide, so masks, norms and sums behave as in f32. The function
+    is traced as by `jax.jit`, except that arguments and results may be any Python values.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> layer = autocast(lambda w, x: jnp.tanh(x @ w), "bf16/f32")
+        >>> layer(jnp.ones((32, 32)), jnp.ones((2, 32))).dtype
+        dtype('float32')
+
+    Args:
+        fn: Any JAX function. For a model of Flax, Equinox or Haiku, `wrap` does more.
+        policy: Anything that `get_policy` takes. Of nested autocasts, the innermost wins.
+        rules: Maps a glob over `jax.named_scope` paths to the policy that computes inside them,
+            as for `wrap`. A matmul in no scope has its source line for a path: `"model.py:12"`.
+        fields: The roles of named arguments and results. Those with a role are never narrowed.
+
+    Returns:
+        A function like `fn`. Its floating results have the policy's output dtype, except
+        scalars and fields with a role, which stay wide, and a 16-bit argument that it only writes
+        into, which keeps its dtype. So does the state of an Equinox or Haiku model. If `fn` is a
+        module that holds its parameters, the function is a pytree with the same leaves.
+
+    Raises:
+        ValueError: From a call in which a rule matches nothing, or two rules tie.
+    """
+    if libraries.is_haiku(fn):
+        raise TypeError("autocast takes a function. For Haiku, write mpjax.wrap(model, policy).")
+    if not callable(fn):
+        raise TypeError(
+            f"autocast takes the function first, as in autocast(fn, policy); got {fn!r}."
+        )
+    settings = Settings(make_plan(policy, rules, None), as_fields({} if fields is None else fields))
+    if libraries.is_equinox(fn) or isinstance(fn, nnx.Module):
+        return functools.wraps(fn, updated=())(jax.tree_util.Partial(settings, fn))  # type: ignore[return-value]
+    return settings.around(fn)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What `autocast` was asked for. `marks_paths` is for a report."""
+
+    plan: Plan
+    roles: Fields
+    marks_paths: bool = False
+
+    def around(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(fn, updated=())
+        def under_policy(*args: Any, **kwargs: Any) -> Any:
+            return self(fn, *args, **kwargs)
+
+        vars(under_policy)["_mpjax_autocast"] = self, fn
+        return under_policy
+
+    def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        scopes = Scopes(self.plan, marks_paths=self.marks_paths)
+
+        def mark(graph: Any) -> Any:
+            if self.plan.rules or self.marks_paths:
+                graph = scopes.mark(graph)
+                scopes.check_all_rules_match()
+            return graph
+
+        outcome = run_function(self.plan.policy, fn, args, kwargs, self.roles, mark)
+        if self.plan.policy.is_off:
+            return outcome.result
+        if libraries.is_in_use("haiku"):
+            from mpjax._modules import haiku_module
+
+            if haiku_module.takes_state(fn):
+                (result, state), old = outcome.result, args[1] if args[1:] else kwargs["state"]
+                return self._finish(result, outcome, ()), haiku_module.next_state(state, old)
+        return self._finish(outcome.result, outcome, (fn, args, kwargs))
+
+    def _finish(self, result: Any, outcome: Outcome, given: Any) -> Any:
+        policy = self.plan.policy
+
+        def finish(path: Any, leaf: Any) -> Any:
+            if libraries.is_equinox_state(leaf):
+                from mpjax._modules import equinox_state
+
+                return equinox_state.next_state(leaf, given)
+            if not is_float_array(leaf):
+                return leaf
+            is_wide = leaf.ndim == 0 or self.roles.keeps_wide(path)
+            dtype = policy.wide_dtype(leaf.dtype) if is_wide else policy.output_dtype
+            return outcome.finish(leaf, dtype)
+
+        return jax.tree.map_with_path(finish, result, is_leaf=libraries.is_equinox_state)
+
+
+def taken_apart(fn: Any) -> tuple[Settings, Callable[..., Any]] | None:
+    """The settings and the original of a function that `autocast` returned.
+
+    A decorator around it may have copied its attributes, but wraps another function.
+    """
+    found = getattr(fn, "_mpjax_autocast", None)
+    return found if found and getattr(fn, "__wrapped__", None) is found[1] else None

@@ -1,0 +1,140 @@
+"""A Haiku function's `init` and `apply` under a policy."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import haiku as hk
+import jax
+
+from mpjax._autocast import Edge, allowing_a_clash
+from mpjax._modules import caches, values
+from mpjax._modules.containers import Arguments
+from mpjax._modules.haiku_paths import PathRecorder, path_of
+from mpjax._modules.placement import Placement
+from mpjax._modules.pure_call import Finish, PureCall
+from mpjax._modules.rules import Path, Plan
+from mpjax._modules.running_state import next_states
+
+FAMILY = hk.Module
+
+
+def wrap(model: Any, plan: Plan) -> Any:
+    has_state = isinstance(model, hk.TransformedWithState | hk.MultiTransformedWithState)
+    if len({hasattr(fn, "_mpjax_original") for fn in jax.tree.leaves(model)}) > 1:
+        raise TypeError(
+            "This Haiku function was changed after wrap, so its policy cannot be replaced. Call "
+            "wrap last, as in mpjax.wrap(hk.without_apply_rng(hk.transform(fn)), policy)."
+        )
+
+    def under_plan(fn: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
+        fn = getattr(fn, "_mpjax_original", fn)
+
+        @functools.wraps(fn)  # Haiku reads the signature, and what it keeps on the function.
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return run(fn, plan, has_state, *args, **kwargs)
+
+        vars(wrapped).update(_mpjax_original=fn, _mpjax_plan=plan)
+        return wrapped
+
+    applies = jax.tree.map(lambda fn: under_plan(fn, _apply), model.apply)
+    return type(model)(under_plan(model.init, _init), applies)
+
+
+def placement_of(model: Any) -> Placement | None:
+    plan = getattr(model.init, "_mpjax_plan", None)
+    return None if plan is None else Placement(plan)
+
+
+def takes_state(fn: Any) -> bool:
+    """Whether `fn` is the `apply` of a `TransformedWithState`, by the signature Haiku gives it."""
+    try:
+        second = list(inspect.signature(fn).parameters.values())[1]
+    except (IndexError, TypeError, ValueError):
+        return False
+    return second.name == "state" and second.annotation == hk.State | None
+
+
+def next_state(new: Any, old: Any) -> Any:
+    return _filled(new, next_states(_by_path(new), _by_path(old)))
+
+
+def _init(init: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """Untraced, so that parameters start from the very values that the original's do."""
+
+    def run(args: Any, kwargs: Any) -> tuple[PathRecorder, Any]:
+        recorder = PathRecorder(plan, None)
+        return recorder, recorder.call(init, *args, **kwargs)
+
+    def run_wide() -> tuple[PathRecorder, Any]:
+        # Haiku's layers make their parameters and state in the dtype of their inputs.
+        if values.has_changed(wide := values.widen((args, kwargs), plan.policy), (args, kwargs)):
+            with allowing_a_clash():
+                return run(*wide)
+        return run(args, kwargs)
+
+    recorder, made = run_wide()
+    params, state = made if has_state else (made, None)
+    recorder.check_all_rules_match(params)
+    entries = _by_path(params)
+    stored = values.store([(p, x, recorder.storage_policy(*p)) for p, x in entries.items()])
+    params = _filled(params, dict(zip(entries, stored, strict=True)))
+    return (params, _narrow_caches(state, recorder)) if has_state else params
+
+
+def _narrow_caches(state: Any, recorder: PathRecorder) -> Any:
+    held = _by_path(state)
+    wide = {path: path for path, x in held.items() if caches.is_named(path) and caches.is_wide(x)}
+    for path in caches.named_pairs(wide):
+        dtype = recorder.placement_at(path_of(path[0])).policy.compute_dtype
+        held[path] = caches.held_in(held[path], dtype)
+    return _filled(state, held)
+
+
+def _apply(apply: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs: Any) -> Any:
+    names = ("params", "state")[: 1 + has_state]
+    given = [*args[: len(names)], *(kwargs.pop(n) for n in names[len(args) :] if n in kwargs)]
+    if len(given) < len(names):
+        raise TypeError(f"apply takes {' and '.join(names)} first, as init returns them.")
+    call = _Call(apply, plan, given[1:])
+    result = call.run(plan, given[0], given[1:], (args[len(names) :], kwargs))
+    return (result[0], result[1].state) if has_state else result
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Written:
+    state: Any
+
+
+@dataclasses.dataclass
+class _Call(PureCall):
+    """`states` holds the state that `apply` is given, if it takes one."""
+
+    apply: Callable[..., Any]
+    plan: Plan
+    states: list[Any]
+    objects = (_Written,)
+
+    def traced(self, edge: Edge | None, parameters: Any, state: Any, arguments: Arguments) -> Any:
+        recorder, (args, kwargs) = PathRecorder(self.plan, parameters or {}, edge), arguments
+        result = recorder.call(self.apply, parameters, *state, *args, **kwargs)
+        return (result[0], _Written(result[1])) if state else result
+
+    def leaving(self, node: Any, parameters: Any) -> Any:
+        old, new = _by_path(self.states[0]), _by_path(node.state)
+        rounded = {path: values.rounded_like(x, old.get(path)) for path, x in new.items()}
+        return _Written(_filled(node.state, rounded))
+
+    def settled(self, node: Any, finish: Finish) -> Any:
+        return _Written(next_state(node.state, self.states[0]))
+
+
+def _by_path(variables: Mapping[str, Any] | None) -> dict[Path, Any]:
+    return {(m, name): x for m, own in (variables or {}).items() for name, x in own.items()}
+
+
+def _filled(variables: Mapping[str, Any], by_path: Mapping[Path, Any]) -> Any:
+    return {m: {name: by_path[m, name] for name in own} for m, own in variables.items()}

@@ -1,0 +1,75 @@
+"""The paths of a plain function: its named scopes, and the source lines of matmuls outside them."""
+
+import functools
+import os
+import sys
+import sysconfig
+
+from mpjax._jaxpr import kinds, marks
+from mpjax._jaxpr.control import has_rule
+from mpjax._jaxpr.graph import Graph, Node
+from mpjax._modules.placement import Placement
+from mpjax._modules.rules import Path, Plan
+
+_LIBRARIES = ("jax", "flax", "equinox", "haiku")
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Scopes:
+    """Marks a function's trace with the policies of its rules and, for a report, with its paths."""
+
+    def __init__(self, plan: Plan, *, marks_paths: bool) -> None:
+        self._plan, self._marks_paths = plan, marks_paths
+        self._placements = {(): Placement(plan, (), plan.match([()], ()))}
+
+    def mark(self, graph: Graph, around: Path = ()) -> Graph:
+        return graph.replace(nodes=tuple(self._marked(node, around) for node in graph.nodes))
+
+    def check_all_rules_match(self) -> None:
+        self._plan.check_all_match(dict.fromkeys(self._placements, ()), {}, noun="scope")
+
+    def _marked(self, node: Node, around: Path) -> Node:
+        path = around + _scopes_of(node)
+        # A derivative rule is traced later and apart, and JAX's own calls are traced once for all.
+        if node.bodies and not (has_rule(node) or any(kinds.jax_function(node))):
+            node = node.replace(bodies=tuple(self.mark(body, path) for body in node.bodies))
+        elif not path and kinds.holds(node, kinds.MATMULS):
+            path = _line_of(node)
+        if ruled := self._placement_at(path).ruled:
+            node = marks.marked(node, marks.POLICY, ruled)
+        return marks.marked(node, marks.MODULE, "/".join(path)) if self._marks_paths else node
+
+    def _placement_at(self, path: Path) -> Placement:
+        if path not in self._placements:
+            self._placements[path] = self._placement_at(path[:-1]).child(path[-1])
+        return self._placements[path]
+
+
+def _scopes_of(node: Node) -> Path:
+    """Without the names of transformations, of our own marks, and of `einsum`'s subscripts."""
+    names = (e.name for e in node.source.name_stack.stack if type(e).__name__ == "Scope")
+    own = (name for name in names if not name.startswith("mpjax.") and name != marks.RECOMPUTED)
+    return tuple(
+        part
+        for name in own
+        if "," not in name and "->" not in name
+        for part in name.split("/")
+        if part
+    )
+
+
+def _line_of(node: Node) -> Path:
+    """The innermost line of the user's. There is none in a function that is all a library's."""
+    for frame in node.source.traceback.frames if node.source.traceback else ():
+        if frame.file_name.startswith(_OURS):
+            break
+        if not _is_in_a_library(frame.file_name):
+            return (f"{os.path.basename(frame.file_name)}:{frame.line_num}",)
+    return ()
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_in_a_library(file: str) -> bool:
+    folders = [sys.modules[name].__path__[0] for name in _LIBRARIES if sys.modules.get(name)]
+    is_standard = os.path.dirname(file) == sysconfig.get_path("stdlib")
+    return is_standard or file.startswith(tuple(folder + os.sep for folder in folders))

@@ -15,6 +15,7 @@ from mpjax._optimizer.state import Tree, scale_state
 from mpjax._optimizer.weights import widen
 from mpjax._training.frozen import passing_over_frozen
 from mpjax._training.nnx_arguments import Argnums, needs_nnx, widened
+from mpjax._training.other_leaves import without_other_leaves
 from mpjax._training.whole_step import run_step
 
 
@@ -25,7 +26,11 @@ def value_and_grad(
 
     The loss and the gradients come back unscaled, and the gradients wide, so clipping and logging
     need no care. With scaling on, an overflow comes back as NaN, which clipping cannot hide.
-    `fn` is handed widened parameters. NNX objects are treated as by `nnx.value_and_grad`.
+    `fn` is handed widened parameters. NNX objects are treated as by `nnx.value_and_grad`. A leaf
+    that is not floating has None for a gradient, and so has a Python float in an Equinox module.
+
+    A gradient from anywhere else, such as `eqx.filter_value_and_grad`, has not been through the
+    loss scale. The optimizer takes it as it is, but in f16 its small entries have underflowed.
 
     Example:
         >>> import jax.numpy as jnp, mpjax, optax
@@ -73,8 +78,11 @@ def value_and_grad(
                 return loss, result
 
             differentiate: Any = passing_over_frozen(nnx.grad if is_nnx else jax.grad)
-            with widened(argnums, args, wide, by_reference=is_nnx) as wide_args:
-                return differentiate(scaled_fn, argnums=argnums, has_aux=True)(*wide_args, **kwargs)
+            loss_fn, moving = (
+                (scaled_fn, args) if is_nnx else without_other_leaves(scaled_fn, argnums, args)
+            )
+            with widened(argnums, tuple(moving), wide, by_reference=is_nnx) as wide_args:
+                return differentiate(loss_fn, argnums=argnums, has_aux=True)(*wide_args, **kwargs)
 
         grads, result = run_step(step, scale, args, kwargs, has_nnx=is_nnx, is_compiled=is_compiled)
         if scale is not None:

@@ -53,6 +53,7 @@ MAY_IMPORT = {
     "__main__": {"_tools"},
 }
 EXTRAS = ("matplotlib", "safetensors", "sklearn", "jmp", "torch", "hydra", "ml_collections")
+EXTRAS += ("equinox", "haiku")
 
 
 def names_used(source, package):

@@ -17,7 +17,9 @@ NEEDS_A_VALUE = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
-_LIBRARIES = frozenset({"jax", "flax", "equinox", "numpy", "mpjax", *sys.stdlib_module_names})
+_LIBRARIES = frozenset(
+    {"jax", "flax", "equinox", "haiku", "numpy", "mpjax", *sys.stdlib_module_names}
+)
 
 
 def is_traced(leaf: Any) -> bool:

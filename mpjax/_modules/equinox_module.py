@@ -62,12 +62,17 @@ def placement_of(module: Any) -> Placement | None:
     return None if tag is None else tag.placement
 
 
-def with_classes_of(like: eqx.Module, model: eqx.Module) -> eqx.Module:
-    """A copy of `model` that runs under the policy and rules of `like`, or under none."""
-    copy = jax.tree.map(lambda leaf: leaf, model)
-    for own, other in zip(_modules_in(copy), _modules_in(like), strict=True):
-        _set_tag(own, _tag_of(other))
-    return copy
+def for_conversion(model: eqx.Module, to: Any, tx: Any) -> tuple[eqx.Module, Any]:
+    """`model` under the policy of `to` if that is a model, and a `tx` that takes all its leaves."""
+    model = jax.tree.map(lambda leaf: leaf, model)
+    if isinstance(to, eqx.Module):
+        # If they do not pair up, `convert` names the parameter at which they part.
+        for own, other in zip(_modules_in(model), _modules_in(to), strict=False):
+            if original_class(type(own)) is original_class(type(other)):
+                _set_tag(own, _tag_of(other))
+    if tx is None:
+        return model, None
+    return model, tx._replace(init=lambda tree: tx.init(eqx.filter(tree, eqx.is_inexact_array)))
 
 
 def _modules_in(tree: Any) -> list[eqx.Module]:

@@ -10,6 +10,7 @@ from flax import nnx
 from jax.tree_util import keystr
 
 from mpjax._formats import Precision
+from mpjax._modules.libraries import is_equinox
 from mpjax._modules.nnx_frozen import put_parameters
 from mpjax._optimizer.moments import is_optax_state
 from mpjax._optimizer.placement import place_like
@@ -47,9 +48,9 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
         Array([1.001], dtype=float32)
 
     Args:
-        params: The parameters, as the optimizer sees them, or an NNX module.
+        params: The parameters, as the optimizer sees them, or an NNX or Equinox module.
         to: A policy. Or, where rules give leaves different dtypes, the new model's parameters
-            (`jax.eval_shape` of them will do) or the new NNX module, for dtypes and sharding.
+            (`jax.eval_shape` of them will do) or the new module, for dtypes and sharding.
         tx: The new transformation, ours or plain optax. For an NNX module, an `nnx.Optimizer`.
         opt_state: The old state or `nnx.Optimizer`. Without it the new state starts afresh.
 
@@ -72,6 +73,10 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
         )
     if tx is not None:
         check_transformation(tx, "mpjax.convert's tx")
+    if is_equinox(params):
+        from mpjax._modules.equinox_module import for_conversion
+
+        params, tx = for_conversion(params, to, tx)
     return _convert_trees(params, to, tx, opt_state)
 
 

@@ -1,10 +1,11 @@
 """`PrecisionPolicy`, and `get_policy`, through which every public function reads one."""
 
 import dataclasses
+import enum
 import functools
 import types
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar, final
 
 import jax
@@ -20,16 +21,37 @@ from mpjax._policy.roles import Fields
 Tree = TypeVar("Tree")
 
 
+class _Constants(type):
+    """Gives the class what an Enum of its named constants would have."""
+
+    @property
+    def __members__(cls) -> Mapping[str, "PrecisionPolicy"]:
+        return _MEMBERS
+
+    def __getitem__(cls, name: str) -> "PrecisionPolicy":
+        return _MEMBERS[name]
+
+    def __iter__(cls) -> Iterator["PrecisionPolicy"]:
+        return iter(_MEMBERS.values())
+
+    def __reversed__(cls) -> Iterator["PrecisionPolicy"]:
+        return reversed([*cls])
+
+    def __len__(cls) -> int:
+        return len(_MEMBERS)
+
+
 @final
-class PrecisionPolicy:
+class PrecisionPolicy(metaclass=_Constants):
     """What is computed in what, and what parameters are stored in.
 
     A policy is frozen, hashable and picklable, and equal policies are one object. Get one from
-    `get_policy`, or use a constant, whose name has compute first.
+    `get_policy`, or use a constant, whose name has compute first. As for an Enum, the class can be
+    iterated and indexed by name, and has `__members__`.
 
     Example:
         >>> policy = get_policy("f32/f16")
-        >>> policy is PrecisionPolicy.FP32FP16
+        >>> policy is PrecisionPolicy.FP32FP16 is PrecisionPolicy["FP32FP16"]
         True
         >>> policy.compute_dtype, policy.param_dtype
         (dtype('float32'), dtype('float16'))
@@ -184,6 +206,19 @@ class PrecisionPolicy:
         self.check_usable()
         return cast_floats(tree, self.output_dtype, fields)
 
+    def with_output_dtype(self, output_dtype: Any) -> "PrecisionPolicy":
+        """This policy with another third part, as jmp's method gives.
+
+        Example:
+            >>> get_policy("p=f32,c=bf16").with_output_dtype(np.float32)
+            get_policy('bf16/f32')
+        """
+        old, output = self._parts, spellings.output_named(output_dtype)
+        if old.is_off and output is not Precision.FP32:
+            raise ValueError(f"'off' changes no dtype. Write 'f32/f32/{output}' for such results.")
+        new = make_parts(old.compute, old.store, output)
+        return _policy_of(old._replace(output=new.output))
+
     def describe(self) -> str:
         """Says the policy in words, since `"f32/f16"` is easy to read backwards.
 
@@ -227,7 +262,7 @@ class JmpPolicy(Protocol):
     def output_dtype(self) -> Any: ...
 
 
-PolicyLike: TypeAlias = PrecisionPolicy | JmpPolicy | str | int
+PolicyLike: TypeAlias = PrecisionPolicy | JmpPolicy | str | int | enum.Enum | Mapping[str, Any]
 
 
 def get_policy(policy: PolicyLike) -> PrecisionPolicy:
@@ -240,8 +275,9 @@ def get_policy(policy: PolicyLike) -> PrecisionPolicy:
         'bf16/f32/bf16'
 
     Args:
-        policy: A `PrecisionPolicy`; `"compute/storage[/output]"`; a constant's name; a jmp, Keras
-            or Lightning spelling; one wide name such as `"f32"`; `"off"`; or a `jmp.Policy`.
+        policy: A `PrecisionPolicy`; `"compute/storage[/output]"`; a constant's name, or an Enum's
+            member of that name; a jmp, Keras or Lightning spelling; one wide name such as `"f32"`;
+            `"off"`; a `jmp.Policy`; or a Keras policy, serialized or not.
             Any string may go on with options, as in `"bf16/bf16,state=int8"`.
 
     Raises:
@@ -259,7 +295,9 @@ def _policy_of(parts: Parts) -> PrecisionPolicy:
     return policy
 
 
-for _parts in ALL_PARTS:
-    _policy = _policy_of(_parts)  # All at once, so that no thread can make a second copy.
-    if _parts.output is None:
-        setattr(PrecisionPolicy, _parts.name, _policy)
+# All at once, so that no thread can make a second copy.
+_MEMBERS = types.MappingProxyType(
+    {each.name: each for each in map(_policy_of, ALL_PARTS) if not each.has_output_part}
+)
+for _name, _policy in _MEMBERS.items():
+    setattr(PrecisionPolicy, _name, _policy)

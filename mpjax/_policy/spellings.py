@@ -1,6 +1,8 @@
 """Reading a policy from any of its spellings, and saying what is wrong with other text."""
 
+import contextlib
 import difflib
+import enum
 import numbers
 import re
 from collections.abc import Iterable
@@ -11,6 +13,7 @@ import numpy as np
 
 from mpjax._formats.frozen import FROZEN
 from mpjax._formats.precision import Precision
+from mpjax._policy.foreign import QUANTIZED, advice_on_quantized, keras_name
 from mpjax._policy.options import CHOICES, read_options
 from mpjax._policy.parts import ALL_PARTS, OFF, STORABLE, Parts, make_parts
 
@@ -27,6 +30,7 @@ _FOREIGN = {
     "16-true": "f16/f16",
     "bf16-true": "bf16/bf16",
     "tf32": "tf32/f32",
+    **QUANTIZED,
     **dict.fromkeys(("f32", "fp32", "float32", "32", "32-true", "full"), "f32/f32"),
     **dict.fromkeys(("f64", "fp64", "float64", "64", "64-true"), "f64/f64"),
 }
@@ -59,8 +63,10 @@ def storage_named(text: str) -> Precision | None:
 
 
 def parse(spec: Any) -> Parts:
-    """Reads a string, what a config file makes of one, or a jmp policy."""
+    """Reads a string, what a config file makes of one, or another tool's object."""
     try:
+        if isinstance(spec, enum.Enum) and (parts := _parse_member(spec)):
+            return parts
         if isinstance(spec, str):
             return _parse_with_options(clean(spec).lower())
         return _parse_object(spec)
@@ -98,7 +104,17 @@ def _is_near_option(item: str) -> bool:
     )
 
 
+def _parse_member(member: enum.Enum) -> Parts | None:
+    """By its name, unless it is a string that is a spelling itself."""
+    if isinstance(member, str):
+        with contextlib.suppress(ValueError):
+            return _parse_with_options(clean(member).lower())
+    return _NAMED.get(str(member.name).lower())
+
+
 def _parse_object(spec: Any) -> Parts:
+    if (keras := keras_name(spec)) is not None:
+        return _parse_text(clean(keras).lower())
     if isinstance(spec, (numbers.Integral, np.bool_)):
         return _parse_text(str(spec).lower())
     if all(hasattr(spec, attribute) for attribute in _JMP_ATTRIBUTES):
@@ -108,6 +124,8 @@ def _parse_object(spec: Any) -> Parts:
         part = _PRECISIONS[name]
         example = "bf16/nf4" if part is Precision.NF4 else f"{part}/f32"
         raise ValueError(f"it is one precision. Write compute/storage, such as '{example}'.")
+    if isinstance(spec, enum.Enum):
+        raise ValueError("an Enum's member must be named as a constant is, such as BF16FP32.")
     raise ValueError(f"expected a string, a PrecisionPolicy or a jmp policy. {_EXAMPLES}")
 
 
@@ -125,12 +143,23 @@ def _from_dtype(dtype: Any) -> Precision:
     return precision
 
 
+def output_named(dtype: Any) -> Precision:
+    """The precision of results that a dtype, or a name for one, stands for."""
+    precision = storage_named(dtype if isinstance(dtype, str) else _dtype_name(dtype))
+    if precision is None:
+        raise ValueError(f"Results are float64, float32, bfloat16 or float16, not {dtype!r}.")
+    return precision
+
+
 def _parse_text(text: str) -> Parts:
+    text = text.removeprefix("precisionpolicy.")
     if text in _NAMED:
         return _NAMED[text]
     if "=" in text:
         return _parse_jmp(text)
     text = _FOREIGN.get(text, text)
+    if "_from_" in text and (advice := advice_on_quantized(text)):  # It may have a slash.
+        raise ValueError(advice)
     if "/" in text:
         return _parse_slashes(text)
     if text in _AMBIGUOUS:
@@ -145,7 +174,17 @@ def _parse_text(text: str) -> Parts:
         raise ValueError("it names no compute. Did you mean 'bf16/nf4'?")
     if text in _PRECISIONS:
         raise ValueError(f"it names no storage. Did you mean '{_PRECISIONS[text]}/f32'?")
-    raise _unknown("it is not a known spelling", _nearest_policy(text))
+    nearest = _nearest_policy(text)
+    if (advice := advice_on_quantized(text)) and not _is_quantized(nearest):
+        raise ValueError(advice)
+    raise _unknown("it is not a known spelling", nearest)
+
+
+def _is_quantized(text: str | None) -> bool:
+    if text is None:
+        return False
+    parts = _parse_text(text)
+    return parts.compute.is_scaled or parts.store in FROZEN
 
 
 def _parse_slashes(text: str) -> Parts:
@@ -224,7 +263,7 @@ def _nearest_parts(words: Iterable[str]) -> str | None:
 def _nearest_policy(text: str) -> str | None:
     # Lightning writes f16 as plain 16, and by letters "fp16-mixed" is nearer to "bf16-mixed".
     foreign = _nearest(re.sub(r"^fp?(?=\d+.(mixed|true))", "", text), _FOREIGN)
-    if foreign and re.search("mixed|true", foreign):
+    if foreign and re.search("mixed|true|engine", foreign):
         return foreign
     words = re.findall(r"[a-z]*\d+(?:.?row)?|[a-z]+", text)
     if len(words) == 1 and (name := _nearest_precision(words[0])) in _FOREIGN:

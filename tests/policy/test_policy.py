@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import enum
 import functools
 import itertools
 import pickle
@@ -7,6 +8,7 @@ import pickle
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import jmp
 import pytest
 from flax import nnx
 
@@ -52,6 +54,36 @@ def test_every_policy_comes_back_as_the_same_object():
         assert pickle.loads(pickle.dumps(policy)) is copy.deepcopy(policy) is policy
         assert eval(repr(policy)) is policy
         assert policy.describe().startswith(f"{policy}: computes")
+
+
+def test_the_class_serves_as_an_enum_of_its_constants():
+    constants = {k: v for k, v in vars(PrecisionPolicy).items() if isinstance(v, PrecisionPolicy)}
+    theirs = enum.Enum("Theirs", constants)
+    assert dict(PrecisionPolicy.__members__) == constants and "FP32FP16" in constants
+    assert list(PrecisionPolicy) == [PrecisionPolicy[member.name] for member in theirs]
+    assert list(reversed(PrecisionPolicy)) == [member.value for member in reversed(theirs)]
+    assert len(PrecisionPolicy) == len(theirs) and PrecisionPolicy.BF16FP32 in PrecisionPolicy
+    assert get_policy("bf16/f32/bf16") not in PrecisionPolicy
+    with pytest.raises(KeyError):
+        PrecisionPolicy["f32/f16"]
+    with pytest.raises(TypeError):
+        PrecisionPolicy.__members__["NEW"] = PrecisionPolicy.FP32FP16
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.dtype("float16")])
+@pytest.mark.parametrize("text", ["p=f32,c=bf16", "p=f16", "p=bf16,c=f32,o=f16"])
+def test_with_output_dtype_gives_what_jmps_does(text, dtype):
+    theirs = jmp.get_policy(text).with_output_dtype(dtype)
+    assert get_policy(text).with_output_dtype(dtype) is get_policy(theirs)
+
+
+def test_with_output_dtype_keeps_options_and_refuses_what_cannot_be():
+    assert str(get_policy("bf16/f32,fuse=off").with_output_dtype("f16")) == "bf16/f32/f16,fuse=off"
+    assert get_policy("off").with_output_dtype(jnp.float32).is_off
+    with pytest.raises(ValueError, match="Write 'f32/f32/bf16'"):
+        get_policy("off").with_output_dtype(jnp.bfloat16)
+    with pytest.raises(ValueError, match="Results are float64"):
+        get_policy("bf16/f32").with_output_dtype(jnp.int8)
 
 
 def test_the_constructor_gives_the_same_object_and_checks_storage():

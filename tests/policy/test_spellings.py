@@ -1,3 +1,4 @@
+import enum
 import re
 import types
 
@@ -25,6 +26,9 @@ SPELLINGS = {
     "fp8-row/bf16": ["fp8_row/bf16", "FP8_ROWBF16"],
     "int8/f32/bf16": ["c=int8"],
     "mxfp4/f32": ["MXFP4FP32"],
+    "fp8/bf16": ["transformer-engine", "float8_from_bfloat16"],
+    "fp8/f16": ["transformer-engine-float16"],
+    "fp8/f32": ["float8_from_mixed_bfloat16", "PrecisionPolicy.FP8FP32"],
     "off": ["no", "False"],
 }
 
@@ -108,6 +112,18 @@ def test_a_jmp_object_with_another_dtype_is_refused(dtype):
         ("bf16/f32/fp8", "bf16/f32"),
         ("param=f32,c=bf16", "params=f32,c=bf16"),
         ("p=f32,c=bf61", "p=f32,c=bf16"),
+        ("nanoo_fp8", "fp8/f32"),
+        ("fp8_full", "fp8/f32"),
+        ("te_mxfp8", "mxfp8/f32"),
+        ("transformer_engine", "transformer-engine"),
+        ("float8_from_mixed_float16", "fp8/f32"),
+        ("float8_from_float32", "fp8/f32"),
+        ("int8_from_mixed_bfloat16", "int8/int8"),
+        ("int8_from_mixed_bfloat16", "int8/f32"),
+        ("int8_from_bfloat16", "int8/bf16"),
+        ("int4/128_from_float32", "bf16/nf4"),
+        ("fp8-bf16", "fp8/bf16"),
+        ("PrecisionPolicy.FP32FP61", "f32/f16"),
         ("of", "off"),
         ("none", "off"),
         (jnp.bfloat16, "bf16/f32"),
@@ -131,6 +147,39 @@ def test_a_bare_16_bit_name_offers_mixed_and_pure(bare, half):
 def test_other_things_raise_with_an_example(wrong):
     with pytest.raises(ValueError, match="is not a precision policy"):
         get_policy(wrong)
+
+
+@pytest.mark.parametrize("kind", [enum.Enum, enum.IntEnum, enum.StrEnum])
+def test_another_enums_member_is_read_by_its_name(kind):
+    values = "ab" if kind is enum.StrEnum else (32, 1)
+    theirs = kind("PrecisionPolicy", dict(zip(("FP32FP16", "MIXED"), values, strict=True)))
+    assert get_policy(theirs.FP32FP16) is PrecisionPolicy.FP32FP16
+    with pytest.raises(ValueError, match="is not a precision policy"):
+        get_policy(theirs.MIXED)
+
+
+def test_a_string_member_that_is_a_spelling_is_read_as_one():
+    theirs = enum.StrEnum("Choice", {"BF16FP32": "p=f32,c=bf16"})
+    assert str(get_policy(theirs.BF16FP32)) == "bf16/f32/bf16"
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "canonical"),
+    [
+        ("DTypePolicy", {"name": "mixed_float16"}, "f16/f32"),
+        ("Policy", {"name": "float32"}, "f32/f32"),
+        ("FloatDTypePolicy", {"name": "bfloat16"}, "bf16/bf16"),
+        (
+            "QuantizedFloat8DTypePolicy",
+            {"mode": "float8", "source_name": "mixed_bfloat16", "amax_history_length": 1024},
+            "fp8/f32",
+        ),
+    ],
+)
+def test_kerass_serialized_policy(name, config, canonical):
+    saved = {"module": "keras", "class_name": name, "config": config, "registered_name": None}
+    live = types.SimpleNamespace(variable_dtype="float32", get_config=lambda: config)
+    assert {str(get_policy(each)) for each in (saved, config, live)} == {canonical}
 
 
 def test_a_jmp_key_set_twice_raises():

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from mpjax._autocast.context import Context
@@ -134,4 +135,7 @@ def _own_dtype(graph: Graph) -> Any:
 
 
 def _as_array(x: Any) -> jax.Array:
+    # `vmap` holds a NumPy argument as it is, and under `jit` JAX's `custom_jvp` then fails on it.
+    if isinstance(x, jax.core.Tracer) and type(getattr(x, "val", None)) is np.ndarray:
+        return jnp.copy(x)
     return x if isinstance(x, jax.Array) else jnp.asarray(x)

@@ -18,8 +18,9 @@ from mpjax._autocast.widening import Call
 from mpjax._jaxpr import kinds, marks
 from mpjax._jaxpr.compat import warn_of_previews
 from mpjax._jaxpr.graph import Graph, dtype_of
-from mpjax._jaxpr.replay import replay
+from mpjax._jaxpr.replay import as_function
 from mpjax._jaxpr.tracing import is_traced
+from mpjax._ops import taylor
 from mpjax._policy.leaves import cast
 from mpjax._policy.policy import PrecisionPolicy
 from mpjax._policy.roles import Fields
@@ -115,9 +116,12 @@ def _run(
         ambient_precision=ambient_precision(),
         trace_narrow=trace_narrow,
     )
+    is_for_jet = taylor.is_for_jet(graph)
     graph = run_passes(mark(graph), context)
     with marks.scope(marks.FINISHED, policy):
-        outputs = list(map(_as_array, replay(graph, call.arrays)))
+        run = as_function(graph)
+        results = taylor.run_opened(run, call.arrays) if is_for_jet else run(*call.arrays)
+        outputs = list(map(_as_array, results))
         for position, dtype in buffers.items():
             outputs[position] = cast(outputs[position], dtype)
     return Outcome(rebuild(outputs), [outputs[p] for p in buffers], _own_dtype(graph))

@@ -16,6 +16,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from mpjax._formats import frozen
+from mpjax._ops import taylor
 
 _dequantize_p = core.Primitive("mpjax_dequantize")
 _after_p = core.Primitive("mpjax_after")
@@ -120,3 +121,7 @@ ad.primitive_jvps[_linear_p] = _jvp
 ad.primitive_transposes[_linear_p] = _transpose
 batching.fancy_primitive_batchers[_linear_p] = _batch
 mlir.register_lowering(_linear_p, mlir.lower_fun(_run_in_turn, multiple_results=False))
+
+taylor.define_constant(_dequantize_p)
+taylor.define_constant(_after_p)
+taylor.define_as(_linear_p, _run_in_turn)

@@ -12,6 +12,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from mpjax._jaxpr.graph import Op
+from mpjax._ops import taylor
 
 FEWEST_NARROW_GRADIENTS = 2**12  # Elements of a matrix whose gradient `grads=bf16` rounds.
 MANY_CLASSES = 2**14
@@ -131,3 +132,6 @@ ad.defjvp(_materialize_p, lambda tangent, _: tangent)
 ad.primitive_jvps[_with_gradient_of_p] = _jvp
 ad.primitive_transposes[_with_gradient_of_p] = _transpose
 batching.fancy_primitive_batchers[_with_gradient_of_p] = _batch
+taylor.define_copy(_with_gradient_of_p, operand=1)
+for _primitive in (_backward_barrier_p, _materialize_p, _round_cotangent_p):
+    taylor.define_copy(_primitive)

@@ -12,6 +12,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from mpjax._jaxpr.graph import Op
+from mpjax._ops import taylor
 
 _SPACES = {"device": jax.memory.Space.Device, "pinned_host": jax.memory.Space.Host}
 
@@ -105,3 +106,4 @@ mlir.register_lowering(_for_recomputation_p, lambda _, value, __: [value])
 ad.defjvp(_for_recomputation_p, lambda tangent, *_: tangent, None)
 batching.fancy_primitive_batchers[_for_recomputation_p] = _batch
 pe.partial_eval_jaxpr_custom_rules[_for_recomputation_p] = _split_by_pass
+taylor.define_copy(_for_recomputation_p)

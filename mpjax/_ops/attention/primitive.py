@@ -22,6 +22,7 @@ from jax.interpreters import partial_eval as pe
 
 from mpjax._jaxpr.graph import Graph, Node
 from mpjax._jaxpr.tracing import trace
+from mpjax._ops import taylor
 from mpjax._ops.attention import blocks, cudnn
 from mpjax._ops.attention.lowering import block_count, takes_cudnn
 from mpjax._ops.attention.spec import AttentionSpec, Block
@@ -92,6 +93,10 @@ def _in_blocks(
         of_moving = blocks.varying(lambda *xs: blocks.forward(spec, count, xs), arrays, moving)
         return [jax.jvp(of_moving, [arrays[i] for i in moving], list(linear))[1]]
     return [blocks.forward(spec, count, arrays), jnp.zeros_like(arrays[0][..., 0], _F32)]
+
+
+def _as_one_block(primitive: core.Primitive, *operands: Any, devices: Any, **params: Any) -> Any:
+    return _in_blocks(primitive, 1, *operands, **params)
 
 
 def _through_cudnn(
@@ -224,3 +229,5 @@ for _primitive in (_tangent_p, _gradient_p):
     ad.primitive_transposes[_primitive] = functools.partial(_transpose, _primitive)
 ad.primitive_jvps[attention_p] = _jvp
 pe.partial_eval_jaxpr_custom_rules[attention_p] = split_like(_as_a_dot)
+for _primitive in (attention_p, _tangent_p, _gradient_p):
+    taylor.define_as(_primitive, functools.partial(_as_one_block, _primitive))

@@ -24,6 +24,7 @@ from mpjax._jaxpr import flow
 from mpjax._jaxpr.graph import Graph, Node, Op, shape_of
 from mpjax._jaxpr.replay import bind, replay
 from mpjax._jaxpr.tracing import trace
+from mpjax._ops import taylor
 from mpjax._ops.matmul import lowering
 from mpjax._ops.matmul.spec import MatmulSpec, spec_of
 from mpjax._ops.remat import split_like
@@ -207,3 +208,6 @@ batching.fancy_primitive_batchers[matmul_p] = _batch
 for _platform in lowering.PLATFORMS:
     _rule = functools.partial(lowering.lower, platform=_platform)
     mlir.register_lowering(matmul_p, _rule, platform=_platform)
+taylor.define_bilinear(
+    matmul_p, lambda spec: {"spec": dataclasses.replace(spec, out_dtype=np.dtype(np.float32))}
+)

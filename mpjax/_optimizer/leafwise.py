@@ -9,15 +9,15 @@ likewise unpacks every 8-bit moment at once, so there such a step's leaves wait 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from mpjax._jaxpr.control import read
-from mpjax._jaxpr.graph import Var, variables
+from mpjax._jaxpr.graph import Graph, Var, shape_of
 from mpjax._jaxpr.replay import Values, bind, evaluate, read_values, replay
-from mpjax._optimizer.pieces import Pieces, cut, is_large, open_calls
+from mpjax._optimizer.pieces import Leaf, Pieces, cut, is_large, leaf_programs, open_calls
 from mpjax._optimizer.state import Tree, structure_of
 
 # The step is cut up and not rewritten, so its calls keep their own jaxprs.
@@ -48,16 +48,21 @@ def _stage(
     known = graph.consts
     skipped = [None] * len(jax.tree.leaves(shapes[0])) + jax.tree.leaves(old)
 
-    def whole() -> Tree:
-        return finish(structure.unflatten(replay(graph, [], bind)))
-
     pieces = cut(graph.nodes)
     if not pieces.leaves or closed.effects:  # Effects must keep their order.
-        return whole()
+        return finish(structure.unflatten(replay(graph, [], bind)))
+    leaves = leaf_programs(pieces, graph.outputs)
+
+    def whole() -> Tree:
+        values, run = _evaluate(pieces.before, dict(known)), _once_a_program(_run)
+        for program, inputs, results in leaves:
+            values.update(zip(results, run(program)(read_values(values, inputs)), strict=True))
+        _evaluate(pieces.after, values)
+        return finish(structure.unflatten(read_values(values, graph.outputs)))
 
     def leaf_by_leaf(take: Callable) -> Callable[[], Tree]:
         return lambda: structure.unflatten(
-            _in_turn(pieces, dict(known), graph.outputs, skipped, go, take)
+            _in_turn(pieces, leaves, dict(known), graph.outputs, skipped, go, take)
         )
 
     meshes = {jax.typeof(value).sharding.mesh for value in (go, *known.values())}
@@ -85,8 +90,31 @@ def _no_update(aval: Any) -> jax.Array:
     return jnp.full((), -0.0, aval.dtype)
 
 
+class _Wiring(NamedTuple):
+    """Where a leaf's operands hold its program's inputs, and each result's old value."""
+
+    inputs: tuple[int, ...]
+    olds: tuple[int | None, ...]
+
+    def run(self, program: Graph, operands: list[Any]) -> list[Any]:
+        return _run(program, [operands[place] for place in self.inputs])
+
+    def old_values(self, operands: list[Any]) -> list[Any]:
+        return [None if place is None else operands[place] for place in self.olds]
+
+
+def _run(program: Graph, inputs: list[Any]) -> list[Any]:
+    return replay(program, inputs, bind)
+
+
+def _once_a_program(fn: Callable, **options: Any) -> Callable[[Graph], Callable]:
+    """Leaves that share a program then share its trace, and its lowering."""
+    return functools.cache(lambda program: jax.jit(functools.partial(fn, program), **options))
+
+
 def _in_turn(
     pieces: Pieces,
+    leaves: list[Leaf],
     values: Values,
     outputs: Sequence[Any],
     skipped: list[Any],
@@ -97,16 +125,18 @@ def _in_turn(
     first = {
         atom: index for index, atom in reversed(list(enumerate(outputs))) if isinstance(atom, Var)
     }
-    wanted = {*first, *(var for node in pieces.after for var in variables(node.inputs))}
     decided: set[int] = set()
     _evaluate(pieces.before, values)
-    turn = go
-    for nodes in pieces.leaves:
-        results = [var for node in nodes for var in node.outputs if var in wanted]
-        others = [skipped[first[var]] if var in first else None for var in results]
-        operands = (var for node in nodes for var in variables(node.inputs))
-        inputs = {var: values[var] for var in operands if var in values}
-        turn, chosen = take(turn, nodes, inputs, results, others)
+    turn, shared = go, _once_a_program(take, static_argnums=2)
+    for program, inputs, results in leaves:
+        olds = [skipped[first[var]] if var in first else None for var in results]
+        # An old value that is also an input goes in once, or it would be copied.
+        operands = {id(x): x for x in (*read_values(values, inputs), *olds) if x is not None}
+        places = {key: place for place, key in enumerate(operands)}
+        wiring = _Wiring(
+            tuple(places[id(values[var])] for var in inputs), tuple(places.get(id(x)) for x in olds)
+        )
+        turn, chosen = shared(program)(turn, list(operands.values()), wiring)
         values.update(zip(results, chosen, strict=True))
         decided.update(first[var] for var in results if var in first and is_large(var))
     _evaluate(pieces.after, values)
@@ -117,29 +147,23 @@ def _in_turn(
 
 
 def _conditional(
-    go: jax.Array, nodes: list[Any], inputs: Values, results: list[Any], skipped: list[Any]
+    program: Graph, go: jax.Array, operands: list[Any], wiring: _Wiring
 ) -> tuple[jax.Array, list[Any]]:
-    """Evaluates `nodes` if `go`. Also returns `go`, as a value that is ready only afterwards."""
+    """Runs `program` if `go`. Also returns `go`, as a value that is ready only afterwards."""
 
     def skip() -> tuple[bool, list[Any]]:
         return False, [
-            jnp.broadcast_to(_no_update(var.aval), var.aval.shape) if old is None else old
-            for var, old in zip(results, skipped, strict=True)
+            jnp.broadcast_to(_no_update(var.aval), shape_of(var)) if old is None else old
+            for var, old in zip(program.outputs, wiring.old_values(operands), strict=True)
         ]
 
-    return jax.lax.cond(
-        go, lambda: (True, read_values(_evaluate(nodes, dict(inputs)), results)), skip
-    )
+    return jax.lax.cond(go, lambda: (True, wiring.run(program, operands)), skip)
 
 
 def _between_barriers(
-    go: jax.Array, nodes: list[Any], inputs: Values, results: list[Any], skipped: list[Any]
+    program: Graph, go: jax.Array, operands: list[Any], wiring: _Wiring
 ) -> tuple[jax.Array, list[Any]]:
     """As `_conditional`, with a select in place of the branch."""
-    go, held = jax.lax.optimization_barrier((go, list(inputs.values())))
-    taken = read_values(_evaluate(nodes, dict(zip(inputs, held, strict=True))), results)
-    # An old value that is also an input is read after the barrier too, or it would be copied.
-    behind = dict(zip(map(id, inputs.values()), held, strict=True))
-    olds = [behind.get(id(old), old) for old in skipped]
-    chosen = [_choose(go, new, old) for new, old in zip(taken, olds, strict=True)]
-    return jax.lax.optimization_barrier((go, chosen))
+    go, held = jax.lax.optimization_barrier((go, operands))
+    pairs = zip(wiring.run(program, held), wiring.old_values(held), strict=True)
+    return jax.lax.optimization_barrier((go, [_choose(go, new, old) for new, old in pairs]))

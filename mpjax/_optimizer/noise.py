@@ -33,7 +33,18 @@ def step_key(seed: int, step: jax.Array) -> jax.Array:
 
 def fork(key: jax.Array, number: int) -> jax.Array:
     """The key of the `number`th consumer of `key`."""
-    return _mix(key ^ _mix_constant(number))
+    word = _mix_constant(number)
+    return _fork(key, np.array([word, word ^ np.uint32(1)]))
+
+
+@jax.jit
+def _fork(key: jax.Array, words: jax.Array) -> jax.Array:
+    """`_mix(key ^ words[0])`, read from memory by an index that the compiler does not know.
+
+    It would put a plain constant into the kernels, and so compile each leaf's anew.
+    """
+    odd = key & 1
+    return _mix(key ^ jax.lax.dynamic_index_in_dim(words, odd, keepdims=False) ^ odd)
 
 
 def random_bits(key: jax.Array, shape: tuple[int, ...], count: int) -> jax.Array:

@@ -1,10 +1,11 @@
 """Cuts a traced step into the work of each large leaf, and the work that leaves share."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from mpjax._jaxpr.graph import Graph, Node, Var, variables
-from mpjax._jaxpr.inlining import inline, is_plain_call
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, variables
+from mpjax._jaxpr.inlining import extract, free_variables, inline, is_plain_call
+from mpjax._jaxpr.structure import Structure
 
 SMALLEST_LARGE = 2**14
 
@@ -24,6 +25,27 @@ class Pieces(NamedTuple):
     before: list[Node]
     leaves: list[list[Node]]
     after: list[Node]
+
+
+class Leaf(NamedTuple):
+    """One large leaf's work. Leaves whose work is alike hold the same `program`."""
+
+    program: Graph
+    inputs: list[Var]
+    results: list[Var]
+
+
+def leaf_programs(pieces: Pieces, outputs: Sequence[Atom]) -> list[Leaf]:
+    wanted = {*variables(outputs), *free_variables(pieces.after)}
+    programs: dict[Hashable, Graph] = {}
+    leaves = []
+    for nodes in pieces.leaves:
+        inputs = free_variables(nodes)
+        results = [var for node in nodes for var in node.outputs if var in wanted]
+        program = extract(nodes, inputs, results)
+        program = programs.setdefault(Structure(program, with_names=False).key, program)
+        leaves.append(Leaf(program, inputs, results))
+    return leaves
 
 
 def is_large(var: Any) -> bool:

@@ -56,6 +56,20 @@ def test_the_tpus_barriers_change_no_bit(monkeypatch, gradient):
     assert_same_bits(step(*arguments), expected)
 
 
+def test_leaves_of_one_shape_share_a_trace_and_not_their_random_bits():
+    tx = mpjax.optimizer(optax.adamw(1e-3), "f32/f16,state=int8,rounding=stochastic")
+
+    def operations(count):
+        params = [jax.ShapeDtypeStruct((128, 128), jnp.float16)] * count
+        lowered = stepper(tx).lower(params, jax.eval_shape(tx.init, params), params)
+        return len(lowered.as_text().splitlines())
+
+    assert (operations(6) - operations(2)) / 4 < 30  # A leaf's own update has hundreds.
+    params, grads = [np.ones(SIZE, np.float16)] * 2, [np.ones(SIZE, np.float32)] * 2
+    (first, second), _ = stepper(tx)(params, jax.jit(tx.init)(params), grads)
+    assert (first != second).mean() > 0.05
+
+
 def test_a_state_reset_to_zeros_still_steps():
     tx = mpjax.optimizer(optax.sgd(0.5), "bf16/bf16")
     params = np.ones(SIZE, jnp.bfloat16)

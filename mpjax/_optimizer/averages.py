@@ -1,5 +1,6 @@
 """Noticing what 16-bit weights spoil: averages of them, and optimizers that read their path."""
 
+import itertools
 import re
 import warnings
 
@@ -7,21 +8,23 @@ import jax
 from jax.tree_util import GetAttrKey, keystr
 
 from mpjax._optimizer.grid import is_16_bit
-from mpjax._optimizer.moments import is_optax_state
+from mpjax._optimizer.moments import MOMENT_NAMES, is_optax_state
 from mpjax._optimizer.state import Tree
 from mpjax._policy.leaves import names_on
 
+# Schedule-free optimizers call theirs `z`.
 _AVERAGE = re.compile(
-    r"(.*_)?(ema|swa|polyak|averaged?|avg|slow|target)(_(params|weights|model|network))?"
+    r"(.*_)?(ema|swa|polyak|averaged?|avg|slow|target)(_(params|weights|model|network))?|z"
 )
-# These take their step size from how far the weights have moved, which rounding falsifies.
-_READING_THE_WEIGHTS = {
-    "MechanicState": "mechanize",
-    "DoGState": "dog",
-    "DoWGState": "dowg",
-    "ProdigyState": "prodigy",
-    "ScheduleFreeState": "schedule_free",
-    "COCOBState": "cocob",
+# Beneath these fields, attributes are a model's own.
+_NO_AVERAGE = {"params", "model", *MOMENT_NAMES}
+# These take their step size from how far the weights have moved. Nearest rounding drops their tiny
+# first steps, and Mechanic divides the noise of stochastic rounding by a tiny scale.
+_MISLED_BY = {
+    "MechanicState": ("nearest", "stochastic"),
+    "DoGState": ("nearest",),
+    "DoWGState": ("nearest",),
+    "ProdigyState": ("nearest",),
 }
 
 
@@ -30,11 +33,11 @@ def warn_of_narrow_averages(holder: Tree) -> None:
     for path, leaf in jax.tree.leaves_with_path(holder):
         if not is_16_bit(getattr(leaf, "dtype", None)):
             continue
-        # Below these the names are a model's own, and `exp_avg` is a moment.
+        # Dictionary keys further down are a model's own names.
         fields = [key for key in path[:1] if not isinstance(key, GetAttrKey)]
         fields += [key for key in path if isinstance(key, GetAttrKey)]
-        names = list(names_on(fields))
-        if "exp_avg" not in names and (any(map(_AVERAGE.fullmatch, names)) or names[-1:] == ["z"]):
+        names = itertools.takewhile(lambda name: name not in _NO_AVERAGE, names_on(fields))
+        if any(map(_AVERAGE.fullmatch, names)):
             warnings.warn(
                 f"{keystr(path).lstrip('.')} is {leaf.dtype}. If it is a running average, it "
                 "stalls, since each step is less than its last place. Start it from "
@@ -47,16 +50,13 @@ def warn_of_narrow_averages(holder: Tree) -> None:
 
 
 def warn_if_misled_by_rounding(inner_state: Tree, rounding: str) -> None:
-    """For 16-bit weights that keep no compensation."""
-    for node in jax.tree.leaves(inner_state, is_leaf=_reads_the_weights):
-        if _reads_the_weights(node):
-            warnings.warn(
-                f"optax.contrib.{_READING_THE_WEIGHTS[type(node).__name__]} reads its progress "
-                f"from the weights, and rounding={rounding} hides or swamps it, so training may "
-                "stall or diverge. Leave rounding at its default, compensated.",
-                stacklevel=2,
-            )
+    def is_misled(node: object) -> bool:
+        return is_optax_state(node) and rounding in _MISLED_BY.get(type(node).__name__, ())
 
-
-def _reads_the_weights(node: object) -> bool:
-    return is_optax_state(node) and type(node).__name__ in _READING_THE_WEIGHTS
+    for state in filter(is_misled, jax.tree.leaves(inner_state, is_leaf=is_misled)):
+        warnings.warn(
+            f"{type(state).__name__.removesuffix('State')} takes its step size from how far the "
+            f"weights have moved, which rounding={rounding} falsifies, so training may stall or "
+            "diverge. Leave rounding at its default, compensated.",
+            stacklevel=2,
+        )

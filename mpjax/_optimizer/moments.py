@@ -42,6 +42,7 @@ _MOMENTS: dict[str, dict[str, Any]] = {
     "SophiaState": {"mu": _SIGNED},
     "TraceState": {"trace": _SIGNED},
 }
+MOMENT_NAMES = frozenset().union(*_MOMENTS.values())
 
 
 def is_optax_state(node: object) -> bool:

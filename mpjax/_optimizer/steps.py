@@ -26,6 +26,7 @@ from mpjax._optimizer.state import (
 )
 from mpjax._optimizer.trainable import Trainable
 from mpjax._optimizer.weights import exact_weight, round_step, widen
+from mpjax._optimizer.widening import APPLY_WITH_OPTAX, WideningWatch
 from mpjax._policy import PrecisionPolicy
 
 _MOVE_IT = "Move it over with mpjax.convert(params, policy, tx, opt_state)."
@@ -43,10 +44,12 @@ class Steps:
     trainable: Trainable
     seed: int
     axis_name: Hashable
+    watch: WideningWatch = dataclasses.field(default_factory=WideningWatch)
 
     def init(self, params: Tree) -> OptimizerState:
         self.policy.check_usable()
         weights = _only(self.trainable.flags(params), params)
+        self.watch.at_init(weights)
         leaves = jax.tree.leaves(weights)
         placement = Placement(weights)
         # Run op by op, it would hold all the wide moments, and leave the scalars on one device.
@@ -66,7 +69,7 @@ class Steps:
             )
         inner_state = guard.cast_like(inner_state, inner_state)
         dtypes = map(jnp.result_type, jax.tree.leaves(weights))
-        if self.rounding != "compensated" and any(map(is_16_bit, dtypes)):
+        if any(map(is_16_bit, dtypes)):
             warn_if_misled_by_rounding(inner_state, self.rounding)
         step = jnp.zeros((), jnp.uint32)
         if self.moment_kind is not None:
@@ -109,6 +112,7 @@ class Steps:
         flags = self.trainable.flags(params)
         weights = _only(flags, params)
         residual = self._checked_residual(state.residual, weights)
+        self.watch.at_update(weights)
         grads = updates if all(flags) else _only(flags, updates, params)
 
         unscaled = state._replace(scaling=None)
@@ -183,10 +187,12 @@ class Steps:
             wanted = self._residual_dtype(jnp.result_type(weight))
             held = getattr(kept, "dtype", None)
             if str(held) != str(wanted and jnp.dtype(wanted)):
+                is_widened = held is not None and not is_16_bit(jnp.result_type(weight))
                 raise ValueError(
                     f"The state does not suit the {jnp.result_type(weight)} parameter "
                     f"{jax.tree_util.keystr(path)}: it was made for another dtype, or with other "
-                    "rounding= or state= options. " + _MOVE_IT
+                    f"rounding= or state= options. {_MOVE_IT}"
+                    + (f" {APPLY_WITH_OPTAX}" if is_widened else "")
                 )
             return kept
 

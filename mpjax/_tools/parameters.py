@@ -21,7 +21,8 @@ def is_parameter(node: Any) -> bool:
 
 def name_of(path: Any) -> Name:
     """The same with and without Flax's boxes and variables."""
-    return tuple(keystr((key,), simple=True) for key in path if key != GetAttrKey("value"))
+    keys = path[:-1] if path and path[-1] == GetAttrKey("value") else path
+    return tuple(keystr((key,), simple=True) for key in keys)
 
 
 def by_name(params: Tree) -> dict[Name, Any]:

@@ -253,3 +253,32 @@ def test_an_equinox_model_can_be_its_own_mask():
     new, _ = run(tx, model, lambda model, _: jax.tree.map(jnp.ones_like, model), 1)
     assert_same_bits(new.weight, model.weight)
     np.testing.assert_allclose(wide(new.bias), wide(model.bias) - 0.5, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda path, leaf: "bias" in jax.tree_util.keystr(path),
+        lambda path, leaf: path[-1].key == "bias",
+        lambda path, leaf: path[-1] == jax.tree_util.DictKey("bias"),
+        lambda path, leaf: path[-2].key == "bias",
+    ],
+    ids=["either", "bare, or raises", "bare, or no match", "variables"],
+)
+def test_a_trainable_function_under_an_nnx_optimizer(choose):
+    model = nnx.Linear(2, 2, param_dtype=jnp.float16, rngs=nnx.Rngs(0))
+    trainable = functools.partial(jax.tree.map_with_path, choose)
+    tx = mpjax.optimizer(optax.sgd(0.5), "f16/f16", trainable=trainable)
+    optimizer, kernel = nnx.Optimizer(model, tx, wrt=nnx.Param), model.kernel[...]
+    nnx.jit(nnx.Optimizer.update)(optimizer, model, jax.tree.map(jnp.ones_like, nnx.state(model)))
+    assert_same_bits(model.kernel[...], kernel)
+    np.testing.assert_array_equal(model.bias[...], -0.5)
+
+
+@pytest.mark.parametrize("policy", ["bf16/bf16", "f16/f16,rounding=stochastic"])
+def test_a_weight_of_minus_infinity_stays_so_under_weight_decay(policy):
+    tx = mpjax.optimizer(optax.adamw(RATE), policy)
+    start, _ = mpjax.convert(np.array([0, -np.inf], np.float32), policy)
+    params, state = run(tx, start, lambda *_: jnp.array([1.0, 0.0]), 10)
+    np.testing.assert_allclose(mpjax.master_weights(params, state), [-0.1, -np.inf], rtol=0.01)
+    assert not mpjax.stats(state).saturated and not mpjax.stats(state).skipped_total

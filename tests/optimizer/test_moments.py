@@ -181,3 +181,20 @@ def test_init_leaves_the_compiler_no_large_constant_to_fold():
     tx = mpjax.optimizer(optax.trace(0.9), "f32", state="int8")
     compiled = jax.jit(tx.init).lower(full((256, 256), 1)).compile()
     assert " reduce(" in compiled.as_text()
+
+
+@pytest.mark.parametrize(
+    ("spike", "clip", "least", "most"),
+    [(1e6, 1e9, 0.85, 1), (1e7, 1e9, 0.1, 0.3), (1e7, 64, 0.9, 1)],
+)
+def test_the_documented_limit_of_a_spike_in_a_tile(spike, clip, least, most):
+    """In f32, Adam moves each weight with a steady gradient by its rate at every step."""
+    inner = optax.chain(optax.clip(clip), optax.adam(1e-3))
+    tx = mpjax.optimizer(inner, "f32,state=int8")
+
+    def gradient(_, step):
+        return jnp.ones((64, 32)).at[0, 0].set(jnp.where(step == 2000, spike, 1))
+
+    before, after = (run(tx, jnp.zeros((64, 32)), gradient, steps)[0] for steps in (2000, 3000))
+    slowest = np.sort(np.ravel(before - after)[1:])[:31]
+    assert least < slowest.mean() < most

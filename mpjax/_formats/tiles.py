@@ -22,9 +22,14 @@ _BY_ROW = re.compile(r".*embed.*|weight|wte|wpe")
 _JOINING_HEADS = re.compile(r"out|o|wo|(o|out)_proj|output")
 
 
+def words_of(path: Sequence[str]) -> tuple[str, ...]:
+    """The same for a path that was saved flat, as "mlp.kernel" or "mlp/kernel"."""
+    return tuple(word for key in path for word in re.split(r"[/.]", key))
+
+
 def scale_grid(path: Sequence[str], shape: Shape, precision: Precision) -> Shape | None:
     """The shape of a parameter's scales, or None if it is a vector or a small matrix."""
-    module, name = (each.lower() for each in ("", "", *path)[-2:])
+    module, name = (each.lower() for each in ("", "", *words_of(path))[-2:])
     if len(shape) < 2 or 0 in shape or _VECTOR.fullmatch(name) or _NORM.fullmatch(module):
         return None
     inputs, outputs = _roles(module, name, shape)

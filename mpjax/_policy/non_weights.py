@@ -4,51 +4,77 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from mpjax._formats.tiles import words_of
 from mpjax._policy.frozen import is_part
 
 Name = tuple[str, ...]
 
 _STATISTICS = r"batch_stats|running_(mean|var)|moving_(mean|var|variance)"
 _OPTIMIZER = (
-    r"opt_?states?|optim(izer)?(_states?|_state_dict)?|exp_avg(_sq)?|momentum_buffer|adam_[mv]"
+    r"(inner_)?opt_?states?|inner_states?|optim(izer)?(_states?|_state_dict)?"
+    r"|exp_avg(_sq)?|momentum_buffer|adam_[mv]|loss_scale"
 )
 # The angles of rotary positions: an error of one part in 256 is radians at a late position.
 _TABLES = r"(.*_)?inv_freqs?|freqs?(_cis|_cos|_sin)?|(cos|sin)_cached|cached_(cos|sin)|timescales?"
 _OF_QUANTIZED = (
-    r"(weight|input|kernel|output_grad)_scale(_inv|_2)?|.*amax(_history)?|_overwrite_with_gradient"
+    r"(weight|input|kernel|output_grad|[kv])_scale(_inv|_2)?|(.*_)?amax(_history)?"
+    r"|_overwrite_with_gradient"
 )
 _NO_WEIGHT = re.compile(f"{_STATISTICS}|{_OPTIMIZER}|{_TABLES}|{_OF_QUANTIZED}")
 _SCALE = re.compile(r"(.*_)?(scales?|scb|absmax|zeros?|zero_point)(_.*)?")
-# NNX saves a BatchNorm's statistics beside its parameters. The others are Adam's moments.
-_TWINS = {
-    a: b for pair in [("mean", "var"), ("mu", "nu"), ("m", "v")] for a, b in (pair, pair[::-1])
-}
+# The fields of optax's states, which follow a link's number in a chain.
+_IN_A_CHAIN = re.compile(r"mu|nu|nu_max|trace|sum_of_squares|e_[gx]|v_(row|col)|ema")
+_MOMENTS = {"mu": "nu", "nu": "mu", "m": "v", "v": "m"}
+_STATISTIC = {"mean": "var", "var": "mean"}  # NNX saves them beside a BatchNorm's parameters.
+
+
+def path_of(name: Name) -> Name:
+    """The same whether it was saved flat or nested, and with or without Flax's box."""
+    words = words_of(name)
+    return words[:-1] if words[-1:] == ("value",) else words
+
+
+def optimizers_among(paths: Collection[Name]) -> list[Name]:
+    """Where the states of `mpjax.optimizer` stand, whatever they were saved as."""
+    roots = (path[:-1] for path in paths if path[-1:] == ("rounding_step",))
+    return [root for root in roots if (*root, "scaling", "version") in paths]
 
 
 def find_non_weights(dtypes: Mapping[Name, Any], declared: Collection[Name] = ()) -> set[Name]:
     """Those of the tensors that are no weights. `declared` ones are known to be parameters."""
-    with_collections = {
-        name[:i] for name in dtypes for i, key in enumerate(name[:-1]) if key == "params"
-    }
-    quantized = {
-        name[:-1] for name, dtype in dtypes.items() if dtype.itemsize == 1 and dtype.kind != "b"
-    }
-    scales = {name for name in dtypes if name and _SCALE.fullmatch(name[-1].lower())}
-    scales = {name for name in scales if name[:-1] in quantized}
-    scaled = {name[:-1] for name in scales}
+    paths = {name: path_of(name) for name in dtypes}
+    known = set(paths.values())
+    with_collections = {path[:i] for path in known for i, key in enumerate(path) if key == "params"}
+    ours = optimizers_among(known)
+    codes = {paths[name] for name, dtype in dtypes.items() if _holds_codes(paths[name], dtype)}
+    quantized = {path[:-1] for path in codes}
+    scales = {p for p in known if p and p[:-1] in quantized and _SCALE.fullmatch(p[-1].lower())}
+    scaled = {path[:-1] for path in scales}
 
     def is_no_weight(name: Name) -> bool:
-        if name in scales or any(is_part(key) or _NO_WEIGHT.fullmatch(key.lower()) for key in name):
+        path = paths[name]
+        if any(is_part(key) or _NO_WEIGHT.fullmatch(key.lower()) for key in path):
             return True
-        if name[:-1] in scaled and dtypes[name].itemsize == 1:
+        if path in scales or (path in codes and path[:-1] in scaled):
             return True
         if name in declared:
             return False
-        for depth, key in enumerate(name):
-            if name[:depth] in with_collections:
+        for depth, key in enumerate(path):
+            above, below = path[:depth], path[depth + 1 :]
+            if above in ours or above in codes:
+                return True
+            if above in with_collections:
                 return key != "params"
-            if key in _TWINS and (*name[:depth], _TWINS[key], *name[depth + 1 :]) in dtypes:
+            if above[-1:] and above[-1].isdecimal() and _IN_A_CHAIN.fullmatch(key):
+                return True
+            twin = _MOMENTS.get(key) or (None if below else _STATISTIC.get(key))
+            if (*above, twin, *below) in known:
                 return True
         return False
 
     return set(filter(is_no_weight, dtypes))
+
+
+def _holds_codes(path: Name, dtype: Any) -> bool:
+    """GPTQ and AWQ pack theirs into 32-bit words."""
+    return (dtype.itemsize == 1 and dtype.kind != "b") or path[-1:] == ("qweight",)

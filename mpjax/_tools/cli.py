@@ -5,13 +5,14 @@ import pathlib
 import sys
 from collections.abc import Sequence
 
-import numpy as np
-
 from mpjax import config
+from mpjax._formats import Precision
+from mpjax._formats.frozen import FROZEN
 from mpjax._policy.spellings import storage_named
 from mpjax._tools import explain
 from mpjax._tools.weights import command
-from mpjax._tools.weights.conversion import Conversion, WeightFileError
+from mpjax._tools.weights.conversion import Conversion
+from mpjax._tools.weights.tensors import WeightFileError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,14 +43,18 @@ def _build_parser() -> argparse.ArgumentParser:
     sub = add("formats", "Print the table of number formats.")
     sub.set_defaults(run=lambda args: explain.print_formats())
 
-    sub = add("convert", "Rewrite a safetensors or Flax msgpack file in another storage dtype.")
-    sub.add_argument("source", type=pathlib.Path, metavar="IN", help="the file to read")
-    sub.add_argument("target", type=pathlib.Path, metavar="OUT", help="the file to write")
+    sub = add(
+        "convert", "Rewrite a safetensors, Flax msgpack or Orbax checkpoint in other storage."
+    )
+    sub.add_argument(
+        "source", type=pathlib.Path, metavar="IN", help="a file, a safetensors index or a folder"
+    )
+    sub.add_argument("target", type=pathlib.Path, metavar="OUT", help="the file or folder to write")
     sub.add_argument(
         "--precision",
         required=True,
         type=_parse_storage,
-        help="f64, f32, bf16 or f16; or a policy, whose second part is its storage",
+        help="f64, f32, bf16, f16, int8 or nf4; or a policy, whose second part is its storage",
     )
     sub.add_argument(
         "--keep",
@@ -59,16 +64,18 @@ def _build_parser() -> argparse.ArgumentParser:
         help="leave the tensors whose names match as they are; may be repeated",
     )
     sub.add_argument(
-        "--all", action="store_true", help="convert running statistics and optimizer state too"
+        "--all",
+        action="store_true",
+        help="convert what is no weight too: statistics, rotary tables, scales, optimizer state",
     )
     sub.set_defaults(run=_convert)
     return parser
 
 
-def _parse_storage(text: str) -> np.dtype:
+def _parse_storage(text: str) -> Precision:
     # A bare "bf16" is no policy, but a file has only storage, so here it has one meaning.
-    storage = storage_named(text)
-    return config.parse_policy(text).param_dtype if storage is None else storage.jax_dtype
+    storage = storage_named(text) or {each.value: each for each in FROZEN}.get(text.strip().lower())
+    return storage or config.parse_policy(text).store_precision
 
 
 def _convert(args: argparse.Namespace) -> None:

@@ -21,8 +21,9 @@ from mpjax._optimizer.transform import check_transformation
 from mpjax._optimizer.weights import split_weight
 from mpjax._policy import PrecisionPolicy, frozen, get_policy
 from mpjax._policy.leaves import is_float_array, narrows
-from mpjax._policy.non_weights import find_non_weights
-from mpjax._tools.parameters import Name, by_name, compensated, is_parameter, name_of, residuals_of
+from mpjax._policy.non_weights import Name, find_non_weights
+from mpjax._tools.parameters import by_name, compensated, is_parameter, name_of, residuals_of
+from mpjax._tools.weights.compensation import find_compensation, stored_anew
 
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
@@ -86,7 +87,9 @@ def _is_state(node: object) -> bool:
 
 def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tree, Tree]:
     targets, residuals = _targets(params, to), residuals_of(params, our_state(opt_state))
-    exact = {}
+    exact, old = {}, by_name(params)
+    beside = _residuals_beside(old, targets)
+    residuals.update({name: frozen.unboxed(old[each]) for name, each in beside.items()})
 
     def store(path: Any, parameter: Any) -> Any:
         name, label = name_of(path), f"params{keystr(path)}"
@@ -107,11 +110,13 @@ def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tre
             wide = frozen.boxed_like(value, parameter)
             return target.place(frozen.freeze(wide, target.precision, target.grid, label))
         _check_fits(value, target.dtype, label)
-        if tx is not None:
+        if tx is not None or name in beside:
             exact[name] = value
         return frozen.boxed_like(place_like(jnp.array(value, target.dtype), target), parameter)
 
     stored = jax.tree.map_with_path(store, params, is_leaf=is_parameter)
+    if beside:
+        stored = _with_residuals_beside(stored, beside, exact)
     if tx is None:
         return stored, None
     state = tx.init(stored)
@@ -119,6 +124,29 @@ def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tre
         leaves = jax.tree.leaves(transfer(nnx.as_pure(opt_state), nnx.as_pure(state)))
         state = structure_of(state).unflatten(leaves)
     return _with_residuals(stored, state, exact)
+
+
+def _residuals_beside(old: dict[Name, Any], targets: dict[Name, Any]) -> dict[Name, Name]:
+    """A whole checkpoint that was restored with no template holds its own compensation."""
+    arrays = {name: x for name in old if isinstance(x := frozen.unboxed(old[name]), _ARRAYS)}
+    changing = {
+        name
+        for name, x in arrays.items()
+        if targets[name] is not None and str(getattr(targets[name], "dtype", "")) != str(x.dtype)
+    }
+    return find_compensation(arrays, changing)
+
+
+def _with_residuals_beside(tree: Tree, beside: dict[Name, Name], exact: dict[Name, Any]) -> Tree:
+    new, leaves = {}, {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    for name, residual in beside.items():
+        if name in exact:
+            new[name], new[residual] = stored_anew(exact[name], leaves[name], leaves[residual])
+        else:  # It is frozen now.
+            new[residual] = jnp.zeros_like(leaves[residual])
+    return jax.tree.map_with_path(
+        lambda path, x: place_like(new[name_of(path)], x) if name_of(path) in new else x, tree
+    )
 
 
 def _with_residuals(params: Tree, state: Tree, exact: dict[Name, Any]) -> tuple[Tree, Tree]:

@@ -10,8 +10,7 @@ from mpjax._optimizer import grid
 from mpjax._optimizer.state import ABSENT, OptimizerState, Tree, is_absent
 from mpjax._optimizer.weights import exact_weight
 from mpjax._policy import frozen
-
-Name = tuple[str, ...]
+from mpjax._policy.non_weights import Name
 
 
 def is_parameter(node: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A NumPy reader of frozen matrices that follows docs/frozen.md, and shares no code with mpjax."""
+"""A NumPy reader of frozen matrices that follows docs/storage.md, and shares no code with mpjax."""
 
 import statistics
 from collections.abc import Mapping

@@ -15,6 +15,7 @@ import safetensors
 import safetensors.numpy
 from flax import serialization
 
+from mpjax import Precision
 from mpjax._tools.cli import main
 from mpjax._tools.weights import command, safetensors_file
 from mpjax._tools.weights.conversion import Conversion
@@ -122,7 +123,7 @@ def test_safetensors_streams_in_less_memory_than_one_tensor(tmp_path, monkeypatc
     source, target = io.BytesIO(safetensors.numpy.save({"w": weight})), tmp_path / "out"
     with target.open("wb") as writer:
         tracemalloc.start()
-        safetensors_file.rewrite(source, writer, Conversion(np.dtype(np.float16)))
+        safetensors_file.rewrite(source, writer, Conversion(Precision.FP16))
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert peak < weight.nbytes / 8

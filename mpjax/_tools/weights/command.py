@@ -10,21 +10,24 @@ from collections.abc import Callable, Iterator
 from rich import filesize, progress
 from rich.console import Console
 
+from mpjax._formats.frozen import FROZEN
 from mpjax._tools.weights.conversion import Conversion
-from mpjax._tools.weights.files import convert_file
+from mpjax._tools.weights.files import convert_checkpoint
 
 LOG_INTERVAL_SECONDS = 5.0
 
 
 def run(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) -> None:
-    """Converts a file with progress, and prints what changed."""
+    """Converts a checkpoint with progress, and prints what changed."""
     with _terminate_as_interrupt(), _show_progress() as conversion.on_progress:
-        convert_file(source, target, conversion)
-    before, after = (filesize.decimal(path.stat().st_size) for path in (source, target))
+        before, after = map(filesize.decimal, convert_checkpoint(source, target, conversion))
+    frozen = f"{conversion.storage} or " if conversion.storage in FROZEN else ""
     print(
-        f"{target}: converted {len(conversion.converted)} of {conversion.total} tensors "
-        f"to {conversion.dtype}, from {before} to {after}."
+        f"{target}: converted {conversion.converted} of {conversion.total} tensors "
+        f"to {frozen}{conversion.dtype}, from {before} to {after}."
     )
+    if conversion.compensated:
+        print(f"Weights whose compensation was folded in: {conversion.compensated}.")
     if not conversion.converted and not conversion.state:
         print("Nothing had to change. Of a policy, the second part is the storage dtype.")
     if conversion.state:

@@ -1,69 +1,77 @@
-"""Which tensors of a file change, the cast itself, and the account of what it cost."""
+"""Which tensors of a file change, how, and the account of what it cost."""
 
+import collections
 import dataclasses
 import fnmatch
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
+import jax
 import ml_dtypes
 import numpy as np
 
-from mpjax._policy.parts import STORABLE
+from mpjax._formats.precision import Precision
+from mpjax._optimizer.weights import exact_weight
+from mpjax._policy import frozen
+from mpjax._policy.parts import STORABLE, Parts
+from mpjax._tools.weights.compensation import find_compensation, stored_anew
+from mpjax._policy.non_weights import find_non_weights
+from mpjax._tools.weights.tensors import Change, Name, Read, Spec, WeightFileError
 
 _STORAGE_DTYPES = tuple(precision.jax_dtype for precision in STORABLE)
-_STATE_NAMES = {"batch_stats", "opt_state", "running_mean", "running_var"}
-_SEPARATOR = re.compile(r"[/.]")
-
-
-class WeightFileError(Exception):
-    """A file cannot be converted. The message is the cause, in one line."""
 
 
 @dataclasses.dataclass
 class Conversion:
-    """One file's conversion to `dtype`.
+    """One checkpoint's conversion.
 
     Attributes:
-        dtype: The new storage dtype.
+        storage: What the weights are to be stored in.
         keep: Globs over tensor names. A tensor that matches one stays as it is.
-        convert_state: Whether to convert what is not a parameter as well.
+        convert_state: Whether to convert what is not a weight as well.
         on_progress: Called with the bytes read so far, and the bytes in all.
-        total: How many tensors the file holds.
-        converted: The names of the tensors that change dtype.
-        state: The names of the tensors that stay because they are not parameters.
+        total: How many tensors the checkpoint holds.
+        converted: How many of them are stored anew.
+        compensated: How many of those had their compensation folded in.
+        state: The names of the tensors that stay because they are not weights.
         flushed: How many values were too small for `dtype`, and became zero.
         non_finite: How many values were infinite or NaN already.
     """
 
-    dtype: np.dtype
+    storage: Precision
     keep: Sequence[str] = ()
     convert_state: bool = False
     on_progress: Callable[[int, int], None] = lambda done, total: None
     total: int = 0
-    converted: set[str] = dataclasses.field(default_factory=set)
+    converted: int = 0
+    compensated: int = 0
     state: set[str] = dataclasses.field(default_factory=set)
     flushed: int = 0
     non_finite: int = 0
+    _separator: str = "/"
+    _bytes_done: int = 0
+    _bytes_in_all: int = 0
 
-    def select(self, dtypes: Mapping[str, np.dtype | None]) -> None:
-        """Chooses the tensors to convert, given each one's name and dtype."""
-        # 8-bit and 4-bit floats stay: they mean nothing without the scales stored beside them.
-        changing = {
-            name
-            for name, dtype in dtypes.items()
-            if dtype is not None and dtype in _STORAGE_DTYPES and dtype != self.dtype
-        }
-        for glob in self.keep:
-            matches = [name for name in dtypes if name == glob or fnmatch.fnmatchcase(name, glob)]
-            if not matches:
-                some = ", ".join(map(repr, list(dtypes)[:3]))
-                raise WeightFileError(f"--keep {glob!r} matches no tensor. Its names begin {some}.")
-            changing.difference_update(matches)
-        self.total = len(dtypes)
-        self.state = set() if self.convert_state else changing & _find_state(list(dtypes))
-        self.converted = changing - self.state
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the weights that are not frozen."""
+        return Parts(Precision.FP32, self.storage).unfrozen.jax_dtype
 
-    def cast(self, name: str, values: np.ndarray) -> np.ndarray:
+    def plan(self, specs: Mapping[Name, Spec], separator: str = "/") -> list[Change]:
+        """The changes to make. A tensor that is the input of none is copied."""
+        self._separator, self.total = separator, len(specs)
+        self._bytes_in_all = sum(spec.nbytes for spec in specs.values())
+        try:
+            return list(self._changes(specs))
+        except ValueError as error:
+            raise WeightFileError(str(error)) from None
+
+    def advance(self, count: int) -> None:
+        """Reports that `count` more bytes of the input are dealt with."""
+        self._bytes_done += count
+        self.on_progress(self._bytes_done, self._bytes_in_all)
+
+    def cast(self, name: Name, values: np.ndarray) -> np.ndarray:
         """Rounds some or all of a tensor to nearest, and refuses to turn a number into infinity."""
         with np.errstate(all="ignore"):
             result = values.astype(self.dtype)
@@ -75,26 +83,142 @@ class Conversion:
             limit = float(ml_dtypes.finfo(self.dtype).max)
             other = "Store it as bf16, or leave" if largest < 3e38 else "Leave"
             raise WeightFileError(
-                f"{name!r} holds a value of size {largest:.6g}, beyond {self.dtype}'s range "
-                f"(up to {limit:.6g}). {other} that tensor as it is with --keep."
+                f"{self._label(name)!r} holds a value of size {largest:.6g}, beyond {self.dtype}'s "
+                f"range (up to {limit:.6g}). {other} that tensor as it is with --keep."
             )
         self.non_finite += values.size - int(np.count_nonzero(was_finite))
         return result
 
+    def _label(self, name: Name) -> str:
+        return self._separator.join(name)
 
-def _find_state(names: list[str]) -> set[str]:
-    """Running statistics and optimizer state, which stall or underflow in 16 bits."""
-    paths = {name: tuple(_SEPARATOR.split(name)) for name in names}
-    known = set(paths.values())
-    has_collections = any(path[0] == "params" for path in known)
+    def _kept(self, specs: Mapping[Name, Spec]) -> set[Name]:
+        labels = {self._label(name): name for name in specs}
+        kept: set[Name] = set()
+        for glob in self.keep:
+            matches = [text for text in labels if text == glob or fnmatch.fnmatchcase(text, glob)]
+            if not matches:
+                some = ", ".join(map(repr, list(labels)[:3]))
+                raise WeightFileError(f"--keep {glob!r} matches no tensor. Its names begin {some}.")
+            kept.update(labels[text] for text in matches)
+        return kept
 
-    def is_state(path: tuple[str, ...]) -> bool:
-        if not _STATE_NAMES.isdisjoint(path):
-            return True
-        if has_collections:
-            return path[0] != "params"
-        # NNX saves a BatchNorm's statistics beside its parameters.
-        pair = {(*path[:-1], "mean"), (*path[:-1], "var")}
-        return path in pair and pair <= known
+    def _changes(self, specs: Mapping[Name, Spec]) -> Iterator[Change]:
+        kept = self._kept(specs)
+        others = find_non_weights({name: spec.dtype for name, spec in specs.items()})
+        changing: dict[Name, tuple[_Parameter, Any]] = {}
+        for parameter in _parameters(specs):
+            first = parameter.inputs[0]
+            is_weight = parameter.is_frozen or first not in others
+            grid = (
+                frozen.grid_for(parameter.like, parameter.name, self.storage) if is_weight else None
+            )
+            if not kept.isdisjoint(parameter.inputs) or self._is_stored(parameter, grid):
+                continue
+            if is_weight or self.convert_state:
+                changing[first] = parameter, grid
+            else:
+                self.state.add(self._label(first))
+        residuals = find_compensation(specs, changing)
+        self.converted = sum(len(parameter.inputs) for parameter, _ in changing.values())
+        self.compensated = len(residuals)
+        for first, (parameter, grid) in changing.items():
+            if first not in residuals:
+                yield self._change(parameter, grid)
+            else:
+                yield from self._with_compensation(parameter, grid, residuals[first], specs)
 
-    return {name for name, path in paths.items() if is_state(path)}
+    def _is_stored(self, parameter: "_Parameter", grid: Any) -> bool:
+        if parameter.is_frozen:
+            return frozen.precision_of(parameter.parts) is self.storage
+        return not grid and parameter.like.dtype == self.dtype
+
+    def _change(self, parameter: "_Parameter", grid: Any, load: Any = None) -> Change:
+        name, box, shape = parameter.name, parameter.box, parameter.like.shape
+        is_cast, load = not (load or grid or parameter.is_frozen), load or parameter.load
+        if not grid:
+            outputs = {(*name, *box): Spec(shape, self.dtype)}
+            return Change(
+                name, parameter.inputs, outputs, lambda read: [self.cast(name, load(read))], is_cast
+            )
+
+        def freeze(read: Read) -> list[np.ndarray]:
+            try:
+                matrix = frozen.freeze(load(read), self.storage, grid, "")
+            except ValueError:
+                raise WeightFileError(
+                    f"{self._label(name)!r} holds an inf or a NaN, which {self.storage} cannot "
+                    "store. Leave that tensor as it is with --keep."
+                ) from None
+            return [np.asarray(part) for part in matrix.values()]
+
+        parts = frozen.freeze(parameter.like, self.storage, grid, "")
+        outputs = {(*name, key, *box): Spec(part.shape, part.dtype) for key, part in parts.items()}
+        return Change(name, parameter.inputs, outputs, freeze)
+
+    def _with_compensation(
+        self, parameter: "_Parameter", grid: Any, residual: Name, specs: Mapping[Name, Spec]
+    ) -> Iterator[Change]:
+        """The two may stand in different files, so each is a change of its own."""
+
+        def exact(read: Read) -> np.ndarray:
+            return np.asarray(exact_weight(parameter.load(read), read(residual), "float32"))
+
+        def weight(read: Read) -> list[np.ndarray]:
+            value = exact(read)
+            rounded = self.cast(parameter.name, value)
+            return [np.asarray(stored_anew(value, rounded, read(residual))[0])]
+
+        def rest(read: Read) -> list[np.ndarray]:
+            like = np.zeros((), np.float32 if grid else self.dtype)
+            return [np.asarray(stored_anew(exact(read), like, read(residual))[1])]
+
+        change = self._change(parameter, grid, exact)
+        yield change if grid else dataclasses.replace(change, compute=weight)
+        yield Change(residual, [residual], {residual: specs[residual]}, rest)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Parameter:
+    """One floating tensor, or a frozen matrix's two. `box` is what Flax adds to their names."""
+
+    name: Name
+    box: Name
+    parts: dict[str, jax.ShapeDtypeStruct]
+
+    @property
+    def is_frozen(self) -> bool:
+        return frozen.is_frozen(self.parts)
+
+    @property
+    def inputs(self) -> list[Name]:
+        keys = [(key,) for key in self.parts] if self.is_frozen else [()]
+        return [(*self.name, *key, *self.box) for key in keys]
+
+    @property
+    def like(self) -> jax.ShapeDtypeStruct:
+        return frozen.thaw(self.parts) if self.is_frozen else self.parts[""]
+
+    def load(self, read: Read) -> np.ndarray:
+        values = dict(zip(self.parts, map(read, self.inputs), strict=True))
+        return np.asarray(frozen.thaw(values)) if self.is_frozen else values[""]
+
+
+def _parameters(specs: Mapping[Name, Spec]) -> Iterator[_Parameter]:
+    """Other 8-bit and 4-bit tensors are none: they mean nothing without the scales beside them."""
+    beneath = collections.Counter(name[:n] for name in specs for n in range(len(name)))
+    matrices: dict[tuple[Name, Name], dict[str, Any]] = collections.defaultdict(dict)
+    for name, spec in specs.items():
+        is_boxed = name[1:][-1:] == ("value",) and beneath[name[:-1]] == 1
+        stem, box = (name[:-1], name[-1:]) if is_boxed else (name, ())
+        if stem and frozen.is_part(stem[-1]):
+            matrices[stem[:-1], box][stem[-1]] = jax.ShapeDtypeStruct(*spec)
+        elif spec.dtype in _STORAGE_DTYPES:
+            yield _Parameter(stem, box, {"": jax.ShapeDtypeStruct(*spec)})
+    for (name, box), parts in matrices.items():
+        if not frozen.is_frozen(parts) or beneath[name] != 2:
+            raise ValueError(
+                f"{'/'.join(name)!r} is not the codes and the scales of one frozen matrix. If the "
+                "checkpoint has several files, name their index."
+            )
+        yield _Parameter(name, box, parts)

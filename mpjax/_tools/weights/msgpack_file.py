@@ -1,20 +1,22 @@
 """Rewriting a file that `flax.serialization` saved."""
 
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import msgpack
 import numpy as np
 from flax import serialization
 
-from mpjax._tools.weights.conversion import Conversion, WeightFileError
+from mpjax._tools.weights.conversion import Conversion
+from mpjax._tools.weights.tensors import Spec, WeightFileError, leaves_by_name, with_subtrees
 
 
 def rewrite(source: BinaryIO, target: BinaryIO, conversion: Conversion) -> None:
     """Converts `source` into `target`. The format has no index, so it is read whole."""
     try:
         tree = serialization.msgpack_restore(source.read())
-        slots = list(_array_slots(tree, ""))
+        slots = [
+            leaf for leaf in leaves_by_name(tree) if isinstance(leaf[1], np.ndarray | np.generic)
+        ]
     except msgpack.ExtraData:
         raise WeightFileError("it is neither a safetensors nor a Flax msgpack file.") from None
     except (MemoryError, OSError):
@@ -23,28 +25,18 @@ def rewrite(source: BinaryIO, target: BinaryIO, conversion: Conversion) -> None:
         raise WeightFileError(_explain(error)) from None
     if not slots:
         raise WeightFileError("it is a msgpack file, but holds no Flax arrays.")
-    dtypes = {name: parent[key].dtype for name, parent, key in slots}
-    if len(dtypes) < len(slots):
+    arrays = dict(slots)
+    if len(set(map("/".join, arrays))) < len(slots):
         raise WeightFileError("two of its arrays have the same path.")
-    conversion.select(dtypes)
-    done, total = 0, sum(parent[key].nbytes for _, parent, key in slots)
-    for name, parent, key in slots:
-        done += parent[key].nbytes
-        if name in conversion.converted:
-            parent[key] = conversion.cast(name, parent[key])
-        conversion.on_progress(done, total)
+    changes = conversion.plan({name: Spec(x.shape, x.dtype) for name, x in slots})
+    unchanged, new = dict(arrays), {}
+    for change in changes:
+        new[change.name] = change.subtree(change.compute(arrays.__getitem__))
+        conversion.advance(sum(unchanged.pop(name).nbytes for name in change.inputs))
+    conversion.advance(sum(array.nbytes for array in unchanged.values()))
+    tree = with_subtrees(tree, new)
+    del slots, arrays  # Serializing makes a copy of its own.
     target.write(serialization.msgpack_serialize(tree, in_place=True))
-
-
-def _array_slots(node: Any, prefix: str) -> Iterator[tuple[str, Any, Any]]:
-    """Each array's name, container and key. `jax.tree` would sort the keys, or fail to."""
-    if not isinstance(node, (dict, list)):
-        return
-    for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-        if isinstance(child, (np.ndarray, np.generic)):
-            yield f"{prefix}{key}", node, key
-        else:
-            yield from _array_slots(child, f"{prefix}{key}/")
 
 
 def _explain(error: Exception) -> str:

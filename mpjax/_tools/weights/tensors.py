@@ -1,0 +1,73 @@
+"""A file's tensors by name, and the changes that a conversion makes to them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpjax._policy.non_weights import Name
+
+Read = Callable[[Name], np.ndarray]
+
+
+class WeightFileError(Exception):
+    """A file cannot be converted. The message is the cause, in one line."""
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Change:
+    """Tensors that take the place of all those at or beneath one name.
+
+    Attributes:
+        name: That name.
+        inputs: The tensors that go.
+        outputs: The tensors that come.
+        compute: Gives the outputs' values, in their order.
+        is_cast: Whether it only casts one tensor, and so can be made a piece at a time.
+    """
+
+    name: Name
+    inputs: Sequence[Name]
+    outputs: Mapping[Name, Spec]
+    compute: Callable[[Read], Sequence[np.ndarray]]
+    is_cast: bool = False
+
+    def subtree(self, values: Sequence[Any]) -> Any:
+        """The outputs' `values`, nested as they stand beneath `name`."""
+        root: dict[str, Any] = {}
+        for name, value in zip(self.outputs, values, strict=True):
+            *parents, last = ("", *name[len(self.name) :])
+            node = root
+            for key in parents:
+                node = node.setdefault(key, {})
+            node[last] = value
+        return root[""]
+
+
+def leaves_by_name(tree: Any, name: Name = ()) -> list[tuple[Name, Any]]:
+    """Of dictionaries and lists, in their own order. `jax.tree` would sort the keys, or fail to."""
+    if not isinstance(tree, dict | list):
+        return [(name, tree)]
+    children = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return [leaf for key, child in children for leaf in leaves_by_name(child, (*name, str(key)))]
+
+
+def with_subtrees(tree: Any, new: Mapping[Name, Any], name: Name = ()) -> Any:
+    if name in new:
+        return new[name]
+    if isinstance(tree, dict):
+        return {key: with_subtrees(child, new, (*name, str(key))) for key, child in tree.items()}
+    if isinstance(tree, list):
+        return [with_subtrees(child, new, (*name, str(i))) for i, child in enumerate(tree)]
+    return tree

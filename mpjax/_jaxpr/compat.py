@@ -9,6 +9,8 @@ from jax.extend import core
 
 # Whether the CPU back end computes a bf16 dot with a bf16 result in f32, and leaves it unrounded.
 CPU_WIDENS_NARROW_RESULTS = jax.__version_info__ < (0, 11)
+# Whether its bf16 kernel takes a left operand whose contracting axis is first.
+CPU_TAKES_TRANSPOSED_BF16 = jax.__version_info__ >= (0, 12)
 
 
 def scan_layout(params: Mapping[str, Any], operands: Sequence[Any]) -> tuple[int, int]:

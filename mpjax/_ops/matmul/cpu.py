@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 
 from mpjax._formats import Precision
-from mpjax._jaxpr.compat import CPU_WIDENS_NARROW_RESULTS
+from mpjax._jaxpr.compat import CPU_TAKES_TRANSPOSED_BF16, CPU_WIDENS_NARROW_RESULTS
 from mpjax._ops.matmul.spec import MatmulSpec
-from mpjax._ops.quantized.axes import operand_axes
+from mpjax._ops.quantized.axes import Axes, operand_axes
 
 _F32 = np.dtype(np.float32)
 
@@ -37,39 +37,41 @@ def multiply(
 
 
 def _matrix_dot(spec: MatmulSpec, has_bf16: bool, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    """The bf16 kernel takes a left operand whose contracting axis is last, and writes f32.
+    """The bf16 kernel takes matrices and writes f32.
 
-    The barriers stop XLA from folding a neighbouring transpose into the dot, which would move
-    that axis again. Where the kernel is an emulation, the axis goes first instead. XLA then widens
-    the operands for f32's kernel, and only afterwards folds the transpose away.
+    An older one needs the left operand's contracting axis last, and barriers stop XLA from folding
+    a neighbouring transpose into the dot, which would move that axis again. Where the kernel is an
+    emulation, the axis goes first instead. XLA then widens the operands for f32's kernel, and only
+    afterwards folds the transpose away.
     """
     left, right = operand_axes(lhs.ndim, rhs.ndim, spec.params["dimension_numbers"])
     batch, rows = ([lhs.shape[axis] for axis in axes] for axes in (left.batch, left.free))
     columns = [rhs.shape[axis] for axis in right.free]
-    is_by_column = rhs.ndim - 1 in right.contracting  # The kernel takes either orientation.
-    rhs_groups = (
-        (right.free, right.contracting) if is_by_column else (right.contracting, right.free)
-    )
-    lhs = _matrices(lhs, left.batch, left.free, left.contracting)
-    rhs = _matrices(rhs, right.batch, *rhs_groups)
-    hold: Any = lax.optimization_barrier if has_bf16 else lambda x: x
+    is_free = has_bf16 and CPU_TAKES_TRANSPOSED_BF16
+    is_by_row = not is_free or lhs.ndim - 1 in left.contracting
+    is_by_column = rhs.ndim - 1 in right.contracting  # Every kernel takes either orientation.
+    lhs, rhs = _matrices(lhs, left, is_by_row), _matrices(rhs, right, is_by_column)
+    if not has_bf16:
+        lhs, is_by_row = lhs.mT, False
+    hold: Any = lax.optimization_barrier if has_bf16 and not is_free else lambda x: x
     leading = (0,) if batch else ()
     first = len(leading)
     result = spec.bind_base(
-        hold(lhs if has_bf16 else lhs.mT),
+        hold(lhs),
         hold(rhs),
-        dimension_numbers=(((first + has_bf16,), (first + is_by_column,)), (leading, leading)),
+        dimension_numbers=(((first + is_by_row,), (first + is_by_column,)), (leading, leading)),
         preferred_element_type=_F32,
         out_sharding=None,
     )
     return hold(result).reshape((*batch, *rows, *columns))
 
 
-def _matrices(x: jax.Array, batch: tuple[int, ...], *sides: tuple[int, ...]) -> jax.Array:
+def _matrices(x: jax.Array, axes: Axes, contracts_last: bool) -> jax.Array:
     """`x` as one matrix or one stack of them."""
-    groups = (batch, *sides) if batch else sides
+    sides = (axes.free, axes.contracting) if contracts_last else (axes.contracting, axes.free)
+    groups = (axes.batch, *sides) if axes.batch else sides
     shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
-    return x.transpose(*batch, *sides[0], *sides[1]).reshape(shape)
+    return x.transpose(*axes.batch, *sides[0], *sides[1]).reshape(shape)
 
 
 def _can_be_flattened(x: jax.Array) -> bool:

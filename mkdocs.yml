@@ -10,12 +10,17 @@ nav:
   - Guide:
       - policies.md
       - models.md
+      - libraries.md
       - autocast.md
+      - attention.md
+      - memory.md
       - optimizer.md
+      - storage.md
       - eight-bit.md
       - inspect.md
       - configuration.md
   - Help:
+      - recipes.md
       - troubleshooting.md
       - migrating.md
   - Results:

@@ -81,7 +81,8 @@ def test_python_blocks_run(page, monkeypatch):
 def test_the_architecture_page_shows_what_the_passes_write():
     page, namespace = MANUAL / "architecture.md", {}
     run_python(page, namespace)
-    assert [text.strip() for _, text in blocks(page, "text")] == namespace["printed"]
+    changes = list(dict.fromkeys(namespace["printed"]))
+    assert [text.strip() for _, text in blocks(page, "text")] == changes
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

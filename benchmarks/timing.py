@@ -47,4 +47,6 @@ def interleave(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str,
             start = time.perf_counter()
             jax.block_until_ready(calls[name]())
             seconds[name].append(time.perf_counter() - start)
+            # A step's buffers are freed after its result is ready, which would slow the next call.
+            time.sleep(seconds[name][-1] / 10)
     return {name: times[1:] for name, times in seconds.items()}

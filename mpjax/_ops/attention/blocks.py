@@ -26,9 +26,9 @@ def forward(spec: AttentionSpec, count: int, arrays: Arrays) -> jax.Array:
     """The result, from `count` blocks."""
     results: list[jax.Array] = []
     for rows, columns in _blocks(spec, count, arrays):
-        parts = _cut(arrays, rows, columns)
         if results:
-            results[-1], parts[0] = _in_turn(results[-1], parts[0])
+            results[-1], arrays = _in_turn(results[-1], arrays)
+        parts = _cut(arrays, rows, columns)
         results.append(_attend(spec, rows, columns, count == 1, *parts))
     return jnp.concatenate(results, axis=-2)
 
@@ -46,8 +46,8 @@ def backward(
     # Blocks share keys, so their gradients are summed, and wide. Each query is in one block.
     totals = {i: jnp.zeros_like(arrays[i], _F32 if i else None) for i in moving}
     for rows, columns in list(_blocks(spec, count, arrays))[::-1]:
+        (totals, cotangent), arrays = _in_turn((totals, cotangent), arrays)
         parts, given = _cut(arrays, rows, columns), cotangent[..., rows.start : rows.stop, :]
-        totals, (parts[0], given) = _in_turn(totals, (parts[0], given))
         attend = varying(functools.partial(_attend, spec, rows, columns, False), parts, moving)
         wide = (parts[i].astype(totals[i].dtype) for i in moving)
         for i, gradient in zip(moving, jax.vjp(attend, *wide)[1](given), strict=True):
@@ -91,9 +91,10 @@ def _window(position: int, x: jax.Array, rows: range, columns: range) -> list[sl
     ]
 
 
-def _in_turn(done: Any, following: Any) -> Any:
-    """Left free, a compiler starts all blocks at once, and so holds all of the scores."""
-    return lax.optimization_barrier((done, following))
+def _in_turn(done: Any, arrays: Arrays) -> tuple[Any, Arrays]:
+    """Left free, a compiler starts all blocks at once, and keeps each one's slice of the keys."""
+    done, operands = lax.optimization_barrier((done, arrays[:3]))
+    return done, (*operands, *arrays[3:])
 
 
 def _attend(

@@ -95,6 +95,17 @@ def _in_blocks(
     return [blocks.forward(spec, count, arrays), jnp.zeros_like(arrays[0][..., 0], _F32)]
 
 
+def _in_contiguous_blocks(
+    primitive: core.Primitive, count: int, *operands: Any, **params: Any
+) -> list[jax.Array]:
+    """Left free, the CPU's compiler transposes the heads anew for each block that it cuts."""
+
+    def contiguous(x: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(x.reshape(*x.shape[:-2], -1)).reshape(x.shape)
+
+    return _in_blocks(primitive, count, *map(contiguous, operands[:3]), *operands[3:], **params)
+
+
 def _as_one_block(primitive: core.Primitive, *operands: Any, devices: Any, **params: Any) -> Any:
     return _in_blocks(primitive, 1, *operands, **params)
 
@@ -119,7 +130,9 @@ def _lower(
     if is_open and primitive is not _tangent_p and takes_cudnn(params["spec"], avals, platform):
         compute = functools.partial(_through_cudnn, primitive, **params)
     else:
-        compute = functools.partial(_in_blocks, primitive, block_count(avals, platform), **params)
+        count = block_count(avals, platform)
+        run = _in_contiguous_blocks if platform == "cpu" and count > 1 else _in_blocks
+        compute = functools.partial(run, primitive, count, **params)
     return mlir.lower_fun(compute, multiple_results=True)(context, *operands)
 
 

@@ -47,7 +47,7 @@ def _matrix_dot(spec: MatmulSpec, has_bf16: bool, lhs: jax.Array, rhs: jax.Array
     left, right = operand_axes(lhs.ndim, rhs.ndim, spec.params["dimension_numbers"])
     batch, rows = ([lhs.shape[axis] for axis in axes] for axes in (left.batch, left.free))
     columns = [rhs.shape[axis] for axis in right.free]
-    is_free = has_bf16 and CPU_TAKES_TRANSPOSED_BF16
+    is_free = has_bf16 and CPU_TAKES_TRANSPOSED_BF16 and not batch  # Stacks gain nothing by it.
     is_by_row = not is_free or lhs.ndim - 1 in left.contracting
     is_by_column = rhs.ndim - 1 in right.contracting  # Every kernel takes either orientation.
     lhs, rhs = _matrices(lhs, left, is_by_row), _matrices(rhs, right, is_by_column)

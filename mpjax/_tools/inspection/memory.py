@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -135,7 +135,14 @@ def _saved_values(graph: Graph) -> list[Var]:
 
     read = (var for node in filter(is_late, graph.nodes) for var in variables(node.inputs))
     made = {var: graph.producer(var) for var in variables(_viewed(graph, var) for var in read)}
-    return [var for var, node in made.items() if node and not is_late(node) and dtype_of(var)]
+    saved = {var: n for var, n in made.items() if n and not is_late(n) and dtype_of(var)}
+    return list({_identity(var, node): var for var, node in saved.items()}.values())
+
+
+def _identity(var: Var, producer: Node) -> Hashable:
+    """A compiler merges the casts of one value to one dtype."""
+    is_cast = producer.name == "convert_element_type" and isinstance(producer.inputs[0], Var)
+    return (producer.inputs[0], dtype_of(var)) if is_cast else var
 
 
 def _viewed(graph: Graph, atom: Atom) -> Any:

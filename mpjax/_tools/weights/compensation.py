@@ -7,8 +7,7 @@ import numpy as np
 
 from mpjax._optimizer.grid import is_16_bit
 from mpjax._optimizer.weights import split_weight
-from mpjax._policy.non_weights import optimizers_among, path_of
-from mpjax._policy.non_weights import Name
+from mpjax._policy.non_weights import Name, optimizers_among, path_of
 
 
 def find_compensation(tensors: Mapping[Name, Any], changing: Collection[Name]) -> dict[Name, Name]:

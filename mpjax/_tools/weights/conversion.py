@@ -13,9 +13,9 @@ import numpy as np
 from mpjax._formats.precision import Precision
 from mpjax._optimizer.weights import exact_weight
 from mpjax._policy import frozen
+from mpjax._policy.non_weights import find_non_weights
 from mpjax._policy.parts import STORABLE, Parts
 from mpjax._tools.weights.compensation import find_compensation, stored_anew
-from mpjax._policy.non_weights import find_non_weights
 from mpjax._tools.weights.tensors import Change, Name, Read, Spec, WeightFileError
 
 _STORAGE_DTYPES = tuple(precision.jax_dtype for precision in STORABLE)

@@ -14,16 +14,20 @@ from jax.interpreters import mlir
 
 from mpjax._formats import Format, Precision, devices
 from mpjax._ops.matmul import cpu
-from mpjax._ops.matmul.spec import MatmulSpec
+from mpjax._ops.matmul.spec import HIGHEST, MatmulSpec
 from mpjax._ops.quantized import quantized_dot, warn_if_emulated
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu", None)
 
 
 def lower(context: Any, *operands: Any, spec: MatmulSpec, platform: str | None) -> Any:
+    # An exported program may run on another device, and gains more there than it loses here.
+    is_export = context.module_context.lowering_parameters.for_export
     compute = functools.partial(_sixteen_bit, spec, platform)
-    if spec.precision is Precision.TF32:
-        compute = functools.partial(_tf32, spec, platform)
+    if _is_emulated(spec.precision, platform, is_export):
+        compute = functools.partial(_emulated, spec)
+    elif spec.precision is Precision.TF32:
+        compute = functools.partial(_tf32, spec)
     elif spec.precision.is_scaled:
         warn_if_emulated(spec.precision, platform)
         compute = functools.partial(_quantized, spec, platform)
@@ -31,8 +35,6 @@ def lower(context: Any, *operands: Any, spec: MatmulSpec, platform: str | None) 
         if axes := sharding.mesh.explicit_axes:  # Its reshapes have no sharding rules.
             compute = jax.sharding.auto_axes(compute, axes=axes, out_sharding=sharding)
     elif platform == "cpu":
-        # An exported program may run on another CPU, and gains more there than it loses here.
-        is_export = context.module_context.lowering_parameters.for_export
         has_bf16 = is_export or devices.runs_natively(Precision.BF16, devices.first_device("cpu"))
         is_sharded = getattr(context.module_context.axis_context, "num_devices", 1) > 1
         compute = functools.partial(cpu.multiply, spec, has_bf16, is_sharded)
@@ -51,13 +53,26 @@ def _sixteen_bit(spec: MatmulSpec, platform: str | None, lhs: Any, rhs: Any, *re
     return result.astype(spec.out_dtype)
 
 
-def _tf32(spec: MatmulSpec, platform: str | None, lhs: Any, rhs: Any, *rest: Any) -> Any:
+def _tf32(spec: MatmulSpec, lhs: Any, rhs: Any, *rest: Any) -> Any:
     lhs, rhs = lhs.astype(np.float32), rhs.astype(np.float32)
-    precision = lax.Precision.HIGH  # tf32 on a GPU that has it, three bf16 passes on a TPU.
-    if platform in ("cpu", None):
-        lhs, rhs, precision = Format.TF32.round(lhs), Format.TF32.round(rhs), lax.Precision.HIGHEST
+    precision = lax.Precision.HIGH  # tf32 on a GPU, three bf16 passes on a TPU.
     result = spec.bind_base(lhs, rhs, *rest, precision=(precision, precision))
     return result.astype(spec.out_dtype)
+
+
+def _is_emulated(precision: Precision, platform: str | None, is_export: bool) -> bool:
+    """For a GPU that lacks bf16 or tf32, XLA would drop the roundings and multiply in f32."""
+    if platform in ("cuda", "rocm") and precision in (Precision.BF16, Precision.TF32):
+        device = None if is_export else devices.first_device(platform)
+        return device is not None and not devices.runs_natively(precision, device)
+    return precision is Precision.TF32 and platform in ("cpu", None)
+
+
+def _emulated(spec: MatmulSpec, lhs: Any, rhs: Any, *rest: Any) -> Any:
+    rounded = Format(spec.precision.value).round
+    lhs, rhs = (rounded(x.astype(np.float32)) for x in (lhs, rhs))
+    result = spec.bind_base(lhs, rhs, *rest, precision=HIGHEST)
+    return (rounded(result) if spec.out_dtype.itemsize == 2 else result).astype(spec.out_dtype)
 
 
 def _quantized(spec: MatmulSpec, platform: str | None, lhs: Any, rhs: Any) -> Any:

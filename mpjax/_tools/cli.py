@@ -9,7 +9,7 @@ from mpjax import config
 from mpjax._formats import Precision
 from mpjax._formats.frozen import FROZEN
 from mpjax._policy.spellings import storage_named
-from mpjax._tools import explain
+from mpjax._tools import check, explain
 from mpjax._tools.weights import command
 from mpjax._tools.weights.conversion import Conversion
 from mpjax._tools.weights.tensors import WeightFileError
@@ -19,14 +19,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns its exit status."""
     args = _build_parser().parse_args(argv)
     try:
-        args.run(args)
+        return args.run(args) or 0
     except WeightFileError as error:
         print("mpjax:", *str(error).splitlines(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("mpjax: interrupted.", file=sys.stderr)
         return 130
-    return 0
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -39,6 +38,10 @@ def _build_parser() -> argparse.ArgumentParser:
     sub = add("explain", "Say what a policy stores and computes in what, and how it runs here.")
     sub.add_argument("policy", type=config.parse_policy, metavar="POLICY", help="such as bf16/f32")
     sub.set_defaults(run=lambda args: explain.print_policy(args.policy))
+
+    sub = add("check", "Compare each precision and back end with f32 here, and time a step.")
+    sub.add_argument("--no-timing", action="store_true", help="only compare the numbers")
+    sub.set_defaults(run=lambda args: check.run(is_timed=not args.no_timing))
 
     sub = add("formats", "Print the table of number formats.")
     sub.set_defaults(run=lambda args: explain.print_formats())

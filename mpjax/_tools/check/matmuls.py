@@ -1,0 +1,59 @@
+"""The checks of each precision's matmuls."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mpjax._formats import Precision
+from mpjax._formats.devices import runs_natively
+from mpjax._modules import autocast
+from mpjax._tools.check.comparison import Outcome, both_passes, cotangent_of, error, errors, normal
+
+# What rounding normal operands costs: the error is at least the first, and at most the second.
+BUDGETS = {
+    Precision.FP32: (0.0, 1e-5),
+    Precision.TF32: (1e-4, 2e-3),  # A GPU's kernel may truncate.
+    Precision.BF16: (1e-3, 5e-3),
+    Precision.FP16: (1e-4, 7e-4),
+    Precision.FP8: (2e-2, 9e-2),
+    Precision.FP8_ROW: (2e-2, 9e-2),
+    Precision.INT8: (5e-3, 2e-2),
+    Precision.MXFP8: (2e-2, 6e-2),
+    Precision.MXFP4: (2e-2, 0.25),
+}
+
+
+def matmul(precision: Precision) -> Outcome:
+    """NumPy is the reference, so that the device's own f32 is checked too."""
+    x, w = normal((256, 512), (512, 256))
+    result, gradients = both_passes(autocast(jnp.matmul, f"{precision}/f32"), (x, w))
+    cotangent = cotangent_of(result)
+    expected = cotangent @ w.T, x.T @ cotangent
+    return _outcome(precision, (error(result, x @ w), error(gradients, expected)))
+
+
+def convolution(precision: Precision) -> Outcome:
+    convolve = functools.partial(lax.conv, window_strides=(1, 1), padding="SAME")
+    arrays = normal((4, 32, 16, 16), (32, 32, 3, 3))
+    return _outcome(precision, errors(autocast(convolve, f"{precision}/f32"), convolve, arrays))
+
+
+def long_sum(precision: Precision) -> Outcome:
+    """Every format holds zeros and ones, and only a wide sum counts this many of them."""
+    x, w = (np.float32(each > -1.5) for each in normal((32, 2**15), (2**15, 32)))
+    counts = jax.jit(autocast(jnp.matmul, f"{precision}/f32"))(x, w)
+    return Outcome(_back_end(precision), error(counts, x @ w), None, 1e-5)
+
+
+def _outcome(precision: Precision, found: tuple[float, float]) -> Outcome:
+    least, most = BUDGETS[precision]
+    if precision is Precision.TF32 and jax.default_backend() == "tpu":
+        least = 0.0  # Its three bf16 passes are more precise.
+    return Outcome(_back_end(precision), *found, most, least)
+
+
+def _back_end(precision: Precision) -> str:
+    return "native" if runs_natively(precision) else "emulated"

@@ -1,0 +1,76 @@
+"""`mpjax check` passes here, and sees each kind of wrong back end."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from mpjax._ops.attention import blocks
+from mpjax._ops.matmul import cpu, lowering
+from mpjax._tools import cli
+from mpjax._tools.check import command
+
+pytestmark = pytest.mark.cpu
+
+
+@pytest.fixture
+def run_only(monkeypatch, capsys):
+    def run(name):
+        chosen = [(name, dict(checks())[name])]
+        monkeypatch.setattr(command, "checks", lambda: chosen)
+        jax.clear_caches()
+        status = cli.main(["check", "--no-timing"])
+        jax.clear_caches()
+        return status, capsys.readouterr().out
+
+    checks = command.checks
+    return run
+
+
+def unrounded(spec, *operands):
+    return spec.reference(*operands).astype(spec.out_dtype)
+
+
+def summed_in_16_bits(*arguments):
+    spec, multiply = arguments[0], REAL_MULTIPLY
+    return jax.lax.reduce_precision(multiply(*arguments), 8, 7).astype(spec.out_dtype)
+
+
+def refusing(*_):
+    raise NotImplementedError("no such kernel")
+
+
+def unnormalized(logits):
+    return jnp.exp(logits - logits.max(-1, keepdims=True))
+
+
+REAL_MULTIPLY = cpu.multiply
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "attribute", "planted", "verdict"),
+    [
+        ("tf32 matmul", lowering, "_emulated", unrounded, "NOT ROUNDED"),
+        ("bf16 long sum", cpu, "multiply", summed_in_16_bits, "WRONG"),
+        ("f16 matmul", cpu, "multiply", lambda *a: REAL_MULTIPLY(*a) * jnp.nan, "WRONG"),
+        ("f16 matmul", cpu, "multiply", refusing, "NotImplementedError: no such kernel"),
+        ("bf16 attention, causal", blocks, "_softmax", unnormalized, "WRONG"),
+    ],
+)
+def test_a_planted_fault_fails(run_only, monkeypatch, name, module, attribute, planted, verdict):
+    monkeypatch.setattr(module, attribute, planted)
+    status, output = run_only(name)
+    assert status == 1
+    assert f"- {name}: {verdict}" in output
+
+
+def test_a_sound_back_end_passes(run_only):
+    status, output = run_only("bf16 matmul")
+    assert status == 0
+    assert f"jax {jax.__version__}" in output and "All checks passed" in output
+
+
+@pytest.mark.slow
+def test_the_whole_command_passes(capsys):
+    assert cli.main(["check"]) == 0
+    output = capsys.readouterr().out
+    assert "blocks in plain JAX" in output and "4 chunks" in output and "hand-tuned" in output

@@ -20,7 +20,7 @@ packages-cuda := -e '.[test]' 'jax[$(CUDA)]$(PIN)'
 packages-h100 := -e '.[test]' 'jax[cuda13]$(PIN)' nvidia-cudnn-cu13==9.24.1.1
 packages-tpu := -e '.[test]' 'jax[tpu]$(PIN)'
 
-.PHONY: help demo test test-env test-all lint docs bench compilers gpu clean
+.PHONY: help demo test test-env test-all lint docs bench compilers gpu gpu-as-installed gpu-in-a-venv clean
 
 help: ## List the targets.
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -49,19 +49,29 @@ bench: $(ENVS)/test/installed ## Time train steps against f32, hand-tuned Flax a
 
 # cuDNN compiles only with a driver to load. This stand-in is for these commands alone.
 H100 := LD_LIBRARY_PATH=$(abspath $(ENVS)/driver) $(ENVS)/h100/bin/python
+TPU := TPU_SKIP_MDS_QUERY=1 $(ENVS)/tpu/bin/python
 
 $(ENVS)/driver/libcuda.so.1: benchmarks/compile_only_driver.c
 	@mkdir -p $(@D)
 	$(CC) -shared -fPIC -o $@ $<
 
 compilers: $(ENVS)/h100/installed $(ENVS)/driver/libcuda.so.1 $(ENVS)/tpu/installed ## Compile for an H100 and a TPU v5e, with no device (5 GB).
-	JAX_PLATFORMS=cpu $(H100) -m pytest -q tests/compilers
-	JAX_PLATFORMS=cpu $(ENVS)/tpu/bin/python -m pytest -q tests/compilers
+	$(H100) -m pytest -q --compile-only tests/compilers
+	$(TPU) -m pytest -q --compile-only tests/compilers
 	$(H100) -m benchmarks.accelerators --targets h100 $(ARGS)
 	$(H100) -m benchmarks.sharded
-	$(ENVS)/tpu/bin/python -m benchmarks.accelerators --targets v5e $(ARGS)
+	$(TPU) -m benchmarks.accelerators --targets v5e $(ARGS)
 
-gpu: $(ENVS)/cuda/installed ## On a machine with a GPU: test and time there, into gpu-results.md.
+# A machine whose JAX sees its GPU may reach no package index, so nothing is installed there.
+SEES_GPU = $(shell $(PYTHON) -c 'import jax; jax.devices("gpu")' 2>/dev/null && echo yes)
+
+gpu: ## On a machine with a GPU: test and time there, into gpu-results.md.
+	@$(MAKE) --no-print-directory $(if $(SEES_GPU),gpu-as-installed,gpu-in-a-venv)
+
+gpu-as-installed:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+gpu-in-a-venv: $(ENVS)/cuda/installed
 	$(<D)/bin/python -m benchmarks.gpu $(ARGS)
 
 clean: ## Remove the virtual environments and the built manual.

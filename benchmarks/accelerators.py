@@ -76,6 +76,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             "h100 needs jax[cuda13] and v5e needs jax[tpu]: `make compilers` installs both"
         )
 
+    compilers.confine_to_cpu()
     print(report.versions(), "The compilers' estimates, with no device: not timings.", sep="\n")
     for target in args.targets:
         for model in args.models:

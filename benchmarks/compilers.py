@@ -1,10 +1,11 @@
 """Compile for an NVIDIA H100 or a TPU v5e with no device, and read the compiler's figures.
 
-The H100 needs `jax[cuda13]` installed and the v5e `jax[tpu]`. Import this module before JAX starts
-a back end: it confines the process to the CPU, and tells the TPU library not to look for a cloud.
+The H100 needs `jax[cuda13]` installed and the v5e `jax[tpu]`. Call `confine_to_cpu` before JAX
+starts a back end.
 cuDNN's attention needs the release of cuDNN and the stand-in driver that `make compilers` sets up.
 
 ```python
+confine_to_cpu()
 training = build(WORKLOADS["accelerator"]["transformer"], "hand-bf16")
 compiled = compile_for("h100", training.step, *training.abstract_arguments())
 print(figures("h100", compiled))
@@ -16,21 +17,19 @@ import importlib.metadata
 import os
 from typing import Any, NamedTuple
 
-# Without the first of these, the TPU library asks a cloud metadata server what it runs on.
-os.environ.update(
-    TPU_SKIP_MDS_QUERY="1",
-    TPU_ACCELERATOR_TYPE="v5litepod-4",
-    TPU_WORKER_HOSTNAMES="localhost",
-    TPU_WORKER_ID="0",
-    JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1",
-)
-
 import jax
 from jax.experimental import topologies
 
 from benchmarks import hlo
 
-jax.config.update("jax_platforms", "cpu")
+# Without the first of these, the TPU library asks a cloud metadata server what it runs on.
+_NO_DEVICE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
+}
 
 # The JAX extra that brings each target's compiler, and a distribution that shows it is there.
 TARGETS = {"h100": ("cuda13", "jax-cuda13-pjrt"), "v5e": ("tpu", "libtpu")}
@@ -68,6 +67,12 @@ class Figures(NamedTuple):
     matmuls: dict[str, int]  # How many matmuls and convolutions take each operand dtype.
 
 
+def confine_to_cpu() -> None:
+    """Makes this process run on the CPU, and its accelerators' libraries look for no device."""
+    os.environ.update(_NO_DEVICE)
+    jax.config.update("jax_platforms", "cpu")
+
+
 def is_installed(target: str) -> bool:
     """Whether this environment has the compiler for "h100" or "v5e"."""
     return any(importlib.metadata.distributions(name=TARGETS[target][1]))
@@ -81,6 +86,8 @@ def devices(target: str) -> list[Any]:
             f"The {target} compiler is not installed. Run `make compilers`, or"
             f" `pip install 'jax[{TARGETS[target][0]}]'`."
         )
+    if not _NO_DEVICE.items() <= os.environ.items():
+        raise RuntimeError("Call compilers.confine_to_cpu() before JAX starts a back end.")
     jax.devices()  # Registers the plugins.
     if target == "v5e":
         return topologies.get_topology_desc("v5e:2x2", "tpu").devices

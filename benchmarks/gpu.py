@@ -1,15 +1,21 @@
-"""On a machine with a GPU: run the numerical tests there, then time each variant's train step and
-read its peak memory, into a results file.
+"""On a machine with a GPU: check the numbers, run the numerical tests, and time each train step.
+
+Each part stops within ten minutes, and replaces its own section of the results file as it goes. So
+they can be run one at a time: `--parts check`, `--parts autocast,attention`, `--parts long`.
 """
 
 import concurrent.futures
+import functools
+import importlib.util
 import math
 import multiprocessing
 import os
+import re
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +27,12 @@ from benchmarks.variants import build
 from mpjax import config
 
 ROOT = Path(__file__).parent.parent
-NUMERICAL_TESTS = [
-    f"tests/{layer}" for layer in ("formats", "autocast", "attention", "optimizer", "architectures")
-]
+LAYERS = "formats autocast attention training saving frozen optimizer architectures"
+NUMERICAL_TESTS = [f"tests/{layer}" for layer in LAYERS.split()]
+PART_SECONDS = 540
+
+# Whether all is well so far, and the section's text so far.
+Progress = Iterator[tuple[bool, str]]
 
 
 class Measurement(NamedTuple):
@@ -52,25 +61,48 @@ def measure(size: str, model: str, variant: str, rounds: int) -> Measurement:
     return Measurement(seconds, peak, step.memory_analysis().temp_size_in_bytes, float(advance()))
 
 
-def run_tests(paths: Sequence[str]) -> tuple[bool, str]:
-    """Whether the tests passed on JAX's default device, and pytest's summary."""
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-m", "not slow", *paths]
-    command += ["-k", "not (shard or mesh or constraint)"]  # Those need several devices.
-    # Some tests start processes of their own, which need room on the device too.
+def run_module(*arguments: str) -> Progress:
+    # Several processes share the device.
     environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    return run.returncode == 0, f"```\n{(run.stdout + run.stderr).strip()}\n```"
+    try:
+        run = subprocess.run(
+            [sys.executable, "-m", *arguments],
+            cwd=ROOT,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=PART_SECONDS,
+        )
+        sound, output = run.returncode == 0, run.stdout
+    except subprocess.TimeoutExpired as stopped:
+        sound, output = False, (stopped.stdout or b"") + b"\nStopped: it ran out of time."
+    yield sound, f"```\n{output.decode().strip()}\n```"
 
 
-def benchmark(size: str, model: str, variants: Sequence[str], rounds: int) -> tuple[bool, str]:
-    """Whether every variant ran to a finite loss, and their table."""
-    results, failures = {}, []
+def run_tests(path: str) -> Progress:
+    workers = min(8, (os.cpu_count() or 1) // 2) if importlib.util.find_spec("xdist") else 0
+    options = ["-q", "--tb=line", "--continue-on-collection-errors", "-m", "not slow"]
+    return run_module("pytest", *options, *(["-n", str(workers)] if workers > 1 else []), path)
+
+
+def benchmark(size: str, model: str, variants: Sequence[str], rounds: int) -> Progress:
+    """All is well if every variant runs to a finite loss."""
+    results, failures, start, longest = {}, [], time.monotonic(), 0.0
     for variant in variants:
         print(f"Timing {model} as {variant}.", file=sys.stderr)
+        began = time.monotonic()
         try:
+            if began + longest - start > PART_SECONDS:
+                raise TimeoutError("The part ran out of time. Name fewer --variants.")
             results[variant] = isolated(measure, size, model, variant, rounds)
         except Exception as error:  # Out of memory, say. The other figures are still wanted.
             failures.append(f"{variant} failed: {error!r}")
+        longest = max(longest, time.monotonic() - began)
+        sound = not failures and all(math.isfinite(run.loss) for run in results.values())
+        yield sound, "\n\n".join([table(model, results), *failures])
+
+
+def table(model: str, results: dict[str, Measurement]) -> str:
     rows = []
     for variant, run in results.items():
         base = next(iter(results.values()))
@@ -85,8 +117,15 @@ def benchmark(size: str, model: str, variants: Sequence[str], rounds: int) -> tu
             ]
         )
     header = [model, "median step, ms", "peak memory, MiB", "temporary memory, MiB", "last loss"]
-    sound = not failures and all(math.isfinite(run.loss) for run in results.values())
-    return sound, "\n\n".join([report.table(header, rows), *failures])
+    return report.table(header, rows)
+
+
+def record(output: Path, machine: str, part: str, sound: bool, text: str) -> None:
+    """Replaces the part's section. Each names its machine, since the next run may have another."""
+    sections = re.split(r"(?m)^(?=## )", output.read_text()) if output.exists() else []
+    others = [each for each in sections if not re.match(f"## {re.escape(part)}[:\n]", each)]
+    section = f"## {part}{'' if sound else ': FAILED'}\n\n{machine}\n\n{text}\n\n"
+    output.write_text("".join([*others, section]))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -107,30 +146,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--rounds", type=flags.positive, default=50, help="timed steps of each")
     parser.add_argument("--tests", nargs="*", default=NUMERICAL_TESTS, help="paths for pytest")
+    parser.add_argument("--parts", help="some of: check, a folder of tests, a model")
     parser.add_argument("--output", type=Path, default="gpu-results.md", help="the results file")
     parser.add_argument("--allow-cpu", type=config.parse_bool, default="no", help="run with no GPU")
     args = parser.parse_args(argv)
     if not args.output.parent.is_dir():
         parser.error(f"{args.output.parent} is not a directory")
 
+    parts = {"check": functools.partial(run_module, "mpjax", "check")}
+    parts |= {Path(path).stem: functools.partial(run_tests, path) for path in args.tests}
+    for model in args.models:
+        parts[model] = functools.partial(benchmark, args.size, model, args.variants, args.rounds)
+    chosen = args.parts.split(",") if args.parts else list(parts)
+    if unknown := set(chosen) - parts.keys():
+        parser.error(f"There is no part {unknown.pop()}. The parts are {', '.join(parts)}.")
+
     backend, machine = isolated(describe_device)  # This process must not hold the device.
     if backend == "cpu" and not args.allow_cpu:
         parser.error("JAX finds no GPU. `make compilers` gives the compilers' figures without one.")
 
-    sections, passed = [f"# mpjax on {backend}", machine], True
-
-    def record(title: str, sound: bool, text: str) -> None:
-        nonlocal passed
+    passed = True
+    for part in chosen:
+        print(f"## {part}", end="\n\n", flush=True)
+        for sound, text in parts[part]():
+            record(args.output, machine, part, sound, text)
+        print(text, end="\n\n")
         passed &= sound
-        sections.extend([f"## {title}{'' if sound else ': FAILED'}", text])
-        print(*sections[-2:], sep="\n\n", end="\n\n")
-        args.output.write_text("\n\n".join(sections) + "\n")  # An interrupted run keeps its part.
-
-    if args.tests:
-        print("Running the numerical tests.", file=sys.stderr)
-        record("Numerical tests", *run_tests(args.tests))
-    for model in args.models:
-        record(model, *benchmark(args.size, model, args.variants, args.rounds))
     print(f"Wrote {args.output}.")
     return 0 if passed else 1
 

@@ -17,7 +17,7 @@ import optax
 from flax.training.dynamic_scale import DynamicScale
 
 import mpjax
-from benchmarks import report, timing
+from benchmarks import compilers, report, timing
 from benchmarks.models import WORKLOADS, Workload
 from benchmarks.variants import Training, build
 
@@ -176,8 +176,7 @@ def main(argv: list[str] | None = None) -> None:
         return compilers.compile_for(args.target, fn, *arguments)
 
     if args.target is not None:
-        from benchmarks import compilers  # Confines JAX to the CPU.
-
+        compilers.confine_to_cpu()
         args.parts = ["memory"]
     print(report.machine())
     for part in args.parts:

@@ -38,6 +38,7 @@ def targets(results: dict[str, dict[str, int]]) -> Iterator[str]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     argparse.ArgumentParser(description=__doc__).parse_args(argv)
+    compilers.confine_to_cpu()
     results = {v: hlo.collectives(compile_sharded(SHARDED, v).as_text()) for v in VARIANTS}
     rows = [[v, *(f"{n / 2**20:.1f}" for n in sizes.values())] for v, sizes in results.items()]
     table = report.table(["MiB on each device", *results[VARIANTS[0]]], rows)

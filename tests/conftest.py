@@ -2,7 +2,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-jax.config.update("jax_num_cpu_devices", 4)
+from benchmarks import compilers
+from tests import cuda_lowering
 
 settings.register_profile(
     "seeded",
@@ -12,6 +13,34 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    for flag, purpose in {
+        "--compile-only": "compile for accelerators with no device, as `make compilers` does",
+        "--cuda-lowering": "run on one CPU device what mpjax would give a GPU, but for cuDNN",
+    }.items():
+        parser.addoption(flag, action="store_true", help=purpose)
+
+
+def pytest_configure(config):
+    is_simulated = config.getoption("cuda_lowering")
+    if is_simulated or config.getoption("compile_only"):
+        compilers.confine_to_cpu()
+    jax.config.update("jax_num_cpu_devices", 1 if is_simulated else 4)
+    if is_simulated:
+        cuda_lowering.use_on_the_cpu()
+    if not is_a_cpu_run(config):  # A reference in plain JAX would be tf32.
+        jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def is_a_cpu_run(config):
+    return jax.default_backend() == "cpu" and not config.getoption("cuda_lowering")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu") and not is_a_cpu_run(item.config):
+        pytest.skip("it needs the CPU's compiler, or its four devices")
 
 
 @pytest.fixture

@@ -1,5 +1,9 @@
 """The commands run and judge rightly. How fast anything is, is no test's business."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import pytest
 
@@ -89,14 +93,39 @@ def test_convergence_prints_and_plots(tmp_path, capsys):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_part_replaces_only_its_own_results(tmp_path):
+    results = tmp_path / "results.md"
+    for part, sound, text in [
+        ("long", False, "old"),
+        ("longer", True, "kept"),
+        ("long", True, "new"),
+    ]:
+        gpu.record(results, "a card", part, sound, text)
+    assert results.read_text() == "## longer\n\na card\n\nkept\n\n## long\n\na card\n\nnew\n\n"
+
+
+def test_a_part_that_runs_out_of_time_fails(monkeypatch):
+    monkeypatch.setattr(gpu, "PART_SECONDS", 0.01)
+    ((sound, text),) = gpu.run_module("mpjax", "check")
+    assert not sound and "ran out of time" in text
+
+
+def test_importing_the_compilers_leaves_the_platform_alone():
+    script = "import benchmarks.compilers, jax; print(jax.config.jax_platforms)"
+    environment = {**os.environ, "JAX_PLATFORMS": "cuda"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=gpu.ROOT)
+    assert output.split() == [b"cuda"]
+
+
 @pytest.mark.slow
 def test_the_gpu_command_records_failed_tests_and_still_times(tmp_path):
     failing, results = tmp_path / "test_failing.py", tmp_path / "results.md"
     failing.write_text("def test_it():\n    raise ValueError\n")
     options = ["--allow-cpu", "yes", "--tests", str(failing), "--output", str(results)]
-    assert gpu.main([*TINY_MLP, "--variants", "flax-fp8,bf16/f32", *options]) == 1
+    options += [*TINY_MLP, "--variants", "flax-fp8,bf16/f32"]
+    assert gpu.main([*options, "--parts", "test_failing,mlp"]) == 1
     text = results.read_text()
-    assert "## Numerical tests: FAILED" in text
+    assert "## test_failing: FAILED" in text
     assert "## mlp\n" in text
     assert "| flax-fp8 " in text
     assert "| bf16/f32 " in text

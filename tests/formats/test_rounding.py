@@ -1,13 +1,14 @@
 import dataclasses
 
-import gfloat
-import gfloat.formats as oracles
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from mpjax import Format
+
+gfloat = pytest.importorskip("gfloat")
+oracles = pytest.importorskip("gfloat.formats")
 
 FNUZ = {"has_nz": False, "num_high_nans": 0, "domain": gfloat.Domain.Finite}
 ORACLES = {

@@ -1,0 +1,23 @@
+"""For `pytest --cuda-lowering`: the CPU runs the programs that our operations give a GPU."""
+
+import functools
+
+from jax.interpreters import mlir
+
+from mpjax._ops import identities
+from mpjax._ops.attention import primitive as attention
+from mpjax._ops.chunked import primitive as chunked
+from mpjax._ops.matmul import lowering
+from mpjax._ops.matmul.primitive import matmul_p
+
+
+def use_on_the_cpu():
+    rules = {
+        matmul_p: functools.partial(lowering.lower, platform="cuda"),
+        chunked.chunked_p: functools.partial(chunked._lower, "cuda"),
+        identities._round_cotangent_p: mlir.lower_fun(identities._rounded_if_cotangent, False),
+    }
+    for each in (attention.attention_p, attention._tangent_p, attention._gradient_p):
+        rules[each] = functools.partial(attention._lower, each, "cuda")
+    for primitive, rule in rules.items():
+        mlir.register_lowering(primitive, rule, platform="cpu")

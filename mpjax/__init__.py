@@ -1,6 +1,6 @@
 """Mixed precision for JAX, Flax and optax from one compute/storage string."""
 
-from mpjax import config, fields
+from mpjax import _versions, config, fields  # noqa: F401  (It comes before Flax is imported.)
 from mpjax._formats import Format, Precision, get_format
 from mpjax._modules import autocast, wrap
 from mpjax._optimizer import LossScale, loss_scaling, optimizer, stats

@@ -50,6 +50,7 @@ MAY_IMPORT = {
     },
     "config": {"_formats", "_policy", "_tools"},
     "fields": {"_policy"},
+    "_versions": set(),
     "__main__": {"_tools"},
 }
 EXTRAS = ("matplotlib", "safetensors", "sklearn", "jmp", "torch", "hydra", "ml_collections")
@@ -172,3 +173,14 @@ except RuntimeError as error:
     )
     assert result.returncode == 0, result.stderr
     assert "absent" in result.stdout
+
+
+@pytest.mark.parametrize("flax_version", ["0.12.9", "0.12.10"])
+def test_a_flax_that_jax_cannot_import_is_refused_with_the_cure(flax_version, tmp_path):
+    (metadata := tmp_path / f"flax-{flax_version}.dist-info").mkdir()
+    (metadata / "METADATA").write_text(f"Name: flax\nVersion: {flax_version}\n")
+    script = "import jax; jax.__version_info__ = (0, 11, 2); import mpjax._versions"
+    environment = {**os.environ, "PYTHONPATH": f"{tmp_path}{os.pathsep}{PACKAGE.parent}"}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    is_refused = b"pip install --upgrade 'flax>=0.12.10'" in result.stderr
+    assert is_refused == (flax_version == "0.12.9")

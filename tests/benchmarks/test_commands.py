@@ -95,12 +95,8 @@ def test_convergence_prints_and_plots(tmp_path, capsys):
 
 def test_a_part_replaces_only_its_own_results(tmp_path):
     results = tmp_path / "results.md"
-    for part, sound, text in [
-        ("long", False, "old"),
-        ("longer", True, "kept"),
-        ("long", True, "new"),
-    ]:
-        gpu.record(results, "a card", part, sound, text)
+    for section in [("long", False, "old"), ("longer", True, "kept"), ("long", True, "new")]:
+        gpu.record(results, "a card", *section)
     assert results.read_text() == "## longer\n\na card\n\nkept\n\n## long\n\na card\n\nnew\n\n"
 
 

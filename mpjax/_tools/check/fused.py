@@ -73,11 +73,8 @@ def attention(kind: str, precision: Precision) -> Outcome:
 def chunked_loss(precision: Precision) -> Outcome:
     tokens, classes = (1024, 4096) if _platform() == "cpu" else (4096, 32768)
     x, w = normal((tokens, _DEPTH), (_DEPTH, classes))
-    arrays, labels, policy = (
-        (x, w / _DEPTH**0.5),
-        np.arange(tokens) * 7 % classes,
-        f"{precision}/f32",
-    )
+    arrays, policy = (x, w / _DEPTH**0.5), f"{precision}/f32"
+    labels = np.arange(tokens) * 7 % classes
 
     def loss_fn(head: Callable[..., Any], arrays: Any) -> tuple[jax.Array, jax.Array]:
         losses = optax.softmax_cross_entropy_with_integer_labels(head(*arrays), labels)

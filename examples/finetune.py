@@ -12,13 +12,7 @@ import optax
 import mpjax
 from examples import gpt2, harness, sweep
 
-SETTINGS = [
-    ("f32/f32", None),
-    ("bf16/f32", None),
-    ("f16/f32", None),
-    ("f32/f16", None),
-    ("bf16/bf16", "int8"),
-]
+SETTINGS = ["f32/f32", "bf16/f32", "f16/f32", "f32/f16", "bf16/bf16,state=int8"]
 BATCH = 2
 PROMPT = "The for statement is used to"
 
@@ -81,15 +75,15 @@ def finetune(model, pretrained, training, held_out, precision, **options):
     )
 
 
-def main(argv=None):
-    parser = harness.parser(__doc__, precision=None)
+def add_flags(parser, steps):
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
-    parser.add_argument("--steps", type=sweep.count, help="16, or 4 with --quick")
+    parser.add_argument("--steps", type=sweep.count, help=f"{steps}, or 4 with --quick")
     parser.add_argument("--held-out", type=sweep.count, help="batches: 16, or 2 with --quick")
-    args = parser.parse_args(argv)
-    if args.state and not args.precision:
-        parser.error("--state needs --precision, such as --precision bf16/bf16.")
-    length, steps, held_out = (32, 4, 2) if args.quick else (128, 16, 16)
+
+
+def load(parser, args, steps):
+    """The model, its parameters and tokenizer, and the batches to train on and to hold out."""
+    length, steps, held_out = (32, 4, 2) if args.quick else (128, steps, 16)
     steps, held_out = args.steps or steps, args.held_out or held_out
     try:
         folder = gpt2.fetch(args.model)
@@ -100,17 +94,26 @@ def main(argv=None):
     batches = load_batches(tokenizer, length)
     if steps + held_out > len(batches):
         parser.error(f"The text has {len(batches)} batches for --steps and --held-out together.")
+    return model, pretrained, tokenizer, batches[:steps], batches[-held_out:]
+
+
+def main(argv=None):
+    parser = harness.parser(__doc__, precision=None)
+    add_flags(parser, steps=16)
+    args = parser.parse_args(argv)
+    if args.state != "policy" and not args.precision:
+        parser.error("--state needs --precision, such as --precision bf16/bf16.")
+    model, pretrained, tokenizer, training, held_out = load(parser, args, steps=16)
 
     predict = functools.partial(jax.jit(model.apply), {"params": pretrained})
     continuation = gpt2.continue_greedily(predict, tokenizer.encode(PROMPT).ids, 7)
     print(f"Pretrained, it continues {PROMPT!r} with {tokenizer.decode(continuation)!r}.")
 
-    run = functools.partial(finetune, model, pretrained, batches[:steps], batches[-held_out:])
+    run = functools.partial(finetune, model, pretrained, training, held_out)
     outcomes = {}
-    for precision, state in [(args.precision, args.state)] if args.precision else SETTINGS:
+    for precision in [args.precision] if args.precision else SETTINGS:
         with sweep.x64_if_needed(precision):
-            outcome = run(precision, state=state, rounding=args.rounding)
-        outcomes[f"{precision}, {state}" if state else str(precision)] = outcome
+            outcomes[str(precision)] = run(precision, state=args.state, rounding=args.rounding)
     sweep.show(
         outcomes,
         {

@@ -58,7 +58,16 @@ class Log:
         return Result(self.curve, float(loss), seconds, optax.tree.size(params), *held)
 
 
-def parser(description: str | None, precision: str | None) -> argparse.ArgumentParser:
+def peak_bytes(step: jax.stages.Compiled) -> int:
+    """All that the compiler plans for a step: arguments, temporaries, and results not donated."""
+    memory = step.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes + results
+
+
+def parser(
+    description: str | None, precision: str | None, *, trains_all: bool = True
+) -> argparse.ArgumentParser:
     """The flags that every example takes."""
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument(
@@ -67,13 +76,19 @@ def parser(description: str | None, precision: str | None) -> argparse.ArgumentP
         default=precision,
         help="compute/storage, such as bf16/f32 or f32/f16",
     )
-    flags.add_argument("--state", choices=["bf16", "int8"], help="store Adam's moments narrow")
-    flags.add_argument(
-        "--rounding",
-        choices=["compensated", "stochastic", "nearest"],
-        default="compensated",
-        help="how updates reach 16-bit weights",
-    )
+    if trains_all:  # By default the policy's own state= and rounding= hold.
+        flags.add_argument(
+            "--state",
+            choices=["bf16", "int8"],
+            default="policy",
+            help="store Adam's moments narrow",
+        )
+        flags.add_argument(
+            "--rounding",
+            choices=["compensated", "stochastic", "nearest"],
+            default="policy",
+            help="how updates reach 16-bit weights",
+        )
     flags.add_argument("--quick", action="store_true", help="take only a few steps")
     return flags
 

@@ -19,6 +19,8 @@ _VECTOR = re.compile(r"(.*_)?(bias|biases|b|scale|gamma|beta|offset|gain|norm)")
 _NORM = re.compile(r"(.*norm|ln)(_?\d+|_f)?")
 # A row of these is an output: an embedding's table, and PyTorch's and Equinox's layout.
 _BY_ROW = re.compile(r".*embed.*|weight|wte|wpe")
+# An adapter is there to be trained, whatever its rank.
+_ADAPTER = re.compile(r"(.*_)?lora_?(a|b|down|up)(_.*)?", re.IGNORECASE)
 _JOINING_HEADS = re.compile(r"out|o|wo|(o|out)_proj|output")
 
 
@@ -28,7 +30,9 @@ def words_of(path: Sequence[str]) -> tuple[str, ...]:
 
 
 def scale_grid(path: Sequence[str], shape: Shape, precision: Precision) -> Shape | None:
-    """The shape of a parameter's scales, or None if it is a vector or a small matrix."""
+    """The shape of a parameter's scales, or None for a vector, a small matrix or an adapter."""
+    if any(map(_ADAPTER.fullmatch, words_of(path)[-3:])):
+        return None
     module, name = (each.lower() for each in ("", "", *words_of(path))[-2:])
     if len(shape) < 2 or 0 in shape or _VECTOR.fullmatch(name) or _NORM.fullmatch(module):
         return None

@@ -1,6 +1,7 @@
 """Moves parameters, and optimizer state with them, from one policy to another."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ from mpjax._optimizer.transfer import check_range, transfer
 from mpjax._optimizer.transform import check_transformation
 from mpjax._optimizer.weights import split_weight
 from mpjax._policy import PrecisionPolicy, frozen, get_policy
-from mpjax._policy.leaves import is_float_array, narrows
+from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows
 from mpjax._policy.non_weights import Name, find_non_weights
 from mpjax._tools.parameters import by_name, compensated, is_parameter, name_of, residuals_of
 from mpjax._tools.weights.compensation import find_compensation, stored_anew
@@ -208,6 +209,7 @@ def _targets(params: Tree, to: Any) -> dict[Name, Any]:
                 f"`to` must be a policy or be shaped like the parameters, but {'/'.join(name)!r} "
                 f"is {shapes[0]} in the parameters and {shapes[1]} in `to`."
             )
+    _warn_of_narrowed_non_weights(old, new)
     return {
         name: _Frozen(frozen.precision_of(like), frozen.parts_of(like)[1].shape, like)
         if frozen.is_frozen(like)
@@ -216,22 +218,39 @@ def _targets(params: Tree, to: Any) -> dict[Name, Any]:
     }
 
 
-def _targets_under(policy: PrecisionPolicy, old: dict[Name, Any]) -> dict[Name, Any]:
-    policy.check_usable()
-    arrays = {
-        name: jax.ShapeDtypeStruct(_shape(x), np.float32)
-        if frozen.is_frozen(x)
-        else frozen.unboxed(x)
-        for name, x in old.items()
-    }
-    dtypes = {
-        name: x.dtype
-        for name, x in arrays.items()
-        if isinstance(getattr(x, "dtype", None), np.dtype)
-    }
+def _warn_of_narrowed_non_weights(old: dict[Name, Any], new: dict[Name, Any]) -> None:
+    """The new model decides, and it narrows a table that its author made a parameter."""
+    for name in sorted(_non_weights(old)):
+        value, like = frozen.unboxed(old[name]), frozen.unboxed(new[name])
+        dtype = np.int8 if frozen.is_frozen(like) else getattr(like, "dtype", None)
+        if dtype is None or not is_float_array(value):
+            continue
+        if not is_float_dtype(dtype) or narrows(value.dtype, dtype):
+            warnings.warn(
+                f"{'/'.join(name)!r} seems to be no weight, and loses digits since `to` stores it "
+                f"narrow. Keep it wide with a rule: rules={{'**/{name[-1]}': 'f32/f32'}}.",
+                stacklevel=5,
+            )
+            return
+
+
+def _array_like(parameter: Any) -> Any:
+    if frozen.is_frozen(parameter):
+        return jax.ShapeDtypeStruct(_shape(parameter), np.float32)
+    return frozen.unboxed(parameter)
+
+
+def _non_weights(old: dict[Name, Any]) -> set[Name]:
+    dtypes = {name: getattr(_array_like(x), "dtype", None) for name, x in old.items()}
+    dtypes = {name: dtype for name, dtype in dtypes.items() if isinstance(dtype, np.dtype)}
     variables = {name: x for name, x in old.items() if isinstance(x, nnx.Variable)}
     declared = {name for name, x in variables.items() if isinstance(x, nnx.Param)}
-    kept = find_non_weights(dtypes, declared) | (variables.keys() - declared)
+    return find_non_weights(dtypes, declared) | (variables.keys() - declared)
+
+
+def _targets_under(policy: PrecisionPolicy, old: dict[Name, Any]) -> dict[Name, Any]:
+    policy.check_usable()
+    kept = _non_weights(old)
     plain = jax.ShapeDtypeStruct((), policy.param_dtype)
 
     def target(name: Name, array: Any) -> Any:
@@ -241,7 +260,7 @@ def _targets_under(policy: PrecisionPolicy, old: dict[Name, Any]) -> dict[Name, 
         grid = frozen.grid_for(array, name, policy.store_precision)
         return _Frozen(policy.store_precision, grid) if grid else plain
 
-    return {name: target(name, array) for name, array in arrays.items()}
+    return {name: target(name, _array_like(x)) for name, x in old.items()}
 
 
 def _shape(parameter: Any) -> tuple[int, ...]:

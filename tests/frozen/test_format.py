@@ -71,6 +71,9 @@ def test_the_error_on_normal_weights(storage, budget):
         ("ln_1/weight", (80, 8192), None, None),
         ("router/kernel", (4096, 8), None, None),
         ("mlp/lora_b", (24, 8, 4096), None, None),
+        ("mlp/lora_a", (4096, 128), None, None),
+        ("q_proj.lora_A.default.weight", (128, 4096), None, None),
+        ("lora/base_module/kernel", (4096, 1024), (1, 1024), (64, 1024)),
     ],
 )
 def test_which_parameters_are_frozen_and_in_what_tiles(name, shape, int8, nf4):

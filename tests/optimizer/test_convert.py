@@ -1,4 +1,5 @@
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -134,3 +135,20 @@ def test_nnx_objects_come_back_new():
 def test_bad_input(plain_run, call, error, message):
     with pytest.raises(error, match=message):
         call(*plain_run)
+
+
+def test_a_template_that_narrows_a_rotary_table_warns_with_the_rule():
+    class Rotary(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(2)(x * self.param("inv_freq", lambda _: jnp.full(2, 1.001)))
+
+    def template(rules):
+        return jax.eval_shape(mpjax.wrap(Rotary(), "bf16/bf16", rules).init, key, x)
+
+    key, x = jax.random.key(0), np.ones(2, np.float32)
+    pretrained = jax.jit(Rotary().init)(key, x)
+    with pytest.warns(UserWarning, match=r"rules=\{'\*\*/inv_freq': 'f32/f32'\}"):
+        mpjax.convert(pretrained, template({}))
+    kept, _ = mpjax.convert(pretrained, template({"**/inv_freq": "f32/f32"}))
+    assert_same_bits(kept["params"]["inv_freq"], pretrained["params"]["inv_freq"])

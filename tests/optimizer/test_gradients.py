@@ -273,3 +273,20 @@ def test_the_gradient_of_a_picked_label_needs_no_scatter_and_is_the_same(rows, m
     step = jax.jit(lambda w, state: mpjax.grad(loss, state)(w))
     assert "stablehlo.scatter" not in step.lower(w, state).as_text()
     np.testing.assert_array_equal(step(w, state), jax.jit(jax.grad(loss))(w))
+
+
+def test_gradients_accumulate_in_a_scan_into_wide_zeros():
+    """In f16, each of these gradients would be 0."""
+    params = {"w": full(2, 1, jnp.float16)}
+    grad_fn = mpjax.grad(lambda p, factor: through_f16(p["w"], factor), state_for(params))
+
+    def accumulate(zeros):
+        def add(total, factor):
+            return optax.tree.add(total, grad_fn(params, factor)), None
+
+        return jax.lax.scan(add, zeros, full(100, 1e-8))[0]
+
+    total = accumulate(optax.tree.zeros_like(params, jnp.float32))
+    np.testing.assert_allclose(total["w"], 1e-6, rtol=1e-3)
+    with pytest.raises(TypeError, match="carry input and carry output must have equal types"):
+        accumulate(optax.tree.zeros_like(params))

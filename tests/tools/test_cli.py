@@ -36,6 +36,8 @@ def run(capsys, monkeypatch):
         ("mxfp4/bf16/f16", ["Results f16 Loss", "does not run mxfp4 natively"]),
         ("f64", ["8 bytes a parameter", "With Adam 24 bytes", "JAX_ENABLE_X64=1"]),
         ("off", ["JAX's default"]),
+        ("f32/f16,state=int8", ["5.1 bytes a parameter, or 4.1 with rounding=stochastic"]),
+        ("bf16/nf4", ["frozen matrices in nf4, 0.56 bytes a value", "a trained parameter"]),
     ],
 )
 def test_explain(run, policy, phrases):
@@ -61,7 +63,7 @@ def test_formats_has_one_line_for_each_format_in_80_columns(run):
         ([], "required: COMMAND"),
         (["explain", "bf16"], "'bf16/bf16'"),
         (["convert", "a", "b"], "required: --precision"),
-        (["convert", "a", "b", "--precision", "f32/int8"], "storage is f64, f32, bf16 or f16"),
+        (["convert", "a", "b", "--precision", "f32/fp8"], "storage is f64, f32, bf16"),
     ],
 )
 def test_bad_arguments_exit_with_the_cause(argv, message, capsys):

@@ -12,7 +12,7 @@ PYTHON_VERSION := $(shell $(PYTHON) -c 'import sys; print(*sys.version_info[:2],
 ENVS := .venvs/python$(PYTHON_VERSION)$(if $(JAX),-jax$(JAX))
 PIN := $(if $(JAX),==$(JAX))
 
-packages-demo := --no-compile -e . scikit-learn 'jax$(PIN)'
+packages-demo := --no-compile -e . 'jax$(PIN)'
 packages-test := -e '.[test]' 'jax$(PIN)'
 packages-lint := --no-compile -e '.[lint,docs]' 'jax$(PIN)'
 packages-cuda := -e '.[test]' 'jax[$(CUDA)]$(PIN)'
@@ -25,8 +25,8 @@ packages-tpu := -e '.[test]' 'jax[tpu]$(PIN)'
 help: ## List the targets.
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
 
-demo: $(ENVS)/demo/installed ## Train on the digits in mixed precision, beside f32.
-	$(<D)/bin/python -m examples.digits $(ARGS)
+demo: $(ENVS)/demo/installed ## Train a transformer in f32, and in the leanest and fastest strings.
+	$(<D)/bin/python -m examples.demo $(ARGS)
 
 test: $(ENVS)/test/installed ## Run the tests, except the slow ones.
 	$(<D)/bin/python -m pytest -q -n 2 -m "not slow" $(ARGS)

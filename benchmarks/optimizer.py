@@ -23,6 +23,7 @@ from benchmarks.variants import Training, build
 
 LEAN = {"state": "int8"}
 LEANEST = {"state": "int8", "rounding": "stochastic"}
+LEANEST_STRING = "f32/f16,state=int8,rounding=stochastic"
 STORAGE = {
     "optax, f32": ("f32", None),
     "f16/f32": ("f16/f32", {}),
@@ -31,6 +32,7 @@ STORAGE = {
     "bf16/bf16, state=int8": ("bf16/bf16", LEAN),
     "bf16/bf16, state=int8, stochastic": ("bf16/bf16", LEANEST),
     "f16/f16, state=int8": ("f16/f16", LEAN),
+    LEANEST_STRING: (LEANEST_STRING, {}),
 }
 
 
@@ -71,6 +73,7 @@ def memory(workload: Workload, compile_fn: Callable, whole_step: bool) -> str:
         for name, limit in (
             ("bf16/bf16, state=int8", 5.2),
             ("bf16/bf16, state=int8, stochastic", 4.2),
+            (LEANEST_STRING, 4.2),
         )
     ]
     return "\n".join([report.table(header[: len(rows[0])], rows), *verdicts])
@@ -156,7 +159,20 @@ def lean(workload: Workload, rounds: int) -> str:
     return race(trainings, rounds)[0]
 
 
-TIMINGS = {"scaling": scaling, "rounding": rounding, "lean": lean}
+def compilation(workload: Workload, rounds: int) -> str:
+    """Tracing, lowering and compiling the whole step. Each takes seconds, so rounds are few."""
+    plain, leanest = "f32/f16", LEANEST_STRING
+    seconds: dict[str, list[float]] = {plain: [], leanest: []}
+    for _ in range(min(rounds, 5)):
+        for policy, times in seconds.items():
+            times.append(timing.compile_step(build(workload, policy)).seconds)
+    medians = {policy: statistics.median(times) for policy, times in seconds.items()}
+    rows = [[policy, f"{median:.2f}"] for policy, median in medians.items()]
+    verdict = report.at_most(f"compiling {leanest}", medians[leanest] / medians[plain], 1.5)
+    return "\n".join([report.table(["compilation", "median s"], rows), verdict])
+
+
+TIMINGS = {"scaling": scaling, "rounding": rounding, "lean": lean, "compilation": compilation}
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -7,7 +7,6 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
-from safetensors.numpy import load_file
 
 FILES = ("config.json", "model.safetensors", "tokenizer.json")
 WEIGHT_NAMES = {"wte": "embedding", "wpe": "embedding", "ln": "scale"}
@@ -75,6 +74,8 @@ def fetch(name):
 
 def load(folder):
     """The model, and its parameters as NumPy arrays."""
+    from safetensors.numpy import load_file
+
     config = json.loads((folder / "config.json").read_text())
     if config.get("model_type") != "gpt2":
         raise ValueError(f"{folder} holds a {config.get('model_type')} model, not a gpt2 one.")

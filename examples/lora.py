@@ -9,9 +9,10 @@ import numpy as np
 import optax
 
 import mpjax
-from examples import finetune, gpt2, harness, sweep
+from examples import finetune, harness, sweep
 
 POLICIES = ["bf16/bf16", "bf16/int8", "bf16/nf4"]
+FROZEN = (mpjax.Precision.INT8, mpjax.Precision.NF4)
 RANK = 8
 
 
@@ -43,8 +44,12 @@ class Outcome(NamedTuple):
     peak_bytes: int
 
 
-def adapt(model, pretrained, training, held_out, precision, seed=0):
-    model = mpjax.wrap(Adapted(model), precision, rules={"lora_*": "bf16/f32"})
+def adapt(model, pretrained, training, held_out, precision, seed=0, quantize_head=False):
+    rules = {"lora_*": "bf16/f32"}
+    if mpjax.get_policy(precision).store_precision in FROZEN and not quantize_head:
+        # The embedding is also the head, whose errors GPT-2's few huge features magnify.
+        rules["base/wte/embedding"] = "bf16/bf16"
+    model = mpjax.wrap(Adapted(model), precision, rules)
 
     def init():
         adapters = model.init(jax.random.key(seed), training[0, :, :-1])["params"]
@@ -91,13 +96,16 @@ def main(argv=None):
     parser = harness.parser(__doc__, precision=None, trains_all=False)
     finetune.add_flags(parser, steps=128)
     parser.add_argument("--seed", type=int, default=0, help="seeds the adapters")
+    parser.add_argument(
+        "--quantize-head", action="store_true", help="store the tied embedding in int8 or nf4 too"
+    )
     args = parser.parse_args(argv)
     model, pretrained, _, training, held_out = finetune.load(parser, args, steps=128)
     outcomes = {}
     for precision in [args.precision] if args.precision else POLICIES:
         with sweep.x64_if_needed(precision):
             outcomes[str(precision)] = adapt(
-                model, pretrained, training, held_out, precision, args.seed
+                model, pretrained, training, held_out, precision, args.seed, args.quantize_head
             )
     sweep.show(
         outcomes,

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import mpjax.config
-from examples import digits, language_model
+from examples import demo, digits, language_model
 from tests.architectures.work import matmul_work
 
 
@@ -73,3 +73,21 @@ def test_a_missing_config_is_named(tmp_path, capsys):
     with pytest.raises(SystemExit):
         language_model.main(["--config", str(tmp_path / "absent.yaml")])
     assert "absent.yaml" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_demo_learns_alike_under_each_string_and_the_leanest_saves(capsys):
+    outcomes = demo.main(["--width", "256", "--depth", "1"])
+    f32 = outcomes["f32/f32"]
+    assert f32.loss < np.log(language_model.VOCABULARY) - 1.5
+    for name, outcome in outcomes.items():
+        assert outcome.loss == pytest.approx(f32.loss, rel=0.01), name
+    leanest = outcomes[re.search(r"Leanest here: (\S+)", capsys.readouterr().out)[1]]
+    assert leanest.bytes_a_parameter <= 4.2
+    assert leanest.peak_bytes < 0.8 * f32.peak_bytes
+
+
+def test_the_demo_refuses_a_width_that_is_no_whole_number_of_heads(capsys):
+    with pytest.raises(SystemExit):
+        demo.main(["--width", "100"])
+    assert "multiple of 64" in capsys.readouterr().err

@@ -18,11 +18,19 @@ def bytes_with_adam(policy):
 
 @pytest.mark.parametrize(
     "policy",
-    ["bf16/f32", "f32/f16", "bf16/bf16,state=bf16", "f16/f16,state=int8", "f32/f16,rounding=nearest"],
+    [
+        "bf16/f32",
+        "f32/f16",
+        "bf16/bf16,state=bf16",
+        "f16/f16,state=int8",
+        "f32/f16,rounding=nearest",
+    ],
 )
 def test_the_bytes_as_given_and_with_the_options_advised(policy):
     text = mpjax.get_policy(policy).describe()
-    given, lean, options = re.search(r"(\S+) bytes a parameter, or (\S+) with (\S+)\.", text).groups()
+    given, lean, options = re.search(
+        r"(\S+) bytes a parameter, or (\S+) with (\S+)\.", text
+    ).groups()
     assert bytes_with_adam(policy) == pytest.approx(float(given), abs=0.05)
     advised = dict(item.split("=") for item in [*policy.split(",")[1:], *options.split(",")])
     advised = ",".join([policy.split(",")[0], *map("=".join, advised.items())])

@@ -179,7 +179,8 @@ def _read_rule(key: Any, spelling: Any, family: type | None) -> Rule:
     kinds = () if family is None else (family, nnx.Param) if family is nnx.Module else (family,)
     if not isinstance(key, str) and not (isinstance(key, type) and issubclass(key, kinds)):
         classes = f", or, for this model, a subclass of {_name_of(family)}" if family else ""
-        raise TypeError(f"A rule's key must be a path, as in {_EXAMPLE}{classes}. Got {key!r}.")
+        noun = "module path" if family else "path of scopes"
+        raise TypeError(f"A rule's key must be a {noun}, as in {_EXAMPLE}{classes}. Got {key!r}.")
     try:
         policy = get_policy(spelling)
         policy.check_usable()

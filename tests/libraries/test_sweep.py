@@ -167,12 +167,25 @@ def test_inspect_names_the_overflow(family):
     assert report.modules["head"].storage == {"f16": 2 * WEIGHTS["head"].size}
 
 
+def frozen_but_for_the_head(family, storage):
+    name = {"equinox": "weight", "haiku": "w"}.get(family, "kernel")
+    return FAMILIES[family](f"bf16/{storage}", {f"head/{name}": "bf16/f32"})
+
+
+def test_inspect_gives_a_frozen_matrix_to_its_module_and_no_gradient(family):
+    run = frozen_but_for_the_head(family, "int8")
+    shape = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    report = mpjax.inspect(run.loss_fn, run.model, *run.variables, shape)
+    assert list(report.modules) == ["first", "norm", "second", "head"]
+    assert report.modules["first"].storage["int8"] == WEIGHTS["first"].size
+    assert report.memory.gradients == 4 * (WEIGHTS["head"].size + 2 * X.shape[1])
+
+
 @pytest.mark.parametrize(
     ("storage", "tolerance"), [("int8", 0.02), pytest.param("nf4", 0.2, marks=pytest.mark.slow)]
 )
 def test_frozen_matrices_stay_while_a_named_parameter_trains(family, storage, tolerance):
-    name = {"equinox": "weight", "haiku": "w"}.get(family, "kernel")
-    run = FAMILIES[family](f"bf16/{storage}", {f"head/{name}": "bf16/f32"})
+    run = frozen_but_for_the_head(family, storage)
     tx = mpjax.optimizer(optax.adam(RATE), f"bf16/{storage}")
     (params, _, _), (_, grads) = step_of(run, tx)(run.params, run.state, tx.init(run.params), X)
     old, new, thawed = map(run.matrices, (run.params, params, mpjax.master_weights(run.params)))

@@ -1,7 +1,6 @@
 """What to write, given what a run showed."""
 
 import dataclasses
-import json
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from mpjax._modules.globs import escape_path
 from mpjax._modules.rules import Plan
 from mpjax._optimizer.scale import LossScale
 from mpjax._tools.inspection.matmul_index import OUTSIDE, MatmulIndex
+from mpjax._tools.inspection.models import line_to_paste
 from mpjax._tools.inspection.ranges import Histogram, combine
 from mpjax._tools.inspection.reference import Outcome, Reference
 from mpjax._tools.inspection.rows import ModuleReport
@@ -28,7 +28,7 @@ class Advice:
     """What to change.
 
     Attributes:
-        rules: All the rules to give `wrap`, the present ones included. None if they are fine.
+        rules: The rules for `wrap` or `autocast`, the present ones too. None if they are fine.
         loss_scale: The `loss_scale` to give `optimizer`. None if the present one is fine.
         text: The findings in words. A line that is indented is code to paste.
     """
@@ -49,6 +49,7 @@ def advise(
     index: MatmulIndex,
     reference: Reference,
     outcome: Outcome,
+    template: str,
 ) -> Advice:
     histograms, error = reference.histograms, outcome.error()
     if not math.isfinite(reference.loss) or not math.isfinite(outcome.squares[:, 1].sum()):
@@ -73,7 +74,7 @@ def advise(
         lines.append(f"No rule widens {listed(cast)}: remove the 16-bit cast or `dtype=` there.")
     rules = _with_wide(plan, rows, index.paths, unfit - cast) if unfit - cast else None
     if rules is not None:
-        lines += ["Keep wide what does not fit:", _wrap_line(plan, rules)]
+        lines += ["Keep wide what does not fit:", line_to_paste(template, plan.policy, rules)]
 
     scaled = [t for t in narrow if t.probe.kind == "gradients" and t.site.path not in unfit]
     scale, scale_lines = _on_scale(plan, scaled, reference, outcome.shift)
@@ -122,12 +123,6 @@ def _with_wide(
         return present | {escape_path(path): wide_policy(plan.policy) for path in sorted(wide)}
     states = {path: path in wide for path, row in rows.items() if row.work and path != OUTSIDE}
     return {**write_rules(states, paths, plan.policy)}
-
-
-def _wrap_line(plan: Plan, rules: Mapping[Any, str]) -> str:
-    keys = (json.dumps(key) if isinstance(key, str) else key.__qualname__ for key in rules)
-    items = ", ".join(f'{key}: "{value}"' for key, value in zip(keys, rules.values(), strict=True))
-    return f'    model = mpjax.wrap(model, "{plan.policy}", rules={{{items}}})'
 
 
 def _on_scale(

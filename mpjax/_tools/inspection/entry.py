@@ -5,13 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from flax import linen, nnx
 
 from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.replay import as_function, bind
-from mpjax._modules.wrapping import plan_of, wrap
 from mpjax._optimizer.scale import LossScale, resolve_scaling
 from mpjax._policy import PrecisionPolicy
+from mpjax._tools.inspection import models
 from mpjax._tools.inspection.advice import advise, advise_statically, first_histogram
 from mpjax._tools.inspection.matmul_index import MatmulIndex
 from mpjax._tools.inspection.memory import count_memory, read_saved
@@ -24,7 +23,7 @@ from mpjax._tools.inspection.subject import read_subject
 
 def inspect(
     loss_fn: Callable[..., Any],
-    model: linen.Module | nnx.Module,
+    model: Any,
     *args: Any,
     loss_scale: LossScale | float | bool | None = None,
 ) -> Report:
@@ -45,8 +44,10 @@ def inspect(
 
     Args:
         loss_fn: `loss_fn(model, *args)` returns a scalar.
-        model: A result of `wrap`.
-        *args: For a linen model, its variables come first. If any array is a
+        model: A result of `wrap`, or of `autocast`. A plain function's paths are its named
+            scopes, and for a matmul outside them its source line.
+        *args: What is differentiated comes first, unless the model holds it: linen's variables,
+            or the parameters of Haiku or of a plain function. If any array is a
             `jax.ShapeDtypeStruct`, nothing is run, and the report has only memory and work.
         loss_scale: As for `optimizer`. A dynamic scale is taken from its initial value down to
             where it would stop backing off on this batch.
@@ -54,27 +55,34 @@ def inspect(
     Returns:
         A report that prints as a table.
     """
-    check_order("inspect", loss_fn, model)
-    plan = plan_of(model)
+    models.check_order("inspect", loss_fn, model)
+    plan = models.read_plan(model)
     if plan is None:
         raise TypeError(
             "inspect needs the model that wrap returned, to know its policy. Write "
-            "mpjax.inspect(loss_fn, mpjax.wrap(model, 'f16/f32'), ...)."
+            "mpjax.inspect(loss_fn, mpjax.wrap(model, 'f16/f32'), ...), or for a plain "
+            "function mpjax.autocast(fn, 'f16/f32'), with no jit around it."
         )
     scaling = resolve_scaling(loss_scale, plan.policy)
     subject = read_subject(loss_fn, model, args)
-    fused = subject.trace_fused(plan.policy)
-    traced = open_attention(fused)
-    index = MatmulIndex(traced, len(subject.parameters))
-    index.check_model_ran()
-    saved = read_saved(fused)
-    rows = static_rows(subject, index, saved)
+    is_function = models.is_function(model)
 
     def trace_under(policy: PrecisionPolicy) -> Graph:
-        with warnings.catch_warnings(action="ignore"):  # The caller's own `wrap` has given them.
-            return subject.trace_fused(policy, lambda own: wrap(own, policy, plan.rules_by_key))
+        def prepare(own: Any) -> Any:
+            with warnings.catch_warnings(action="ignore"):  # The caller's `wrap` has given them.
+                return models.under(own, policy, plan.rules_by_key)
 
-    memory = count_memory(subject, plan.policy, saved, trace_under)
+        return subject.trace_fused(policy, prepare)
+
+    fused = trace_under(plan.policy) if is_function else subject.trace_fused(plan.policy)
+    traced = open_attention(fused)
+    index = MatmulIndex(traced, subject.weight_count)
+    index.check_model_ran()
+    subject = subject.owned_by_use(traced) if is_function else subject
+    saved = read_saved(fused)
+    rows = static_rows(subject, index, saved)
+    with warnings.catch_warnings(action="ignore"):  # The first trace has given them.
+        memory = count_memory(subject, plan.policy, saved, trace_under)
     if subject.is_abstract:
         return Report(plan.policy, rows, advise_statically(rows, index), memory=memory)
 
@@ -91,7 +99,7 @@ def inspect(
     return Report(
         plan.policy,
         rows,
-        advise(plan, rows, index, reference, outcome),
+        advise(plan, rows, index, reference, outcome, models.line_template(model)),
         loss=outcome.loss,
         reference_loss=reference.loss,
         gradient_error=outcome.error(),
@@ -99,12 +107,3 @@ def inspect(
         loss_scale=reference.scale(outcome.shift),
         memory=memory,
     )
-
-
-def check_order(name: str, loss_fn: Any, model: Any) -> None:
-    families = (linen.Module, nnx.Module)
-    if not callable(loss_fn) or not isinstance(model, families):
-        raise TypeError(
-            f"Write mpjax.{name}(loss_fn, model, *args), with a function and then a linen or NNX "
-            f"module. Got {type(loss_fn).__name__} and {type(model).__name__}."
-        )

@@ -2,19 +2,20 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from mpjax._jaxpr.control import read
 from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.tracing import is_traced
 from mpjax._modules.rules import OwnDtypeWarning
+from mpjax._policy.frozen import is_in_frozen
 from mpjax._policy.policy import PrecisionPolicy
 from mpjax._tools.inspection.opening import open_attention
+from mpjax._tools.inspection.owners import owners_by_use, split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Subject:
         parameters: What is differentiated, as it is stored.
         owners: The path of each parameter's module.
         frozen: The parameters that have no gradient, such as integers, with their owners.
-        inputs: Every other array.
+        inputs: Every other array, starting with the frozen parameters.
     """
 
     parameters: list[Any]
@@ -38,6 +39,17 @@ class Subject:
     @property
     def is_abstract(self) -> bool:
         return any(isinstance(x, jax.ShapeDtypeStruct) for x in (*self.parameters, *self.inputs))
+
+    @property
+    def weight_count(self) -> int:
+        """How many of a trace's first inputs are parameters, frozen or not."""
+        return len(self.parameters) + len(self.frozen)
+
+    def owned_by_use(self, traced: Graph) -> "Subject":
+        """For a plain function, whose paths say nothing of where its parameters are held."""
+        owners, count = owners_by_use(traced, self.weight_count), len(self.parameters)
+        frozen = list(zip(owners[count:], self.inputs, strict=False))
+        return dataclasses.replace(self, owners=owners[:count], frozen=frozen)
 
     def trace(
         self, policy: PrecisionPolicy, prepare: Callable[[Any], Any] = lambda model: model
@@ -76,18 +88,9 @@ class Subject:
 
 def read_subject(loss_fn: Any, model: Any, args: tuple[Any, ...]) -> Subject:
     """Takes a call apart. Whatever is no array is passed on as it is."""
-    if isinstance(model, nnx.Module):
-        graph, trained, *state = nnx.split(model, nnx.Param, ..., graph=True)
-        others: Any = (state, args)
-
-        def join(trained: Any, others: Any) -> tuple[Any, tuple[Any, ...]]:
-            return nnx.merge(graph, trained, *others[0]), others[1]
-
-    else:
-        trained, others, join = _split_linen(model, args)
-
+    held, others, join, owner = split(model, args)
     structure: Any
-    leaves, structure = jax.tree.flatten_with_path((trained, others))
+    leaves, structure = jax.tree.flatten_with_path((held, others))
     values = [leaf for _, leaf in leaves]
     arrays = [
         i for i, x in enumerate(values) if is_traced(x) or isinstance(x, jax.ShapeDtypeStruct)
@@ -97,8 +100,9 @@ def read_subject(loss_fn: Any, model: Any, args: tuple[Any, ...]) -> Subject:
             "inspect and tune read values, so they cannot run under jax.jit or another transform. "
             "Call them outside it: they compile what they need."
         )
-    owners = {i: _owner(leaves[i][0][1:]) for i in arrays if leaves[i][0][0].idx == 0}
-    moving = [i for i in owners if jnp.issubdtype(values[i].dtype, jnp.inexact)]
+    owners = {i: owner(leaves[i][0][1:]) for i in arrays if leaves[i][0][0].idx == 0}
+    floating = (i for i in owners if jnp.issubdtype(values[i].dtype, jnp.inexact))
+    moving = [i for i in floating if not is_in_frozen(leaves[i][0])]
     still = sorted(set(arrays) - set(moving))
     if not moving:
         raise ValueError("The model has no floating parameters, so it has no gradient to measure.")
@@ -115,29 +119,6 @@ def read_subject(loss_fn: Any, model: Any, args: tuple[Any, ...]) -> Subject:
         loss_fn,
         rebuild,
     )
-
-
-def _split_linen(model: Any, args: tuple[Any, ...]) -> tuple[Any, Any, Callable[..., Any]]:
-    if not args or not isinstance(args[0], Mapping):
-        found = type(args[0]).__name__ if args else "nothing"
-        raise TypeError(
-            "For a linen model, the argument after it must be its variables, as `init` returns "
-            f"them, and the loss function is loss_fn(model, variables, ...). Got {found}."
-        )
-    variables: Any = args[0]
-    if "params" not in variables:  # The parameters alone.
-        return variables, args[1:], lambda trained, rest: (model, (trained, *rest))
-
-    def join(trained: Any, others: Any) -> tuple[Any, tuple[Any, ...]]:
-        return model, (type(variables)({**others[0], "params": trained}), *others[1])
-
-    state = {name: value for name, value in variables.items() if name != "params"}
-    return variables["params"], (state, args[1:]), join
-
-
-def _owner(path: Sequence[Any]) -> str:
-    names = [str(key.key) for key in path if isinstance(key, jax.tree_util.DictKey)]
-    return "/".join(names[:-1])
 
 
 def _checked(loss: Any) -> jax.Array:

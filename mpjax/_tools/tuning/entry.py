@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import json
 import math
 import numbers
 import warnings
@@ -11,13 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from flax import linen, nnx
 from rich.console import Console
 
-from mpjax._modules.wrapping import plan_of
+from mpjax._formats.frozen import FROZEN
 from mpjax._optimizer.scale import LossScale, resolve_scaling
 from mpjax._policy.policy import PolicyLike, PrecisionPolicy, get_policy
-from mpjax._tools.inspection.entry import check_order
+from mpjax._tools.inspection import models
 from mpjax._tools.inspection.subject import read_subject
 from mpjax._tools.inspection.words import percent
 from mpjax._tools.tuning.search import choose_wide
@@ -32,7 +30,7 @@ class Tuning:
 
     Attributes:
         policy: The policy that the rules go with.
-        rules: For `wrap`, as plain strings.
+        rules: For `wrap` or `autocast`, as plain strings.
         error: The gradient's relative L2 error against f32's.
         tolerance: The error that was asked for.
         narrow_share: The share of the matmul work that runs in the policy's narrow precision.
@@ -45,6 +43,7 @@ class Tuning:
     tolerance: float
     narrow_share: float
     loss_scale: float
+    _template: str = dataclasses.field(default="mpjax.wrap(model, {})", repr=False, compare=False)
 
     @property
     def met(self) -> bool:
@@ -55,13 +54,13 @@ class Tuning:
         return (
             f"The gradient's error is {self.error:.2g}, {'within' if self.met else 'NOT within'} "
             f"{self.tolerance:g}, with {percent(self.narrow_share)} of the work narrow:\n"
-            f'    model = mpjax.wrap(model, "{self.policy}", rules={json.dumps(self.rules)})'
+            f"{models.line_to_paste(self._template, self.policy, self.rules)}"
         )
 
 
 def tune(
     loss_fn: Callable[..., Any],
-    model: linen.Module | nnx.Module,
+    model: Any,
     *args: Any,
     policy: PolicyLike,
     tolerance: float = 0.02,
@@ -85,9 +84,10 @@ def tune(
 
     Args:
         loss_fn: `loss_fn(model, *args)` returns a scalar.
-        model: A linen or NNX module that is not wrapped. It is left as it was.
-        *args: For a linen model, its variables come first.
-        policy: The policy to run under. The rounding of stored parameters counts too.
+        model: What `wrap` takes, or a plain function, not yet under a policy. It is left as it was.
+        *args: As for `inspect`.
+        policy: The policy to run under. The rounding of stored parameters counts too, except in
+            a plain function, whose parameters stay as they are given.
         tolerance: The largest relative L2 error of the whole gradient to accept.
         loss_scale: As for `inspect`.
         progress: Whether to report each stage on standard error.
@@ -96,14 +96,19 @@ def tune(
         The `.rules`, the `.error` reached, whether it `.met` the tolerance, and the
         `.narrow_share` of the work.
     """
-    check_order("tune", loss_fn, model)
-    if plan_of(model) is not None:
-        raise TypeError("tune wraps the model itself. Pass it as it was before wrap.")
+    models.check_order("tune", loss_fn, model)
+    if models.read_plan(model) is not None:
+        raise TypeError("tune wraps the model itself. Pass it as it was before wrap or autocast.")
     is_number = isinstance(tolerance, numbers.Real) and not isinstance(tolerance, bool)
     if not is_number or not 0 < tolerance < math.inf:
         raise ValueError(f"tolerance must be a positive number, such as 0.02, not {tolerance!r}.")
     resolved = get_policy(policy)
     resolved.check_usable()
+    if resolved.store_precision in FROZEN:
+        raise ValueError(
+            f"'{resolved}' freezes the matrices, so they have no gradient to judge by. Tune "
+            f"'{resolved.compute_precision}/bf16', and inspect the frozen model under those rules."
+        )
     scaling = resolve_scaling(loss_scale, resolved)
     subject = read_subject(loss_fn, model, args)
     if subject.is_abstract:
@@ -111,16 +116,15 @@ def tune(
 
     with _reporter(progress) as say:
         say("running in f32", True)
-        trials = Trials(subject, resolved, scaling)
+        trials = Trials(subject, resolved, scaling, stores=not models.is_function(model))
         if not all(np.isfinite(gradient).all() for gradient in trials.reference.gradients):
             raise ValueError(
                 "The gradient is not finite in f32 either, so no rule can help. mpjax.inspect "
                 "shows where that starts."
             )
         wide, trial = _search(trials, tolerance, say)
-    result = Tuning(
-        resolved, trial.rules, trial.error, tolerance, trial.narrow_share, trial.loss_scale
-    )
+    figures = trial.error, tolerance, trial.narrow_share, trial.loss_scale
+    result = Tuning(resolved, trial.rules, *figures, models.line_template(model))
     if not result.met:
         warnings.warn(
             f"The tolerance {tolerance:g} cannot be met: the error is {trial.error:.2g} with every "

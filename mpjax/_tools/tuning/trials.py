@@ -13,12 +13,12 @@ from jax import lax
 from mpjax._formats import get_format
 from mpjax._jaxpr.graph import Graph, Node
 from mpjax._jaxpr.replay import as_function, bind
-from mpjax._modules.wrapping import wrap
 from mpjax._optimizer.scale import Scaling
 from mpjax._policy.leaves import is_float_dtype
 from mpjax._policy.policy import PrecisionPolicy, get_policy
 from mpjax._tools.inspection import unrounded
 from mpjax._tools.inspection.matmul_index import OUTSIDE, MatmulIndex
+from mpjax._tools.inspection.models import under
 from mpjax._tools.inspection.reference import Outcome, Reference
 from mpjax._tools.inspection.rule_writing import write_rules
 from mpjax._tools.inspection.subject import Subject
@@ -45,8 +45,12 @@ class Trials:
         reference: The f32 run.
     """
 
-    def __init__(self, subject: Subject, policy: PrecisionPolicy, scaling: Scaling) -> None:
-        self._subject, self._policy = subject, policy
+    def __init__(
+        self, subject: Subject, policy: PrecisionPolicy, scaling: Scaling, *, stores: bool
+    ) -> None:
+        """`stores` says whether the policy stores the parameters, as it does under `wrap`."""
+        self._subject, self._policy, self._stores = subject, policy, stores
+        self._rounds_parameters = stores and policy.param_dtype.itemsize < 4
         self._traced, self._index = self._trace({})
         self._index.check_model_ran()
         self._owners = [self._module_around(path) for path in subject.owners]
@@ -83,14 +87,16 @@ class Trials:
         )
 
     def _trace(self, rules: Mapping[str, str]) -> tuple[Graph, MatmulIndex]:
-        policy = _stored_wide(self._policy)
-        computed = {key: _stored_wide(get_policy(value)) for key, value in rules.items()}
-        traced = self._subject.trace(policy, lambda model: wrap(model, policy, computed))
-        return traced, MatmulIndex(traced, len(self._subject.parameters))
+        policy, computed = self._policy, {key: get_policy(value) for key, value in rules.items()}
+        if self._stores:
+            policy = _stored_wide(policy)
+            computed = {key: _stored_wide(value) for key, value in computed.items()}
+        traced = self._subject.trace(policy, lambda model: under(model, policy, computed))
+        return traced, MatmulIndex(traced, self._subject.weight_count)
 
     def _measure(self, program: Callable[..., Any], wide: frozenset[str]) -> Outcome:
         parameters, inputs = self._subject.parameters, self._subject.inputs
-        if self._policy.param_dtype.itemsize < 4:
+        if self._rounds_parameters:
             parameters = self._store(self._flags(wide), parameters)
         rounded = (
             histogram for histogram in self.reference.histograms if histogram.site.path not in wide
@@ -135,7 +141,7 @@ class Trials:
         for site in self._index.sites.values():
             if site.reason is None and site.path != OUTSIDE:
                 work[site.path] += site.flops
-        if self._policy.param_dtype.itemsize < 4:
+        if self._rounds_parameters:
             for path, parameter in zip(self._owners, self._subject.parameters, strict=True):
                 sizes[path] += parameter.size
         paths = [p for p in dict.fromkeys(["", *self._index.paths]) if p in work or p in sizes]

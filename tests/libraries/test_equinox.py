@@ -99,7 +99,11 @@ def test_the_copy_has_the_same_fields_and_the_original_stays():
 
 def test_a_submodule_and_a_bound_method_run_under_their_policy():
     model = mpjax.wrap(mlp(), "bf16/f32", {"layers/1": "f32/f32"})
-    assert [matmuls(lambda x, f=f: f(x), X[0]) for f in model.layers] == [["bf16"], ["f32"], ["bf16"]]
+    assert [matmuls(lambda x, f=f: f(x), X[0]) for f in model.layers] == [
+        ["bf16"],
+        ["f32"],
+        ["bf16"],
+    ]
     assert matmul_modules(lambda x: model(x), X[0]) == ["layers/0", "layers/2"]
     layer = eqx.filter_jit(model.layers[0].__call__)
     assert matmuls(lambda x: layer(x), X[0]) == ["bf16"]
@@ -136,7 +140,9 @@ def test_what_is_no_model_is_refused_with_the_cure():
 def test_wrapping_again_replaces_but_a_nested_model_keeps_its_own():
     again = mpjax.wrap(mpjax.wrap(mlp(), "bf16/nf4", {"layers/0": "f32/f32"}), "f16/f32")
     assert jax.tree.structure(again) == jax.tree.structure(mpjax.wrap(mlp(), "f16/f32"))
-    outer = mpjax.wrap(eqx.nn.Sequential([mlp(depth=0), mpjax.wrap(mlp(depth=0), "bf16/int8")]), "f16/f16")
+    outer = mpjax.wrap(
+        eqx.nn.Sequential([mlp(depth=0), mpjax.wrap(mlp(depth=0), "bf16/int8")]), "f16/f16"
+    )
     assert matmuls(lambda x: outer(x), X[0]) == ["f16", "bf16"]
     assert matmul_modules(lambda x: outer(x), X[0]) == ["layers/0/layers/0", "layers/1/layers/0"]
     assert dtypes(arrays(outer.layers[1])) >= {"int8", "bfloat16"}
@@ -219,7 +225,9 @@ def test_tables_and_numpy_scalars_are_not_stored_narrow_and_results_keep_their_o
 @pytest.mark.parametrize("enter", [mpjax.wrap, mpjax.autocast])
 def test_a_running_mean_arrives_and_outlives_a_first_batch_that_overflows(mode, enter):
     def make():
-        identity = eqx.tree_at(lambda m: m.weight, eqx.nn.Linear(64, 64, False, key=KEY), jnp.eye(64))
+        identity = eqx.tree_at(
+            lambda m: m.weight, eqx.nn.Linear(64, 64, False, key=KEY), jnp.eye(64)
+        )
         return eqx.nn.Sequential([identity, eqx.nn.BatchNorm(64, "batch", mode=mode)])
 
     def run(model, state, batches):
@@ -250,7 +258,9 @@ def test_attention_is_fused():
 @pytest.mark.parametrize("policy", ["int8/f32", "fp8/f32"])
 def test_quantized_policies_reach_a_layer_of_one_example(policy):
     plain = mlp()
-    found, exact = (value_and_grad(m, lambda m: jax.vmap(m)(X)) for m in (mpjax.wrap(plain, policy), plain))
+    found, exact = (
+        value_and_grad(m, lambda m: jax.vmap(m)(X)) for m in (mpjax.wrap(plain, policy), plain)
+    )
     assert 5e-3 < error(found[0], exact[0]) < 0.06 and error(found[1], exact[1]) < 0.15
 
 
@@ -299,13 +309,20 @@ def test_value_and_grad_gives_what_equinoxs_does():
     of_extras, grads = mpjax.grad(loss_fn, opt_state, (0, -1))(extras, model)
     exact = eqx.filter_grad(lambda model: loss_fn(extras, model))(model)
     assert jax.tree.structure(grads) == jax.tree.structure(exact) and error(grads, exact) < 1e-6
-    assert of_extras == {"factor": pytest.approx(loss_fn(extras, model) / 2), "count": None, "name": None}
+    assert of_extras == {
+        "factor": pytest.approx(loss_fn(extras, model) / 2),
+        "count": None,
+        "name": None,
+    }
 
 
 def test_convert_takes_a_whole_model_and_gives_it_the_new_policy():
     plain, adam = mlp(), optax.adam(1e-3)
     old = adam.update(arrays(plain), adam.init(arrays(plain)))[1]
-    like, tx = mpjax.wrap(plain, "bf16/bf16", {"layers/2": "f32/f32"}), mpjax.optimizer(adam, "bf16/bf16")
+    like, tx = (
+        mpjax.wrap(plain, "bf16/bf16", {"layers/2": "f32/f32"}),
+        mpjax.optimizer(adam, "bf16/bf16"),
+    )
     model, opt_state = mpjax.convert(plain, like, tx, old)
     assert jax.eval_shape(lambda: arrays(model)) == jax.eval_shape(lambda: arrays(like))
     assert jax.tree.structure(opt_state) == jax.tree.structure(tx.init(arrays(like)))

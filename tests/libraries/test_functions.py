@@ -79,7 +79,9 @@ def test_one_jitted_function_follows_each_scope_that_calls_it():
     shared = jax.jit(layer)
 
     def fn(params, x):
-        return jax.named_scope("b")(shared)(params["b"], jax.named_scope("a")(shared)(params["a"], x))
+        return jax.named_scope("b")(shared)(
+            params["b"], jax.named_scope("a")(shared)(params["a"], x)
+        )
 
     for name, expected in (("a", ["f32", "bf16"]), ("b", ["bf16", "f32"])):
         assert matmuls(mpjax.autocast(fn, "bf16/f32", rules={name: "f32"}), PARAMS, X) == expected

@@ -77,7 +77,9 @@ def test_haikus_layers_go_narrow_and_keep_their_values(name):
 @pytest.mark.slow
 def test_a_resnet():
     def resnet(x):
-        return hk.nets.ResNet((1, 1, 1, 1), 10, channels_per_group=(16,) * 4, logits_config={})(x, True)
+        return hk.nets.ResNet((1, 1, 1, 1), 10, channels_per_group=(16,) * 4, logits_config={})(
+            x, True
+        )
 
     plain, x = hk.transform_with_state(resnet), normal(8, 64, 64, 3)
     model = mpjax.wrap(plain, "f16/f32", {"res_net/~/logits": "f32/f32"})
@@ -129,7 +131,7 @@ def test_bad_rules_are_raised_at_init():
 
     with pytest.raises(ValueError, match="nearest paths are 'mlp/~/linear_1'"):
         init(mlp, {"mlp/linear_1": "f32"})
-    with pytest.raises(TypeError, match="subclass of haiku.Module"):
+    with pytest.raises(TypeError, match=r"subclass of haiku\.Module"):
         init(mlp, {dict: "f32"})
     with pytest.raises(ValueError, match=r"no module of that name is called.*'own/\*'"):
         init(scoped, {"own": "f32"})

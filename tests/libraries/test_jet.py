@@ -100,7 +100,9 @@ def test_a_loss_on_the_fourth_derivative_has_f32s_gradient():
     assert error(found, jax.jit(gradient(pinn, by_forward_mode))(WEIGHTS)) < BUDGET["bf16"]
 
 
-@pytest.mark.parametrize(("policy", "budget"), [("bf16/int8", 4e-2), ("bf16/nf4", 4e-2), ("int8/f32", 0.1)])
+@pytest.mark.parametrize(
+    ("policy", "budget"), [("bf16/int8", 4e-2), ("bf16/nf4", 4e-2), ("int8/f32", 0.1)]
+)
 def test_a_wrapped_model_with_frozen_or_quantized_matrices(policy, budget):
     plain = nn.Sequential([nn.Dense(64), jnp.tanh, nn.Dense(64)])
     model = mpjax.wrap(plain, policy)

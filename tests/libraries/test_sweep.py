@@ -16,10 +16,11 @@ from tests.libraries.families import FAMILIES, LAYERS, WEIGHTS, X, Y, reference
 from tests.modules.helpers import matmuls
 
 QUICK = ("f16/f16",)
+PURE = ("bf16/bf16", "f16/f16", "bf16/f16", "f16/bf16")
+MIXED = ("bf16/f32", "f16/f32", "f32/bf16", "f32/f16")
 POLICIES = [
     pytest.param(policy, marks=() if policy in QUICK else pytest.mark.slow)
-    for policy in ("bf16/f32", "f16/f32", "bf16/bf16", "f16/f16", "f32/bf16", "f32/f16")
-    + ("bf16/f16", "f16/bf16")
+    for policy in (*PURE, *MIXED)
 ]
 STEPS, RATE = 40, 3e-3
 
@@ -127,9 +128,12 @@ def test_a_checkpoint_continues_bit_for_bit(family, policy):
     leaves, structure = jax.tree.flatten(blank)
     saved = np.load(io.BytesIO(file.getvalue())).values()
     restored = structure.unflatten(
-        jnp.asarray(raw.view(x.dtype).reshape(x.shape)) for raw, x in zip(saved, leaves, strict=True)
+        jnp.asarray(raw.view(x.dtype).reshape(x.shape))
+        for raw, x in zip(saved, leaves, strict=True)
     )
-    jax.tree.map(np.testing.assert_array_equal, found.step(*restored, X), found.step(*found.last, X))
+    jax.tree.map(
+        np.testing.assert_array_equal, found.step(*restored, X), found.step(*found.last, X)
+    )
 
 
 @pytest.mark.parametrize("policy", POLICIES)

@@ -31,7 +31,9 @@ class Scopes:
     def _marked(self, node: Node, around: Path) -> Node:
         path = around + _scopes_of(node)
         # A derivative rule is traced later and apart, and JAX's own calls are traced once for all.
-        if node.bodies and not (has_rule(node) or any(kinds.jax_function(node))):
+        # A loop of JAX's own, as in `fori_loop`, is no such call: it runs the user's code.
+        is_jax_call = node.name == "jit" and any(kinds.jax_function(node))
+        if node.bodies and not (has_rule(node) or is_jax_call):
             node = node.replace(bodies=tuple(self.mark(body, path) for body in node.bodies))
         elif not path and kinds.holds(node, kinds.MATMULS):
             path = _line_of(node)

@@ -65,14 +65,18 @@ def test_a_rule_governs_its_scope_in_both_passes(rules, expected):
     assert sorted(both) == sorted(3 * expected)
 
 
-@pytest.mark.parametrize("name", AROUND)
+INSIDE = AROUND | {"fori": lambda fn: lambda x: jax.lax.fori_loop(0, 1, lambda _, x: fn(x), x)}
+
+
+@pytest.mark.parametrize("name", INSIDE)
 @pytest.mark.parametrize(("fn", "path"), PLANTED)
 def test_a_rule_reaches_into_calls_loops_and_branches(fn, path, name):
     def around(params, x):
-        return AROUND[name](lambda x: fn(params, x))(x)
+        return INSIDE[name](lambda x: fn(params, x))(x)
 
     narrow = mpjax.autocast(around, "f16/f32", rules={path: "f32"})
-    assert 1e-5 < error(gradient(narrow, 1e6 * X), gradient(fn, 1e6 * X)) < BUDGET["f16/f32"]
+    found = matmuls(narrow, PARAMS, X)
+    assert found[0] == "f32" and set(found[1:]) == {"f16"}
 
 
 def test_one_jitted_function_follows_each_scope_that_calls_it():

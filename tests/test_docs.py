@@ -25,6 +25,7 @@ README, MANUAL = ROOT / "README.md", ROOT / "docs"
 PAGES = [README, *sorted(MANUAL.glob("*.md"))]
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 SHELLS = ("sh", "bash", "console")
+OPTIONAL = re.compile(r"^(?:from|import) (transformers|diffrax)\b", re.MULTILINE)
 
 
 def blocks(page, *languages):
@@ -39,6 +40,8 @@ def blocks(page, *languages):
 
 def run_python(page, namespace):
     for offset, code in blocks(page, "python"):
+        if OPTIONAL.search(code):  # tests/libraries/test_recipes.py runs it.
+            continue
         # Padded, so that a traceback points at the page's own line.
         exec(compile("\n" * offset + code, str(page), "exec"), namespace)
 

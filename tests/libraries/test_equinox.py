@@ -13,7 +13,7 @@ import pytest
 
 import mpjax
 from tests.autocast.checks import BUDGET, error, normal, strict
-from tests.libraries.checks import operations
+from tests.libraries.checks import operations, slow_but
 from tests.libraries.families import EquinoxNet, on_batch
 from tests.modules.helpers import KEY, dtypes, matmul_modules, matmuls
 
@@ -76,7 +76,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", slow_but(["lstm", "shared"], LAYERS))
 def test_equinoxs_layers_go_narrow_and_keep_their_values(name):
     make, call = LAYERS[name]
     plain = make()
@@ -221,7 +221,7 @@ def test_tables_and_numpy_scalars_are_not_stored_narrow_and_results_keep_their_o
     assert list(result) == ["z", "a"] and result["z"].dtype == jnp.bfloat16
 
 
-@pytest.mark.parametrize("mode", ["ema", "batch"])
+@pytest.mark.parametrize("mode", slow_but(["batch"], ["ema", "batch"]))
 @pytest.mark.parametrize("enter", [mpjax.wrap, mpjax.autocast])
 def test_a_running_mean_arrives_and_outlives_a_first_batch_that_overflows(mode, enter):
     def make():
@@ -242,6 +242,7 @@ def test_a_running_mean_arrives_and_outlives_a_first_batch_that_overflows(mode, 
     assert max(x.max() for x in jax.tree.leaves(found) if x.ndim) > 2.97
 
 
+@pytest.mark.slow
 def test_attention_is_fused():
     x, mask = normal(2, 1024, 128), np.tri(1024, dtype=bool)
     plain = eqx.nn.MultiheadAttention(2, 128, key=KEY)
@@ -255,6 +256,7 @@ def test_attention_is_fused():
     assert error(value_and_grad(model, call), value_and_grad(plain, call)) < BUDGET["bf16/f32"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["int8/f32", "fp8/f32"])
 def test_quantized_policies_reach_a_layer_of_one_example(policy):
     plain = mlp()
@@ -278,8 +280,8 @@ class Counted(eqx.Module):
     name: str
 
 
-@pytest.mark.parametrize("keeps", [eqx.is_array, eqx.is_inexact_array])
-@pytest.mark.parametrize("policy", ["f16/f16", "bf16/int8"])
+@pytest.mark.parametrize("keeps", slow_but([eqx.is_array], [eqx.is_array, eqx.is_inexact_array]))
+@pytest.mark.parametrize("policy", slow_but(["f16/f16"], ["f16/f16", "bf16/int8"]))
 def test_a_step_on_a_whole_model(keeps, policy):
     def loss_fn(model):
         assert type(model.net.layers[2].p) is float and model.name == "net"
@@ -316,6 +318,7 @@ def test_value_and_grad_gives_what_equinoxs_does():
     }
 
 
+@pytest.mark.slow
 def test_convert_takes_a_whole_model_and_gives_it_the_new_policy():
     plain, adam = mlp(), optax.adam(1e-3)
     old = adam.update(arrays(plain), adam.init(arrays(plain)))[1]

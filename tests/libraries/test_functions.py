@@ -9,6 +9,7 @@ import pytest
 
 import mpjax
 from tests.autocast.checks import AROUND, BUDGET, error, normal, strict
+from tests.libraries.checks import slow_but
 from tests.modules.helpers import matmuls
 
 X = normal(16, 64, seed=9)
@@ -68,7 +69,7 @@ def test_a_rule_governs_its_scope_in_both_passes(rules, expected):
 INSIDE = AROUND | {"fori": lambda fn: lambda x: jax.lax.fori_loop(0, 1, lambda _, x: fn(x), x)}
 
 
-@pytest.mark.parametrize("name", INSIDE)
+@pytest.mark.parametrize("name", slow_but(["jit", "fori"], INSIDE))
 @pytest.mark.parametrize(("fn", "path"), PLANTED)
 def test_a_rule_reaches_into_calls_loops_and_branches(fn, path, name):
     def around(params, x):
@@ -121,7 +122,9 @@ def test_bad_rules(fn, rules, kind, words):
         mpjax.autocast(fn, "bf16/f32", rules=rules)(PARAMS, X)
 
 
-@pytest.mark.parametrize(("fn", "path"), PLANTED)
+@pytest.mark.parametrize(
+    ("fn", "path"), [pytest.param(*PLANTED[0], marks=pytest.mark.slow), PLANTED[1]]
+)
 def test_inspect_names_a_planted_overflow_and_its_line_cures_it(fn, path):
     report = mpjax.inspect(loss_fn, mpjax.autocast(fn, "f16/f32"), PARAMS, 1e6 * X)
     assert report.first_overflow == path and report.advice.rules == {path: "f32/f32"}
@@ -133,13 +136,16 @@ def test_inspect_names_a_planted_overflow_and_its_line_cures_it(fn, path):
     assert found < BUDGET["f16/f32"] and cured.gradient_error == pytest.approx(found, rel=0.3)
 
 
-@pytest.mark.parametrize(("fn", "path"), PLANTED)
+@pytest.mark.parametrize(
+    ("fn", "path"), [PLANTED[0], pytest.param(*PLANTED[1], marks=pytest.mark.slow)]
+)
 def test_tune_finds_and_cures_a_planted_overflow(fn, path):
     tuning = mpjax.tune(loss_fn, fn, PARAMS, 1e6 * X, policy="f16/f32", progress=False)
     assert tuning.met and tuning.rules == {path: "f32/f32"}
     assert "model = mpjax.autocast(fn, " in str(tuning)
 
 
+@pytest.mark.slow
 def test_tune_judges_what_autocast_does_and_so_no_storage():
     tuning = mpjax.tune(loss_fn, unscoped, PARAMS, X, policy="f32/bf16", progress=False)
     found = error(gradient(mpjax.autocast(unscoped, "f32/bf16"), X), gradient(unscoped, X))

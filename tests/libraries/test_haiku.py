@@ -8,7 +8,7 @@ import pytest
 
 import mpjax
 from tests.autocast.checks import BUDGET, error, normal, strict
-from tests.libraries.checks import operations
+from tests.libraries.checks import operations, slow_but
 from tests.libraries.families import haiku_net
 from tests.modules.helpers import KEY, dtypes, matmul_modules, matmuls
 
@@ -62,7 +62,7 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", slow_but(["layer_stack", "no_module"], FUNCTIONS))
 def test_haikus_layers_go_narrow_and_keep_their_values(name):
     plain = hk.transform_with_state(FUNCTIONS[name])
     model = mpjax.wrap(plain, "f16/f32")
@@ -185,7 +185,7 @@ def test_narrow_inputs_at_init_make_no_narrow_variables():
 
 
 @pytest.mark.parametrize("by_autocast", [False, True])
-@pytest.mark.parametrize("policy", ["p=f32,c=bf16", "p=f32,c=f16"])
+@pytest.mark.parametrize("policy", slow_but(["p=f32,c=f16"], ["p=f32,c=bf16", "p=f32,c=f16"]))
 def test_a_running_mean_arrives_and_outlives_an_overflow(policy, by_autocast):
     def fn(x):
         layer = hk.Linear(64, w_init=hk.initializers.Identity())
@@ -227,6 +227,7 @@ def test_a_kv_cache_is_held_in_16_bits_and_changes_no_value():
     np.testing.assert_allclose(narrow[1], wide[1], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_attention_is_fused():
     plain, x = hk.transform_with_state(attention), normal(2, 1024, 128)
     model, variables = mpjax.wrap(plain, "bf16/f32"), jax.jit(plain.init)(KEY, x)

@@ -11,7 +11,7 @@ from jax.experimental import jet
 
 import mpjax
 from tests.autocast.checks import error, matmuls, normal, strict
-from tests.libraries.checks import operations
+from tests.libraries.checks import operations, slow_but
 from tests.modules.helpers import KEY
 
 ORDER = 4
@@ -61,10 +61,10 @@ def convolution(weights, x):
     ("fn", "policy"),
     [
         (pinn, "f16/f32"),
-        (pinn, "bf16/f32,saved=int8,grads=bf16"),
-        (normed, "f16/f32"),
-        (attention, "f16/f32"),
-        (convolution, "bf16/f32"),
+        pytest.param(pinn, "bf16/f32,saved=int8,grads=bf16", marks=pytest.mark.slow),
+        pytest.param(normed, "f16/f32", marks=pytest.mark.slow),
+        pytest.param(attention, "f16/f32", marks=pytest.mark.slow),
+        pytest.param(convolution, "bf16/f32", marks=pytest.mark.slow),
     ],
 )
 def test_each_order_is_f32s(fn, policy):
@@ -85,13 +85,14 @@ AROUND = {
 
 
 @pytest.mark.parametrize("fn", [pinn, pytest.param(attention, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", AROUND)
+@pytest.mark.parametrize("name", slow_but(["vmap"], AROUND))
 def test_with_a_transformation_between(name, fn):
     narrow = AROUND[name](functools.partial(mpjax.autocast(fn, "f16/f32"), WEIGHTS))
     exact = jax.jit(lambda: by_forward_mode(AROUND[name](functools.partial(fn, WEIGHTS))))()
     assert 1e-5 < max(map(error, strict(lambda x: by_jet(narrow, x))(X), exact)) < BUDGET["f16"]
 
 
+@pytest.mark.slow
 def test_a_loss_on_the_fourth_derivative_has_f32s_gradient():
     def gradient(fn, derivatives):
         return jax.grad(lambda w: (derivatives(lambda x: fn(w, x))[ORDER] ** 2).mean())
@@ -100,6 +101,7 @@ def test_a_loss_on_the_fourth_derivative_has_f32s_gradient():
     assert error(found, jax.jit(gradient(pinn, by_forward_mode))(WEIGHTS)) < BUDGET["bf16"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "budget"), [("bf16/int8", 4e-2), ("bf16/nf4", 4e-2), ("int8/f32", 0.1)]
 )

@@ -12,19 +12,15 @@ import pytest
 
 import mpjax
 from tests.autocast.checks import error, strict
+from tests.libraries.checks import slow_but
 from tests.libraries.families import FAMILIES, LAYERS, WEIGHTS, X, Y, reference
 from tests.modules.helpers import matmuls
 
-QUICK = ("f16/f16",)
-PURE = ("bf16/bf16", "f16/f16", "bf16/f16", "f16/bf16")
-MIXED = ("bf16/f32", "f16/f32", "f32/bf16", "f32/f16")
-POLICIES = [
-    pytest.param(policy, marks=() if policy in QUICK else pytest.mark.slow)
-    for policy in (*PURE, *MIXED)
-]
+NARROW_STORAGE = ("bf16/bf16", "f16/f16", "bf16/f16", "f16/bf16", "f32/bf16", "f32/f16")
+POLICIES = slow_but(["f16/f16"], ["bf16/f32", "f16/f32", *NARROW_STORAGE])
 STEPS, RATE = 40, 3e-3
 
-pytestmark = pytest.mark.parametrize("family", FAMILIES)
+pytestmark = pytest.mark.parametrize("family", slow_but(["equinox", "haiku"], FAMILIES))
 
 
 def budget(policy):
@@ -185,9 +181,8 @@ def test_inspect_gives_a_frozen_matrix_to_its_module_and_no_gradient(family):
     assert report.memory.gradients == 4 * (WEIGHTS["head"].size + 2 * X.shape[1])
 
 
-@pytest.mark.parametrize(
-    ("storage", "tolerance"), [("int8", 0.02), pytest.param("nf4", 0.2, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("storage", "tolerance"), [("int8", 0.02), ("nf4", 0.2)])
 def test_frozen_matrices_stay_while_a_named_parameter_trains(family, storage, tolerance):
     run = frozen_but_for_the_head(family, storage)
     tx = mpjax.optimizer(optax.adam(RATE), f"bf16/{storage}")

@@ -177,7 +177,7 @@ def test_inspect_gives_a_frozen_matrix_to_its_module_and_no_gradient(family):
     shape = jax.ShapeDtypeStruct(X.shape, X.dtype)
     report = mpjax.inspect(run.loss_fn, run.model, *run.variables, shape)
     assert list(report.modules) == ["first", "norm", "second", "head"]
-    assert report.modules["first"].storage["int8"] == WEIGHTS["first"].size
+    assert report.modules["first"].storage["i8"] == WEIGHTS["first"].size
     assert report.memory.gradients == 4 * (WEIGHTS["head"].size + 2 * X.shape[1])
 
 

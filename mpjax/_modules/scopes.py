@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import sysconfig
+from typing import Any
 
 from mpjax._jaxpr import kinds, marks
 from mpjax._jaxpr.control import has_rule
@@ -20,7 +21,7 @@ class Scopes:
 
     def __init__(self, plan: Plan, *, marks_paths: bool) -> None:
         self._plan, self._marks_paths = plan, marks_paths
-        self._placements = {(): Placement(plan, (), plan.match([()], ()))}
+        self._placements: dict[Path, Placement] = {(): Placement(plan, (), plan.match([()], ()))}
 
     def mark(self, graph: Graph, around: Path = ()) -> Graph:
         return graph.replace(nodes=tuple(self._marked(node, around) for node in graph.nodes))
@@ -62,7 +63,8 @@ def _scopes_of(node: Node) -> Path:
 
 def _line_of(node: Node) -> Path:
     """The innermost line of the user's. There is none in a function that is all a library's."""
-    for frame in node.source.traceback.frames if node.source.traceback else ():
+    frames: Any = node.source.traceback.frames if node.source.traceback else ()
+    for frame in frames:
         if frame.file_name.startswith(_OURS):
             break
         if not _is_in_a_library(frame.file_name):

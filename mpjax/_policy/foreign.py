@@ -24,7 +24,7 @@ def keras_name(spec: Any) -> str | None:
     """The spelling of a Keras policy, of its serialized form, or of its `config`."""
     if hasattr(spec, "variable_dtype") and hasattr(spec, "get_config"):
         spec = spec.get_config()
-    config = spec.get("config", spec) if _is_mapping(spec) else None
+    config: Any = spec.get("config", spec) if _is_mapping(spec) else None
     if not _is_mapping(config):
         return None
     is_quantized = "mode" in config and "source_name" in config

@@ -21,11 +21,13 @@ def without_other_leaves(
     flags = {position: own for position, own in flags.items() if any(own) and not all(own)}
 
     def refilled(position: int, moving: Any) -> Any:
+        structure: Any
         (leaves, structure), new = jax.tree.flatten(args[position]), iter(jax.tree.leaves(moving))
         pairs = zip(leaves, flags[position], strict=True)
         return structure.unflatten(next(new) if moves else leaf for leaf, moves in pairs)
 
     def emptied(position: int) -> Any:
+        structure: Any
         leaves, structure = jax.tree.flatten(args[position])
         pairs = zip(leaves, flags[position], strict=True)
         return structure.unflatten(leaf if moves else None for leaf, moves in pairs)

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -139,7 +139,7 @@ def _saved_values(graph: Graph) -> list[Var]:
     return list({_identity(var, node): var for var, node in saved.items()}.values())
 
 
-def _identity(var: Var, producer: Node) -> Hashable:
+def _identity(var: Var, producer: Node) -> Any:
     """A compiler merges the casts of one value to one dtype."""
     is_cast = producer.name == "convert_element_type" and isinstance(producer.inputs[0], Var)
     return (producer.inputs[0], dtype_of(var)) if is_cast else var

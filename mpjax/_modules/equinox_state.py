@@ -1,6 +1,6 @@
 """Equinox's `State` across a call. All use of its undocumented names is in this file."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -8,7 +8,7 @@ import jax
 from mpjax._modules.equinox_paths import paths_in
 from mpjax._modules.running_state import next_states
 
-State: TypeAlias = eqx.nn.State
+State: Any = eqx.nn.State
 
 
 def next_state(new: State, given: Any) -> State:

@@ -47,7 +47,7 @@ def in_8_bits(graph: Graph, context: Context) -> Graph:
     policies = context.narrow_nodes(graph)
     if not any(map(saves_int8, policies.values())):
         return graph
-    last_matmuls = flow.forward(
+    last_matmuls: flow.Facts[frozenset] = flow.forward(
         graph, [frozenset()] * len(graph.inputs), frozenset(), _kinds_before
     )
     compressor = _Compressor(graph, policies, find_activations(graph, context), last_matmuls, {})

@@ -43,7 +43,7 @@ def convolution(precision: Precision) -> Outcome:
 
 def long_sum(precision: Precision) -> Outcome:
     """Every format holds zeros and ones, and only a wide sum counts this many of them."""
-    x, w = (np.float32(each > -1.5) for each in normal((32, 2**15), (2**15, 32)))
+    x, w = ((each > -1.5).astype(np.float32) for each in normal((32, 2**15), (2**15, 32)))
     counts = jax.jit(autocast(jnp.matmul, f"{precision}/f32"))(x, w)
     return Outcome(_back_end(precision), error(counts, x @ w), None, 1e-5)
 

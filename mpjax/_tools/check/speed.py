@@ -34,7 +34,8 @@ class _Transformer(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        dense, norm = (functools.partial(f, dtype=self.dtype) for f in (nn.Dense, nn.LayerNorm))
+        dense = functools.partial(nn.Dense, dtype=self.dtype)
+        norm = functools.partial(nn.LayerNorm, dtype=self.dtype)
         attend = nn.MultiHeadAttention(self.width // 64, dtype=self.dtype)
         x = nn.Embed(4 * self.width, self.width, dtype=self.dtype)(tokens)
         x += attend(norm()(x), mask=nn.make_causal_mask(tokens))

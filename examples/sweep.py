@@ -27,7 +27,8 @@ def x64_if_needed(precision: Any) -> AbstractContextManager:
 
 def show(outcomes: Mapping[str, Any], columns: Mapping[str, Callable[[Any], str]]) -> None:
     """Print a row for each outcome."""
-    table = Table(Column(no_wrap=True), *(Column(name, justify="right") for name in columns))
+    figures = (Column(name, justify="right", overflow="fold", min_width=7) for name in columns)
+    table = Table(Column(overflow="fold"), *figures)
     for name, outcome in outcomes.items():
         table.add_row(name, *(read(outcome) for read in columns.values()))
     rich.print(table)

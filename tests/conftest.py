@@ -40,7 +40,7 @@ def is_a_cpu_run(config):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cpu") and not is_a_cpu_run(item.config):
-        pytest.skip("it needs the CPU's compiler, or its four devices")
+        pytest.skip("it depends on the CPU's compiler")
 
 
 @pytest.fixture

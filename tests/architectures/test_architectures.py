@@ -22,6 +22,13 @@ def trace(architecture, matmul_precision=None, **precision):
         return loss.trace(*arguments(architecture)), both.trace(*arguments(architecture))
 
 
+@pytest.fixture(autouse=True)
+def default_precision():
+    """A matmul with a precision is exempt from the counts, so none may get one from a setting."""
+    with jax.default_matmul_precision(None):
+        yield
+
+
 @functools.cache
 def gradient(architecture, **precision):
     _, grads = run(trace(architecture, **precision)[1], *arguments(architecture))

@@ -13,6 +13,7 @@ import mpjax
 from mpjax._ops.attention import cudnn, primitive
 from tests.attention.forms import FORMS, KEY, fused, mix, operands, scores, with_gradients
 from tests.autocast.checks import error, matmuls, strict
+from tests.devices import make_mesh
 
 CAUSAL = FORMS["causal"][0]
 
@@ -181,7 +182,7 @@ def test_a_checkpoints_policy_saves_attention_as_it_would_a_dot():
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
 def test_sharded_over_batch_and_heads_with_no_gather(how, in_blocks):
     kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
-    mesh, spec = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2), P("data", None, "model")
+    mesh, spec = make_mesh((2, 2), ("data", "model"), (kind,) * 2), P("data", None, "model")
 
     def plain(q, k, v):
         return mix(jnp.where(np.tri(48, dtype=bool), scores(q, k), -1e9), v)

@@ -151,6 +151,7 @@ def test_each_platform_gets_narrow_matmuls(platform, dtype):
     assert matmul_dtypes(text) == {dtype: 6}
 
 
+@pytest.mark.cpu
 def test_a_cpu_with_bf16_gets_its_kernel_for_every_dot(monkeypatch):
     def loss(x, w):
         h = (x @ w).reshape(2, 128, 2, 128)

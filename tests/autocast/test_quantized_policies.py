@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import mpjax
 from mpjax._ops import quantized as ops
 from tests.autocast.test_quantized_dot import KINDS, normal, quantized
+from tests.devices import make_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* matmuls are emulated:UserWarning")
 
@@ -71,7 +72,7 @@ def test_forward_mode_and_per_example_gradients(kind):
     ("kind", "axis_type"), [(FP8, AxisType.Auto), *((k, AxisType.Explicit) for k in (INT8, MXFP8))]
 )
 def test_data_parallel_gradients_are_the_unsharded_ones(kind, axis_type):
-    mesh = jax.make_mesh((4,), ("data",), axis_types=(axis_type,))
+    mesh = make_mesh((4,), ("data",), axis_types=(axis_type,))
     x, g = jax.device_put((X, G), NamedSharding(mesh, P("data")))
     with jax.set_mesh(mesh):
         compiled = jax.jit(with_gradients(matmul(kind))).lower(x, W, g).compile()
@@ -83,7 +84,7 @@ def test_data_parallel_gradients_are_the_unsharded_ones(kind, axis_type):
 
 @pytest.mark.parametrize("kind", [FP8, INT8])
 def test_each_shard_of_a_shard_map_has_its_own_scales(kind):
-    mesh = jax.make_mesh((2,), ("data",), axis_types=(AxisType.Auto,), devices=jax.devices()[:2])
+    mesh = make_mesh((2,), ("data",), axis_types=(AxisType.Auto,), devices=jax.devices()[:2])
     x = X * np.repeat(np.float32([1, 2**-30]), 20)[:, None]
     f = jax.shard_map(matmul(kind), mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
     y = np.asarray(jax.jit(f)(x, W))
@@ -148,12 +149,14 @@ def test_the_cpu_keeps_int8_operands_in_every_layout():
     assert not re.search(r"s32\S* dot\(.*", text[text.index("\nENTRY") :])
 
 
+@pytest.mark.cpu
 def test_the_cpu_says_that_it_emulates():
     ops.warn_if_emulated.cache_clear()
     with pytest.warns(UserWarning, match="fp8 matmuls are emulated"):
         jax.jit(matmul("fp8")).lower(X[:3], W)
 
 
+@pytest.mark.cpu
 def test_the_cpu_truly_rounds_to_tf32():
     def rounded(x):
         mantissa, exponent = np.frexp(x.astype(np.float64))

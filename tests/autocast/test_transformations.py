@@ -12,10 +12,11 @@ from jax.sharding import AxisType, NamedSharding
 
 import mpjax
 from tests.autocast.checks import W, X, error, matmuls
+from tests.devices import make_mesh
 
 
 def mesh(kind=AxisType.Auto):
-    return jax.make_mesh((2,), ("i",), axis_types=(kind,))
+    return make_mesh((2,), ("i",), axis_types=(kind,))
 
 
 def layer(x, w):

@@ -15,6 +15,7 @@ from flax import nnx, serialization
 import mpjax
 from mpjax._formats import Precision, frozen
 from mpjax._formats.tiles import scale_grid
+from tests.devices import make_mesh
 from tests.frozen.reference import decode, decoded, nf4_levels, size
 from tests.modules.helpers import KEY, assert_close, dtypes
 from tests.optimizer.helpers import assert_same_bits
@@ -147,7 +148,7 @@ def test_pretrained_weights_go_into_a_template_and_through_orbax(storage, tmp_pa
 
 
 def test_a_template_shards_codes_and_scales_and_a_run_carries_over():
-    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
     sharding = jax.NamedSharding(mesh, jax.P(None, "x"))
     params = {"kernel": normal(64, 128), "bias": normal(128)}
     tx = mpjax.optimizer(optax.adam(1e-3), "bf16/nf4")

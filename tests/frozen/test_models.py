@@ -12,6 +12,7 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import mpjax
+from tests.devices import make_mesh
 from tests.frozen.reference import decoded, is_frozen, size
 from tests.modules.helpers import KEY, abstract_init, assert_close, dtypes, init
 from tests.optimizer.helpers import assert_same_bits
@@ -129,6 +130,7 @@ def test_a_train_state_trains_all_but_the_matrices():
         pytest.param("branches", "bf16/int8", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.cpu
 def test_one_layer_is_wide_at_a_time(form, policy):
     model, x = mpjax.wrap(Layers(form), policy), jax.ShapeDtypeStruct((2, 512), jnp.float32)
     variables = jax.eval_shape(model.init, KEY, x)
@@ -253,7 +255,7 @@ def test_nnx_wraps_again_and_takes_an_adapter_later():
 @each_format
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_sharding_metadata_reaches_codes_and_scales(storage, kind):
-    mesh = jax.make_mesh((2, 2), ("x", "y"), axis_types=(getattr(jax.sharding.AxisType, kind),) * 2)
+    mesh = make_mesh((2, 2), ("x", "y"), axis_types=(getattr(jax.sharding.AxisType, kind),) * 2)
     names = ("x", "y") if kind == "Auto" else (None, "y")
     draw, x = nn.initializers.normal(), np.ones((4, 128), np.float32)
     dense = mpjax.wrap(
@@ -281,7 +283,7 @@ def test_sharding_metadata_reaches_codes_and_scales(storage, kind):
 
 
 def test_under_shard_map():
-    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
     model, x = mpjax.wrap(nn.Dense(64), "f32/nf4"), np.ones((4, 64), np.float32)
     variables = init(model, x)
     slope = jax.grad(lambda x, variables: (model.apply(variables, x) ** 2).sum())

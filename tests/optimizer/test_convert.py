@@ -9,6 +9,7 @@ from flax import nnx
 
 import mpjax
 from mpjax import convert
+from tests.devices import make_mesh
 from tests.optimizer.helpers import assert_same_bits, full, normal, run, stepper, wide
 
 ADAM, CLIP = optax.adam(1e-3), optax.clip_by_global_norm(100.0)
@@ -82,7 +83,7 @@ def test_loss_scaling_moves_into_optimizer():
 
 
 def test_a_template_gives_each_leaf_its_dtype_and_sharding():
-    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
     sharding = jax.NamedSharding(mesh, jax.P("x"))
     params = {"body": np.full(8, 1.001, np.float32), "head": full(1, 7e4), "ids": np.arange(2)}
     like = {**params, "body": jax.ShapeDtypeStruct((8,), jnp.float16, sharding=sharding)}

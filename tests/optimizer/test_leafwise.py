@@ -26,6 +26,7 @@ def tangled(a, b, c, old):
 
 
 @pytest.mark.parametrize("go", [True, False])
+@pytest.mark.cpu
 def test_cutting_changes_no_result(go):
     leaves = [normal(seed, SIZE) for seed in range(3)]
     old = [*(normal(seed, SIZE) for seed in range(3, 6)), normal(6), normal(7)]
@@ -44,6 +45,7 @@ def test_cutting_changes_no_result(go):
 
 
 @pytest.mark.parametrize("gradient", [0.5, np.inf])
+@pytest.mark.cpu
 def test_the_tpus_barriers_change_no_bit(monkeypatch, gradient):
     tx = mpjax.optimizer(optax.sgd(0.25, momentum=0.5), "bf16/bf16", state="int8", loss_scale=1)
     params = [np.asarray(normal(seed, SIZE), jnp.bfloat16) for seed in range(2)]
@@ -104,6 +106,7 @@ def test_a_callback_in_the_inner_optimizer_runs_once():
     ],
     ids=str,
 )
+@pytest.mark.cpu
 def test_no_wide_copy_of_all_the_weights_or_moments_is_alive(policy, options):
     inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
     tx = mpjax.optimizer(inner, policy, **options)

@@ -176,6 +176,7 @@ def test_the_lean_settings_track_f32(f32_loss, policy, options):
     np.testing.assert_allclose(loss, f32_loss, rtol=0.003)
 
 
+@pytest.mark.cpu
 def test_init_leaves_the_compiler_no_large_constant_to_fold():
     """Folding the blocks' peaks took XLA seconds for each leaf."""
     tx = mpjax.optimizer(optax.trace(0.9), "f32", state="int8")

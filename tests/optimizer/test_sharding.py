@@ -15,6 +15,7 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import mpjax
+from tests.devices import make_mesh
 from tests.optimizer.helpers import apply, assert_same_bits, full, init, normal, stepper, wide
 
 COLLECTIVE = re.compile(
@@ -29,7 +30,7 @@ LAYOUT = {
 
 
 def mesh_of(shape, names, kind=AxisType.Auto):
-    return jax.make_mesh(shape, names, axis_types=(kind,) * len(shape))
+    return make_mesh(shape, names, axis_types=(kind,) * len(shape))
 
 
 def tree(seed, dtype, mesh=None, names=tuple(LAYOUT)):
@@ -88,6 +89,7 @@ def batches():
     return good, good * np.array([[1], [1], [1e5], [1]], np.float32).clip(0, 6e4).astype(np.float16)
 
 
+@pytest.mark.cpu
 def test_pmap_replicas_round_alike_and_skip_together():
     tx = mpjax.optimizer(optax.sgd(1.0), "f16/f16", rounding="stochastic", axis_name="x")
     params = np.ones((4, 512), np.float16)

@@ -70,6 +70,7 @@ def test_the_documented_layout_decodes_to_the_run(kind):
 
 
 @each_kind
+@pytest.mark.cpu
 def test_this_release_restores_and_continues_it(kind):
     tx, fresh = stored.template(kind)
     restored = serialization.from_bytes(fresh, stored.path_of(kind, 1).read_bytes())

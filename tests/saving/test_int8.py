@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 
 import mpjax
 from tests.autocast.checks import error, strict
+from tests.devices import make_mesh
 from tests.saving.models import KEY, MODELS, TARGET, X, loss_of, saved_bytes, step
 
 LEAN = "bf16/f32,saved=int8"
@@ -81,7 +82,7 @@ def test_nnx_and_a_plain_function_get_it_too():
 def test_a_sharded_batch_is_not_gathered(axis_type):
     model, variables = MODELS["gelu"], variables_of("gelu")
     expected = step(model, LEAN, variables)
-    with jax.set_mesh(jax.make_mesh((4,), ("data",), axis_types=(axis_type,))):
+    with jax.set_mesh(make_mesh((4,), ("data",), axis_types=(axis_type,))):
         args = jax.device_put(variables["params"], P()), jax.device_put(X, P("data"))
         compiled = strict(jax.value_and_grad(loss_of(model, LEAN, {}))).lower(*args).compile()
         assert error(compiled(*args), expected) < 2e-3

@@ -18,6 +18,7 @@ from mpjax._ops.chunked import primitive
 from mpjax._training import labels
 from mpjax._training.heads import chunking, region
 from tests.autocast.checks import error, strict
+from tests.devices import make_mesh
 
 KEY, CLASSES = jax.random.key(0), 200
 TOKENS = np.random.default_rng(0).integers(0, CLASSES, (4, 70), np.int32)
@@ -234,7 +235,7 @@ def test_nnx_with_state_and_effects_in_order():
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
 def test_batch_and_vocabulary_stay_sharded(how):
     kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
-    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)
+    mesh = make_mesh((2, 2), ("data", "model"), (kind,) * 2)
     w, x = jax.random.normal(KEY, (32, CLASSES)), jax.random.normal(KEY, (4, 70, 32))
     state = mpjax.optimizer(optax.sgd(1.0), "bf16/f32").init(w)
 
@@ -258,6 +259,7 @@ def test_batch_and_vocabulary_stay_sharded(how):
         assert error(compiled(*args), exact) < 5e-3
 
 
+@pytest.mark.cpu
 def test_at_real_size_the_step_needs_less_memory_than_the_logits_alone():
     def memory(policy, classes):
         model, tokens = mpjax.wrap(Model(classes=classes), policy), jnp.zeros((8, 512), int)

@@ -7,6 +7,7 @@ exclude_docs: |
 
 nav:
   - Tour: index.md
+  - choosing.md
   - Guide:
       - policies.md
       - models.md

@@ -94,3 +94,17 @@ def test_a_loss_that_holds_a_gradient_is_not_offered_8_bits():
 
     model = nn.Sequential([nn.Dense(64), nn.gelu, nn.Dense(16)])
     assert "saved=int8" not in report_of(model, "bf16/f32", penalty)[0].memory.savings
+
+
+def test_a_large_head_saves_its_weight_once_and_no_logits():
+    layers = [nn.Embed(32768, 256), nn.Dense(1024), nn.gelu, nn.Dense(256), nn.Dense(32768)]
+    model, tokens = mpjax.wrap(nn.Sequential(layers), "bf16/f32"), jnp.zeros((8, 512), jnp.int32)
+
+    def loss_fn(model, params):
+        logits = model.apply(params, tokens)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens).mean()
+
+    params = jax.eval_shape(model.init, jax.random.key(0), tokens)
+    memory = mpjax.inspect(loss_fn, model, params).memory
+    assert memory.saved_by_module["layers_4"] == 2 * 256 * (32768 + tokens.size)
+    assert memory.savings["saved=int8"] > tokens.size * 1024

@@ -42,10 +42,15 @@ def convolution(precision: Precision) -> Outcome:
 
 
 def long_sum(precision: Precision) -> Outcome:
-    """Every format holds zeros and ones, and only a wide sum counts this many of them."""
-    x, w = ((each > -1.5).astype(np.float32) for each in normal((32, 2**15), (2**15, 32)))
-    counts = jax.jit(autocast(jnp.matmul, f"{precision}/f32"))(x, w)
-    return Outcome(_back_end(precision), error(counts, x @ w), None, 1e-5)
+    """Every format holds zeros and ones, and only a wide sum counts this many of them.
+
+    It is a weight's gradient, whose operands no format rotates.
+    """
+    x, cotangent = ((each > -1.5).astype(np.float32) for each in normal((2**15, 32), (2**15, 32)))
+    layer = autocast(jnp.matmul, f"{precision}/f32")
+    gradient = jax.grad(lambda w, x, cotangent: (layer(x, w) * cotangent).sum())
+    counts = jax.jit(gradient)(np.ones((32, 32), np.float32), x, cotangent)
+    return Outcome(_back_end(precision), error(counts, x.T @ cotangent), None, 1e-5)
 
 
 def _outcome(precision: Precision, found: tuple[float, float]) -> Outcome:

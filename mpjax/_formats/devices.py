@@ -30,7 +30,7 @@ _AMD_ARCHITECTURES = {
 _TPU_KINDS = {
     Precision.BF16: r"TPU",
     Precision.INT8: r"TPU( v[56]|8t)",
-    **dict.fromkeys(_FP8, r"TPU( v6|[78])"),
+    **dict.fromkeys(_FP8, r"TPU[78]"),  # A v6e has no e4m3fn, and its other fp8 is no faster.
 }
 _CPU_FLAGS = {
     Precision.BF16: {"avx512_bf16", "amx_bf16", "bf16"},
@@ -66,6 +66,11 @@ def runs_natively(precision: Precision, device: Any = None) -> bool:
 def uses_fnuz(device: Any = None) -> bool:
     """Whether a device's fp8 formats are the fnuz ones, as on AMD's MI300."""
     return _architecture(_or_default(device)).startswith("gfx94")
+
+
+def is_hopper(device: Any) -> bool:
+    """Whether a device is of NVIDIA's H100 generation."""
+    return _architecture(device).startswith("9.")
 
 
 def first_device(platform: str | None) -> Any:

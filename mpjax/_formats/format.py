@@ -12,11 +12,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from mpjax._formats import devices, rounding, table
+from mpjax._formats.listing import PartlyListed
 
 
-class Format(enum.Enum):
-    """A scalar number format. Iterate over the class for all of them.
+class Format(enum.Enum, metaclass=PartlyListed):
+    """A scalar number format.
 
+    Iterating gives all but `E4M3IEEE`, NumPy's `float8_e4m3`, which ONNX and PyTorch lack.
     `str(format)` is its short name, which `get_format` reads back.
 
     Example:
@@ -34,6 +36,7 @@ class Format(enum.Enum):
     FP16 = "f16"
     E4M3 = "e4m3"
     E4M3FNUZ = "e4m3fnuz"
+    E4M3IEEE = "e4m3ieee"
     E5M2 = "e5m2"
     E5M2FNUZ = "e5m2fnuz"
     E8M0 = "e8m0"
@@ -48,6 +51,8 @@ class Format(enum.Enum):
     UINT32 = "u32"
     UINT64 = "u64"
     BOOL = "bool"
+
+    __unlisted__ = ("e4m3ieee",)
 
     def __str__(self) -> str:
         return self.value
@@ -125,7 +130,7 @@ class Format(enum.Enum):
 
     @property
     def onnx_name(self) -> str:
-        """The name in ONNX's `TensorProto.DataType`: FLOAT for tf32."""
+        """The name in ONNX's `TensorProto.DataType`: FLOAT for tf32, UNDEFINED for e4m3ieee."""
         return self._row.onnx_name
 
     @property
@@ -169,14 +174,15 @@ class Format(enum.Enum):
         """Rounds to the nearest value of this float format, with ties to even.
 
         Unlike a cast down and up again, this survives every compiler. Subnormals are kept, and
-        NaN stays NaN. An infinity stays one, or becomes NaN if the format has none. e8m0 has no
-        zero and no sign: zero gives its smallest value, and a negative number NaN. The
-        derivative is 1.
+        NaN stays NaN. An infinity stays one, or becomes NaN if the format has none. e8m0's ties go
+        up, and it has no zero and no sign: zero gives its smallest value, and a negative number
+        NaN. The derivative is 1.
 
         Args:
             x: Real values.
             saturate: Whether a finite value beyond the range gives the largest value instead of
-                infinity. In a format with no infinity it always does.
+                infinity. In a format with no infinity it always does. Unlike ONNX's `saturate`,
+                it never makes an infinity finite.
 
         Returns:
             The rounded values as float32, or as float64 if `x` is.
@@ -233,8 +239,9 @@ class Format(enum.Enum):
         return self.dtype
 
 
-_BY_NAME = {table.normalize(name): f for f in Format for name in table.spellings(f.value)}
-_BY_DTYPE = {f.dtype: f for f in Format if f is not Format.TF32}
+_ALL = tuple(Format.__members__.values())
+_BY_NAME = {table.normalize(name): f for f in _ALL for name in table.spellings(f.value)}
+_BY_DTYPE = {f.dtype: f for f in _ALL if f is not Format.TF32}
 
 
 def get_format(name_or_dtype: Any, device: Any = None) -> Format:
@@ -262,7 +269,7 @@ def get_format(name_or_dtype: Any, device: Any = None) -> Format:
             return Format.E4M3FNUZ if devices.uses_fnuz(device) else Format.E4M3
         if name in _BY_NAME:
             return _BY_NAME[name]
-        known = (spelling for f in Format for spelling in table.spellings(f.value))
+        known = (spelling for f in _ALL for spelling in table.spellings(f.value))
         raise _unknown("format", name_or_dtype, name_or_dtype.strip().lower(), known)
     if not isinstance(name_or_dtype, np.dtype | type):
         raise TypeError(

@@ -1,27 +1,14 @@
 """The precisions that a policy is made of."""
 
 import enum
-from collections.abc import Iterator
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-
-class _ListsComputeOnly(enum.EnumType):
-    """Programs sweep over `Precision` to make a policy of each, and nothing computes in nf4."""
-
-    def __iter__(cls) -> Iterator[Any]:
-        return (member for member in cls.__members__.values() if member.value != "nf4")  # type: ignore[var-annotated]
-
-    def __reversed__(cls) -> Iterator[Any]:
-        return reversed([*cls])
-
-    def __len__(cls) -> int:
-        return sum(1 for _ in cls)
+from mpjax._formats.listing import PartlyListed
 
 
-class Precision(enum.Enum, metaclass=_ListsComputeOnly):
+class Precision(enum.Enum, metaclass=PartlyListed):
     """A precision to compute or store in. Its value is its spelling in a policy string.
 
     Iterating gives those to compute in, which are all but `NF4`.
@@ -44,6 +31,9 @@ class Precision(enum.Enum, metaclass=_ListsComputeOnly):
     MXFP8 = "mxfp8"
     MXFP4 = "mxfp4"
     NF4 = "nf4"
+
+    # Programs sweep over `Precision` to make a policy of each, and nothing computes in nf4.
+    __unlisted__ = ("nf4",)
 
     @property
     def jax_dtype(self) -> np.dtype:

@@ -93,11 +93,13 @@ def round_to(x: jax.Array, encoding: Encoding, saturate: bool) -> jax.Array:
     infinity, nan, largest = map(carrier.bits_of, (np.inf, np.nan, encoding.max))
 
     just_under_half = (1 << (dropped - 1)) - 1
-    rounded = (magnitude + just_under_half + ((magnitude >> dropped) & 1)) >> dropped << dropped
+    # With no mantissa, the last place is the leading 1. That is odd, so every tie goes up.
+    is_odd = (magnitude >> dropped) & 1 if encoding.mantissa_bits else 1
+    rounded = (magnitude + just_under_half + is_odd) >> dropped << dropped
     if not encoding.signed:
         smallest = carrier.bits_of(encoding.smallest_normal)
         first_tie = carrier.bits_of(1.5 * encoding.smallest_normal)
-        rounded = jnp.where(magnitude <= first_tie, smallest, rounded)
+        rounded = jnp.where(magnitude < first_tie, smallest, rounded)
     elif encoding.bias != carrier.bias:
         step = encoding.smallest_subnormal
         subnormal = jnp.rint(lax.abs(x) * (1 / step)) * step

@@ -36,6 +36,7 @@ ROWS = {
     "e4m3fnuz": Row(
         ml_dtypes.float8_e4m3fnuz, "FLOAT8E4M3FNUZ", None, "", Encoding(4, 3, 8, 240.0, "fnuz")
     ),
+    "e4m3ieee": Row(ml_dtypes.float8_e4m3, "UNDEFINED", None, "", _ieee(4, 3)),
     "e5m2": Row(ml_dtypes.float8_e5m2, "FLOAT8E5M2", None, "bf8", _ieee(5, 2)),
     "e5m2fnuz": Row(
         ml_dtypes.float8_e5m2fnuz, "FLOAT8E5M2FNUZ", None, "", Encoding(5, 2, 16, 57344.0, "fnuz")
@@ -81,7 +82,9 @@ def spellings(key: str) -> list[str]:
         names += [f"{family}_{name}" for family in ("fp8", "f8", "float8") for name in layouts]
     if key != "tf32":  # It borrows f32's dtype.
         names.append(np.dtype(row.dtype).name)
-    return names
+    # "float8_e4m3" is a dtype's name, and that dtype is not the one that people call e4m3.
+    others = {np.dtype(other.dtype).name for other in ROWS.values() if other.dtype != row.dtype}
+    return [name for name in names if name not in others]
 
 
 def c_literal(key: str, value: float) -> str | None:

@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import jax.numpy as jnp
 import pytest
 
 from mpjax import Format, Precision, get_format
@@ -30,6 +31,7 @@ def native_on(device):
         (gpu("gfx950"), "f64 f32 bf16 f16 fp8 fp8-row int8 mxfp8 mxfp4"),
         (tpu("TPU v4"), "bf16"),
         (tpu("TPU v5 lite"), "bf16 int8"),
+        (tpu("TPU v6 lite"), "bf16 int8"),
         (tpu("TPU7x"), "bf16 fp8 fp8-row"),
         (SimpleNamespace(platform="other"), "f32"),
     ],
@@ -45,6 +47,24 @@ def test_accelerators(device, native):
 def test_the_default_device_is_the_cpu_and_its_flags_decide(flags, native, monkeypatch):
     monkeypatch.setattr(devices, "_cpu_flags", lambda: {flags})
     assert native_on(None) == native
+
+
+@pytest.mark.parametrize(
+    ("chip", "kind"),
+    [
+        ("V4", "TPU v4"),
+        ("V5E", "TPU v5 lite"),
+        ("V5P", "TPU v5"),
+        ("V6E", "TPU v6 lite"),
+        ("7X", "TPU7x"),
+    ],
+)
+def test_tpus_follow_jaxs_own_table(chip, kind):
+    from jax.experimental.pallas import tpu as pallas  # It is slow to import, and loads no library.
+
+    info = pallas.get_tpu_info_for_chip(pallas.ChipVersion[f"TPU_{chip}"], 1)
+    for precision, dtype in ((Precision.FP8, jnp.float8_e4m3fn), (Precision.INT8, jnp.int8)):
+        assert devices.runs_natively(precision, tpu(kind)) == info.is_matmul_supported(dtype, dtype)
 
 
 def test_plain_fp8_is_the_devices_own():

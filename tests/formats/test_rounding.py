@@ -2,6 +2,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -20,6 +21,9 @@ ORACLES = {
     Format.FP16: oracles.format_info_binary16,
     Format.E4M3: oracles.format_info_ocp_e4m3,
     Format.E4M3FNUZ: dataclasses.replace(oracles.format_info_ocp_e4m3, bias=8, **FNUZ),
+    Format.E4M3IEEE: dataclasses.replace(
+        oracles.format_info_ocp_e5m2, precision=4, bias=7, num_high_nans=7
+    ),
     Format.E5M2: oracles.format_info_ocp_e5m2,
     Format.E5M2FNUZ: dataclasses.replace(oracles.format_info_ocp_e5m2, bias=16, **FNUZ),
     Format.E8M0: oracles.format_info_ocp_e8m0,
@@ -70,7 +74,8 @@ def check_against_gfloat(fmt, dtype):
         lambda x: (fmt.round(x), fmt.round(x, saturate=True), fmt.to_bits(x))
     )(x)
     with np.errstate(all="ignore"):
-        clipped = gfloat.round_ndarray(ORACLES[fmt], x.astype(np.float64), sat=True)
+        ties = gfloat.RoundMode.TiesToAway if fmt is Format.E8M0 else gfloat.RoundMode.TiesToEven
+        clipped = gfloat.round_ndarray(ORACLES[fmt], x.astype(np.float64), ties, sat=True)
         expected = clipped
         if fmt in WITH_INFINITY:
             expected = gfloat.round_ndarray(ORACLES[fmt], x.astype(np.float64))
@@ -115,6 +120,11 @@ def test_500_zeros_and_nan_into_e4m3():
 def test_e8m0_has_no_zero_and_no_sign():
     x = np.array([0, -0.0, 1e-44, -1], np.float32)
     assert_same(jax.jit(Format.E8M0.round)(x), [2.0**-127] * 3 + [np.nan])
+
+
+def test_e8m0s_ties_go_up_as_in_ml_dtypes():
+    ties = np.float32(1.5 * 2.0 ** np.arange(-127, 127))
+    assert_same(jax.jit(Format.E8M0.round)(ties), ties.astype(ml_dtypes.float8_e8m0fnu))
 
 
 def test_f64_bits_are_numpys(x64):

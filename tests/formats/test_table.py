@@ -1,3 +1,4 @@
+import contextlib
 import pickle
 import shutil
 import subprocess
@@ -60,13 +61,22 @@ def test_usual_names():
         jnp.bfloat16: "bf16",
         "fp8": "e4m3",
         "fp8_e4m3": "e4m3",
-        "float8_e4m3": "e4m3",
+        "F8_E4M3": "e4m3",  # safetensors' name.
         "F8E5M2FNUZ": "e5m2fnuz",
         "fp8_e8m0": "e8m0",
         "fp4x2": "fp4",
         "i4x2": "i4",
     }
     assert {name: str(get_format(name)) for name in names} == names
+
+
+def test_a_dtypes_name_never_gives_another_dtype():
+    fmt = get_format("float8_e4m3")
+    assert fmt is get_format(ml_dtypes.float8_e4m3) is get_format(str(fmt))
+    assert fmt.max == float(ml_dtypes.finfo(ml_dtypes.float8_e4m3).max) == 240
+    for name in (name for name in dir(ml_dtypes) if name.startswith(("float", "int", "uint"))):
+        with contextlib.suppress(ValueError):
+            assert get_format(name).dtype == getattr(ml_dtypes, name)
 
 
 def test_onnx_and_torch_names_need_neither_library():
@@ -85,7 +95,7 @@ def test_onnx_and_torch_names_need_neither_library():
     [
         (get_format, "bflaot16", ValueError, "Did you mean 'bfloat16'"),
         (get_format, np.complex64, ValueError, "The formats are f64, f32"),
-        (get_format, ml_dtypes.float8_e4m3, ValueError, "Unknown dtype"),
+        (get_format, ml_dtypes.float8_e3m4, ValueError, "Unknown dtype"),
         (get_format, None, TypeError, "takes a name"),
         (get_format, np.ones(2), TypeError, "x.dtype"),
         (Format.from_onnx_name, "FLOAT17", ValueError, "Did you mean 'FLOAT16'"),

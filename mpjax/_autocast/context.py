@@ -25,6 +25,8 @@ class Context:
         is_traced: Whether a transformation may yet differentiate or batch it.
         ambient_precision: What JAX would give a matmul here, which `off` restores.
         wide_reason: Set where all matmuls stay wide.
+        spared: For a function with a rule, why a quantized format spares its layers, as seen from
+            the program around it. None stands for those that it does not spare.
         trace_narrow: Traces it in 16 bits, or gives None if that fails.
     """
 
@@ -36,6 +38,7 @@ class Context:
     is_traced: bool = True
     ambient_precision: Any = None
     wide_reason: str | None = None
+    spared: frozenset[str | None] | None = None
     trace_narrow: Callable[[], Graph | None] | None = None
 
     def replace(self, **changes: Any) -> "Context":

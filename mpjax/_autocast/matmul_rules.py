@@ -15,8 +15,8 @@ from mpjax._formats import Precision
 from mpjax._jaxpr import marks
 from mpjax._jaxpr.graph import Node, dtype_of, is_float, is_inexact, is_narrow, shape_of
 from mpjax._ops.matmul import HIGHEST
-from mpjax._ops.quantized import is_eligible
-from mpjax._ops.quantized.axes import operand_axes, size_of
+from mpjax._ops.quantized import is_eligible, is_wide_enough
+from mpjax._ops.quantized.axes import dot_numbers, operand_axes, size_of
 from mpjax._policy import PrecisionPolicy
 
 FEWEST_TERMS = 16  # In each sum. No 16-bit matrix unit takes fewer at a time.
@@ -90,6 +90,26 @@ class Site:
         return Demand.ATTENTION in self.demand or self._mixes_values
 
     @property
+    def is_layer(self) -> bool:
+        """Whether it has a weight that maps features to others. Labels are no such weight."""
+        if self.weight is None or self.node.op is lax.conv_general_dilated_p:
+            return self.weight is not None
+        return self.context.knows_parameters or bool(self._axes[self.weight].free)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The inputs and outputs of a dot's weight, or of one expert's. Empty if it has none."""
+        if self.weight is None or self.node.op is lax.conv_general_dilated_p:
+            return ()
+        ragged = self.node.params.get("ragged_dot_dimension_numbers")
+        groups = ragged.rhs_group_dimensions if ragged and self.weight == 1 else ()
+        shape, axes = shape_of(self.node.inputs[self.weight]), self._axes[self.weight]
+        free = tuple(axis for axis in axes.free if axis not in groups)
+        widths = size_of(shape, axes.contracting), size_of(shape, free)
+        # Symbolic sizes, under `jax.export`, belong to data and not to weights.
+        return widths if all(isinstance(width, int) for width in widths) else ()
+
+    @property
     def is_cast(self) -> bool:
         """Whether its author narrowed its operands."""
         floats = list(filter(is_float, self.node.inputs[:2]))
@@ -123,8 +143,8 @@ class Site:
             precision = Precision.BF16
         if self.is_attention:
             return Narrowed(ATTENTION, precision)
-        is_layer = self.weight is not None
-        return Narrowed("it has a weight" if is_layer else "it multiplies activations", precision)
+        reason = "it multiplies activations" if self.weight is None else "it has a weight"
+        return Narrowed(reason, precision)
 
     def _reason_to_stay_wide(self) -> str | None:
         joined = self.origins[0] | self.origins[1]
@@ -179,11 +199,8 @@ class Site:
 
     @property
     def _axes(self) -> Any:
-        params = self.node.params
-        ragged = params.get("ragged_dot_dimension_numbers")
-        numbers = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
         lhs, rhs = map(shape_of, self.node.inputs[:2])
-        return operand_axes(len(lhs), len(rhs), numbers)
+        return operand_axes(len(lhs), len(rhs), dot_numbers(self.node.params))
 
     @property
     def _terms(self) -> Any:
@@ -206,6 +223,10 @@ class Site:
 
     def _can_be_quantized(self) -> bool:
         """Whether it is a weight matmul of a size that hardware takes."""
+        if ragged := self.node.params.get("ragged_dot_dimension_numbers"):
+            is_of_experts = self.weight == 1 and bool(ragged.rhs_group_dimensions)
+            is_plain = is_of_experts and len(self._axes[0].free) == 1 and bool(self.widths)
+            return is_plain and is_wide_enough(*self.widths)
         if self.node.op is not lax.dot_general_p or self.weight is None:
             return False
         contracted, batch = self.node.params["dimension_numbers"]

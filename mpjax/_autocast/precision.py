@@ -19,6 +19,7 @@ from mpjax._autocast.normalize import normalize
 from mpjax._autocast.origins import find_origins, has_weight
 from mpjax._autocast.patterns import Pattern
 from mpjax._autocast.requests import Request, find_requests
+from mpjax._autocast.spared import find_spared
 from mpjax._formats import Precision
 from mpjax._jaxpr import kinds, marks
 from mpjax._jaxpr.control import runs_of_body
@@ -42,6 +43,7 @@ class _Assignment:
         self._origins = find_origins(graph, context)
         self._honoured: dict[Node, Request] = {}
         self._overridden: dict[Node, Request] = {}
+        self._spared: dict[Node, str] = {}
         self._is_unread = False
         # Only the roles of the matmuls tell a request from a default, and a request changes what
         # is asked of its operands.
@@ -49,6 +51,9 @@ class _Assignment:
         self._read_requests()
         if Request.OPERANDS in self._honoured.values():
             self._demands = find_demands(graph, context, self._demand_on_operands)
+        if any(policy.compute_precision.is_scaled for policy in self._narrow.values()):
+            sites = {node: self._site(node) for node in self._around if node.name in kinds.MATMULS}
+            self._spared = find_spared(graph, context, sites, self._origins)
 
     def replacement(self, node: Node, graph: Graph) -> list[Node] | None:
         if node.name in kinds.MATMULS:
@@ -90,7 +95,11 @@ class _Assignment:
         )
 
     def _choose(self, site: Site) -> Kept | Narrowed:
-        return site.choose(self._honoured.get(site.node) is Request.OPERANDS)
+        choice = site.choose(self._honoured.get(site.node) is Request.OPERANDS)
+        reason = self._spared.get(site.node)
+        if reason and isinstance(choice, Narrowed) and site.policy.compute_precision.is_scaled:
+            return Narrowed(reason, Precision.BF16)
+        return choice
 
     def _demand_on_operands(self, node: Node, on_result: Demand) -> Demand:
         choice = self._choose(self._site(node, on_result))
@@ -202,6 +211,7 @@ class _Assignment:
                 origins=self._origins.of(node.inputs),
                 demands=self._demands.of(node.outputs),
                 wide_reason=context.wide_reason or (kept[0] if is_wide and kept else None),
+                spared=frozenset(map(self._spared.get, inner)),
                 trace_narrow=None,
             ),
         )

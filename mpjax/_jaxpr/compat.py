@@ -11,6 +11,8 @@ from jax.extend import core
 CPU_WIDENS_NARROW_RESULTS = jax.__version_info__ < (0, 11)
 # Whether its bf16 kernel takes a left operand whose contracting axis is first.
 CPU_TAKES_TRANSPOSED_BF16 = jax.__version_info__ >= (0, 12)
+# Whether XLA's Triton matmuls let a Hopper card sum fp8 in fewer bits than f32, at any precision.
+TRITON_SUMS_FP8_NARROW = jax.__version_info__ < (0, 12)
 
 
 def scan_layout(params: Mapping[str, Any], operands: Sequence[Any]) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """The scaled matmul alone, against NumPy. The CPU can run every platform's operations."""
 
 import functools
+import math
 import re
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.linalg
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -39,7 +41,7 @@ def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
-def quantized(rows, kind, is_gradient=False):
+def quantized(rows, kind, is_gradient=False, may_clip=False):
     """What the docs say that a kind makes of (batch, rows, contraction), in f64."""
     rows = rows.astype(ml_dtypes.bfloat16).astype(np.float64)
     if kind is Precision.INT8:
@@ -54,9 +56,32 @@ def quantized(rows, kind, is_gradient=False):
     blocks = []
     for block in np.split(rows, range(size, rows.shape[-1], size), axis=-1):
         largest = np.abs(block).max((1, 2) if kind is Precision.FP8 else 2, keepdims=True)
-        scale = 2 ** np.ceil(np.log2(largest / float(ml_dtypes.finfo(dtype).max)))
-        blocks.append((block / scale).astype(dtype).astype(np.float64) * scale)
+        limit = float(ml_dtypes.finfo(dtype).max)
+        scale = 2 ** np.ceil(np.log2(largest / limit))
+        whole, clipped = (
+            np.clip(block / s, -limit, limit).astype(dtype).astype(np.float64) * s
+            for s in (scale, scale / 2)
+        )
+        errors = [((each - block) ** 2).sum(-1, keepdims=True) for each in (whole, clipped)]
+        blocks.append(np.where(may_clip & (errors[1] < errors[0]), clipped, whole))
     return np.concatenate(blocks, -1)
+
+
+def factors(kind, lhs, rhs, gradient=None, last_axis=None):
+    """Both operands, each (batch, rows, contraction), as a kind multiplies them."""
+    length = lhs.shape[-1]
+    is_forward_fp4 = kind is Precision.MXFP4 and gradient is None
+    block = math.gcd(last_axis or length, 32) if is_forward_fp4 else 1
+    if block > 1:
+        rotation = np.kron(np.eye(length // block), scipy.linalg.hadamard(block)) / 8
+        lhs, rhs = (x.astype(ml_dtypes.bfloat16).astype(np.float64) @ rotation for x in (lhs, rhs))
+        lhs = lhs * 64 / block
+    return [quantized(x, kind, gradient == i, is_forward_fp4) for i, x in enumerate((lhs, rhs))]
+
+
+def product(kind, lhs, rhs, gradient=None):
+    left, right = factors(kind, lhs[None], rhs.T[None], gradient)
+    return left[0] @ right[0].T
 
 
 @pytest.mark.parametrize(
@@ -66,12 +91,40 @@ def quantized(rows, kind, is_gradient=False):
 def test_every_platform_gives_the_documented_numbers(kind, gradient_operand):
     # Heavy tails reach the subnormals, and 5 x 9 terms leave a block part full.
     lhs, rhs = 1e-6 * normal(5, 7, 2, 9) ** 5, 1e3 * normal(3, 9, 5, 2, 4) ** 3
-    left = quantized(lhs.transpose(2, 1, 3, 0).reshape(2, 7, 45), kind, gradient_operand == 0)
-    right = quantized(rhs.transpose(3, 0, 4, 1, 2).reshape(2, 12, 45), kind, gradient_operand == 1)
+    rows = (
+        lhs.transpose(2, 1, 3, 0).reshape(2, 7, 45),
+        rhs.transpose(3, 0, 4, 1, 2).reshape(2, 12, 45),
+    )
+    left, right = factors(kind, *rows, gradient_operand, last_axis=5)
     results = on_each_platform(kind, lhs, rhs, numbers=TANGLED, gradient_operand=gradient_operand)
     assert results.shape == (3, 2, 7, 3, 4)
     error = results.reshape(3, 2, 7, 12) - left @ right.mT
     assert (np.abs(error) <= 1e-6 * np.abs(left) @ np.abs(right).mT).all()  # f32's summation.
+
+
+@pytest.mark.parametrize("length", [32, 12])
+def test_every_platform_rotates_alike(length):
+    kind = Precision.MXFP4
+    lhs, rhs = normal(length, 7, 2, 3) ** 3, normal(3, 3, length, 2, 4)
+    rows = (
+        lhs.transpose(2, 1, 3, 0).reshape(2, 7, -1),
+        rhs.transpose(3, 0, 4, 1, 2).reshape(2, 12, -1),
+    )
+    left, right = factors(kind, *rows, last_axis=length)
+    error = on_each_platform(kind, lhs, rhs, numbers=TANGLED).reshape(3, 2, 7, 12) - left @ right.mT
+    assert (np.abs(error) <= 1e-6 * np.abs(left) @ np.abs(right).mT).all()
+
+
+def test_rotating_cuts_mxfp4s_error_beside_an_outlier():
+    lhs, rhs = normal(256, 32), normal(32, 64)
+    lhs[:, 0], rhs[0] = 12 * lhs[:, 0], rhs[0] * 4
+
+    def error(result):
+        return np.linalg.norm(result - lhs @ rhs) / np.linalg.norm(lhs @ rhs)
+
+    kind = Precision.MXFP4
+    unrotated = quantized(lhs[None], kind)[0] @ quantized(rhs.T[None], kind)[0].T
+    assert error(jax.jit(dot(kind))(lhs, rhs)) < 0.75 * error(unrotated)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -123,7 +176,7 @@ def test_sharding_does_not_change_the_numbers(kind):
         jax.device_put(lhs, NamedSharding(mesh, P("data", "model"))),
         jax.device_put(rhs, NamedSharding(mesh, P("model"))),
     )
-    expected = quantized(lhs[None], kind)[0] @ quantized(rhs.T[None], kind)[0].T
+    expected = product(kind, lhs, rhs)
     np.testing.assert_allclose(result, expected, atol=1e-4)
     assert result.sharding.spec[0] == "data"
 

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import mpjax
 from mpjax._ops import quantized as ops
-from tests.autocast.test_quantized_dot import KINDS, normal, quantized
+from tests.autocast.test_quantized_dot import KINDS, normal, product
 from tests.devices import make_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* matmuls are emulated:UserWarning")
@@ -32,11 +32,6 @@ def with_gradients(f):
         return y, *pull_back(g)
 
     return run
-
-
-def product(kind, lhs, rhs, gradient=None):
-    left = quantized(lhs[None], kind, gradient == 0)[0]
-    return left @ quantized(rhs.T[None], kind, gradient == 1)[0].T
 
 
 def expected_with_gradients(kind):
@@ -94,9 +89,8 @@ def test_each_shard_of_a_shard_map_has_its_own_scales(kind):
 def dot_operands(f, platform, *args):
     """The operand types of each product in `f`, as lowered for a platform."""
     text = jax.export.export(jax.jit(f), platforms=[platform])(*args).mlir_module()
-    pattern = (
-        r'(?:dot_general |composite "xla.scaled_dot").*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>'
-    )
+    products = r'dot_general |chlo.ragged_dot|composite "xla.scaled_dot"'
+    pattern = rf"(?:{products}).*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>"
     return sorted(" ".join(sorted(pair)) for pair in re.findall(pattern, text))
 
 
@@ -104,6 +98,8 @@ def dot_operands(f, platform, *args):
 @pytest.mark.parametrize("kind", KINDS)
 def test_accelerators_are_handed_the_narrow_types(kind, platform):
     found = dot_operands(with_gradients(matmul(kind)), platform, X, W, G)
+    for _ in range(2 * (str(kind) == "mxfp4")):  # Its rotations are matmuls.
+        found.remove("bf16 bf16")
     if "mx" in str(kind):  # XLA's scaled dot comes with its bf16 fallback.
         element = "f8E4M3FN" if kind is MXFP8 else "f4E2M1FN"
         narrow = [f"{element} {element}"] + [f"{element} f8E4M3FN"] * 2
@@ -118,7 +114,7 @@ def test_accelerators_are_handed_the_narrow_types(kind, platform):
     ("platform", "architecture", "kind", "expected"),
     [
         ("rocm", "gfx942", "fp8", ["f8E4M3FNUZ f8E4M3FNUZ"] + ["f8E4M3FNUZ f8E5M2FNUZ"] * 2),
-        ("cuda", "9.0", "mxfp4", ["bf16 bf16"] * 3),
+        ("cuda", "9.0", "mxfp8", ["bf16 bf16"] * 3),
     ],
 )
 def test_the_gpu_at_hand_decides_the_types(platform, architecture, kind, expected, monkeypatch):
@@ -134,6 +130,19 @@ def test_an_export_takes_any_number_of_tokens(kind):
     assert_close(exported.call(X, W, G), expected_with_gradients(kind))
 
 
+@pytest.mark.cpu
+def test_several_devices_get_no_block_scaled_dot_and_are_told():
+    ops.warn_if_mx_is_unused.cache_clear()
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(AxisType.Auto,), devices=jax.devices()[:2])
+    x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=NamedSharding(mesh, P("data")))
+    by_shard = jax.shard_map(
+        matmul(MXFP8), mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data")
+    )
+    with pytest.warns(UserWarning, match="mxfp8 matmuls are emulated on several devices"):
+        for f in (matmul(MXFP8), by_shard):
+            assert dot_operands(f, "cuda", x, W) == ["bf16 bf16"]
+
+
 def test_attention_and_a_narrow_head_stay_bf16():
     model = nn.Sequential([nn.MultiHeadDotProductAttention(num_heads=2), nn.Dense(10)])
     x = normal(2, 32, 64)
@@ -143,7 +152,7 @@ def test_attention_and_a_narrow_head_stay_bf16():
 
 
 def test_the_cpu_keeps_int8_operands_in_every_layout():
-    f = mpjax.autocast(lambda x, w: (x @ w) @ w.T, "int8/f32")
+    f = mpjax.autocast(lambda x, w: x + (x @ w) @ w.T, "int8/f32")
     text = jax.jit(with_gradients(f)).lower(X, W, X).compile().as_text()
     assert "s8[" in text
     assert not re.search(r"s32\S* dot\(.*", text[text.index("\nENTRY") :])

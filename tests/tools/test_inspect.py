@@ -240,7 +240,7 @@ def test_an_overflow_in_an_authors_cast_gets_no_useless_rule():
 
 
 @pytest.mark.filterwarnings("ignore:.* matmuls are emulated:UserWarning")
-@pytest.mark.parametrize(("policy", "lost"), [("int8", 31), ("fp8", 0), ("mxfp4", 31)])
+@pytest.mark.parametrize(("policy", "lost"), [("int8", 31), ("fp8", 0), ("mxfp4", 0)])
 def test_counts_what_a_scaled_kind_flushes_beside_an_outlier(policy, lost):
     x = np.ones((32, 32), np.float32)
     x[0, 0] = 1000

@@ -159,6 +159,8 @@ def _takes_codes(spec: Any, operands: list[Any], side: int) -> bool:
     matrix = operands[side]
     if spec is None or spec.precision is not Precision.INT8 or matrix.codes.dtype != jnp.int8:
         return False
+    if "dimension_numbers" not in spec.params:  # A ragged dot.
+        return False
     if any(step.name not in _CASTS | _HINTS | {"transpose", "pvary"} for step in matrix.steps):
         return False
     grid = jax.eval_shape(lambda scales: _moved(scales, matrix.steps), matrix.scales).shape

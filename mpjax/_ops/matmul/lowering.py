@@ -15,7 +15,12 @@ from jax.interpreters import mlir
 from mpjax._formats import Format, Precision, devices
 from mpjax._ops.matmul import cpu
 from mpjax._ops.matmul.spec import HIGHEST, MatmulSpec
-from mpjax._ops.quantized import quantized_dot, warn_if_emulated
+from mpjax._ops.quantized import (
+    quantized_dot,
+    quantized_ragged_dot,
+    warn_if_emulated,
+    warn_if_mx_is_unused,
+)
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu", None)
 
@@ -30,7 +35,7 @@ def lower(context: Any, *operands: Any, spec: MatmulSpec, platform: str | None) 
         compute = functools.partial(_tf32, spec)
     elif spec.precision.is_scaled:
         warn_if_emulated(spec.precision, platform)
-        compute = functools.partial(_quantized, spec, platform)
+        compute = functools.partial(_quantized, spec, platform, _device_count(context) > 1)
         sharding = context.avals_out[0].sharding
         if axes := sharding.mesh.explicit_axes:  # Its reshapes have no sharding rules.
             compute = jax.sharding.auto_axes(compute, axes=axes, out_sharding=sharding)
@@ -75,13 +80,26 @@ def _emulated(spec: MatmulSpec, lhs: Any, rhs: Any, *rest: Any) -> Any:
     return (rounded(result) if spec.out_dtype.itemsize == 2 else result).astype(spec.out_dtype)
 
 
-def _quantized(spec: MatmulSpec, platform: str | None, lhs: Any, rhs: Any) -> Any:
-    return quantized_dot(
-        lhs,
-        rhs,
-        spec.params["dimension_numbers"],
-        precision=spec.precision,
-        gradient_operand=spec.gradient_operand,
-        out_dtype=spec.out_dtype,
-        platform=platform,
-    )
+def _quantized(spec: MatmulSpec, platform: str | None, is_sharded: bool, *operands: Any) -> Any:
+    options: dict[str, Any] = {
+        "precision": spec.precision,
+        "gradient_operand": spec.gradient_operand,
+        "out_dtype": spec.out_dtype,
+        "platform": platform,
+    }
+    lhs, rhs, *rest = operands
+    if numbers := spec.params.get("ragged_dot_dimension_numbers"):
+        if spec.params["group_offset"] is not None:
+            raise NotImplementedError("JAX does not implement ragged_dot's group_offset. Drop it.")
+        warn_if_mx_is_unused(spec.precision, platform, "in a ragged dot")
+        return quantized_ragged_dot(lhs, rhs, rest[0], numbers, **options)
+    if is_sharded:
+        warn_if_mx_is_unused(spec.precision, platform, "on several devices")
+    numbers = spec.params["dimension_numbers"]
+    return quantized_dot(lhs, rhs, numbers, is_sharded=is_sharded, **options)
+
+
+def _device_count(context: Any) -> int:
+    """That of the whole program. Inside a `shard_map` only its mesh tells."""
+    axes = context.module_context.axis_context
+    return axes.mesh.size if hasattr(axes, "mesh") else getattr(axes, "num_devices", 1)

@@ -1,6 +1,20 @@
 """The matmul of the quantized formats: fp8, fp8-row, int8, mxfp8 and mxfp4."""
 
-from mpjax._ops.quantized.dot import quantized_dot, quantized_values
-from mpjax._ops.quantized.support import is_eligible, warn_if_emulated
+from mpjax._ops.quantized.dot import count_lost, quantized_dot
+from mpjax._ops.quantized.ragged import quantized_ragged_dot
+from mpjax._ops.quantized.support import (
+    is_eligible,
+    is_wide_enough,
+    warn_if_emulated,
+    warn_if_mx_is_unused,
+)
 
-__all__ = ["is_eligible", "quantized_dot", "quantized_values", "warn_if_emulated"]
+__all__ = [
+    "count_lost",
+    "is_eligible",
+    "is_wide_enough",
+    "quantized_dot",
+    "quantized_ragged_dot",
+    "warn_if_emulated",
+    "warn_if_mx_is_unused",
+]

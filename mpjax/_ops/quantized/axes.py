@@ -1,8 +1,8 @@
 """The roles of a `dot_general`'s axes, and the rearrangements that scaling needs."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,12 @@ class Axes(NamedTuple):
 Operand = tuple[jax.Array, Axes]
 
 
+def dot_numbers(params: Mapping[str, Any]) -> lax.DotDimensionNumbers:
+    """Those of a dot or a ragged dot, from its primitive's parameters."""
+    ragged = params.get("ragged_dot_dimension_numbers")
+    return ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
+
+
 def operand_axes(
     lhs_rank: int, rhs_rank: int, dimension_numbers: lax.DotDimensionNumbers
 ) -> tuple[Axes, Axes]:
@@ -34,7 +40,10 @@ def operand_axes(
 
 
 def contract(
-    lhs: Operand, rhs: Operand, dtype: DTypeLike, precision: lax.Precision = lax.Precision.DEFAULT
+    lhs: Operand,
+    rhs: Operand,
+    dtype: DTypeLike,
+    precision: lax.PrecisionLike = lax.Precision.DEFAULT,
 ) -> jax.Array:
     """`lax.dot_general` with a result of `dtype`, whatever JAX's default precision is."""
     (a, left), (b, right) = lhs, rhs

@@ -7,20 +7,18 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from mpjax._formats import Format, Precision, devices
-from mpjax._ops.quantized import quantize
+from mpjax._jaxpr.compat import TRITON_SUMS_FP8_NARROW
+from mpjax._ops.quantized import mx, quantize, rotation
 from mpjax._ops.quantized.axes import (
     Axes,
     Operand,
     contract,
     contraction_last,
     operand_axes,
-    size_of,
     spread_over_result,
 )
 from mpjax._ops.quantized.integer import int8_dot
-
-MX_BLOCK = 32
-_GPUS = ("cuda", "rocm")
+from mpjax._ops.quantized.support import GPUS, MX, may_have_mx
 
 
 def quantized_dot(
@@ -32,6 +30,7 @@ def quantized_dot(
     gradient_operand: int | None,
     out_dtype: DTypeLike,
     platform: str | None,
+    is_sharded: bool = False,
 ) -> jax.Array:
     """`lax.dot_general` on operands quantized with scales taken from their own values.
 
@@ -43,41 +42,61 @@ def quantized_dot(
         gradient_operand: Which operand, 0 or 1, is a cotangent, if any.
         out_dtype: The result's dtype. The sum is always wide.
         platform: The platform being compiled for. It changes the operations, not the numbers.
+        is_sharded: Whether the program runs on several devices. That too changes no number.
     """
     left, right = operand_axes(lhs.ndim, rhs.ndim, dimension_numbers)
     if precision is Precision.INT8:
         return int8_dot([(lhs, left), (rhs, right)], platform).astype(out_dtype)
-    operands = [(lhs.astype(jnp.bfloat16), left), (rhs.astype(jnp.bfloat16), right)]
-    formats = [_element_format(precision, i == gradient_operand, platform) for i in range(2)]
+    block = _rotated_block(lhs, left, precision, gradient_operand)
+    operands = [
+        (_rotated(x, axes, block, platform), axes) for x, axes in ((lhs, left), (rhs, right))
+    ]
+    formats = [element_format(precision, i == gradient_operand, platform) for i in range(2)]
     # bf16 has f32's range, so rounding to it commutes with scaling by a power of two.
-    dtype = jnp.bfloat16 if out_dtype == jnp.bfloat16 and platform in _GPUS else jnp.float32
-    if precision in (Precision.MXFP8, Precision.MXFP4):
-        return _mx_dot(operands, formats, dtype, platform).astype(out_dtype)
-    by_row = precision is Precision.FP8_ROW
-    return _fp8_dot(operands, formats, by_row, dtype, platform).astype(out_dtype)
+    dtype = jnp.bfloat16 if out_dtype == jnp.bfloat16 and platform in GPUS else jnp.float32
+    if precision in MX:
+        # XLA cannot compile its block-scaled matmul in a program that it has to partition.
+        is_native = may_have_mx(platform) and not is_sharded
+        may_clip = mx.may_clip(precision, gradient_operand)
+        product = mx.dot(operands, formats, dtype, platform, is_native, may_clip)
+    else:
+        product = _fp8_dot(operands, formats, precision is Precision.FP8_ROW, dtype, platform)
+    return rotation.rescaled(product, block).astype(out_dtype)
 
 
-def quantized_values(
-    x: jax.Array, axes: Axes, precision: Precision, *, is_gradient: bool
+def count_lost(
+    x: jax.Array, axes: Axes, precision: Precision, slot: int, gradient_operand: int | None
 ) -> jax.Array:
-    """The narrow values of one bf16 operand, without their scales, in some order and padded."""
+    """How many values of the bf16 operand at `slot` are rounded to zero, after any rotation."""
+    fmt = element_format(precision, slot == gradient_operand, None)
+    x = _rotated(x, axes, _rotated_block(x, axes, precision, gradient_operand), None)
     if precision is Precision.INT8:
-        return quantize.to_int8(x, axes.contracting)[0]
-    fmt = _element_format(precision, is_gradient, None)
-    if precision in (Precision.MXFP8, Precision.MXFP4):
-        return _to_blocks(contraction_last(x, axes, MX_BLOCK)[0], MX_BLOCK, fmt)[0]
-    return _to_fp8(x, axes, precision is Precision.FP8_ROW, fmt)[0]
+        values = quantize.to_int8(x, axes.contracting)[0]
+    elif precision in MX:
+        x, _ = contraction_last(x, axes, mx.BLOCK)
+        may_clip = mx.may_clip(precision, gradient_operand)
+        values = mx.to_blocks(x, mx.BLOCK, fmt, may_clip)[0].reshape(x.shape)
+    else:
+        values = _to_fp8(x, axes, precision is Precision.FP8_ROW, fmt)[0]
+    return ((x != 0) & (values == 0)).sum(dtype=np.uint32)
+
+
+def _rotated_block(x: jax.Array, axes: Axes, precision: Precision, gradient: int | None) -> int:
+    length = x.shape[axes.contracting[-1]] if axes.contracting else 1
+    return rotation.block_size(precision, gradient, length)
+
+
+def _rotated(x: jax.Array, axes: Axes, block: int, platform: str | None) -> jax.Array:
+    x = x.astype(jnp.bfloat16)
+    return x if block == 1 else rotation.rotate(x, axes.contracting[-1], block, platform)
 
 
 def _to_fp8(x: jax.Array, axes: Axes, by_row: bool, fmt: Format) -> tuple[jax.Array, jax.Array]:
     return quantize.to_float(x, axes.contracting + (() if by_row else axes.free), fmt)
 
 
-def _to_blocks(x: jax.Array, block: int, fmt: Format) -> tuple[jax.Array, jax.Array]:
-    return quantize.to_float(x.reshape(*x.shape[:-1], x.shape[-1] // block, block), (-1,), fmt)
-
-
-def _element_format(precision: Precision, is_gradient: bool, platform: str | None) -> Format:
+def element_format(precision: Precision, is_gradient: bool, platform: str | None) -> Format:
+    """The float format of one operand's values."""
     if precision is Precision.MXFP4:
         return Format.E4M3 if is_gradient else Format.FP4  # With fp4 gradients, training diverges.
     if precision is Precision.MXFP8:
@@ -86,6 +105,14 @@ def _element_format(precision: Precision, is_gradient: bool, platform: str | Non
     if device is not None and devices.uses_fnuz(device):
         return Format.E5M2FNUZ if is_gradient else Format.E4M3FNUZ
     return Format.E5M2 if is_gradient else Format.E4M3
+
+
+def fp8_sum_precision(platform: str | None) -> lax.Precision | lax.DotAlgorithmPreset:
+    """What makes an fp8 dot sum in f32. At the default precision, a GPU sums in fewer bits."""
+    device = devices.first_device(platform) if platform == "cuda" else None
+    if TRITON_SUMS_FP8_NARROW and device is not None and devices.is_hopper(device):
+        return lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32  # Only cuBLAS takes this.
+    return lax.Precision.HIGHEST if platform in GPUS else lax.Precision.DEFAULT
 
 
 def _fp8_dot(
@@ -98,59 +125,9 @@ def _fp8_dot(
     values, scales = [], []
     for (x, axes), fmt in zip(operands, formats, strict=True):
         narrow, scale = _to_fp8(x, axes, by_row, fmt)
-        values.append(narrow.astype(fmt.dtype) if platform in (*_GPUS, "tpu") else narrow)
+        values.append(narrow.astype(fmt.dtype) if platform in (*GPUS, "tpu") else narrow)
         scales.append(scale)
     (_, left), (_, right) = operands
-    # At the default precision, cuBLAS sums fp8 products in fewer bits than f32 has.
-    precision = lax.Precision.HIGHEST if platform in _GPUS else lax.Precision.DEFAULT
-    product = contract((values[0], left), (values[1], right), dtype, precision)
+    product = contract((values[0], left), (values[1], right), dtype, fp8_sum_precision(platform))
     lhs_scale, rhs_scale = spread_over_result(scales[0], scales[1], left, right)
     return product.astype(np.float32) * lhs_scale * rhs_scale
-
-
-def _mx_dot(
-    operands: list[Operand], formats: list[Format], dtype: DTypeLike, platform: str | None
-) -> jax.Array:
-    terms = size_of(operands[0][0].shape, operands[0][1].contracting)
-    block = terms if isinstance(terms, int) and 0 < terms < MX_BLOCK else MX_BLOCK
-    operands = [contraction_last(x, axes, block) for x, axes in operands]
-    quantized = [_to_blocks(x, block, fmt) for (x, _), fmt in zip(operands, formats, strict=True)]
-    if block == MX_BLOCK and _may_have_mx(platform):
-        return _block_scaled_dot(operands, quantized, formats, dtype)
-    carrier = jnp.float32 if platform in ("cpu", None) else jnp.bfloat16  # Either is exact.
-    lhs, rhs = (
-        ((values * scale).reshape(x.shape).astype(carrier), axes)
-        for (x, axes), (values, scale) in zip(operands, quantized, strict=True)
-    )
-    return contract(lhs, rhs, dtype)
-
-
-def _may_have_mx(platform: str | None) -> bool:
-    if platform not in _GPUS:
-        return False
-    device = devices.first_device(platform)
-    return device is None or devices.runs_natively(Precision.MXFP8, device)
-
-
-def _block_scaled_dot(
-    operands: list[Operand],
-    quantized: list[tuple[jax.Array, jax.Array]],
-    formats: list[Format],
-    dtype: DTypeLike,
-) -> jax.Array:
-    """Hands MX operands to XLA, which multiplies them in bf16 where it has no kernel for them."""
-    values, scales = [], []
-    for (x, axes), (narrow, scale), fmt in zip(operands, quantized, formats, strict=True):
-        rows = size_of(x.shape, axes.batch), size_of(x.shape, axes.free)
-        values.append(narrow.reshape(*rows, x.shape[-1]).astype(fmt.dtype))
-        scales.append(quantize.to_e8m0(scale).reshape(*rows, x.shape[-1] // MX_BLOCK))
-    product = lax.scaled_dot(
-        values[0],
-        values[1],
-        lhs_scale=scales[0],
-        rhs_scale=scales[1],
-        dimension_numbers=(((2,), (2,)), ((0,), (0,))),
-        preferred_element_type=dtype,
-    )
-    (lhs, _), (rhs, right) = operands
-    return product.reshape(lhs.shape[:-1] + rhs.shape[len(right.batch) : -1])

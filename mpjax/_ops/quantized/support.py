@@ -11,6 +11,8 @@ from mpjax._ops.quantized.axes import operand_axes, size_of
 
 MIN_WIDTH = 32
 ALIGNMENT = 16
+GPUS = ("cuda", "rocm")
+MX = (Precision.MXFP8, Precision.MXFP4)
 
 
 def is_eligible(
@@ -30,7 +32,20 @@ def is_eligible(
     inputs, outputs = size_of(shape, weight.contracting), size_of(shape, weight.free)
     if not (isinstance(inputs, int) and isinstance(outputs, int)):
         return False  # Symbolic sizes, under jax.export, belong to data and not to weights.
-    return precision.is_scaled and inputs % ALIGNMENT == 0 and min(inputs, outputs) >= MIN_WIDTH
+    return precision.is_scaled and is_wide_enough(inputs, outputs)
+
+
+def is_wide_enough(inputs: int, outputs: int) -> bool:
+    """Whether hardware takes a weight of this size."""
+    return inputs % ALIGNMENT == 0 and min(inputs, outputs) >= MIN_WIDTH
+
+
+def may_have_mx(platform: str | None) -> bool:
+    """Whether the platform's devices have the MX formats, or this process has none to ask."""
+    if platform not in GPUS:
+        return False
+    device = devices.first_device(platform)
+    return device is None or devices.runs_natively(Precision.MXFP8, device)
 
 
 @functools.cache
@@ -41,5 +56,16 @@ def warn_if_emulated(precision: Precision, platform: str | None) -> None:
         warnings.warn(
             f"{precision} matmuls are emulated on this device ({device.device_kind}): the numbers "
             "are those of hardware that has the format, but it will not be faster than bf16.",
+            stacklevel=2,
+        )
+
+
+@functools.cache
+def warn_if_mx_is_unused(precision: Precision, platform: str | None, where: str) -> None:
+    """Warns, once, if XLA cannot reach MX instructions that the devices have."""
+    if precision in MX and may_have_mx(platform):
+        warnings.warn(
+            f"{precision} matmuls are emulated {where}, where XLA has no block-scaled matmul: the "
+            "numbers are the same, but it will not be faster than bf16. For speed, use fp8.",
             stacklevel=2,
         )

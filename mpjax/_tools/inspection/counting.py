@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 
 from mpjax._ops.matmul import MatmulSpec
-from mpjax._ops.quantized import quantized_values
-from mpjax._ops.quantized.axes import operand_axes
+from mpjax._ops.quantized import count_lost
+from mpjax._ops.quantized.axes import dot_numbers, operand_axes
 
 # A bin is f32's exponent field: the first holds zeros, and the last what is not finite.
 BINS = 256
@@ -45,10 +45,9 @@ def count_exponents(x: jax.Array) -> jax.Array:
 
 def count_flushed(spec: MatmulSpec, slot: int, operands: list[jax.Array]) -> jax.Array:
     """How many values of an operand a quantized format rounds to zero, beside larger neighbours."""
-    axes = operand_axes(operands[0].ndim, operands[1].ndim, spec.params["dimension_numbers"])[slot]
+    axes = operand_axes(operands[0].ndim, operands[1].ndim, dot_numbers(spec.params))[slot]
     x = _replicated(operands[slot]).astype(jnp.bfloat16)
-    rounded = quantized_values(x, axes, spec.precision, is_gradient=slot == spec.gradient_operand)
-    return (x != 0).sum(dtype=np.uint32) - (rounded != 0).sum(dtype=np.uint32)
+    return count_lost(x, axes, spec.precision, slot, spec.gradient_operand)
 
 
 def _bin(values: jax.Array) -> jax.Array:

@@ -132,7 +132,7 @@ def _forward(graph: Graph, step: Callable[[Node, flow.Facts[Nodes]], Nodes]) -> 
     return flow.forward(graph, [_NONE] * len(graph.inputs), _NONE, step)
 
 
-def _sums(graph: Graph) -> Iterator[tuple[Atom, Atom]]:
+def _sums(graph: Graph) -> Iterator[tuple[Atom, ...]]:
     for node, _ in graph.walk():
         if node.name == "add":
             yield from operand_orders(node)

@@ -2,6 +2,7 @@
 
 import functools
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -91,3 +92,23 @@ def test_thin_experts_stay_bf16_and_no_tokens_give_zeros():
     assert set(found) == {"bf16 bf16"}
     *_, gradient = jax.jit(with_gradients("int8"))(X[:0], W, G[:0], 0 * SIZES)
     np.testing.assert_array_equal(gradient, np.zeros_like(W))
+
+
+class Experts(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        kernel = self.param("kernel", nn.initializers.normal(1), (4, 64, 64))
+        return lax.ragged_dot(x, kernel, SIZES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["mxfp4/f32", "int8/int8"])
+def test_a_model_of_experts_can_be_inspected_and_frozen(policy):
+    model, x = mpjax.wrap(Experts(), policy), normal(104, 64)
+    variables = model.init(jax.random.key(0), x)
+    exact = Experts().apply(mpjax.master_weights(variables), x)
+    error = np.linalg.norm(np.float32(model.apply(variables, x)) - exact) / np.linalg.norm(exact)
+    assert 5e-3 < error < (0.2 if "fp4" in policy else 0.02)
+    if "fp4" in policy:
+        report = mpjax.inspect(lambda model, v, x: model.apply(v, x).sum(), model, variables, x)
+        assert list(report.modules[""].work) == ["mxfp4"]

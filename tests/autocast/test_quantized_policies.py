@@ -133,7 +133,7 @@ def test_an_export_takes_any_number_of_tokens(kind):
 @pytest.mark.cpu
 def test_several_devices_get_no_block_scaled_dot_and_are_told():
     ops.warn_if_mx_is_unused.cache_clear()
-    mesh = jax.make_mesh((2,), ("data",), axis_types=(AxisType.Auto,), devices=jax.devices()[:2])
+    mesh = make_mesh((2,), ("data",), axis_types=(AxisType.Auto,), devices=jax.devices()[:2])
     x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=NamedSharding(mesh, P("data")))
     by_shard = jax.shard_map(
         matmul(MXFP8), mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data")

@@ -46,7 +46,9 @@ def test_the_language_model_is_large_enough_for_the_8_bit_kinds():
     passages = np.zeros((config["batch"], config["model"]["length"] + 1), np.int32)
     loss = jax.jit(lambda model: language_model.loss_fn(mpjax.wrap(model, "fp8/f32"), passages))
     work = matmul_work(loss.trace(model))
-    assert work["f8E4M3FN"] > 0.9 * work.total()  # The rest is attention's own products.
+    head = passages[:, 1:].size * config["model"]["width"] * language_model.VOCABULARY
+    assert work["bf16"] > head
+    assert work["f8E4M3FN"] > 0.9 * (work.total() - head)  # The rest is attention's own matmuls.
 
 
 @pytest.mark.slow

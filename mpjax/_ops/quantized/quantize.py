@@ -50,7 +50,7 @@ def to_closest_float(
 ) -> tuple[jax.Array, jax.Array]:
     """`to_float`, but with half the scale wherever that, for all its clipping, errs less."""
     values, scale = to_float(x, shared, fmt)
-    scaled = widen(x) * _float(2 * _bits(np.float32(1)) - _bits(scale))
+    scaled = widen(x) * _float((2 * 127 << _F32_MANTISSA) - _bits(scale))  # Exactly 1 / scale.
     limit = np.float32(fmt.max)
     finer = _round_in_range(jnp.clip(2 * scaled, -limit, limit), fmt)
     gain = jnp.square(values - scaled) - jnp.square(finer / 2 - scaled)

@@ -7,6 +7,7 @@ that spans two experts.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -51,7 +52,7 @@ def quantized_ragged_dot(
     batch = [lhs.shape[axis] for axis in left.batch]
     shape = [*batch, *(lhs.shape[a] for a in left.free), *(rhs.shape[a] for a in outputs)]
     if experts:
-        multiply = recipe.by_weights
+        multiply: Callable[..., jax.Array] = recipe.by_weights
         lhs = _merged(lhs, left, left.free, left.contracting)
         rhs = _merged(rhs, right, experts, right.contracting, outputs)
     else:

@@ -85,11 +85,12 @@ def test_fp8_is_native_under_vmap(h100, on_an_h100):
     assert hlo.matmul_dtypes(h100(jax.vmap(both_passes("fp8")), *arguments).as_text()) == FP8
 
 
-def test_a_transformer_leaves_only_attention_in_16_bits(h100):
+def test_a_transformer_leaves_only_attention_and_its_head_in_16_bits(h100):
     training = variants.build(WORKLOADS["tiny"]["transformer"], "fp8/f32")
     text = h100(training.step, *training.abstract_arguments()).as_text()
     dtypes = hlo.matmul_dtypes(text)
     assert dtypes.pop("cuDNN forward") == dtypes.pop("cuDNN backward") == 1
+    assert dtypes.pop("bf16") == 3
     assert set(dtypes) == set(FP8)
     assert text.count('custom_call_target="__cublas$lt$matmul$f8"') == sum(dtypes.values())
 

@@ -28,11 +28,11 @@ help: ## List the targets.
 demo: $(ENVS)/demo/installed ## Train a transformer in f32, and in the leanest and fastest strings.
 	$(<D)/bin/python -m examples.demo $(ARGS)
 
-# Half of the tests' time is LLVM's. XLA's own passes, which move roundings, run all the same.
-UNOPTIMIZED := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+# Much of the tests' time is LLVM's. XLA's own passes, which move roundings, run all the same.
+QUICK_COMPILES := XLA_FLAGS="--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
 
 test: $(ENVS)/test/installed ## Run the tests, except the slow ones.
-	$(UNOPTIMIZED) $(<D)/bin/python -m pytest -q -n 2 -m "not slow" $(ARGS)
+	$(QUICK_COMPILES) $(<D)/bin/python -m pytest -q -n 2 -m "not slow" $(ARGS)
 
 test-env: $(ENVS)/test/installed ## Only install what the tests need.
 

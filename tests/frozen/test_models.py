@@ -138,8 +138,9 @@ def test_one_layer_is_wide_at_a_time(form, policy):
     lowered = backward.lower(x, variables)
     assert not re.search(r"(12x512|512x12)x512x(f32|bf16)", lowered.as_text())
     if form not in ("branches", "second axis"):  # XLA copies the codes of these.
-        # All 12 layers would take 24 bytes in bf16.
-        assert lowered.compile().memory_analysis().temp_size_in_bytes / 512**2 < 11
+        # All 12 layers would take 24 bytes in bf16. JAX 0.10 needs more beside the layer in use.
+        most = 11 if jax.__version_info__ >= (0, 11) else 13
+        assert lowered.compile().memory_analysis().temp_size_in_bytes / 512**2 < most
 
 
 @each_format

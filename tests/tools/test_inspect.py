@@ -210,7 +210,7 @@ def test_a_long_table_folds_all_but_what_overflows():
         lambda model: mpjax.wrap(model, "f16/f32", {"blocks/3/up": "f32"}), model
     )
     report = mpjax.inspect(loss_fn, abstract, *args)
-    names = [line.split("  ")[0] for line in str(report).splitlines() if line.startswith("blocks")]
+    names = re.findall(r"^(blocks\S*(?: x\d+)?)  ", str(report), re.MULTILINE)
     assert names == ["blocks/*/up x11", "blocks/*/norm x12", "blocks/*/down x12", "blocks/3/up"]
     assert len(report.modules) == 36
 

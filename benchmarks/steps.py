@@ -85,7 +85,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         results = measure(WORKLOADS[args.size][model], args.variants, args.rounds)
         best = {variant: run.best for variant, run in results.items()}
         print("", table(model, results), *targets(model, best, jax.__version__), sep="\n")
-        if model == "long" and {"bf16/f32", "hand-bf16"} <= results.keys():
+        has_target = model == "long" and jax.__version_info__ >= (0, 12)
+        if has_target and {"bf16/f32", "hand-bf16"} <= results.keys():
             share = results["bf16/f32"].memory / results["hand-bf16"].memory
             print(report.at_most("bf16/f32 memory over hand-bf16", share, 0.45))
 

@@ -19,6 +19,7 @@ def test_the_labels_are_the_potential_and_its_slope(x64, quick_compiler):
     assert np.array_equal(batch["idx_i"] // clusters.ATOMS, batch["idx_j"] // clusters.ATOMS)
 
 
+@pytest.mark.slow
 def test_quick_mode_learns_forces_and_rounds_them_less_than_a_cast(quick_compiler):
     f32, ours, cast = force_field.main(["--quick", "--precision", "bf16/f32"]).values()
     assert f32.force_error < FORCES / 4

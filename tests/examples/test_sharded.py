@@ -9,6 +9,7 @@ import pytest
 from examples import sharded
 
 
+@pytest.mark.slow
 def test_quick_mode_resumes_bit_for_bit_and_stays_sharded(capsys, quick_compiler):
     state, curve = sharded.main(["--quick"])
     output = capsys.readouterr().out

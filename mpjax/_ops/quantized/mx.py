@@ -26,7 +26,9 @@ def dot(
     quantized = [
         to_blocks(x, block, fmt, may_clip) for (x, _), fmt in zip(operands, formats, strict=True)
     ]
-    if block == BLOCK and is_native:
+    # An exported `scaled_dot` of symbolic sizes cannot be called.
+    is_static = all(isinstance(size, int) for x, _ in operands for size in x.shape)
+    if block == BLOCK and is_native and is_static:
         return _block_scaled_dot(operands, quantized, formats, dtype)
     lhs, rhs = (
         ((values * scale).reshape(x.shape).astype(quantize.carrier(platform)), axes)

@@ -108,7 +108,12 @@ def test_docstring_examples_run(test):
 @pytest.mark.parametrize(
     ("command", "shown"),
     [
-        pytest.param(command, shown, id=f"{page.name}: {command}")
+        pytest.param(
+            command,
+            shown,
+            id=f"{page.name}: {command}",
+            marks=pytest.mark.slow if command.startswith("mpjax check") else (),
+        )
         for page in PAGES
         for command, shown in commands(page)
         if command.startswith("mpjax ")

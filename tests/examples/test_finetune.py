@@ -99,6 +99,7 @@ def tokenizer(folder, monkeypatch):
     return gpt2.load_tokenizer(folder)
 
 
+@pytest.mark.slow
 def test_quick_mode_lowers_the_perplexity_from_f32s(tensors, folder, tokenizer, quick_compiler):
     flags = ["--quick", "--model", str(folder), "--precision", "f32/f16", "--steps", "30"]
     outcome = finetune.main(flags)["f32/f16"]

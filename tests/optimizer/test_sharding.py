@@ -146,6 +146,7 @@ def test_all_shards_skip_when_one_overflows(check_vma, axis_name):
     assert on_each_device(taken.saturated) == [True] * 4
 
 
+@pytest.mark.slow
 def test_two_processes_agree():
     if not socket.gethostbyname(socket.gethostname()).startswith("127."):
         pytest.skip("Gloo listens where the host's name resolves, and that is not loopback here")

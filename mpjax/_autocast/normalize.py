@@ -46,8 +46,10 @@ def _opened(node: Node, opens_calls: bool, is_traced: bool) -> Graph | None:
     if is_plain_call(node):
         # One on integers, such as for random bits, has nothing to rewrite, and is lowered once.
         is_worthwhile = opens_calls and any(map(is_inexact, node.inputs))
+        if opens_calls or _is_linear_algebra(node):
+            is_worthwhile = is_worthwhile or kinds.holds(node, kinds.MATMULS)
         # Outside a call, an eager gradient of a loop compiles again each time.
-        if not (is_worthwhile or kinds.holds(node, kinds.MATMULS)) or kinds.holds(node, _LOOPS):
+        if not is_worthwhile or kinds.holds(node, _LOOPS):
             return None
     # Bound again, `optimize_remat` would swap in the original function when no residual is used.
     elif node.name != "remat_opt" and (is_traced or not (has_rule(node) or node.name == "remat2")):

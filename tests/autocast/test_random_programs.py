@@ -7,6 +7,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from jax import lax
+from jax.extend import core
 
 import mpjax
 from tests.autocast.checks import AROUND, error, normal, strict
@@ -71,6 +72,10 @@ programs = st.lists(
 row_counts = st.sampled_from([32, 32, 3, 80])
 
 
+def traced_first(fn):
+    return lambda *args: core.jaxpr_as_fun(jax.make_jaxpr(fn)(*args))(*args)[0]
+
+
 def check(program, rows, containers, policies):
     def fn(x, w):
         values = [x, x @ w]
@@ -86,7 +91,8 @@ def check(program, rows, containers, policies):
 
         return strict(run)(normal(rows, 32), normal(32, 32, seed=1, scale=32**-0.5))
 
-    expected = result_and_gradients(fn)
+    # Traced first, as autocast traces it. Otherwise JAX sums some cotangents in another order.
+    expected = result_and_gradients(traced_first(fn))
     for policy in policies:
         actual = result_and_gradients(mpjax.autocast(fn, policy))
         assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, expected)
@@ -107,8 +113,13 @@ def test_random_programs(program, rows, container):
     check(program, rows, [container], ["f32/f32", "f16/f32", "bf16/f32"])
 
 
+@pytest.mark.parametrize("step", [("biased", "jit", 0), ("offset norm", "plain", 0)])
+def test_f32_changes_no_bit(step):
+    check([("matmul", "plain", 0), step, ("matmul", "plain", 0)], 32, [], ["f32/f32"])
+
+
 @pytest.mark.slow
-@settings(max_examples=100)
+@settings(max_examples=100, phases=[Phase.generate])
 @given(programs, row_counts)
 def test_many_random_programs(program, rows):
     check(program, rows, ["checkpoint", "scan", "cond"], ["f32/f32", "f16/f32", "bf16/f32"])

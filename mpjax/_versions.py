@@ -13,6 +13,11 @@ def check_flax(jax_release: tuple[int, ...], flax_version: str) -> None:
             f"Flax {flax_version} cannot be imported under JAX 0.11.2 or newer. "
             "Run: pip install --upgrade 'flax>=0.12.10'"
         )
+    if jax_release >= (0, 12, 2) and flax_release <= (0, 12, 12):
+        raise ImportError(
+            f"Flax {flax_version} cannot be imported under JAX 0.12.2 or newer. "
+            "Run: pip install 'jax<0.12.2'"
+        )
 
 
 for _flax in list(importlib.metadata.distributions(name="flax"))[:1]:

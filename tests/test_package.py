@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import mpjax
+from mpjax._versions import check_flax
 
 PACKAGE = Path(mpjax.__file__).parent
 
@@ -184,3 +185,9 @@ def test_a_flax_that_jax_cannot_import_is_refused_with_the_cure(flax_version, tm
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     is_refused = b"pip install --upgrade 'flax>=0.12.10'" in result.stderr
     assert is_refused == (flax_version == "0.12.9")
+
+
+def test_a_jax_that_is_too_new_for_flax_is_refused_with_the_cure():
+    check_flax((0, 12, 1), "0.12.12")
+    with pytest.raises(ImportError, match=r"pip install 'jax<0\.12\.2'"):
+        check_flax((0, 12, 2), "0.12.12")

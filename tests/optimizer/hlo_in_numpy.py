@@ -75,8 +75,14 @@ def instruction(bodies, line, operands, arguments):
     dtype = np.dtype(special.get(name) or KINDS[name[0]] + name[1:])
     shape = tuple(int(length) for length in lengths.split(",") if length)
     if opcode == "constant":
-        literal = line["operands"]
-        result = literal == "true" if name == "pred" else float(literal)
+        items = re.findall(r"[^{}, ]+", line["operands"])
+        result = np.reshape([x == "true" if name == "pred" else float(x) for x in items], shape)
+    elif opcode == "dynamic-slice":
+        starts = np.clip(np.int64(operands[1:]), 0, np.subtract(operands[0].shape, shape))
+        result = operands[0][tuple(map(slice, starts, starts + shape))]
+    elif opcode == "slice":
+        bounds = re.findall(r"\[([\d:]+)\]", re.search(r"slice={(.*?)}", line["attributes"])[1])
+        result = operands[0][tuple(slice(*map(int, each.split(":"))) for each in bounds)]
     elif opcode in ("bitcast", "bitcast-convert", "reshape"):
         result = operands[0].view(dtype).reshape(shape)
     elif opcode == "broadcast":

@@ -18,29 +18,12 @@ from mpjax._autocast import Edge
 from mpjax._modules import equinox_state, values
 from mpjax._modules.containers import Arguments
 from mpjax._modules.equinox_paths import Layout, before_any_index, find_parameters, flatten
-from mpjax._modules.placement import Placement, marked
+from mpjax._modules.placement import ModuleTag, Placement, marked
 from mpjax._modules.pure_call import Finish, PureCall
 from mpjax._modules.rules import Path, Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
 
 FAMILY = eqx.Module
-
-
-@dataclasses.dataclass(frozen=True)
-class _Tag:
-    """What the class of a wrapped model's module holds.
-
-    Attributes:
-        placement: Its place in the model that `wrap` was given.
-        prefix: Inside a larger model's call, the path of that model.
-        is_traced: Whether it is a copy inside a call, which is under the policy already.
-        edge: What to call such a copy through, if anything.
-    """
-
-    placement: Placement
-    prefix: Path = ()
-    is_traced: bool = False
-    edge: Edge | None = None
 
 
 def wrap(module: eqx.Module, plan: Plan) -> eqx.Module:
@@ -53,7 +36,7 @@ def wrap(module: eqx.Module, plan: Plan) -> eqx.Module:
         leaves[position] = value
     model = values.unshared(structure.unflatten(leaves), module)
     for submodule, own in Layout(model, placement, _was_wrapped).modules:
-        _set_tag(submodule, _Tag(own))
+        _set_tag(submodule, ModuleTag(own))
     return model
 
 
@@ -81,7 +64,7 @@ def _modules_in(tree: Any) -> list[eqx.Module]:
     return [tree, *found] if isinstance(tree, eqx.Module) else found
 
 
-def _tag_of(node: Any) -> _Tag | None:
+def _tag_of(node: Any) -> ModuleTag | None:
     return getattr(type(node), "_mpjax_tag", None)
 
 
@@ -91,7 +74,7 @@ def _was_wrapped(node: Any) -> bool:
     return placement is not None and not placement.path
 
 
-def _set_tag(module: eqx.Module, tag: _Tag | None) -> None:
+def _set_tag(module: eqx.Module, tag: ModuleTag | None) -> None:
     """In place, so only for a fresh copy."""
     cls = original_class(type(module))
     if (new := cls if tag is None else _tagged_class(cls, tag)) is not type(module):
@@ -99,7 +82,7 @@ def _set_tag(module: eqx.Module, tag: _Tag | None) -> None:
 
 
 @functools.cache  # Never dropped, since a second class would be another tree structure.
-def _tagged_class(cls: Any, tag: _Tag) -> type:
+def _tagged_class(cls: Any, tag: ModuleTag) -> type:
     skipped = {*dir(eqx.Module), *(field.name for field in dataclasses.fields(cls))}
     members = routed_methods(cls, _route, skipped)
     if not members and tag.placement.path:
@@ -169,7 +152,7 @@ class _Call(PureCall):
                 path = self._coarsen(own.path) if self._coarsen else ("",)
                 own = dataclasses.replace(own, path=path)
             is_tagged = module is copy or self._coarsen or own.ruled
-            _set_tag(module, _Tag(own, prefix, True, edge) if is_tagged else None)
+            _set_tag(module, ModuleTag(own, prefix, True, edge) if is_tagged else None)
         _prefix_nested(layout, prefix)
         return _route(copy, self._called, *arguments)
 
@@ -182,7 +165,7 @@ class _Call(PureCall):
             if (tag := _tag_of(module)) and tag.placement.plan == self._tag.placement.plan:
                 _set_tag(module, dataclasses.replace(self._tag, placement=tag.placement))
             elif tag and not tag.is_traced:
-                _set_tag(module, _Tag(tag.placement))
+                _set_tag(module, ModuleTag(tag.placement))
         return node
 
     def settled(self, node: Any, finish: Finish) -> Any:
@@ -199,5 +182,5 @@ def _prefix_nested(layout: Layout, prefix: Path) -> None:
     for path, nested in layout.nested:
         inner = Layout(nested, placement_of(nested), _was_wrapped)  # type: ignore[arg-type]
         for module, placement in inner.modules:
-            _set_tag(module, _Tag(placement, prefix + path))
+            _set_tag(module, ModuleTag(placement, prefix + path))
         _prefix_nested(inner, prefix + path)

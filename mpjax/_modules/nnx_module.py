@@ -5,7 +5,6 @@ definition, so it survives `split` and `merge`, and no transform reuses a trace 
 """
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -19,7 +18,7 @@ from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.nnx_call import call_under_policy
 from mpjax._modules.nnx_frozen import FrozenParam, parts_of, swap_in
 from mpjax._modules.nnx_paths import Layout
-from mpjax._modules.placement import Placement, marked
+from mpjax._modules.placement import ModuleTag, Placement, marked
 from mpjax._modules.rules import Path, Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
 from mpjax._policy import PrecisionPolicy, frozen
@@ -28,27 +27,10 @@ from mpjax._policy import PrecisionPolicy, frozen
 _ATTRIBUTE = "_pytree__mpjax"
 
 
-@dataclasses.dataclass(frozen=True)
-class _ModuleTag:
-    """What a module of a wrapped model holds.
-
-    Attributes:
-        placement: Its place in the model that `wrap` was given.
-        prefix: That model's own path, if it is part of a larger wrapped one.
-        is_traced: Whether it is a copy inside a call, which is under the policy already.
-        edge: What to call such a copy through, if anything.
-    """
-
-    placement: Placement
-    prefix: Path = ()
-    is_traced: bool = False
-    edge: Edge | None = None
+_Seat = ModuleTag  # Pickled models name it so.
 
 
-_Seat = _ModuleTag  # Pickled models name it so.
-
-
-class _PathlessTag(_ModuleTag):
+class _PathlessTag(ModuleTag):
     """A traced tag that equals its siblings', so that they can be stacked as pytrees."""
 
     def __eq__(self, other: object) -> bool:
@@ -68,7 +50,7 @@ def wrap(module: nnx.Module, plan: Plan) -> nnx.Module:
     layout = Layout(model, Placement(plan), _was_wrapped)
     layout.check_all_rules_match()
     for submodule, placement in layout.modules():
-        _set_tag(submodule, _ModuleTag(placement))
+        _set_tag(submodule, ModuleTag(placement))
     _prefix_nested(layout, ())
     _store(layout)
     _own_arrays(model, module)
@@ -80,7 +62,7 @@ def placement_of(module: Any) -> Placement | None:
     return None if tag is None else tag.placement
 
 
-def _tag_of(node: Any) -> _ModuleTag | None:
+def _tag_of(node: Any) -> ModuleTag | None:
     return vars(node).get(_ATTRIBUTE) if isinstance(node, nnx.Module) else None
 
 
@@ -95,7 +77,7 @@ def _is_outside_a_call(module: nnx.Module) -> bool:
     return tag is not None and not tag.is_traced
 
 
-def _set_tag(module: nnx.Module, tag: _ModuleTag) -> None:
+def _set_tag(module: nnx.Module, tag: ModuleTag) -> None:
     object.__setattr__(module, "__class__", _routed_class(original_class(type(module))))
     vars(module)[_ATTRIBUTE] = tag
 
@@ -128,7 +110,7 @@ def _route(module: nnx.Module, method: Callable[..., Any], args: Any, kwargs: An
         # A training step: the optimizer must see the stored parameters, not widened copies.
         return method(module, *args, **kwargs)
 
-    def attempt(tag_type: type[_ModuleTag]) -> Any:
+    def attempt(tag_type: type[ModuleTag]) -> Any:
         enter = functools.partial(_enter, tag, tag_type)
         leave = functools.partial(_leave, tag, module)
         call = functools.partial(call_under_policy, module, tag.placement.plan, enter, leave)
@@ -137,7 +119,7 @@ def _route(module: nnx.Module, method: Callable[..., Any], args: Any, kwargs: An
     # Siblings' tags differ, so that no cached trace gives one the other's path in a report. A
     # model that needs them equal fails with a pytree mismatch, having changed only copies.
     with contextlib.suppress(TypeError, ValueError):
-        return attempt(_ModuleTag)
+        return attempt(ModuleTag)
     try:
         return attempt(_PathlessTag)
     except (TypeError, ValueError) as error:
@@ -146,18 +128,18 @@ def _route(module: nnx.Module, method: Callable[..., Any], args: Any, kwargs: An
         raise
 
 
-def _leave(tag: _ModuleTag, module: nnx.Module, created: list[Any]) -> None:
+def _leave(tag: ModuleTag, module: nnx.Module, created: list[Any]) -> None:
     """Fits the objects that a call created for life outside it."""
     for node in created:
         if created_tag := _tag_of(node):
-            vars(node)[_ATTRIBUTE] = _ModuleTag(created_tag.placement, created_tag.prefix)
+            vars(node)[_ATTRIBUTE] = ModuleTag(created_tag.placement, created_tag.prefix)
     if new := {id(node) for node in created if isinstance(node, nnx.Param | nnx.Cache)}:
         _store(Layout(module, tag.placement, _was_wrapped), only=new)
 
 
 def _enter(
-    tag: _ModuleTag,
-    tag_type: type[_ModuleTag],
+    tag: ModuleTag,
+    tag_type: type[ModuleTag],
     copy: nnx.Module,
     nodes: Iterable[Any],
     edge: Edge | None,
@@ -178,7 +160,7 @@ def _prefix_nested(layout: Layout, prefix: Path) -> None:
     for path, nested in layout.nested:
         inner = Layout(nested, vars(nested)[_ATTRIBUTE].placement, _was_wrapped)
         for module, placement in inner.modules():
-            _set_tag(module, _ModuleTag(placement, prefix + path))
+            _set_tag(module, ModuleTag(placement, prefix + path))
         _prefix_nested(inner, prefix + path)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Collection, Iterator
 
+from mpjax._autocast import Edge
 from mpjax._jaxpr import marks
 from mpjax._modules.rules import Path, Plan
 from mpjax._policy.policy import PrecisionPolicy
@@ -31,6 +32,23 @@ class Placement:
         """The place of a submodule, or of a container of them, which has no class."""
         path = (*self.path, name)
         return Placement(self.plan, path, self.plan.match([path], classes) or self.ruled)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModuleTag:
+    """What a wrapped NNX module holds, or a wrapped Equinox module's class.
+
+    Attributes:
+        placement: Its place in the model that `wrap` was given.
+        prefix: That model's own path, if it is part of a larger wrapped one.
+        is_traced: Whether it is a copy inside a call, which is under the policy already.
+        edge: What to call such a copy through, if anything.
+    """
+
+    placement: Placement
+    prefix: Path = ()
+    is_traced: bool = False
+    edge: Edge | None = None
 
 
 @contextlib.contextmanager

@@ -24,11 +24,10 @@ from mpjax._formats import Precision
 from mpjax._jaxpr import kinds, marks
 from mpjax._jaxpr.control import runs_of_body
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, is_narrow, like, size
+from mpjax._ops import thresholds
 from mpjax._ops.identities import FEWEST_NARROW_GRADIENTS, WithGradientOf
 from mpjax._ops.matmul import Matmul, spec_of
 from mpjax._policy import PrecisionPolicy
-
-_LARGE_TABLE = 2**18
 
 
 def assign_precision(graph: Graph, context: Context) -> Graph:
@@ -76,7 +75,7 @@ class _Assignment:
 
     def _looks_up_a_large_table(self, node: Node, demand: Demand) -> bool:
         """An embedding is a weight like any other, and a sharded one is gathered whole."""
-        if node.name != "gather" or size(node.inputs[0]) < _LARGE_TABLE:
+        if node.name != "gather" or size(node.inputs[0]) < thresholds.TABLE_ELEMENTS:
             return False
         origin = self._origins[node.inputs[0]]
         is_weight = self._context.knows_parameters and self._context.is_weight(origin)

@@ -18,10 +18,9 @@ from mpjax._jaxpr import flow
 from mpjax._jaxpr.graph import Graph, Node, Op, Var, is_inexact
 from mpjax._jaxpr.replay import apply, as_function, replay, replaying
 from mpjax._jaxpr.structure import Structure
+from mpjax._ops import thresholds
 from mpjax._ops.copies import Copy
 from mpjax._ops.identities import backward_barrier, with_gradient_of
-
-LARGE = 1024  # Elements. Less is not worth a barrier, or the time that a region takes to trace.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +117,8 @@ def sharing_traces(op: Recomputed, twins: dict[Hashable, Recomputed]) -> Recompu
 
 def _read_again(x: Any) -> Any:
     elements = jnp.size(x)
-    return x if isinstance(elements, int) and elements < LARGE else backward_barrier(x)
+    is_small = isinstance(elements, int) and elements < thresholds.RECOMPUTED_ELEMENTS
+    return x if is_small else backward_barrier(x)
 
 
 def _moving_outputs(region: Graph, inputs: list[bool]) -> tuple[bool, ...]:

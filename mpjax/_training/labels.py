@@ -19,8 +19,7 @@ from mpjax._jaxpr.inlining import inline, is_plain_call
 from mpjax._jaxpr.matching import constant
 from mpjax._jaxpr.replay import evaluate
 from mpjax._jaxpr.tracing import trace
-
-FEWEST_LOGITS = 2**16
+from mpjax._ops import thresholds
 
 
 def fuse_labels(step: Graph) -> Graph:
@@ -84,7 +83,7 @@ def _picks_one_from_each_row(graph: Graph, node: Node) -> bool:
         return False
     logits, indices, *updates = node.inputs
     aval: Any = indices.aval
-    if not FEWEST_LOGITS <= size(logits) < math.inf or aval.sharding.mesh.explicit_axes:
+    if not thresholds.PICKED_LOGITS <= size(logits) < math.inf or aval.sharding.mesh.explicit_axes:
         return False
     *rows, classes = shape_of(logits)
     _, dropped, indexed, batch, of_indices = node.params["dimension_numbers"]

@@ -14,9 +14,8 @@ from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
 
 import mpjax
+from mpjax._ops import thresholds
 from mpjax._ops.chunked import primitive
-from mpjax._training import labels
-from mpjax._training.heads import chunking, region
 from tests.autocast.checks import error, strict
 from tests.devices import make_mesh
 
@@ -30,9 +29,9 @@ integer_loss = optax.softmax_cross_entropy_with_integer_labels
 def small_heads(request, monkeypatch):
     """Real chunks need millions of logits. Three chunks divide none of these sizes."""
     if "real_size" not in request.node.name:
-        for module in (region, chunking, labels):
-            monkeypatch.setattr(module, "FEWEST_LOGITS", 2**14)
-        monkeypatch.setattr(region, "FEWEST_CLASSES", 100)
+        monkeypatch.setattr(thresholds, "PICKED_LOGITS", 2**14)
+        monkeypatch.setattr(thresholds, "CHUNKED_LOGITS", 2**14)
+        monkeypatch.setattr(thresholds, "CHUNKED_CLASSES", 100)
         monkeypatch.setattr(primitive, "chunk_count", lambda *_: 3)
 
 

@@ -22,12 +22,11 @@ from mpjax._formats import Precision
 from mpjax._jaxpr import kinds, marks
 from mpjax._jaxpr.graph import Atom, Graph, Node, Op, dtype_of, is_float, like, shape_of
 from mpjax._jaxpr.matching import source
+from mpjax._ops import thresholds
 from mpjax._ops.attention import AttentionSpec, Scale, Step, attention
 from mpjax._ops.matmul import Matmul
 from mpjax._ops.quantized.axes import operand_axes
 from mpjax._policy import PrecisionPolicy
-
-SHORTEST = 32  # With fewer queries or keys, the scores are no larger than the operands.
 
 _MOVES = kinds.names("transpose reshape squeeze broadcast_in_dim")
 _UNCHANGED = kinds.names("convert_element_type copy pvary")
@@ -189,8 +188,8 @@ class _Match:
         row = max(lengths, key=lengths.__getitem__, default=None)
         if not isinstance(self._sizes[column], int) or (row is None and own):
             raise _NotFused("its length is symbolic")
-        if row is None or min(self._sizes[row], self._sizes[column]) < SHORTEST:
-            raise _NotFused(f"it has fewer than {SHORTEST} queries or keys")
+        if row is None or min(self._sizes[row], self._sizes[column]) < thresholds.ATTENTION_LENGTH:
+            raise _NotFused(f"it has fewer than {thresholds.ATTENTION_LENGTH} queries or keys")
 
         reader = StepReader(self._scope, self._sizes, row, column)
         before, after = self._steps(reader)

@@ -15,8 +15,8 @@ from mpjax._autocast.saving.copying import (
     suits_int8,
 )
 from mpjax._jaxpr.graph import Graph, Node, Var, is_float, is_narrow, renamed, shape_of, size
+from mpjax._ops import thresholds
 from mpjax._ops.copies import INT8, Copy
-from mpjax._ops.recomputed import LARGE
 from mpjax._ops.remat import ForRecomputation
 from mpjax._policy import PrecisionPolicy
 
@@ -57,7 +57,7 @@ def with_narrow_checkpoints(graph: Graph, context: Context) -> Graph:
 
 
 def _copy_for(body: Graph, var: Var, demand: Demand, policy: PrecisionPolicy) -> Copy | None:
-    if not is_float(var) or size(var) < LARGE:
+    if not is_float(var) or size(var) < thresholds.RECOMPUTED_ELEMENTS:
         return None
     norms = (user.op for user in body.users[var] if user and user.inputs[0] is var)
     norm = next((op for op in norms if isinstance(op, Norm)), None)

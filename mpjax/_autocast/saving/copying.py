@@ -9,10 +9,10 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.facts import Origin
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Graph, Node, Var, shape_of, size
+from mpjax._ops import thresholds
 from mpjax._ops.copies import INT8, Copy, Restore, Save
 from mpjax._policy import PrecisionPolicy
 
-_FEWEST_ELEMENTS = 2**12
 _SHORTEST_ROW = 16  # The scales of a shorter one take a good part of what its codes save.
 
 
@@ -33,7 +33,7 @@ def saves_int8(policy: PrecisionPolicy | None) -> bool:
 
 def suits_int8(var: Var, shape: tuple[Any, ...]) -> bool:
     is_long = len(shape) > 1 and isinstance(shape[-1], int) and shape[-1] >= _SHORTEST_ROW
-    return is_long and size(var) >= _FEWEST_ELEMENTS
+    return is_long and size(var) >= thresholds.INT8_ELEMENTS
 
 
 def plain_copy(var: Var, dtype: Any = INT8) -> Copy:

@@ -27,9 +27,10 @@ from mpjax._jaxpr.graph import (
 from mpjax._jaxpr.inlining import extract, free_variables, inline
 from mpjax._jaxpr.matching import operand_orders, source
 from mpjax._jaxpr.widenings import widening_steps
+from mpjax._ops import thresholds
 from mpjax._ops.copies import INT8, Copy
 from mpjax._ops.identities import RoundCotangent
-from mpjax._ops.recomputed import LARGE, Recomputed, sharing_traces
+from mpjax._ops.recomputed import Recomputed, sharing_traces
 from mpjax._policy import PrecisionPolicy
 
 
@@ -118,7 +119,7 @@ class _Planner:
 
     def _is_skip_sum(self, node: Node, inside: collections.Counter[Var]) -> bool:
         total = node.result
-        if node.name != "add" or size(total) < LARGE or not inside[total]:
+        if node.name != "add" or size(total) < thresholds.RECOMPUTED_ELEMENTS or not inside[total]:
             return False
         if self._is_from_narrow(total):
             return False
@@ -200,7 +201,7 @@ def _steps_of_pattern(node: Node) -> Graph | None:
 
 
 def _keeps_something_large(node: Node) -> bool:
-    return node.name not in kinds.LINEAR and size(node.result) >= LARGE
+    return node.name not in kinds.LINEAR and size(node.result) >= thresholds.RECOMPUTED_ELEMENTS
 
 
 def _readings(nodes: list[Node]) -> collections.Counter[Var]:

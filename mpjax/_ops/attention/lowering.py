@@ -2,34 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from mpjax._ops import thresholds
 from mpjax._ops.attention import cudnn
 from mpjax._ops.attention.spec import AttentionSpec
 
 
-class _Blocking(NamedTuple):
-    """How a platform cuts attention.
-
-    Attributes:
-        fewest_scores: Below this many, it stays whole.
-        fewest_rows: Of a block.
-        most_blocks: Each takes time to compile.
-    """
-
-    fewest_scores: int
-    fewest_rows: int
-    most_blocks: int
-
-
-# On a GPU, blocks add traffic, so they are only for scores of a gibibyte or more in f32.
-_GPU = _Blocking(2**28, 256, 8)
-_BLOCKING = {"cuda": _GPU, "rocm": _GPU, "tpu": _Blocking(2**24, 256, 8)}
-_CPU = _Blocking(2**20, 128, 16)
-
-
 def block_count(avals: Sequence[Any], platform: str | None) -> int:
-    blocking = _BLOCKING.get(platform or "", _CPU)
+    blocking = thresholds.BLOCKING.get(platform or "", thresholds.CPU_BLOCKING)
     queries, keys = avals[0].shape, avals[1].shape
     scores = math.prod(size for size in (*queries[:-1], keys[-2]) if isinstance(size, int))
     if scores < blocking.fewest_scores:

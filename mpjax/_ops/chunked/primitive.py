@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import chex
 import jax
@@ -12,27 +12,17 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from mpjax._jaxpr.graph import Op
+from mpjax._ops import thresholds
 from mpjax._ops.chunked.loop import Loop
 from mpjax._ops.matmul import PLATFORMS, checkable
 
 chunked_p = core.Primitive("mpjax_chunked")
 
 
-class _Chunk(NamedTuple):
-    """The least that a chunk holds on a device. Each reads the weight and adds to its gradient."""
-
-    logits: int
-    rows: int
-
-
-_GPU = _Chunk(2**26, 2048)
-_CHUNKS = {"cuda": _GPU, "rocm": _GPU, "tpu": _Chunk(2**24, 1024)}
-_CPU = _Chunk(2**20, 256)
-
-
 def chunk_count(loop: Loop, platform: str | None, devices: int = 1) -> int:
     """A power of two, which divides most batches."""
-    least, rows = _CHUNKS.get(platform or "", _CPU), loop.base.numbers.size // devices
+    least = thresholds.CHUNKS.get(platform or "", thresholds.CPU_CHUNK)
+    rows = loop.base.numbers.size // devices
     count = min(rows * loop.width // least.logits, rows // least.rows)
     return 1 << max(count.bit_length() - 1, 0)
 

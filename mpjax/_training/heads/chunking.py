@@ -7,10 +7,11 @@ from typing import NamedTuple
 from mpjax._jaxpr import flow, kinds, marks
 from mpjax._jaxpr.graph import Graph, Node, Var, dtype_of, like, shape_of, size
 from mpjax._jaxpr.inlining import inline, is_plain_call
+from mpjax._ops import thresholds
 from mpjax._ops.chunked import Chunked, Loop
 from mpjax._policy import PrecisionPolicy, get_policy
 from mpjax._training.heads.loops import in_loops
-from mpjax._training.heads.region import FEWEST_LOGITS, Head, NoHead, NotChunked, Region, as_head
+from mpjax._training.heads.region import Head, NoHead, NotChunked, Region, as_head
 from mpjax._training.heads.softmax import share_statistics
 from mpjax._training.labels import fuse_labels
 
@@ -121,7 +122,7 @@ def _opened(is_pure: bool, node: Node) -> Graph | None:
     (body,) = node.bodies
     values = (*body.inputs, *(var for inner in body.nodes for var in inner.outputs))
     # A call on a few values for each row may lie between two steps on the logits.
-    is_needed = any(2 * size(var) >= FEWEST_LOGITS for var in values)
+    is_needed = any(2 * size(var) >= thresholds.CHUNKED_LOGITS for var in values)
     return body if is_needed or all(map(_is_rowwise_at_heart, body.nodes)) else None
 
 
@@ -131,7 +132,7 @@ def _is_rowwise_at_heart(node: Node) -> bool:
 
 def _split_sum(node: Node, _: Graph) -> list[Node] | None:
     """A reduction over tokens and classes at once becomes one over each."""
-    if node.name not in kinds.REDUCTIONS or 2 * size(node.inputs[0]) < FEWEST_LOGITS:
+    if node.name not in kinds.REDUCTIONS or 2 * size(node.inputs[0]) < thresholds.CHUNKED_LOGITS:
         return None
     (operand,), axes = node.inputs, tuple(node.params["axes"])
     *leading, _ = shape = shape_of(operand)

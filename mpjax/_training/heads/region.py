@@ -14,12 +14,10 @@ import numpy as np
 from mpjax._jaxpr import kinds, marks
 from mpjax._jaxpr.axes import dot_numbers
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, shape_of, size, variables
+from mpjax._ops import thresholds
 from mpjax._ops.chunked import Rows, View
 from mpjax._ops.quantized.axes import operand_axes
 from mpjax._training.heads.following import Followed, follow
-
-FEWEST_LOGITS = 2**22
-FEWEST_CLASSES = 1024
 
 
 class NotChunked(Exception):
@@ -47,7 +45,7 @@ def as_head(node: Node, is_activation: Sequence[bool] = (True, False)) -> Head |
     numbers = dot_numbers(node)
     if numbers is None or numbers[1][0] or not is_float(node.result) or marks.is_backward(node):
         return None
-    if not FEWEST_LOGITS <= size(node.result) < math.inf:
+    if not thresholds.CHUNKED_LOGITS <= size(node.result) < math.inf:
         return None
     lhs, rhs = map(shape_of, node.inputs)
     left, _ = operand_axes(len(lhs), len(rhs), numbers)
@@ -56,7 +54,11 @@ def as_head(node: Node, is_activation: Sequence[bool] = (True, False)) -> Head |
     axes = tuple(axis for axis in tokens if shape[axis] != 1)
     width = math.prod(shape) // math.prod(shape[axis] for axis in axes)
     depth = math.prod(lhs[axis] for axis in left.contracting)
-    return Head(node, axes, width) if axes and width >= max(FEWEST_CLASSES, 2 * depth) else None
+    return (
+        Head(node, axes, width)
+        if axes and width >= max(thresholds.CHUNKED_CLASSES, 2 * depth)
+        else None
+    )
 
 
 class Region:

@@ -1,0 +1,54 @@
+"""The sizes from which each rewrite pays.
+
+Read one as `thresholds.NAME` where it is used, so that a test can lower it and run the rewrite on
+small arrays.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+# Elements. Less is not worth a barrier, or the time that a recomputed region takes to trace.
+RECOMPUTED_ELEMENTS = 1024
+INT8_ELEMENTS = 2**12  # Of an activation that `saved=int8` encodes.
+TABLE_ELEMENTS = 2**18  # Of an embedding that is rounded before its rows are looked up.
+
+ATTENTION_LENGTH = 32  # With fewer queries or keys, the scores are no larger than the operands.
+
+PICKED_LOGITS = 2**16  # From which the gradient of picking labels is a comparison.
+CHUNKED_LOGITS = 2**22
+CHUNKED_CLASSES = 1024
+
+
+class Blocking(NamedTuple):
+    """How a platform cuts attention.
+
+    Attributes:
+        fewest_scores: Below this many, it stays whole.
+        fewest_rows: Of a block.
+        most_blocks: Each takes time to compile.
+    """
+
+    fewest_scores: int
+    fewest_rows: int
+    most_blocks: int
+
+
+class Chunk(NamedTuple):
+    """The least that a chunk of a head holds on a device. Each chunk reads the whole weight."""
+
+    logits: int
+    rows: int
+
+
+# On a GPU, blocks add traffic, so they are only for scores of a gibibyte or more in f32.
+BLOCKING: Mapping[str, Blocking] = {
+    **dict.fromkeys(("cuda", "rocm"), Blocking(2**28, 256, 8)),
+    "tpu": Blocking(2**24, 256, 8),
+}
+CPU_BLOCKING = Blocking(2**20, 128, 16)
+
+CHUNKS: Mapping[str, Chunk] = {
+    **dict.fromkeys(("cuda", "rocm"), Chunk(2**26, 2048)),
+    "tpu": Chunk(2**24, 1024),
+}
+CPU_CHUNK = Chunk(2**20, 256)

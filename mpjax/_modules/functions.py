@@ -96,7 +96,7 @@ class Settings:
         if self.plan.policy.is_off:
             return outcome.result
         if libraries.is_in_use("haiku"):
-            from mpjax._modules import haiku_module
+            from mpjax._modules.haiku import module as haiku_module
 
             if haiku_module.takes_state(fn):
                 (result, state), old = outcome.result, args[1] if args[1:] else kwargs["state"]
@@ -108,7 +108,7 @@ class Settings:
 
         def finish(path: Any, leaf: Any) -> Any:
             if libraries.is_equinox_state(leaf):
-                from mpjax._modules import equinox_state
+                from mpjax._modules.equinox import state as equinox_state
 
                 return equinox_state.next_state(leaf, given)
             if not is_float_array(leaf):

@@ -5,7 +5,9 @@ from typing import Any, NoReturn, TypeVar
 
 from flax import linen, nnx
 
-from mpjax._modules import libraries, linen_module, nnx_module
+from mpjax._modules import libraries
+from mpjax._modules.linen import module as linen_module
+from mpjax._modules.nnx import module as nnx_module
 from mpjax._modules.rules import Plan, make_plan
 from mpjax._policy.policy import PolicyLike
 
@@ -64,11 +66,11 @@ def adapter_for(model: Any) -> tuple[Any, type] | None:
     if isinstance(model, nnx.Module):
         return nnx_module, nnx.Module
     if libraries.is_equinox(model):
-        from mpjax._modules import equinox_module
+        from mpjax._modules.equinox import module as equinox_module
 
         return equinox_module, equinox_module.FAMILY
     if libraries.is_haiku(model):
-        from mpjax._modules import haiku_module
+        from mpjax._modules.haiku import module as haiku_module
 
         return haiku_module, haiku_module.FAMILY
     return None

@@ -12,7 +12,7 @@ from jax.tree_util import keystr
 
 from mpjax._formats import Precision
 from mpjax._modules.libraries import is_equinox
-from mpjax._modules.nnx_frozen import put_parameters
+from mpjax._modules.nnx.frozen import put_parameters
 from mpjax._optimizer.moments import is_optax_state
 from mpjax._optimizer.placement import place_like
 from mpjax._optimizer.search import our_state
@@ -76,7 +76,7 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
     if tx is not None:
         check_transformation(tx, "mpjax.convert's tx")
     if is_equinox(params):
-        from mpjax._modules.equinox_module import for_conversion
+        from mpjax._modules.equinox.module import for_conversion
 
         params, tx = for_conversion(params, to, tx)
     return _convert_trees(params, to, tx, opt_state)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.tree_util import keystr
 
-from mpjax._modules.nnx_frozen import put_parameters
+from mpjax._modules.nnx.frozen import put_parameters
 from mpjax._optimizer.search import find_state, our_state
 from mpjax._optimizer.state import Tree
 from mpjax._optimizer.weights import widen

@@ -13,8 +13,8 @@ from mpjax._jaxpr.replay import apply, bind, replay
 from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
 from mpjax._jaxpr.widenings import widen_inside, widen_outside
 from mpjax._modules.containers import call_keeping_containers
-from mpjax._modules.nnx_call import Flattened
-from mpjax._modules.nnx_changes import apply_changes
+from mpjax._modules.nnx.call import Flattened
+from mpjax._modules.nnx.changes import apply_changes
 from mpjax._training.heads import Outcome, chunk_heads
 from mpjax._training.linearity import warn_of_nonlinear_rules
 

@@ -53,7 +53,7 @@ def split(model: Any, args: tuple[Any, ...]) -> Split:
             f"{type(args[0]).__name__ if args else 'nothing'}."
         )
     if library == "Haiku":
-        from mpjax._modules.haiku_paths import path_of
+        from mpjax._modules.haiku.paths import path_of
 
         return _split_first(model, args, lambda path: "/".join(path_of(_owner(path))))
     return _split_linen(model, args) if "params" in args[0] else _split_first(model, args, _owner)
@@ -92,7 +92,7 @@ def _split_linen(model: Any, args: tuple[Any, ...]) -> Split:
 
 
 def _split_equinox(model: Any, args: tuple[Any, ...]) -> Split:
-    from mpjax._modules.equinox_paths import find_parameters, flatten
+    from mpjax._modules.equinox.paths import find_parameters, flatten
 
     (leaves, structure), paths = flatten(model), find_parameters(model)
 

@@ -11,8 +11,8 @@ from flax.core import Scope
 from mpjax._autocast import Edge, Outcome, allowing_a_clash, run_under
 from mpjax._autocast.frozen import placeholder
 from mpjax._modules import caches, values
-from mpjax._modules.linen_lift import Address, Lifted, by_address, is_bound, lifted_call
-from mpjax._modules.linen_paths import PathRecorder
+from mpjax._modules.linen.lift import Address, Lifted, by_address, is_bound, lifted_call
+from mpjax._modules.linen.paths import PathRecorder
 from mpjax._modules.placement import Placement, marked
 from mpjax._policy import PrecisionPolicy
 from mpjax._policy.frozen import is_part, thaw_all

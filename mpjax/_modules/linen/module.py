@@ -15,9 +15,9 @@ from flax import linen
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from mpjax._modules.containers import call_keeping_containers
-from mpjax._modules.linen_call import call_under_policy, store_new_parameters
-from mpjax._modules.linen_lift import constructor_fields
-from mpjax._modules.linen_paths import PathRecorder, held_modules
+from mpjax._modules.linen.call import call_under_policy, store_new_parameters
+from mpjax._modules.linen.lift import constructor_fields
+from mpjax._modules.linen.paths import PathRecorder, held_modules
 from mpjax._modules.placement import Placement
 from mpjax._modules.rules import Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass

@@ -12,7 +12,7 @@ import jax
 from mpjax._autocast import Edge, allowing_a_clash
 from mpjax._modules import caches, values
 from mpjax._modules.containers import Arguments
-from mpjax._modules.haiku_paths import PathRecorder, path_of
+from mpjax._modules.haiku.paths import PathRecorder, path_of
 from mpjax._modules.placement import Placement
 from mpjax._modules.pure_call import Finish, PureCall
 from mpjax._modules.rules import Path, Plan

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from mpjax._formats.frozen import FROZEN
-from mpjax._modules.nnx_frozen import FrozenParam, type_of
+from mpjax._modules.nnx.frozen import FrozenParam, type_of
 from mpjax._modules.placement import Placement
 from mpjax._modules.rules import Path
 from mpjax._modules.subclasses import original_class

@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from mpjax._modules.equinox_paths import paths_in
+from mpjax._modules.equinox.paths import paths_in
 from mpjax._modules.running_state import next_states
 
 State: Any = eqx.nn.State

@@ -13,11 +13,12 @@ import jax
 from flax import nnx
 
 from mpjax._autocast import Edge
-from mpjax._modules import caches, nnx_bypass, values
+from mpjax._modules import caches, values
 from mpjax._modules.containers import call_keeping_containers
-from mpjax._modules.nnx_call import call_under_policy
-from mpjax._modules.nnx_frozen import FrozenParam, parts_of, swap_in
-from mpjax._modules.nnx_paths import Layout
+from mpjax._modules.nnx import bypass as nnx_bypass
+from mpjax._modules.nnx.call import call_under_policy
+from mpjax._modules.nnx.frozen import FrozenParam, parts_of, swap_in
+from mpjax._modules.nnx.paths import Layout
 from mpjax._modules.placement import ModuleTag, Placement, marked
 from mpjax._modules.rules import Path, Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass

@@ -9,9 +9,9 @@ from flax import nnx
 from mpjax._autocast import Edge, run_under
 from mpjax._autocast.frozen import placeholder
 from mpjax._modules import values
-from mpjax._modules.nnx_changes import Changes, Snapshot, apply_changes
-from mpjax._modules.nnx_frozen import thaw_in
-from mpjax._modules.nnx_paths import is_node
+from mpjax._modules.nnx.changes import Changes, Snapshot, apply_changes
+from mpjax._modules.nnx.frozen import thaw_in
+from mpjax._modules.nnx.paths import is_node
 from mpjax._modules.rules import Plan
 
 

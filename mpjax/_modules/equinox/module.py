@@ -15,9 +15,10 @@ import equinox as eqx
 import jax
 
 from mpjax._autocast import Edge
-from mpjax._modules import equinox_state, values
+from mpjax._modules import values
 from mpjax._modules.containers import Arguments
-from mpjax._modules.equinox_paths import Layout, before_any_index, find_parameters, flatten
+from mpjax._modules.equinox import state as equinox_state
+from mpjax._modules.equinox.paths import Layout, before_any_index, find_parameters, flatten
 from mpjax._modules.placement import ModuleTag, Placement, marked
 from mpjax._modules.pure_call import Finish, PureCall
 from mpjax._modules.rules import Path, Plan

@@ -1,0 +1,1 @@
+"""The adapter for Equinox, imported only once Equinox is."""

@@ -1,0 +1,1 @@
+"""The adapter for Haiku, imported only once Haiku is."""

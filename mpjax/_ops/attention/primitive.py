@@ -68,11 +68,12 @@ def _with_empty_rows(spec: AttentionSpec, arrays: Sequence[jax.Array], result: A
     allowed = spec.allowed(Block(range(rows), range(columns), extras), queries.ndim)
     if allowed is None:
         return result
-    mean = (
-        values.mean(-2, _F32, keepdims=True) if np.isfinite(fill) else jnp.nan * values[..., :1, :]
-    )
+    mean = values.mean(-2, _F32, keepdims=True)
     mean = jnp.expand_dims(mean, tuple(range(keys.ndim - 2, queries.ndim - 2)))
-    return jnp.where(allowed.any(-1, keepdims=True), result, mean.astype(result.dtype))
+    has_key = allowed.any(-1, keepdims=True)
+    if not np.isfinite(fill):  # A factor of NaN reaches the gradient, so only where a row is empty.
+        mean *= jnp.where(has_key.all(-2, keepdims=True), 1, jnp.nan)
+    return jnp.where(has_key, result, mean.astype(result.dtype))
 
 
 def _split(primitive: core.Primitive, operands: Sequence[Any], moving: Sequence[int]) -> Any:

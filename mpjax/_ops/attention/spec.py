@@ -157,6 +157,8 @@ class AttentionSpec:
         where there is no such row, or that row is put right afterwards.
         """
         whole = Band(1 - rows, columns - 1)
+        if not all(map(_keeps_zero, self.after)):
+            return whole
         band = functools.reduce(operator.and_, filter(None, (m.band for m in self.masks)), whole)
         reaches_each_row = band.low <= band.high and band.high >= 0 and band.low <= columns - rows
         is_static = not any(
@@ -183,6 +185,10 @@ class AttentionSpec:
             s if isinstance(s, str) else getattr(s, "operation", type(s).__name__) for s in steps
         )
         return f"{self.precision}:{' '.join(names).lower()}"
+
+
+def _keeps_zero(step: Step) -> bool:
+    return isinstance(step, Scale | Cap) or (isinstance(step, Mask) and step.fill == 0)
 
 
 def _is_bias(step: Step) -> bool:

@@ -1,7 +1,7 @@
 """Putting a function under a policy: a wide trace, and then the passes in `passes.py`."""
 
 from mpjax._autocast.requests import Edge
-from mpjax._autocast.transform import Outcome, run_function, run_under
-from mpjax._autocast.widening import allowing_a_clash
+from mpjax._autocast.transform import PolicyResult, run_function, run_under
+from mpjax._autocast.widening import suppress_trace_errors
 
-__all__ = ["Edge", "Outcome", "allowing_a_clash", "run_function", "run_under"]
+__all__ = ["Edge", "PolicyResult", "run_function", "run_under", "suppress_trace_errors"]

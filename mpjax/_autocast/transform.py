@@ -1,6 +1,7 @@
 """The entries through which `autocast` runs a function, and `wrap` a model."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from mpjax._autocast.facts import RETURNED, Origin
 from mpjax._autocast.matmul_rules import AUTHOR_CAST, ambient_precision
 from mpjax._autocast.passes import run_passes
 from mpjax._autocast.requests import Edge
-from mpjax._autocast.widening import Call
+from mpjax._autocast.widening import Traceable
 from mpjax._jaxpr import kinds, marks
 from mpjax._jaxpr.compat import warn_of_previews
 from mpjax._jaxpr.graph import Graph, dtype_of
@@ -29,7 +30,7 @@ Mark = Callable[[Graph], Graph]
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class PolicyResult:
     """A function's result under a policy.
 
     Attributes:
@@ -58,28 +59,28 @@ class Outcome:
 
 def run_function(
     policy: PrecisionPolicy, fn: Callable, args: Any, kwargs: Any, roles: Fields, mark: Mark
-) -> Outcome:
+) -> PolicyResult:
     """Runs `fn(*args, **kwargs)` under `policy`, with what `mark` adds to each trace of it."""
 
     def call(_: Edge | None, parameters: Any, state: Any, args: Any, kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
-    return _run(policy, call, ((), (), args, kwargs), roles, mark)
+    return _run(policy, [call], ((), (), args, kwargs), roles, mark)
 
 
 def run_under(
-    policy: PrecisionPolicy, fn: Callable, parameters: Any, state: Any, *args: Any
-) -> Outcome:
-    """Runs a model's `fn(edge, parameters, state, *args)` under `policy`.
+    policy: PrecisionPolicy, variants: Sequence[Callable], parameters: Any, state: Any, *args: Any
+) -> PolicyResult:
+    """Runs the first `variant(edge, parameters, state, *args)` that traces, under `policy`.
 
     It may be traced several times. If there is an `edge`, each module is to be called through it.
     """
-    return _run(policy, fn, (parameters, state, *args), None, lambda graph: graph)
+    return _run(policy, variants, (parameters, state, *args), None, lambda graph: graph)
 
 
 def _run(
-    policy: PrecisionPolicy, fn: Callable, args: tuple, roles: Fields | None, mark: Mark
-) -> Outcome:
+    policy: PrecisionPolicy, fns: Sequence[Callable], args: tuple, roles: Fields | None, mark: Mark
+) -> PolicyResult:
     """`roles` is None for a model."""
     policy.check_usable()
     warn_of_previews()
@@ -87,15 +88,16 @@ def _run(
     paths = [path for path, leaf in leaves if is_traced(leaf)]
     arrays = [_as_array(leaf) for _, leaf in leaves if is_traced(leaf)]
 
-    def on_arrays(arrays: Sequence[Any], edge: Edge | None) -> Any:
+    def on_arrays(fn: Callable, arrays: Sequence[Any], edge: Edge | None) -> Any:
         remaining = iter(arrays)
         given = [next(remaining) if is_traced(leaf) else leaf for _, leaf in leaves]
         return fn(edge, *jax.tree.unflatten(structure, given))
 
     parameters, state = (frozenset(i for i, p in enumerate(paths) if p[0].idx == n) for n in (0, 1))
     fields = frozenset(i for i, p in enumerate(paths) if roles is not None and roles.keeps_wide(p))
-    call = Call(on_arrays, arrays, policy, parameters, state, fields)
-    call, (graph, rebuild, buffers) = call.fitted()
+    variants = [functools.partial(on_arrays, fn) for fn in fns]
+    call = Traceable(variants, arrays, policy, parameters, state, fields)
+    graph, rebuild, attempt, buffers = call.trace_wide()
 
     def origin(position: int) -> Origin:
         if position in parameters:
@@ -103,7 +105,7 @@ def _run(
         return Origin.INPUT | Origin.FIELD if position in fields else Origin.INPUT
 
     def trace_narrow() -> Graph | None:
-        narrow = call.trace_narrow(has_modules=roles is None)
+        narrow = call.trace_narrow(attempt.variant, has_modules=roles is None)
         return narrow and mark(narrow)
 
     context = Context(
@@ -120,11 +122,11 @@ def _run(
     graph = run_passes(mark(graph), context)
     with marks.scope(marks.FINISHED, policy):
         run = as_function(graph)
-        results = taylor.run_opened(run, call.arrays) if is_for_jet else run(*call.arrays)
+        results = taylor.run_opened(run, arrays) if is_for_jet else run(*arrays)
         outputs = list(map(_as_array, results))
         for position, dtype in buffers.items():
             outputs[position] = cast(outputs[position], dtype)
-    return Outcome(rebuild(outputs), [outputs[p] for p in buffers], _own_dtype(graph))
+    return PolicyResult(rebuild(outputs), [outputs[p] for p in buffers], _own_dtype(graph))
 
 
 def _closed_over(graph: Graph) -> list[Any]:

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import re
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,20 +21,45 @@ from mpjax._policy import PrecisionPolicy
 from mpjax._policy.leaves import is_float_array
 
 Positions = frozenset[int]
+Variant = Callable[[Sequence[Any], Edge | None], Any]
+
+_DTYPE = re.compile(r"(dtype=)?\b(b?float\d+|b?fp?(?:16|32|64))\b(\[)?")
 
 
 @contextlib.contextmanager
-def allowing_a_clash() -> Iterator[None]:
-    """Ends an attempt that fails, in whatever way, for the caller to try other dtypes."""
+def _strict_scatters() -> Iterator[None]:
+    """Where a scatter's dtypes clash, JAX only warns as yet."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", category=FutureWarning, module=r"jax\.")
+        yield
+
+
+@contextlib.contextmanager
+def suppress_trace_errors() -> Iterator[None]:
+    """Lets the caller retry with other dtypes."""
     try:
-        with warnings.catch_warnings():
-            # For a clash in a scatter, JAX only warns as yet.
-            warnings.filterwarnings("error", category=FutureWarning, module=r"jax\.")
+        with _strict_scatters():
             yield
-    except NEEDS_A_VALUE:
-        raise
-    except Exception:
-        return
+    except Exception as error:
+        if isinstance(error, NEEDS_A_VALUE):
+            raise
+
+
+def _is_about_dtypes(error: Exception) -> bool:
+    """Whether it names two dtypes, or one that is not just part of an array's description."""
+    text = str(error)
+    if isinstance(error, AssertionError):
+        text += f" {traceback.extract_tb(error.__traceback__)[-1].line}"
+    found = _DTYPE.findall(text)
+    return len({name for _, name, _ in found}) > 1 or any(not (a or b) for a, _, b in found)
+
+
+class Attempt(NamedTuple):
+    """One way to trace: the arrays to widen, and those to cast to the compute dtype."""
+
+    variant: Variant
+    widened: Positions
+    narrowed: Positions = frozenset()
 
 
 class Traced(NamedTuple):
@@ -45,80 +72,62 @@ class Traced(NamedTuple):
 
     graph: Graph
     rebuild: Callable[[list[Any]], Any]
+    attempt: Attempt
     buffers: dict[int, Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class Traceable:
     """A function and its arrays.
 
     Attributes:
-        fn: Takes the arrays, and the edge to put around each module, if any.
+        variants: Its forms, from the preferred one to the one that is closest to the original.
+            Each takes the arrays, and the edge to put around each module, if any.
         parameters: The positions of a model's parameters.
         state: Those of its other variables.
         fields: Those of the fields with a role.
     """
 
-    fn: Callable[[Sequence[Any], Edge | None], Any]
+    variants: Sequence[Variant]
     arrays: Sequence[jax.Array]
     policy: PrecisionPolicy
     parameters: Positions
     state: Positions
     fields: Positions
+    _tried: dict[Attempt, Traced | Exception] = dataclasses.field(default_factory=dict)
 
-    def fitted(self) -> tuple["Call", Traced]:
-        """This call and its trace, or else the call on 16-bit arrays if a kernel takes no others.
-
-        A model that hands its layers' results to cuDNN is written for 16-bit parameters.
-        """
-        try:
-            return self, self._trace_wide()
-        except NEEDS_A_VALUE:
-            raise
-        except Exception:
-            if self.policy.compute_dtype.itemsize == 2:
-                narrowed = dataclasses.replace(self, arrays=self._in_compute_dtype())
-                with allowing_a_clash():
-                    traced = narrowed._trace_wide()
-                    if any(kinds.is_kernel(node) for node, _ in traced.graph.walk()):
-                        return narrowed, traced
-            raise
-
-    def _in_compute_dtype(self) -> list[jax.Array]:
-        kept = self.state | self.fields
-        return [
-            x.astype(self.policy.compute_dtype) if is_float_array(x) and i not in kept else x
-            for i, x in enumerate(self.arrays)
-        ]
-
-    def _trace_wide(self) -> Traced:
+    def trace_wide(self) -> Traced:
         """Code may fix a dtype that clashes with a wide array, as a bf16 cache does.
 
-        It ran unwrapped, so it runs with fewer arrays widened. If it fails with none, the fault
-        is its own.
+        It ran unwrapped, so it runs with fewer arrays widened. A model that hands its layers'
+        results to a 16-bit kernel, such as cuDNN's, runs only on 16-bit parameters.
         """
         floats = {i: x.dtype for i, x in enumerate(self.arrays) if is_float_array(x)}
         narrow = frozenset(i for i, t in floats.items() if t != self.policy.wide_dtype(t))
         if self.policy.is_off:
             narrow &= self.parameters
         short = frozenset(i for i in narrow if floats[i].itemsize < 4)
-        most = narrow - (short & self.state)
-        *attempts, last = dict.fromkeys([most, narrow, narrow & self.parameters, frozenset()])
-        widened, traced = self._first_of(attempts) or (last, self._trace(last))
+        most, parameters = narrow - (short & self.state), narrow & self.parameters
+        widenings = list(dict.fromkeys([most, narrow, parameters, frozenset()]))
+        attempts = [Attempt(variant, each) for variant in self.variants for each in widenings]
+        plainest, cast = attempts[-1], frozenset(floats) - self.state - self.fields
+        if self.policy.compute_dtype.itemsize == 2 and cast:
+            attempts += [Attempt(variant, frozenset(), cast) for variant in self.variants]
+        traced = self._first_fit(attempts, plainest)
 
         buffers = find_buffers(traced.graph, short - self.parameters - self.state)
-        buffers = self._confirmed(buffers, traced.graph, narrow & self.parameters)
+        buffers = self._confirmed(buffers, traced, parameters)
         # A buffer that stays narrow is written in place, and may have been the only clash.
-        best = most - frozenset().union(*buffers.values())
-        if any(buffers.values()) and best != widened:
-            _, traced = self._first_of([best]) or (widened, traced)
+        if any(buffers.values()):
+            traced = self._retraced(traced, most - frozenset().union(*buffers.values())) or traced
         outputs = traced.graph.outputs
         dtypes = {
             p: floats[min(own)] if own else dtype_of(outputs[p]) for p, own in buffers.items()
         }
+        self._tried.clear()  # An error's traceback would keep the arrays alive.
         return traced._replace(buffers=dtypes)
 
-    def trace_narrow(self, has_modules: bool) -> Graph | None:
+    def trace_narrow(self, variant: Variant, has_modules: bool) -> Graph | None:
         """The graph of the function on 16-bit arrays, if it takes them."""
         is_f16 = self.policy.compute_dtype == np.float16
         dtype = np.dtype(np.float16 if is_f16 else jnp.bfloat16)
@@ -131,26 +140,51 @@ class Call:
         edges = [Edge(dtype, False), Edge(dtype, True)] if has_modules else []
         for edge in (*edges, None):
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-                return trace(lambda *arrays, edge=edge: self.fn(arrays, edge), avals)[0]
+                return trace(lambda *arrays, edge=edge: variant(arrays, edge), avals)[0]
         return None
 
-    def _trace(self, widened: Positions) -> Traced:
-        def widen(i: int, x: Any) -> Any:
-            return x.astype(self.policy.wide_dtype(x.dtype)) if i in widened else x
+    def _first_fit(self, attempts: Sequence[Attempt], plainest: Attempt) -> Traced:
+        """An error that is not about dtypes, and that `plainest` meets too, is the user's own."""
+        for attempt in attempts:
+            found = self._try(attempt, is_strict=attempt.widened != plainest.widened)
+            if isinstance(found, Traced):
+                nodes = (node for node, _ in found.graph.walk())
+                if not attempt.narrowed or any(map(kinds.is_kernel, nodes)):
+                    return found
+            elif not _is_about_dtypes(found):
+                if hasattr(found, "mpjax_is_users"):  # A wrapped model inside has tried already.
+                    raise found
+                plain = self._try(plainest, is_strict=False)
+                if isinstance(plain, Exception) and not _is_about_dtypes(plain):
+                    vars(plain)["mpjax_is_users"] = True
+                    raise plain
+        raise self._tried[plainest]  # type: ignore[misc]
 
-        def on_wide_arrays(*arrays: Any) -> Any:
-            return self.fn([widen(i, x) for i, x in enumerate(arrays)], None)
+    def _try(self, attempt: Attempt, *, is_strict: bool) -> Traced | Exception:
+        def cast(i: int, x: Any) -> Any:
+            if i in attempt.narrowed:
+                return x.astype(self.policy.compute_dtype)
+            return x.astype(self.policy.wide_dtype(x.dtype)) if i in attempt.widened else x
 
-        return Traced(*trace(on_wide_arrays, self.arrays), {})
+        def on_cast_arrays(*arrays: Any) -> Any:
+            return attempt.variant([cast(i, x) for i, x in enumerate(arrays)], None)
 
-    def _first_of(self, attempts: Sequence[Positions]) -> tuple[Positions, Traced] | None:
-        for widened in attempts:
-            with allowing_a_clash():
-                return widened, self._trace(widened)
-        return None
+        if attempt not in self._tried:
+            try:
+                with _strict_scatters() if is_strict else contextlib.nullcontext():
+                    self._tried[attempt] = Traced(*trace(on_cast_arrays, self.arrays), attempt, {})
+            except Exception as error:
+                if isinstance(error, NEEDS_A_VALUE):
+                    raise
+                self._tried[attempt] = error
+        return self._tried[attempt]
+
+    def _retraced(self, traced: Traced, widened: Positions) -> Traced | None:
+        found = self._try(traced.attempt._replace(widened=widened), is_strict=True)
+        return found if isinstance(found, Traced) else None
 
     def _confirmed(
-        self, buffers: dict[int, Positions], graph: Graph, parameters: Positions
+        self, buffers: dict[int, Positions], traced: Traced, parameters: Positions
     ) -> dict[int, Positions]:
         """Those `buffers` that come back in their arguments' dtype when nothing widens them."""
 
@@ -162,7 +196,7 @@ class Call:
                 if all(self.arrays[i].dtype == dtypes.get(position) for i in own)
             }
 
-        if keeping_dtype(graph) == buffers:
+        if keeping_dtype(traced.graph) == buffers:
             return buffers
-        as_given = self._first_of(list(dict.fromkeys([frozenset(), parameters])))
-        return keeping_dtype(as_given[1].graph) if as_given else buffers
+        as_given = self._retraced(traced, frozenset()) or self._retraced(traced, parameters)
+        return keeping_dtype(as_given.graph) if as_given else buffers

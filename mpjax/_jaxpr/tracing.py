@@ -20,6 +20,11 @@ NEEDS_A_VALUE = (
 _LIBRARIES = frozenset(
     {"jax", "flax", "equinox", "haiku", "numpy", "mpjax", *sys.stdlib_module_names}
 )
+# A leaked tracer fails later, in the user's code. JAX's message then quotes this name.
+_NAME_IN_ERRORS = (
+    "under_mpjax (which traces as jax.jit does: return an array, or hand it to jax.debug.callback, "
+    "rather than store it outside)"
+)
 
 
 def is_traced(leaf: Any) -> bool:
@@ -50,6 +55,7 @@ def trace(
         arrays = iter(outputs)
         return jax.tree.unflatten(structure, [next(arrays) if x is None else x for x in leaves])
 
+    flat.__name__ = flat.__qualname__ = _NAME_IN_ERRORS
     # An ambient precision would look the same as one that a matmul's author asked for.
     ambient = jax.config.jax_default_matmul_precision if keeps_ambient_precision else None
     with jax.default_matmul_precision(ambient):

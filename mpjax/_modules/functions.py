@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from flax import nnx
 
-from mpjax._autocast import Outcome, run_function
+from mpjax._autocast import PolicyResult, run_function
 from mpjax._modules import libraries
 from mpjax._modules.rules import Plan, make_plan
 from mpjax._modules.scopes import Scopes
@@ -92,18 +92,18 @@ class Settings:
                 scopes.check_all_rules_match()
             return graph
 
-        outcome = run_function(self.plan.policy, fn, args, kwargs, self.roles, mark)
+        returned = run_function(self.plan.policy, fn, args, kwargs, self.roles, mark)
         if self.plan.policy.is_off:
-            return outcome.result
+            return returned.result
         if libraries.is_in_use("haiku"):
             from mpjax._modules.haiku import module as haiku_module
 
             if haiku_module.takes_state(fn):
-                (result, state), old = outcome.result, args[1] if args[1:] else kwargs["state"]
-                return self._finish(result, outcome, ()), haiku_module.next_state(state, old)
-        return self._finish(outcome.result, outcome, (fn, args, kwargs))
+                (result, state), old = returned.result, args[1] if args[1:] else kwargs["state"]
+                return self._finish(result, returned, ()), haiku_module.next_state(state, old)
+        return self._finish(returned.result, returned, (fn, args, kwargs))
 
-    def _finish(self, result: Any, outcome: Outcome, given: Any) -> Any:
+    def _finish(self, result: Any, returned: PolicyResult, given: Any) -> Any:
         policy = self.plan.policy
 
         def finish(path: Any, leaf: Any) -> Any:
@@ -115,7 +115,7 @@ class Settings:
                 return leaf
             is_wide = leaf.ndim == 0 or self.roles.keeps_wide(path)
             dtype = policy.wide_dtype(leaf.dtype) if is_wide else policy.output_dtype
-            return outcome.finish(leaf, dtype)
+            return returned.finish(leaf, dtype)
 
         return jax.tree.map_with_path(finish, result, is_leaf=libraries.is_equinox_state)
 

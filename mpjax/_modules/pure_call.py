@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from mpjax._autocast import Edge, run_under
+from mpjax._autocast import Edge
 from mpjax._autocast.frozen import placeholder
 from mpjax._modules import values
 from mpjax._modules.containers import Arguments, call_keeping_containers
@@ -21,11 +21,15 @@ class PureCall:
 
     Attributes:
         objects: The classes of those objects.
+        variants: The ways to run it, of which the first that traces is taken.
     """
 
     objects: tuple[type, ...] = ()
+    variants: tuple[Any, ...] = (None,)
 
-    def traced(self, edge: Edge | None, parameters: Any, state: Any, arguments: Arguments) -> Any:
+    def traced(
+        self, variant: Any, edge: Edge | None, parameters: Any, state: Any, arguments: Arguments
+    ) -> Any:
         """Runs the model, on wide parameters of which none is frozen."""
         raise NotImplementedError
 
@@ -45,21 +49,23 @@ class PureCall:
         return self.traced(*inputs, (args, kwargs))  # type: ignore[call-arg]
 
     def _call(self, plan: Plan, parameters: Any, state: Any, method: Callable, tree: Any) -> Any:
-        def on_inputs(edge: Edge | None, parameters: Any, state: Any, tree: Any) -> Any:
+        def on_inputs(
+            variant: Any, edge: Edge | None, parameters: Any, state: Any, tree: Any
+        ) -> Any:
             wide = thaw_all(parameters, placeholder)
-            result = method((edge, wide, state), tree)
+            result = method((variant, edge, wide, state), tree)
             return self._map(lambda node: self.leaving(node, wide), lambda leaf: leaf, result)
 
         def finish(tree: Any) -> Any:
             return self._map(
                 lambda node: self.settled(node, finish),
-                lambda leaf: values.finish_result(leaf, plan.policy, outcome),
+                lambda leaf: values.finish_result(leaf, plan.policy, returned),
                 tree,
             )
 
-        outcome = run_under(plan.policy, on_inputs, parameters, state, tree)
-        plan.warn_of_own_dtype(outcome.own_dtype)
-        return finish(outcome.result)
+        variants = [functools.partial(on_inputs, variant) for variant in self.variants]
+        returned = plan.run(variants, parameters, state, tree)
+        return finish(returned.result)
 
     def _map(self, on_object: Finish, on_leaf: Finish, tree: Any) -> Any:
         return jax.tree.map(

@@ -3,12 +3,14 @@
 import dataclasses
 import difflib
 import functools
+import re
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from flax import nnx
 
+from mpjax._autocast import PolicyResult, run_under
 from mpjax._formats import get_format
 from mpjax._modules.globs import Glob
 from mpjax._policy.options import OF_THE_OPTIMIZER
@@ -85,9 +87,17 @@ class Plan:
     def dtypes_warned_of(self) -> set[Any]:
         return set()
 
-    def warn_of_own_dtype(self, dtype: Any) -> None:
-        """Says, once, that the model casts most of its matmuls to `dtype` by itself."""
-        if dtype is not None and dtype not in self.dtypes_warned_of:
+    def run(self, variants: Sequence[Callable[..., Any]], *inputs: Any) -> PolicyResult:
+        """As `run_under`. It says, once, if the model casts most of its matmuls by itself."""
+        try:
+            returned = run_under(self.policy, variants, *inputs)
+        except (TypeError, ValueError) as error:
+            if self.rules and re.search("tree|node", str(error)):
+                error.add_note(
+                    "Modules that are stacked or swapped as pytrees need the same rules."
+                )
+            raise
+        if (dtype := returned.own_dtype) is not None and dtype not in self.dtypes_warned_of:
             self.dtypes_warned_of.add(dtype)
             warnings.warn(
                 f"The model casts most of its matmuls to {get_format(dtype)} by itself, so they do "
@@ -95,6 +105,7 @@ class Plan:
                 OwnDtypeWarning,
                 stacklevel=2,
             )
+        return returned
 
     def match(self, paths: Collection[Path], classes: Collection[type]) -> PrecisionPolicy | None:
         """The policy that a rule gives one module, which has several paths if it is shared."""

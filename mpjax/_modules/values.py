@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mpjax._autocast import Outcome
+from mpjax._autocast import PolicyResult
 from mpjax._policy import frozen
 from mpjax._policy.leaves import cast, is_float_array, is_float_dtype
 from mpjax._policy.policy import PrecisionPolicy
@@ -21,12 +21,12 @@ def widen(tree: Any, policy: PrecisionPolicy) -> Any:
     )
 
 
-def finish_result(leaf: Any, policy: PrecisionPolicy, outcome: Outcome) -> Any:
+def finish_result(leaf: Any, policy: PrecisionPolicy, returned: PolicyResult) -> Any:
     """Makes one leaf of a result wide, or gives it the dtype of the policy's third part."""
     if not is_float_array(leaf) or policy.is_off:
         return leaf
     is_narrowed = policy.has_output_part and leaf.ndim > 0  # A scalar is likely a loss.
-    return outcome.finish(
+    return returned.finish(
         leaf, policy.output_dtype if is_narrowed else policy.wide_dtype(leaf.dtype)
     )
 

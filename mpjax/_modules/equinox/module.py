@@ -4,7 +4,6 @@ Each takes a subclass that holds its place. So the fields stay as they were, the
 the tree's structure, and no transform reuses a trace across policies.
 """
 
-import contextlib
 import dataclasses
 import functools
 import warnings
@@ -103,18 +102,7 @@ def _route(module: eqx.Module, method: Callable[..., Any], args: Any, kwargs: An
         if tag.edge is None:
             return marked_method(*args, **kwargs)
         return tag.edge.call(marked_method, args, kwargs)
-
-    # Siblings' classes differ, so that no cached trace gives one the other's path in a report. A
-    # model that stacks or swaps them fails with a pytree mismatch, and is given coarser paths.
-    for coarsen in (lambda path: path, before_any_index):
-        with contextlib.suppress(TypeError, ValueError):
-            return _Call(module, method, (args, kwargs), coarsen).start()
-    try:
-        return _Call(module, method, (args, kwargs), None).start()
-    except (TypeError, ValueError) as error:
-        if tag.placement.plan.rules:
-            error.add_note("Modules that are stacked or swapped as pytrees need the same rules.")
-        raise
+    return _EquinoxCall(module, method, (args, kwargs)).start()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,20 +112,17 @@ class _Stored:
     position: int
 
 
-class _Call(PureCall):
-    """With no `coarsen`, only the submodules that have a rule are tagged, all with one path."""
-
+class _EquinoxCall(PureCall):
     objects = (eqx.Module, equinox_state.State)
+    # Siblings' classes differ, so that no cached trace gives one the other's path in a report. A
+    # model that stacks or swaps them fails with a pytree mismatch, and is given coarser paths.
+    # With None, only the submodules that have a rule are tagged, all with one path.
+    variants = (tuple, before_any_index, None)
 
     def __init__(
-        self,
-        module: eqx.Module,
-        method: Callable[..., Any],
-        arguments: Arguments,
-        coarsen: Callable[[Path], Path] | None,
+        self, module: eqx.Module, method: Callable[..., Any], arguments: Arguments
     ) -> None:
         self._module, self._called, self._arguments = module, method, arguments
-        self._coarsen = coarsen
         self._tag: Any = _tag_of(module)
         self._leaves, self._structure = flatten(module)
 
@@ -145,14 +130,16 @@ class _Call(PureCall):
         parameters = {i: self._leaves[i] for i in find_parameters(self._module)}
         return self.run(self._tag.placement.plan, parameters, (), self._arguments)
 
-    def traced(self, edge: Edge | None, parameters: Any, state: Any, arguments: Arguments) -> Any:
+    def traced(
+        self, coarsen: Any, edge: Edge | None, parameters: Any, state: Any, arguments: Arguments
+    ) -> Any:
         copy = self._structure.unflatten(parameters.get(*leaf) for leaf in enumerate(self._leaves))
         layout, prefix = Layout(copy, self._tag.placement, _was_wrapped), self._tag.prefix
         for module, own in layout.modules:
             if module is not copy:
-                path = self._coarsen(own.path) if self._coarsen else ("",)
+                path = coarsen(own.path) if coarsen else ("",)
                 own = dataclasses.replace(own, path=path)
-            is_tagged = module is copy or self._coarsen or own.ruled
+            is_tagged = module is copy or coarsen or own.ruled
             _set_tag(module, ModuleTag(own, prefix, True, edge) if is_tagged else None)
         _prefix_nested(layout, prefix)
         return _route(copy, self._called, *arguments)

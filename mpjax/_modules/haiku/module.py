@@ -9,7 +9,7 @@ from typing import Any
 import haiku as hk
 import jax
 
-from mpjax._autocast import Edge, allowing_a_clash
+from mpjax._autocast import Edge, suppress_trace_errors
 from mpjax._modules import caches, values
 from mpjax._modules.containers import Arguments
 from mpjax._modules.haiku.paths import PathRecorder, path_of
@@ -71,7 +71,7 @@ def _init(init: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs: 
     def run_wide() -> tuple[PathRecorder, Any]:
         # Haiku's layers make their parameters and state in the dtype of their inputs.
         if values.has_changed(wide := values.widen((args, kwargs), plan.policy), (args, kwargs)):
-            with allowing_a_clash():
+            with suppress_trace_errors():
                 return run(*wide)
         return run(args, kwargs)
 
@@ -98,7 +98,7 @@ def _apply(apply: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs
     given = [*args[: len(names)], *(kwargs.pop(n) for n in names[len(args) :] if n in kwargs)]
     if len(given) < len(names):
         raise TypeError(f"apply takes {' and '.join(names)} first, as init returns them.")
-    call = _Call(apply, plan, given[1:])
+    call = _HaikuCall(apply, plan, given[1:])
     result = call.run(plan, given[0], given[1:], (args[len(names) :], kwargs))
     return (result[0], result[1].state) if has_state else result
 
@@ -110,7 +110,7 @@ class _Written:
 
 
 @dataclasses.dataclass
-class _Call(PureCall):
+class _HaikuCall(PureCall):
     """`states` holds the state that `apply` is given, if it takes one."""
 
     apply: Callable[..., Any]
@@ -118,7 +118,9 @@ class _Call(PureCall):
     states: list[Any]
     objects = (_Written,)
 
-    def traced(self, edge: Edge | None, parameters: Any, state: Any, arguments: Arguments) -> Any:
+    def traced(
+        self, _: None, edge: Edge | None, parameters: Any, state: Any, arguments: Arguments
+    ) -> Any:
         recorder, (args, kwargs) = PathRecorder(self.plan, parameters or {}, edge), arguments
         result = recorder.call(self.apply, parameters, *state, *args, **kwargs)
         return (result[0], _Written(result[1])) if state else result

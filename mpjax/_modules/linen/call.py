@@ -8,7 +8,7 @@ import jax
 from flax import linen
 from flax.core import Scope
 
-from mpjax._autocast import Edge, Outcome, allowing_a_clash, run_under
+from mpjax._autocast import Edge, PolicyResult, run_under, suppress_trace_errors
 from mpjax._autocast.frozen import placeholder
 from mpjax._modules import caches, values
 from mpjax._modules.linen.lift import Address, Lifted, by_address, is_bound, lifted_call
@@ -43,7 +43,7 @@ def call_under_policy(
     """
     policy = placement.plan.policy
 
-    def run(lifted: Lifted) -> tuple[Outcome, dict[Address, Any]]:
+    def run(lifted: Lifted) -> tuple[PolicyResult, dict[Address, Any]]:
         is_initializing = module.is_initializing() or (
             module.is_mutable_collection("params") and not jax.tree.leaves(lifted.parameters)
         )
@@ -73,37 +73,36 @@ def call_under_policy(
 
         def next_call(variables: dict[Address, Any]) -> Any:
             after = lifted.after(written | variables)
-            return run_under(policy, on_inputs, *after, *inputs[2:]).result
+            return run_under(policy, [on_inputs], *after, *inputs[2:]).result
 
         inputs = (lifted.parameters, lifted.state, lifted.rngs, (module, arguments))
         if is_initializing and not is_rerun:
             # Untraced, so that parameters start from the very values that the original's do.
-            outcome = _initialize(functools.partial(on_wide, None), inputs, policy)
+            returned = _initialize(functools.partial(on_wide, None), inputs, policy)
             if not placement.path and "params" not in module.variables:
-                paths = [lifted.path_of(a) for a in outcome.result[1] if a[1] == "params"]
+                paths = [lifted.path_of(a) for a in returned.result[1] if a[1] == "params"]
                 recorder.check_all_rules_match(paths, is_whole_model=is_whole_model)
         else:
-            outcome = run_under(policy, on_inputs, *inputs)
-        written = _settle(outcome.result[1], lifted, recorder)
+            returned = placement.plan.run([on_inputs], *inputs)
+        written = _settle(returned.result[1], lifted, recorder)
         new = {a: value for a, value in written.items() if a not in state}
-        return outcome, written | _narrow_caches(new, lifted, recorder, next_call)
+        return returned, written | _narrow_caches(new, lifted, recorder, next_call)
 
-    outcome = lifted_call((module, arguments), run)
-    placement.plan.warn_of_own_dtype(outcome.own_dtype)
-    result, _ = outcome.result
+    returned = lifted_call((module, arguments), run)
+    result, _ = returned.result
     if any(map(is_bound, jax.tree.leaves(result))):
         return _rerun_accessor(result, module, method, arguments)
-    return jax.tree.map(lambda leaf: values.finish_result(leaf, policy, outcome), result)
+    return jax.tree.map(lambda leaf: values.finish_result(leaf, policy, returned), result)
 
 
-def _initialize(run: Callable[..., Any], inputs: tuple, policy: PrecisionPolicy) -> Outcome:
+def _initialize(run: Callable[..., Any], inputs: tuple, policy: PrecisionPolicy) -> PolicyResult:
     """Runs on wide inputs, or on those given if the code fixes a dtype that clashes."""
     parameters, state, *rest = inputs
     parameters, wide = values.widen((thaw_all(parameters), rest), policy)
     if values.has_changed(wide, rest):
-        with allowing_a_clash():
-            return Outcome(run(parameters, state, *wide))
-    return Outcome(run(parameters, state, *rest))
+        with suppress_trace_errors():
+            return PolicyResult(run(parameters, state, *wide))
+    return PolicyResult(run(parameters, state, *rest))
 
 
 def store_new_parameters(

@@ -1,12 +1,13 @@
 """One traced call on NNX objects, and one call of a wrapped NNX module."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 
-from mpjax._autocast import Edge, run_under
+from mpjax._autocast import Edge
 from mpjax._autocast.frozen import placeholder
 from mpjax._modules import values
 from mpjax._modules.nnx.changes import Changes, Snapshot, apply_changes
@@ -64,8 +65,8 @@ class Flattened:
         known: Any = nnx.graphlib.RefMap((node, index) for index, node in copies.items())
         changes = snapshot.changes()
         changes.values = {index: finish(index, new) for index, new in changes.values.items()}
-        outcome = (result, changes)
-        graph, outputs = nnx.flatten(outcome, with_paths=False, ref_index=known, graph=True)
+        both = (result, changes)
+        graph, outputs = nnx.flatten(both, with_paths=False, ref_index=known, graph=True)
         return (lambda: graph), outputs  # A graph is a pytree with static data, so it is boxed.
 
     def unpack(self, packed: Any) -> tuple[Any, Changes]:
@@ -77,7 +78,7 @@ class Flattened:
 def call_under_policy(
     module: nnx.Module,
     plan: Plan,
-    enter: Callable[[nnx.Module, list[Any], Edge | None], None],
+    enters: Sequence[Callable[[nnx.Module, list[Any], Edge | None], None]],
     leave: Callable[[list[Any]], None],
     method: Callable[[nnx.Module, Any], Any],
     arguments: Any,
@@ -87,7 +88,7 @@ def call_under_policy(
     Args:
         module: The wrapped module.
         plan: Its model's.
-        enter: Prepares the copy of the module, given it and all the objects inside it.
+        enters: Ways to prepare the copy of the module, given it and all the objects inside it.
         leave: Is given the NNX objects that the call created.
         method: A function of the module and `arguments`.
         arguments: Any pytree.
@@ -102,7 +103,7 @@ def call_under_policy(
         elif position >= flat.ends[0]:  # A module's plain arrays stay constants, as NumPy needs.
             inputs[position] = leaf
 
-    def on_inputs(edge: Edge | None, parameters: Any, state: Any, inputs: Any) -> Any:
+    def on_inputs(enter: Any, edge: Edge | None, parameters: Any, state: Any, inputs: Any) -> Any:
         def prepare(trees: Sequence[Any], copies: Mapping[int, Any]) -> None:
             thaw_in(copies.values(), placeholder)
             enter(trees[0], [copies[index] for index in range(flat.counts[0])], edge)
@@ -114,9 +115,9 @@ def call_under_policy(
         is_cache = isinstance(variable, nnx.Cache)
         return values.rounded_like(new, variable.get_raw_value()) if is_cache else new
 
-    outcome = run_under(plan.policy, on_inputs, parameters, state, inputs)
-    plan.warn_of_own_dtype(outcome.own_dtype)
-    result, changes = flat.unpack(outcome.result)
+    variants = [functools.partial(on_inputs, enter) for enter in enters]
+    returned = plan.run(variants, parameters, state, inputs)
+    result, changes = flat.unpack(returned.result)
     for index, new in changes.values.items():
         variable = flat.objects[index]
         old, is_statistic = variable.get_raw_value(), isinstance(variable, nnx.BatchStat)
@@ -124,5 +125,5 @@ def call_under_policy(
     apply_changes(changes, flat.objects)
     leave([node for index, node in flat.objects.items() if index >= flat.counts[-1]])
     return jax.tree.map(
-        lambda leaf: values.finish_result(leaf, plan.policy, outcome), result, is_leaf=is_node
+        lambda leaf: values.finish_result(leaf, plan.policy, returned), result, is_leaf=is_node
     )

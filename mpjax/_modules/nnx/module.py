@@ -4,7 +4,6 @@ Each takes a subclass and holds its place as a static attribute. That puts the p
 definition, so it survives `split` and `merge`, and no transform reuses a trace across policies.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -110,23 +109,12 @@ def _route(module: nnx.Module, method: Callable[..., Any], args: Any, kwargs: An
     if any(isinstance(argument, nnx.Optimizer) for argument in (*args, *kwargs.values())):
         # A training step: the optimizer must see the stored parameters, not widened copies.
         return method(module, *args, **kwargs)
-
-    def attempt(tag_type: type[ModuleTag]) -> Any:
-        enter = functools.partial(_enter, tag, tag_type)
-        leave = functools.partial(_leave, tag, module)
-        call = functools.partial(call_under_policy, module, tag.placement.plan, enter, leave)
-        return call_keeping_containers(call, marked_method, (args, kwargs))
-
     # Siblings' tags differ, so that no cached trace gives one the other's path in a report. A
     # model that needs them equal fails with a pytree mismatch, having changed only copies.
-    with contextlib.suppress(TypeError, ValueError):
-        return attempt(ModuleTag)
-    try:
-        return attempt(_PathlessTag)
-    except (TypeError, ValueError) as error:
-        if tag.placement.plan.rules:
-            error.add_note("Modules that are stacked or swapped as pytrees need the same rules.")
-        raise
+    enters = [functools.partial(_enter, tag, tag_type) for tag_type in (ModuleTag, _PathlessTag)]
+    leave = functools.partial(_leave, tag, module)
+    call = functools.partial(call_under_policy, module, tag.placement.plan, enters, leave)
+    return call_keeping_containers(call, marked_method, (args, kwargs))
 
 
 def _leave(tag: ModuleTag, module: nnx.Module, created: list[Any]) -> None:

@@ -3,6 +3,7 @@
 from mpjax._autocast.caches import narrow_caches
 from mpjax._autocast.casts import share_casts
 from mpjax._autocast.context import Context
+from mpjax._autocast.experts import tile_wide_experts
 from mpjax._autocast.frozen import defer_dequantization
 from mpjax._autocast.fusion import fuse
 from mpjax._autocast.normalize import normalize
@@ -19,6 +20,7 @@ PASSES = (
     fuse,
     share_casts,
     plan_saved,
+    tile_wide_experts,
     defer_dequantization,
 )
 

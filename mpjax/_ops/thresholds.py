@@ -14,6 +14,9 @@ TABLE_ELEMENTS = 2**18  # Of an embedding that is rounded before its rows are lo
 
 ATTENTION_LENGTH = 32  # With fewer queries or keys, the scores are no larger than the operands.
 
+TILED_GROUPS = 3  # Of a ragged dot. Padding to tiles doubles the work at most.
+TILE_ROWS = 512  # Multiplying this many rows by a weight takes about as long as copying it.
+
 PICKED_LOGITS = 2**16  # From which the gradient of picking labels is a comparison.
 CHUNKED_LOGITS = 2**22
 CHUNKED_CLASSES = 1024

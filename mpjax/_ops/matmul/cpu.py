@@ -16,7 +16,7 @@ _F32 = np.dtype(np.float32)
 
 
 def multiply(
-    spec: MatmulSpec, has_bf16: bool, is_sharded: bool, lhs: Any, rhs: Any, *rest: Any
+    spec: MatmulSpec, lhs: Any, rhs: Any, *rest: Any, has_bf16: bool, is_sharded: bool
 ) -> jax.Array:
     """`spec` in 16 bits, for a CPU with or without bf16 instructions."""
     lhs, rhs = lhs.astype(spec.operand_dtype), rhs.astype(spec.operand_dtype)

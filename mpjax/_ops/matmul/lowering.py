@@ -5,6 +5,8 @@ program is being compiled for.
 """
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,8 +15,9 @@ from jax import lax
 from jax.interpreters import mlir
 
 from mpjax._formats import Format, Precision, devices
+from mpjax._ops import ragged
 from mpjax._ops.matmul import cpu
-from mpjax._ops.matmul.spec import HIGHEST, MatmulSpec
+from mpjax._ops.matmul.spec import HIGHEST, MatmulSpec, dot_spec
 from mpjax._ops.quantized import (
     quantized_dot,
     quantized_ragged_dot,
@@ -26,27 +29,56 @@ PLATFORMS = ("cpu", "cuda", "rocm", "tpu", None)
 
 
 def lower(context: Any, *operands: Any, spec: MatmulSpec, platform: str | None) -> Any:
-    # An exported program may run on another device, and gains more there than it loses here.
-    is_export = context.module_context.lowering_parameters.for_export
-    compute = functools.partial(_sixteen_bit, spec, platform)
-    if _is_emulated(spec.precision, platform, is_export):
-        compute = functools.partial(_emulated, spec)
-    elif spec.precision is Precision.TF32:
-        compute = functools.partial(_tf32, spec)
-    elif spec.precision.is_scaled:
+    numbers = spec.params.get("ragged_dot_dimension_numbers")
+    if numbers and spec.params["group_offset"] is not None:
+        raise NotImplementedError("JAX does not implement ragged_dot's group_offset. Drop it.")
+    if spec.precision.is_scaled:
         warn_if_emulated(spec.precision, platform)
-        compute = functools.partial(_quantized, spec, platform, _device_count(context) > 1)
-        sharding = context.avals_out[0].sharding
-        if axes := sharding.mesh.explicit_axes:  # Its reshapes have no sharding rules.
-            compute = jax.sharding.auto_axes(compute, axes=axes, out_sharding=sharding)
-    elif platform == "cpu":
-        has_bf16 = is_export or devices.runs_natively(Precision.BF16, devices.first_device("cpu"))
-        is_sharded = getattr(context.module_context.axis_context, "num_devices", 1) > 1
-        compute = functools.partial(cpu.multiply, spec, has_bf16, is_sharded)
+        compute = _with_auto_axes(context, functools.partial(_quantized, spec, platform, context))
+    elif numbers and ragged.gains_from_tiles(platform, context.avals_in, numbers):
+        compute = _with_auto_axes(context, functools.partial(_tiled, spec, platform, context))
+    else:
+        compute = functools.partial(_kernel(spec, platform, context), spec)
     return mlir.lower_fun(compute, multiple_results=False)(context, *operands)
 
 
-def _sixteen_bit(spec: MatmulSpec, platform: str | None, lhs: Any, rhs: Any, *rest: Any) -> Any:
+def _with_auto_axes(context: Any, compute: Callable[..., Any]) -> Callable[..., Any]:
+    """Its reshapes and gathers have no sharding rules."""
+    sharding = context.avals_out[0].sharding
+    axes = sharding.mesh.explicit_axes
+    return jax.sharding.auto_axes(compute, axes=axes, out_sharding=sharding) if axes else compute
+
+
+def _kernel(spec: MatmulSpec, platform: str | None, context: Any) -> Callable[..., Any]:
+    """A function of a spec and its operands, for a precision that has no scales."""
+    # An exported program may run on another device, and gains more there than it loses here.
+    is_export = context.module_context.lowering_parameters.for_export
+    if spec.is_wide:
+        return MatmulSpec.reference
+    if _is_emulated(spec.precision, platform, is_export):
+        return _emulated
+    if spec.precision is Precision.TF32:
+        return _tf32
+    if platform == "cpu":
+        has_bf16 = is_export or devices.runs_natively(Precision.BF16, devices.first_device("cpu"))
+        is_sharded = getattr(context.module_context.axis_context, "num_devices", 1) > 1
+        return functools.partial(cpu.multiply, has_bf16=has_bf16, is_sharded=is_sharded)
+    return functools.partial(_sixteen_bit, platform=platform)
+
+
+def _tiled(spec: MatmulSpec, platform: str | None, context: Any, *operands: Any) -> Any:
+    kernel = _kernel(spec, platform, context)
+
+    def dot(lhs: Any, rhs: Any, numbers: Any, dtype: Any) -> Any:
+        return kernel(dot_spec(lhs, rhs, numbers, spec.precision, dtype), lhs, rhs)
+
+    lhs, rhs = (x.astype(spec.operand_dtype) for x in operands[:2])
+    tiled = ragged.Tiled(dot, spec.out_dtype, _is_partitioned(context))
+    numbers = spec.params["ragged_dot_dimension_numbers"]
+    return ragged.on_matrices(tiled.by_weights, tiled.over_rows, (lhs, rhs, operands[2]), numbers)
+
+
+def _sixteen_bit(spec: MatmulSpec, lhs: Any, rhs: Any, *rest: Any, platform: str | None) -> Any:
     lhs, rhs = lhs.astype(spec.operand_dtype), rhs.astype(spec.operand_dtype)
     # Every kernel accumulates in f32, whatever it is asked to write.
     written = spec.out_dtype if spec.out_dtype.itemsize <= 4 else np.dtype(np.float32)
@@ -80,7 +112,7 @@ def _emulated(spec: MatmulSpec, lhs: Any, rhs: Any, *rest: Any) -> Any:
     return (rounded(result) if spec.out_dtype.itemsize == 2 else result).astype(spec.out_dtype)
 
 
-def _quantized(spec: MatmulSpec, platform: str | None, is_sharded: bool, *operands: Any) -> Any:
+def _quantized(spec: MatmulSpec, platform: str | None, context: Any, *operands: Any) -> Any:
     options: dict[str, Any] = {
         "precision": spec.precision,
         "gradient_operand": spec.gradient_operand,
@@ -89,11 +121,10 @@ def _quantized(spec: MatmulSpec, platform: str | None, is_sharded: bool, *operan
     }
     lhs, rhs, *rest = operands
     if numbers := spec.params.get("ragged_dot_dimension_numbers"):
-        if spec.params["group_offset"] is not None:
-            raise NotImplementedError("JAX does not implement ragged_dot's group_offset. Drop it.")
         warn_if_mx_is_unused(spec.precision, platform, "in a ragged dot")
+        options["is_partitioned"] = _is_partitioned(context)
         return quantized_ragged_dot(lhs, rhs, rest[0], numbers, **options)
-    if is_sharded:
+    if is_sharded := _device_count(context) > 1:
         warn_if_mx_is_unused(spec.precision, platform, "on several devices")
     numbers = spec.params["dimension_numbers"]
     return quantized_dot(lhs, rhs, numbers, is_sharded=is_sharded, **options)
@@ -103,3 +134,10 @@ def _device_count(context: Any) -> int:
     """That of the whole program. Inside a `shard_map` only its mesh tells."""
     axes = context.module_context.axis_context
     return axes.mesh.size if hasattr(axes, "mesh") else getattr(axes, "num_devices", 1)
+
+
+def _is_partitioned(context: Any) -> bool:
+    """Whether the compiler has devices to shard over, beyond those of a `shard_map`."""
+    axes = context.module_context.axis_context
+    manual = math.prod(axes.mesh.shape[name] for name in getattr(axes, "manual_axes", ()))
+    return bool(_device_count(context) > manual)

@@ -26,7 +26,7 @@ from mpjax._jaxpr.replay import bind, replay
 from mpjax._jaxpr.tracing import trace
 from mpjax._ops import taylor
 from mpjax._ops.matmul import lowering
-from mpjax._ops.matmul.spec import MatmulSpec, spec_of
+from mpjax._ops.matmul.spec import MatmulSpec, dot_spec, in_f32, spec_of
 from mpjax._ops.remat import split_like
 
 matmul_p = core.Primitive("mpjax_matmul")
@@ -46,9 +46,7 @@ class Matmul(Op):
 
 def dot(lhs: jax.Array, rhs: jax.Array, numbers: Any, precision: Precision, dtype: Any) -> Any:
     """`lax.dot_general` as a narrow matmul, with a result of `dtype`."""
-    avals = _in_f32([jax.typeof(lhs), jax.typeof(rhs)])
-    graph, _ = trace(functools.partial(lax.dot_general, dimension_numbers=numbers), avals)
-    return _bind(spec_of(graph.nodes[-1], precision, dtype), lhs, rhs)
+    return _bind(dot_spec(lhs, rhs, numbers, precision, dtype), lhs, rhs)
 
 
 def checkable(result: jax.Array) -> jax.Array:
@@ -62,16 +60,10 @@ def _bind(spec: MatmulSpec, *operands: Any) -> jax.Array:
     return matmul_p.bind(*operands, spec=spec)
 
 
-def _in_f32(avals: Sequence[Any]) -> tuple[Any, ...]:
-    """JAX's rules see f32 operands, so that they add no casts of their own."""
-    factors = [aval.update(dtype=np.dtype(np.float32), weak_type=False) for aval in avals[:2]]
-    return (*factors, *avals[2:])
-
-
 @matmul_p.def_effectful_abstract_eval
 def _abstract_eval(*avals: Any, spec: MatmulSpec) -> tuple[Any, Any]:
     chex.assert_scalar_in(len(avals), 2, 3)  # A ragged dot's third operand is its group sizes.
-    aval, effects = spec.base.abstract_eval(*_in_f32(avals), **spec.params)
+    aval, effects = spec.base.abstract_eval(*in_f32(avals), **spec.params)
     return aval.update(dtype=spec.out_dtype), effects
 
 
@@ -108,8 +100,8 @@ def _transpose(cotangent: Any, *operands: Any, spec: MatmulSpec) -> list[Any]:
     linear = 0 if ad.is_undefined_primal(operands[0]) else 1
     aval = operands[linear].aval
     known = [x for i, x in enumerate(operands) if i != linear]
-    avals = _in_f32([aval if i == linear else jax.typeof(x) for i, x in enumerate(operands)])
-    rule = _transposed(spec, linear, avals, _in_f32([jax.typeof(cotangent)])[0])
+    avals = in_f32([aval if i == linear else jax.typeof(x) for i, x in enumerate(operands)])
+    rule = _transposed(spec, linear, avals, in_f32([jax.typeof(cotangent)])[0])
     results[linear] = checkable(_run_rule(rule, spec, aval.dtype, [cotangent, *known], gradient=0))
     return results
 
@@ -157,7 +149,7 @@ def _batch(axis: Any, operands: Any, dims: Any, *, spec: MatmulSpec) -> tuple[ja
         out_dims.append(out_dim)
         return result
 
-    graph, _ = trace(rule, _in_f32([jax.typeof(x) for x in operands]))
+    graph, _ = trace(rule, in_f32([jax.typeof(x) for x in operands]))
     return _run_rule(graph, spec, spec.out_dtype, operands, spec.gradient_operand), out_dims[0]
 
 

@@ -1,7 +1,9 @@
 """What a narrow matmul computes, and how much work that is."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,6 +14,7 @@ from jax.extend import core
 
 from mpjax._formats import Precision
 from mpjax._jaxpr.graph import Node, shape_of
+from mpjax._jaxpr.tracing import trace
 
 HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
 
@@ -39,6 +42,11 @@ class MatmulSpec:
     def operand_dtype(self) -> np.dtype:
         return (Precision.BF16 if self.precision.is_scaled else self.precision).jax_dtype
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether it rounds nothing. Such a matmul is ours only to be lowered in tiles."""
+        return self.precision in (Precision.FP32, Precision.FP64)
+
     def bind_base(self, *operands: Any, **changes: Any) -> jax.Array:
         return self.base.bind(*operands, **{**self.params, **changes})
 
@@ -57,6 +65,19 @@ def spec_of(node: Node, precision: Precision, out_dtype: Any) -> MatmulSpec:
     """Our form of `node`, a matmul of JAX's."""
     params = {**node.params, "precision": None, "preferred_element_type": None}
     return MatmulSpec(node.op, tuple(params.items()), precision, np.dtype(out_dtype))
+
+
+def dot_spec(lhs: Any, rhs: Any, numbers: Any, precision: Precision, out_dtype: Any) -> MatmulSpec:
+    """Our form of `lax.dot_general` on these arrays."""
+    dot = functools.partial(lax.dot_general, dimension_numbers=numbers)
+    graph, _ = trace(dot, in_f32([jax.typeof(lhs), jax.typeof(rhs)]))
+    return spec_of(graph.nodes[-1], precision, out_dtype)
+
+
+def in_f32(avals: Sequence[Any]) -> tuple[Any, ...]:
+    """JAX's rules see f32 operands, so that they add no casts of their own."""
+    factors = [aval.update(dtype=np.dtype(np.float32), weak_type=False) for aval in avals[:2]]
+    return (*factors, *avals[2:])
 
 
 def flops(node: Node) -> int:

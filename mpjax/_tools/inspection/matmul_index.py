@@ -111,7 +111,7 @@ class MatmulIndex:
             )
 
     def _site(self, node: Node, around: tuple[Node, ...], path: str) -> Site:
-        if spec := node.params.get("spec"):
+        if (spec := node.params.get("spec")) and not spec.is_wide:
             precision, reason = str(spec.precision), None
         else:
             precision = dtype_name(max(map(dtype_of, node.inputs[:2]), key=lambda d: d.itemsize))

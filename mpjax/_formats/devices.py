@@ -7,35 +7,7 @@ from typing import Any
 
 import jax
 
-from mpjax._formats.precision import Precision
-
-_FP8 = (Precision.FP8, Precision.FP8_ROW)
-_MX = (Precision.MXFP8, Precision.MXFP4)
-
-_FIRST_CUDA_CAPABILITY = {
-    Precision.FP16: (5, 3),
-    Precision.INT8: (6, 1),
-    Precision.TF32: (8, 0),
-    Precision.BF16: (8, 0),
-    **dict.fromkeys(_FP8, (8, 9)),
-    **dict.fromkeys(_MX, (10, 0)),
-}
-_AMD_ARCHITECTURES = {
-    Precision.TF32: r"gfx942",
-    Precision.BF16: r"gfx(908|90a|9[45].|1[12]..)",
-    Precision.INT8: r"gfx(908|90a|9[45].|1[12]..)",
-    **dict.fromkeys(_FP8, r"gfx(9[45].|12..)"),
-    **dict.fromkeys(_MX, r"gfx950"),
-}
-_TPU_KINDS = {
-    Precision.BF16: r"TPU",
-    Precision.INT8: r"TPU( v[56]|8t)",
-    **dict.fromkeys(_FP8, r"TPU[78]"),  # A v6e has no e4m3fn, and its other fp8 is no faster.
-}
-_CPU_FLAGS = {
-    Precision.BF16: {"avx512_bf16", "amx_bf16", "bf16"},
-    Precision.INT8: {"avx512_vnni", "avx_vnni", "amx_int8", "asimddp"},
-}
+from mpjax._formats.precision import ROWS, Precision
 
 
 def runs_natively(precision: Precision, device: Any = None) -> bool:
@@ -47,19 +19,16 @@ def runs_natively(precision: Precision, device: Any = None) -> bool:
         precision: The compute precision.
         device: A JAX device. The default is JAX's default device.
     """
-    if precision is Precision.NF4:  # It is for storage only.
-        return False
-    device = _or_default(device)
+    device, (cuda, amd, tpu, cpu) = _or_default(device), ROWS[precision].hardware
     if device.platform == "cpu":
-        return _runs_on_cpu(precision)
+        return cpu is not None and any(re.fullmatch(cpu, flag) for flag in ("", *_cpu_flags()))
     if device.platform == "tpu":
-        kinds = _TPU_KINDS.get(precision)
-        return kinds is not None and re.match(kinds, device.device_kind) is not None
+        return tpu is not None and re.match(tpu, device.device_kind) is not None
     architecture = _architecture(device)
     if architecture.startswith("gfx"):
-        return re.match(_AMD_ARCHITECTURES.get(precision, "gfx"), architecture) is not None
+        return amd is not None and re.match(amd, architecture) is not None
     if capability := re.match(r"(\d+)\.(\d+)", architecture):
-        return tuple(map(int, capability.groups())) >= _FIRST_CUDA_CAPABILITY.get(precision, ())
+        return cuda is not None and tuple(map(int, capability.groups())) >= cuda
     return precision is Precision.FP32
 
 
@@ -91,12 +60,6 @@ def _or_default(device: Any) -> Any:
 def _architecture(device: Any) -> str:
     """A GPU's "9.0" or "gfx942", and nothing for other devices."""
     return str(getattr(device, "compute_capability", ""))
-
-
-def _runs_on_cpu(precision: Precision) -> bool:
-    if precision in (Precision.FP32, Precision.FP64):
-        return True
-    return not _CPU_FLAGS.get(precision, set()).isdisjoint(_cpu_flags())
 
 
 @functools.cache

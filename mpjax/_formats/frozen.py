@@ -16,11 +16,11 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mpjax._formats.precision import Precision
+from mpjax._formats.quantizers import INT8_MAX
 
 Shape = tuple[int, ...]
 
 FROZEN = (Precision.INT8, Precision.NF4)
-INT8_MAX = 127
 
 # Quantiles of the normal distribution, from Dettmers et al. 2023, "QLoRA".
 NF4_LEVELS = np.array(

@@ -1,22 +1,10 @@
 """A policy in plain words."""
 
 from mpjax._formats.frozen import FROZEN
-from mpjax._formats.precision import Precision
+from mpjax._formats.precision import ROWS, Precision
 from mpjax._policy.footprint import describe_training, stored_bytes
 from mpjax._policy.parts import Parts
 
-_COMPUTE = {
-    Precision.FP64: "f64",
-    Precision.FP32: "true f32",
-    Precision.TF32: "tf32 (f32's range, 10 bits of mantissa)",
-    Precision.BF16: "bf16",
-    Precision.FP16: "f16",
-    Precision.FP8: "fp8 with one scale a tensor",
-    Precision.FP8_ROW: "fp8 with one scale a row",
-    Precision.INT8: "int8 with one scale a row",
-    Precision.MXFP8: "mxfp8, with one power-of-two scale for each 32 values",
-    Precision.MXFP4: "mxfp4, with one power-of-two scale for each 32 values",
-}
 _OPTIONS = {
     "fuse": "Nothing is fused.",
     "grads": "Large gradients are held in {}.",
@@ -32,7 +20,7 @@ def describe(parts: Parts) -> str:
     if parts.is_off:
         text = f"{parts}: computes and stores parameters in f32, at JAX's own matmul precision."
         return f"{text} {training}"
-    compute = _COMPUTE[parts.compute]
+    compute = ROWS[parts.compute].words
     if parts.compute.is_scaled:
         compute += " (weight matmuls; the other matmuls in bf16)"
     text = f"{parts}: computes in {compute} and stores parameters in {parts.store}."

@@ -1,4 +1,4 @@
-"""The matmul of the quantized formats: fp8, fp8-row, int8, mxfp8 and mxfp4."""
+"""The matmul of the quantized formats, which `_formats/precision.py` defines."""
 
 from mpjax._ops.quantized.dot import count_lost, quantized_dot
 from mpjax._ops.quantized.ragged import quantized_ragged_dot

@@ -6,19 +6,19 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from mpjax._formats import Format, Precision, devices
+from mpjax._formats import Precision, devices
+from mpjax._formats.quantizers import Quantized, Quantizer
 from mpjax._jaxpr.compat import TRITON_SUMS_FP8_NARROW
-from mpjax._ops.quantized import mx, quantize, rotation
+from mpjax._ops.quantized import blocks, rotation
 from mpjax._ops.quantized.axes import (
     Axes,
-    Operand,
     contract,
     contraction_last,
     operand_axes,
     spread_over_result,
 )
 from mpjax._ops.quantized.integer import int8_dot
-from mpjax._ops.quantized.support import GPUS, MX, may_have_mx
+from mpjax._ops.quantized.support import GPUS, may_have_blocks, quantizers_of
 
 
 def quantized_dot(
@@ -45,66 +45,64 @@ def quantized_dot(
         is_sharded: Whether the program runs on several devices. That too changes no number.
     """
     left, right = operand_axes(lhs.ndim, rhs.ndim, dimension_numbers)
-    if precision is Precision.INT8:
-        return int8_dot([(lhs, left), (rhs, right)], platform).astype(out_dtype)
-    block = _rotated_block(lhs, left, precision, gradient_operand)
+    quantizers = quantizers_of(precision, gradient_operand, platform)
     operands = [
-        (_rotated(x, axes, block, platform), axes) for x, axes in ((lhs, left), (rhs, right))
+        _quantized(_rotated(x, axes, quantizer, platform), axes, quantizer)
+        for x, axes, quantizer in zip((lhs, rhs), (left, right), quantizers, strict=True)
     ]
-    formats = [element_format(precision, i == gradient_operand, platform) for i in range(2)]
+    rotated = _rotated_block(lhs, left, quantizers[0])
     # bf16 has f32's range, so rounding to it commutes with scaling by a power of two.
-    dtype = jnp.bfloat16 if out_dtype == jnp.bfloat16 and platform in GPUS else jnp.float32
-    if precision in MX:
-        # XLA cannot compile its block-scaled matmul in a program that it has to partition.
-        is_native = may_have_mx(platform) and not is_sharded
-        may_clip = mx.may_clip(precision, gradient_operand)
-        product = mx.dot(operands, formats, dtype, platform, is_native, may_clip)
+    commutes = out_dtype == jnp.bfloat16 and quantizers[0].scale_dtype == jnp.float8_e8m0fnu
+    dtype = jnp.bfloat16 if commutes and platform in GPUS else jnp.float32
+    (a, left), (b, right) = operands
+    # XLA cannot compile its block-scaled matmul in a program that it has to partition.
+    is_native = may_have_blocks(precision, platform) and not is_sharded
+    if is_native and all(map(blocks.fit_scaled_dot, (a, b), quantizers)):
+        product = blocks.scaled_dot(operands, quantizers, dtype)
+    elif a.values.dtype == np.int8:
+        product = int8_dot((a.values, left), (b.values, right), platform)
+    elif quantizers[0].block:
+        lhs, rhs = (blocks.multiplied_out(x, platform) for x in (a, b))
+        product = contract((lhs, left), (rhs, right), dtype)
     else:
-        product = _fp8_dot(operands, formats, precision is Precision.FP8_ROW, dtype, platform)
-    return rotation.rescaled(product, block).astype(out_dtype)
+        lhs, rhs = (
+            x.values.astype(quantizer.dtype) if platform in (*GPUS, "tpu") else x.values
+            for x, quantizer in zip((a, b), quantizers, strict=True)
+        )
+        product = contract((lhs, left), (rhs, right), dtype, fp8_sum_precision(platform))
+    lhs_scale, rhs_scale = spread_over_result(a.scale, b.scale, left, right)
+    product = product.astype(np.float32) * lhs_scale * rhs_scale
+    return rotation.rescaled(product, rotated).astype(out_dtype)
 
 
 def count_lost(
     x: jax.Array, axes: Axes, precision: Precision, slot: int, gradient_operand: int | None
 ) -> jax.Array:
     """How many values of the bf16 operand at `slot` are rounded to zero, after any rotation."""
-    fmt = element_format(precision, slot == gradient_operand, None)
-    x = _rotated(x, axes, _rotated_block(x, axes, precision, gradient_operand), None)
-    if precision is Precision.INT8:
-        values = quantize.to_int8(x, axes.contracting)[0]
-    elif precision in MX:
-        x, _ = contraction_last(x, axes, mx.BLOCK)
-        may_clip = mx.may_clip(precision, gradient_operand)
-        values = mx.to_blocks(x, mx.BLOCK, fmt, may_clip)[0].reshape(x.shape)
-    else:
-        values = _to_fp8(x, axes, precision is Precision.FP8_ROW, fmt)[0]
+    quantizer = quantizers_of(precision, gradient_operand, None)[slot]
+    x = _rotated(x, axes, quantizer, None)
+    values = _quantized(x, axes, quantizer)[0].values
+    if quantizer.block:
+        x = contraction_last(x, axes, values.shape[-1])[0].reshape(values.shape)
     return ((x != 0) & (values == 0)).sum(dtype=np.uint32)
 
 
-def _rotated_block(x: jax.Array, axes: Axes, precision: Precision, gradient: int | None) -> int:
-    length = x.shape[axes.contracting[-1]] if axes.contracting else 1
-    return rotation.block_size(precision, gradient, length)
+def _rotated_block(x: jax.Array, axes: Axes, quantizer: Quantizer) -> int:
+    return rotation.block_size(quantizer, x.shape[axes.contracting[-1]] if axes.contracting else 1)
 
 
-def _rotated(x: jax.Array, axes: Axes, block: int, platform: str | None) -> jax.Array:
-    x = x.astype(jnp.bfloat16)
+def _rotated(x: jax.Array, axes: Axes, quantizer: Quantizer, platform: str | None) -> jax.Array:
+    block = _rotated_block(x, axes, quantizer)
+    x = x if x.dtype == np.int8 else x.astype(jnp.bfloat16)
     return x if block == 1 else rotation.rotate(x, axes.contracting[-1], block, platform)
 
 
-def _to_fp8(x: jax.Array, axes: Axes, by_row: bool, fmt: Format) -> tuple[jax.Array, jax.Array]:
-    return quantize.to_float(x, axes.contracting + (() if by_row else axes.free), fmt)
-
-
-def element_format(precision: Precision, is_gradient: bool, platform: str | None) -> Format:
-    """The float format of one operand's values."""
-    if precision is Precision.MXFP4:
-        return Format.E4M3 if is_gradient else Format.FP4  # With fp4 gradients, training diverges.
-    if precision is Precision.MXFP8:
-        return Format.E4M3  # A scale for each block gives gradients the range that they need.
-    device = devices.first_device(platform) if platform == "rocm" else None
-    if device is not None and devices.uses_fnuz(device):
-        return Format.E5M2FNUZ if is_gradient else Format.E4M3FNUZ
-    return Format.E5M2 if is_gradient else Format.E4M3
+def _quantized(x: jax.Array, axes: Axes, quantizer: Quantizer) -> tuple[Quantized, Axes]:
+    if x.dtype == np.int8:  # The codes of a frozen matrix.
+        return Quantized(x, jnp.ones((1,) * x.ndim, np.float32)), axes
+    if quantizer.block:
+        return blocks.quantize(x, axes, quantizer)
+    return quantizer(x, axes.contracting + (() if quantizer.by_row else axes.free)), axes
 
 
 def fp8_sum_precision(platform: str | None) -> lax.Precision | lax.DotAlgorithmPreset:
@@ -113,21 +111,3 @@ def fp8_sum_precision(platform: str | None) -> lax.Precision | lax.DotAlgorithmP
     if TRITON_SUMS_FP8_NARROW and device is not None and devices.is_hopper(device):
         return lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32  # Only cuBLAS takes this.
     return lax.Precision.HIGHEST if platform in GPUS else lax.Precision.DEFAULT
-
-
-def _fp8_dot(
-    operands: list[Operand],
-    formats: list[Format],
-    by_row: bool,
-    dtype: DTypeLike,
-    platform: str | None,
-) -> jax.Array:
-    values, scales = [], []
-    for (x, axes), fmt in zip(operands, formats, strict=True):
-        narrow, scale = _to_fp8(x, axes, by_row, fmt)
-        values.append(narrow.astype(fmt.dtype) if platform in (*GPUS, "tpu") else narrow)
-        scales.append(scale)
-    (_, left), (_, right) = operands
-    product = contract((values[0], left), (values[1], right), dtype, fp8_sum_precision(platform))
-    lhs_scale, rhs_scale = spread_over_result(scales[0], scales[1], left, right)
-    return product.astype(np.float32) * lhs_scale * rhs_scale

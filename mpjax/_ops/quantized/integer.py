@@ -7,35 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._ops.quantized import quantize
-from mpjax._ops.quantized.axes import (
-    Axes,
-    Operand,
-    contract,
-    contraction_last,
-    size_of,
-    spread_over_result,
-)
+from mpjax._formats.quantizers import INT8_MAX
+from mpjax._ops.quantized.axes import Axes, Operand, contract, contraction_last, size_of
 
-INT32_TERMS = (2**31 - 1) // quantize.INT8_MAX**2  # A longer sum of int8 products can overflow.
+INT32_TERMS = (2**31 - 1) // INT8_MAX**2  # A longer sum of int8 products can overflow.
 
 
-def int8_dot(operands: list[Operand], platform: str | None) -> jax.Array:
-    """The f32 product of two operands, each quantized with one scale a row unless it is int8."""
-    (lhs, left), (rhs, right) = operands
-    lhs, lhs_scale = _as_int8(lhs, left)
-    rhs, rhs_scale = _as_int8(rhs, right)
-    lhs_scale, rhs_scale = spread_over_result(lhs_scale, rhs_scale, left, right)
-    return _integer_dot((lhs, left), (rhs, right), platform) * lhs_scale * rhs_scale
-
-
-def _as_int8(x: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
-    if x.dtype == np.int8:
-        return x, jnp.ones((1,) * x.ndim, np.float32)
-    return quantize.to_int8(x.astype(jnp.bfloat16), axes.contracting)
-
-
-def _integer_dot(lhs: Operand, rhs: Operand, platform: str | None) -> jax.Array:
+def int8_dot(lhs: Operand, rhs: Operand, platform: str | None) -> jax.Array:
     """The product of int8 operands as f32, however long the sum."""
     terms = size_of(lhs[0].shape, lhs[1].contracting)
     if not isinstance(terms, int):  # A symbolic size has no bound.
@@ -43,7 +21,7 @@ def _integer_dot(lhs: Operand, rhs: Operand, platform: str | None) -> jax.Array:
         return contract(lhs, rhs, np.float32)
     if terms > INT32_TERMS:
         parts = 2 ** math.ceil(math.log2(terms / INT32_TERMS))
-        return _integer_dot(_split(*lhs, parts), _split(*rhs, parts), platform).sum(0)
+        return int8_dot(_split(*lhs, parts), _split(*rhs, parts), platform).sum(0)
     if platform == "cpu":
         # The int8 kernel takes only these layouts, and XLA multiplies any other in int32. Fixing
         # the layout before a transpose too keeps the quantizer out of its slow loop.

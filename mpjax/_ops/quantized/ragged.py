@@ -16,10 +16,12 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from mpjax._formats import Precision
-from mpjax._ops.quantized import mx, quantize, rotation
-from mpjax._ops.quantized.dot import element_format, fp8_sum_precision
+from mpjax._formats.quantizers import Quantizer, Shared
+from mpjax._ops.quantized import blocks, rotation
+from mpjax._ops.quantized.axes import Axes, size_of
+from mpjax._ops.quantized.dot import fp8_sum_precision
 from mpjax._ops.quantized.integer import INT32_TERMS
-from mpjax._ops.quantized.support import GPUS, MX
+from mpjax._ops.quantized.support import GPUS, carrier, quantizers_of
 from mpjax._ops.ragged import BY_WEIGHTS, OVER_ROWS, Tiled, gains_from_tiles, on_matrices
 
 
@@ -43,50 +45,39 @@ def quantized_ragged_dot(
         dot = functools.partial(lax.ragged_dot_general, ragged_dot_dimension_numbers=numbers)
         shape = jax.eval_shape(dot, lhs, rhs.astype(lhs.dtype), group_sizes).shape
         return jnp.zeros_like(lhs, out_dtype, shape=shape)
-    recipe = _Recipe(precision, gradient_operand, platform, is_partitioned)
+    recipe = _Recipe(quantizers_of(precision, gradient_operand, platform), platform, is_partitioned)
     operands = lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16), group_sizes
     return on_matrices(recipe.by_weights, recipe.over_tokens, operands, numbers).astype(out_dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Recipe:
-    precision: Precision
-    gradient_operand: int | None
+    quantizers: list[Quantizer]
     platform: str | None
     is_partitioned: bool
 
     def by_weights(self, x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
         expert, is_routed = _routing(x.shape[0], sizes)
-        block = rotation.block_size(self.precision, self.gradient_operand, x.shape[1])
+        block = rotation.block_size(self.quantizers[0], x.shape[1])
         x = jnp.where(is_routed, x, 0)
         x, weights = (rotation.rotate(each, 1, block, self.platform) for each in (x, weights))
-        if self.precision in MX:
-            x, weights = self._rounded_in_blocks(x, 0), self._rounded_in_blocks(weights.mT, 1).mT
-            result = self._dot(x, weights, sizes, BY_WEIGHTS)
-        else:
-            is_whole = self.precision is Precision.FP8
-            x, x_scale = self._quantized(x, 0, (0, 1) if is_whole else (1,))
-            weights, scales = self._quantized(weights, 1, (1, 2) if is_whole else (1,))
-            result = self._narrow_dot(x, weights, sizes, BY_WEIGHTS) * x_scale * scales[expert, 0]
+        x, x_scale = self._quantized(x, 0, Axes((), (0,), (1,)))
+        weights, scales = self._quantized(weights, 1, Axes((0,), (2,), (1,)))
+        result = self._narrow_dot(x, weights, sizes, BY_WEIGHTS) * x_scale
+        result = result * jnp.take(scales[:, 0], expert, axis=0, mode="clip")
         return jnp.where(is_routed, rotation.rescaled(result, block), 0)
 
     def over_tokens(self, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
         tokens = lhs.shape[0]
         expert, is_routed = _routing(tokens, sizes)
         operands = [jnp.where(is_routed, x, 0) for x in (lhs, rhs)]
-        if self.precision in MX:
-            lhs, rhs = (
-                self._rounded_in_blocks(x.T, slot).T[:tokens] for slot, x in enumerate(operands)
-            )
-            return self._dot(lhs, rhs, sizes, OVER_ROWS)
 
         def within_experts(magnitude: jax.Array) -> jax.Array:
             largest = jax.ops.segment_max(magnitude, expert, len(sizes), indices_are_sorted=True)
             return largest[expert]
 
-        is_whole = self.precision is Precision.FP8
         (lhs, lhs_scale), (rhs, rhs_scale) = (
-            self._quantized(x, slot, (0, 1) if is_whole else within_experts)
+            self._quantized(x, slot, Axes((), (1,), (0,)), within_experts)
             for slot, x in enumerate(operands)
         )
         first = jnp.cumsum(sizes) - sizes
@@ -96,29 +87,30 @@ class _Recipe:
         return jnp.where(sizes[:, None, None] > 0, result, 0)
 
     def _quantized(
-        self, x: jax.Array, slot: int, shared: quantize.Shared
+        self, x: jax.Array, slot: int, axes: Axes, row: Shared | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        if self.precision is Precision.INT8:
-            return quantize.to_int8(x, shared)
-        fmt = element_format(self.precision, slot == self.gradient_operand, self.platform)
-        values, scale = quantize.to_float(x, shared, fmt)
-        return values.astype(fmt.dtype) if self._is_accelerator else values, scale
-
-    def _rounded_in_blocks(self, x: jax.Array, slot: int) -> jax.Array:
-        """XLA has no ragged dot that takes block scales, so they are multiplied back in."""
-        fmt = element_format(self.precision, slot == self.gradient_operand, self.platform)
-        return mx.rounded(x, fmt, mx.may_clip(self.precision, self.gradient_operand), self.platform)
+        quantizer = self.quantizers[slot]
+        if quantizer.block:  # XLA has no ragged dot that takes block scales.
+            quantized, _ = blocks.quantize(x, axes, quantizer)
+            values = blocks.multiplied_out(quantized, self.platform)
+            values = values[..., : size_of(x.shape, axes.contracting)]
+            return jnp.moveaxis(values, -1, axes.contracting[0]), quantized.scale
+        shared = (row or axes.contracting) if quantizer.by_row else axes.contracting + axes.free
+        values, scale, _ = quantizer(x, shared)
+        return values.astype(quantizer.dtype) if self._is_accelerator else values, scale
 
     def _narrow_dot(self, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, numbers: Any) -> Any:
-        if self.precision is not Precision.INT8:
+        if self.quantizers[0].block:
+            return self._dot(lhs, rhs, sizes, numbers)
+        if lhs.dtype != np.int8:
             precision = fp8_sum_precision(self.platform)
             return self._dot(lhs, rhs, sizes, numbers, precision=precision)
         terms = lhs.shape[numbers.dot_dimension_numbers[0][0][0]]
         if self._is_accelerator and isinstance(terms, int) and terms <= INT32_TERMS:
             return self._dot(lhs, rhs, sizes, numbers, np.int32)
         # A longer sum could overflow, and the CPU's int8 kernel takes no ragged dot.
-        carrier = quantize.carrier(self.platform)
-        return self._dot(lhs.astype(carrier), rhs.astype(carrier), sizes, numbers)
+        dtype = carrier(self.platform)
+        return self._dot(lhs.astype(dtype), rhs.astype(dtype), sizes, numbers)
 
     @property
     def _is_accelerator(self) -> bool:

@@ -13,17 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._formats import Precision
-from mpjax._ops.quantized import quantize
+from mpjax._formats.quantizers import Quantizer, widen
+from mpjax._ops.quantized.support import carrier
 
-BLOCK = 32
 _DIVISOR = 8  # The matrix holds plus and minus its inverse. A square root would not be exact.
 
 
-def block_size(precision: Precision, gradient_operand: int | None, length: Any) -> int:
-    """How many neighbours along a contracting axis are mixed, in mxfp4's forward matmul alone."""
-    is_rotated = precision is Precision.MXFP4 and gradient_operand is None
-    return math.gcd(length, BLOCK) if is_rotated and isinstance(length, int) else 1
+def block_size(quantizer: Quantizer, length: Any) -> int:
+    """How many neighbours along a contracting axis are mixed."""
+    return math.gcd(length, quantizer.rotation) if isinstance(length, int) else 1
 
 
 def rotate(x: jax.Array, axis: int, block: int, platform: str | None) -> jax.Array:
@@ -31,8 +29,8 @@ def rotate(x: jax.Array, axis: int, block: int, platform: str | None) -> jax.Arr
     if block == 1:
         return x
     blocks = x.reshape(*x.shape[:axis], x.shape[axis] // block, block, *x.shape[axis + 1 :])
-    if quantize.carrier(platform) != x.dtype:
-        blocks = quantize.widen(blocks)
+    if carrier(platform) != x.dtype:
+        blocks = widen(blocks)
     signs = [[(-1) ** (i & j).bit_count() for j in range(block)] for i in range(block)]
     hadamard = (np.array(signs) / _DIVISOR).astype(blocks.dtype)
     numbers = ((axis + 1,), (0,)), ((), ())

@@ -3,16 +3,40 @@
 import functools
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from mpjax._formats import Precision, devices
+from mpjax._formats.precision import ROWS
+from mpjax._formats.quantizers import Quantizer
 from mpjax._ops.quantized.axes import operand_axes, size_of
 
 MIN_WIDTH = 32
 ALIGNMENT = 16
 GPUS = ("cuda", "rocm")
-MX = (Precision.MXFP8, Precision.MXFP4)
+_FNUZ = {jnp.float8_e4m3fn: jnp.float8_e4m3fnuz, jnp.float8_e5m2: jnp.float8_e5m2fnuz}
+
+
+def quantizers_of(
+    precision: Precision, gradient_operand: int | None, platform: str | None
+) -> list[Quantizer]:
+    """Those of a matmul's left and right operands."""
+    row = ROWS[precision]
+    pair: list[Any] = [row.forward] * 2
+    if row.backward and gradient_operand is not None:
+        pair = [row.backward[slot != gradient_operand] for slot in range(2)]
+    device = devices.first_device(platform) if platform == "rocm" else None
+    if device is not None and devices.uses_fnuz(device) and not pair[0].block:
+        return [each._replace(dtype=_FNUZ.get(each.dtype, each.dtype)) for each in pair]
+    return pair
+
+
+def carrier(platform: str | None) -> np.dtype:
+    """The dtype that multiplies fastest where a format is emulated. Either holds it exactly."""
+    return np.dtype(np.float32 if platform in ("cpu", None) else jnp.bfloat16)
 
 
 def is_eligible(
@@ -40,12 +64,12 @@ def is_wide_enough(inputs: int, outputs: int) -> bool:
     return inputs % ALIGNMENT == 0 and min(inputs, outputs) >= MIN_WIDTH
 
 
-def may_have_mx(platform: str | None) -> bool:
-    """Whether the platform's devices have the MX formats, or this process has none to ask."""
-    if platform not in GPUS:
+def may_have_blocks(precision: Precision, platform: str | None) -> bool:
+    """Whether the platform's devices have a block-scaled format, or there is none to ask."""
+    if platform not in GPUS or not quantizers_of(precision, None, None)[0].block:
         return False
     device = devices.first_device(platform)
-    return device is None or devices.runs_natively(Precision.MXFP8, device)
+    return device is None or devices.runs_natively(precision, device)
 
 
 @functools.cache
@@ -62,8 +86,8 @@ def warn_if_emulated(precision: Precision, platform: str | None) -> None:
 
 @functools.cache
 def warn_if_mx_is_unused(precision: Precision, platform: str | None, where: str) -> None:
-    """Warns, once, if XLA cannot reach MX instructions that the devices have."""
-    if precision in MX and may_have_mx(platform):
+    """Warns, once, if XLA cannot reach block-scaled instructions that the devices have."""
+    if may_have_blocks(precision, platform):
         warnings.warn(
             f"{precision} matmuls are emulated {where}, where XLA has no block-scaled matmul: the "
             "numbers are the same, but it will not be faster than bf16. For speed, use fp8.",

@@ -9,21 +9,11 @@ from jax import lax
 
 from mpjax._formats import Precision
 from mpjax._formats.devices import runs_natively
+from mpjax._formats.precision import ROWS
 from mpjax._modules import autocast
 from mpjax._tools.check.comparison import Outcome, both_passes, cotangent_of, error, errors, normal
 
-# What rounding normal operands costs: the error is at least the first, and at most the second.
-BUDGETS = {
-    Precision.FP32: (0.0, 1e-5),
-    Precision.TF32: (1e-4, 2e-3),  # A GPU's kernel may truncate.
-    Precision.BF16: (1e-3, 5e-3),
-    Precision.FP16: (1e-4, 7e-4),
-    Precision.FP8: (2e-2, 9e-2),
-    Precision.FP8_ROW: (2e-2, 9e-2),
-    Precision.INT8: (5e-3, 2e-2),
-    Precision.MXFP8: (2e-2, 6e-2),
-    Precision.MXFP4: (2e-2, 0.25),
-}
+BUDGETS = {precision: row.error for precision, row in ROWS.items() if row.error}
 
 
 def matmul(precision: Precision) -> Outcome:

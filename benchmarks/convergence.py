@@ -42,6 +42,7 @@ LANGUAGE_MODEL = {
         Setting("bf16/f32", None),
         *(Setting(f"{kind}/f32", 0.02) for kind in ("fp8", "fp8-row", "int8", "mxfp8")),
         Setting("mxfp4/f32", None),
+        Setting("nvfp4/f32", None),
     ],
 }
 

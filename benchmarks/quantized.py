@@ -18,7 +18,8 @@ from examples import finetune, gpt2
 LENGTH = 128
 BATCH = 4
 # The rise in perplexity that each format should keep within.
-LIMITS = {"bf16": None, "fp8": 0.01, "fp8-row": 0.01, "int8": 0.01, "mxfp8": 0.01, "mxfp4": 0.2}
+LIMITS = {"bf16": None, "fp8": 0.01, "fp8-row": 0.01, "int8": 0.01, "mxfp8": 0.01}
+LIMITS |= {"mxfp4": 0.2, "nvfp4": 0.12}
 
 
 def outputs(model: Any, params: Any, name: str | None, kept: Sequence[str] = ()) -> Any:

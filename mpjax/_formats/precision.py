@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpjax._formats.listing import PartlyListed
-from mpjax._formats.quantizers import Quantizer, to_closest_mx, to_float, to_int8, to_mx
+from mpjax._formats.quantizers import Quantizer, to_closest_mx, to_float, to_int8, to_mx, to_nvfp4
 
 
 class Precision(enum.Enum, metaclass=PartlyListed):
@@ -32,6 +32,7 @@ class Precision(enum.Enum, metaclass=PartlyListed):
     INT8 = "int8"
     MXFP8 = "mxfp8"
     MXFP4 = "mxfp4"
+    NVFP4 = "nvfp4"
     NF4 = "nf4"
 
     # Programs sweep over `Precision` to make a policy of each, and nothing computes in nf4.
@@ -129,6 +130,13 @@ ROWS = {
         forward=Quantizer(to_closest_mx, jnp.float4_e2m1fn, block=32, rotation=32),
         # With fp4 cotangents training diverges, and clipping would bias a gradient.
         backward=(_MXFP8, _MXFP8._replace(dtype=jnp.float4_e2m1fn)),
+    ),
+    Precision.NVFP4: Row(
+        "nvfp4, with one e4m3 scale for each 16 values and one f32 scale a tensor",
+        Hardware((10, 0)),
+        error=(2e-2, 0.2),
+        forward=Quantizer(to_nvfp4, jnp.float4_e2m1fn, block=16, scale_dtype=jnp.float8_e4m3fn),
+        backward=(_MXFP8, _MXFP8),  # No instruction multiplies nvfp4 by fp8.
     ),
     Precision.NF4: Row("nf4", dtype=jnp.uint8),
 }

@@ -94,6 +94,30 @@ def to_closest_mx(x: jax.Array, shared: Shared, dtype: Any) -> Quantized:
     return Quantized(values, one, jnp.where(is_closer, scale / 2, scale))
 
 
+def to_nvfp4(x: jax.Array, shared: Shared, dtype: Any) -> Quantized:
+    """A block's e4m3 scale takes its peak to 6, and the tensor's takes the largest of those to 448.
+
+    The tensor's scale is no power of two, so it multiplies the matmul's result.
+    """
+    limit, scale_limit = (np.float32(jnp.finfo(each).max) for each in (dtype, jnp.float8_e4m3fn))
+    peaks = _largest_magnitude(x, (-1,), if_not_finite=np.inf)
+    peak = _largest_magnitude(x, shared, if_not_finite=0.0)
+    least = _F32.smallest_normal * 2**9  # Times any block scale, it is still normal.
+    scale = jnp.maximum(peak * (1 / float(limit * scale_limit)), least)
+    block_scales = _round_in_range(_ratio(peaks, limit * scale), jnp.float8_e4m3fn)
+    ratios = _ratio(widen(x), jnp.where(block_scales > 0, block_scales, np.float32(1)) * scale)
+    values = _round_in_range(jnp.clip(ratios, -limit, limit), dtype)
+    return Quantized(values, scale, jnp.where(peaks == np.inf, np.float32(np.nan), block_scales))
+
+
+def _ratio(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """Ratios of bf16 values often tie, and otherwise miss a tie by 2**-15 or more.
+
+    Without its last bits, a ratio is the same whatever a platform's error in division.
+    """
+    return lax.reduce_precision(x / scale, exponent_bits=8, mantissa_bits=18)
+
+
 def _largest_magnitude(x: jax.Array, shared: Shared, if_not_finite: float) -> jax.Array:
     # The CPU's maximum drops NaN in some releases. It stores `magnitude`, so that stays narrow.
     bits = lax.bitcast_convert_type(x, np.uint16) & 0x7FFF

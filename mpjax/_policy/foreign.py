@@ -13,7 +13,8 @@ QUANTIZED = {
 _KERAS_PURE = {"float16": "f16/f16", "bfloat16": "bf16/bf16"}
 _FORMATS = {
     "mxfp8": "mxfp8",
-    "mxfp4|nvfp4": "mxfp4",
+    "mxfp4": "mxfp4",
+    "nvfp4": "nvfp4",
     "(fp|float)8.?row": "fp8-row",
     "fp8|float8|transformer.?engine": "fp8",
     "int8": "int8",

@@ -4,12 +4,14 @@ import functools
 import math
 import re
 
+import gfloat
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
 import scipy.linalg
+from gfloat.formats import format_info_ocp_e2m1, format_info_ocp_e4m3
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -41,9 +43,22 @@ def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
+def nvfp4(rows):
+    """NVIDIA's definition, rounded by gfloat. Each quotient is of exact products, to keep ties."""
+    peak, blocks = np.abs(rows).max((1, 2), keepdims=True), []
+    for block in np.split(rows, range(16, rows.shape[-1], 16), axis=-1):
+        largest = np.abs(block).max(-1, keepdims=True)
+        scale = gfloat.round_ndarray(format_info_ocp_e4m3, 448 * largest / peak)
+        ratios = 6 * 448 * block / (np.where(scale > 0, scale, 1) * peak)
+        blocks.append(gfloat.round_ndarray(format_info_ocp_e2m1, ratios, sat=True) * scale)
+    return np.concatenate(blocks, -1) * peak / (6 * 448)
+
+
 def quantized(rows, kind, is_gradient=False, may_clip=False):
     """What the docs say that a kind makes of (batch, rows, contraction), in f64."""
     rows = rows.astype(ml_dtypes.bfloat16).astype(np.float64)
+    if kind is Precision.NVFP4:
+        return nvfp4(rows)
     if kind is Precision.INT8:
         largest = np.abs(rows).max(-1, keepdims=True)
         return np.trunc(127 * rows / largest + np.sign(rows) / 2) * largest / 127
@@ -70,6 +85,8 @@ def quantized(rows, kind, is_gradient=False, may_clip=False):
 def factors(kind, lhs, rhs, gradient=None, last_axis=None):
     """Both operands, each (batch, rows, contraction), as a kind multiplies them."""
     length = lhs.shape[-1]
+    if kind is Precision.NVFP4 and gradient is not None:
+        kind = Precision.MXFP8
     is_forward_fp4 = kind is Precision.MXFP4 and gradient is None
     block = math.gcd(last_axis or length, 32) if is_forward_fp4 else 1
     if block > 1:
@@ -86,7 +103,8 @@ def product(kind, lhs, rhs, gradient=None):
 
 @pytest.mark.parametrize(
     ("kind", "gradient_operand"),
-    [(kind, 0) for kind in KINDS] + [(Precision.FP8, 1), (Precision.MXFP4, None)],
+    [(kind, 0) for kind in KINDS]
+    + [(Precision.FP8, 1), (Precision.MXFP4, None), (Precision.NVFP4, None)],
 )
 def test_every_platform_gives_the_documented_numbers(kind, gradient_operand):
     # Heavy tails reach the subnormals, and 5 x 9 terms leave a block part full.
@@ -100,6 +118,17 @@ def test_every_platform_gives_the_documented_numbers(kind, gradient_operand):
     assert results.shape == (3, 2, 7, 3, 4)
     error = results.reshape(3, 2, 7, 12) - left @ right.mT
     assert (np.abs(error) <= 1e-6 * np.abs(left) @ np.abs(right).mT).all()  # f32's summation.
+
+
+def test_nvfp4_rounds_ties_and_small_blocks_as_gfloat_does():
+    rng = np.random.default_rng(0)
+    x = rng.integers(-24, 25, (512, 64)) * 2.0 ** rng.integers(-20, 1, (512, 1))
+    x[::2] *= rng.uniform(0.5, 1, (256, 64))
+    x = x.astype(ml_dtypes.bfloat16).astype(np.float32)
+    x[0, 0] = 28
+    results = on_each_platform(Precision.NVFP4, x, np.eye(64, dtype=np.float32))
+    expected = nvfp4(np.float64(x[None]))
+    np.testing.assert_allclose(results, np.broadcast_to(expected, results.shape), rtol=1e-6)
 
 
 @pytest.mark.parametrize("length", [32, 12])

@@ -36,7 +36,7 @@ def expected(kind, x, w, g, sizes):
     y, dx, dw = np.zeros(g.shape), np.zeros(x.shape), np.zeros(w.shape)
     for expert in np.flatnonzero(sizes):
         rows = slice(sizes[:expert].sum(), sizes[: expert + 1].sum())
-        y[rows] = product(kind, x[rows], w[expert])
+        y[rows] = product(kind, x[: sizes.sum()], w[expert])[rows]
         dx[rows] = product(kind, g[rows], w[expert].T, gradient=0)
         dw[expert] = product(kind, x[rows].T, g[rows], gradient=1)
     return y, dx, dw

@@ -104,6 +104,9 @@ def test_accelerators_are_handed_the_narrow_types(kind, platform):
         element = "f8E4M3FN" if kind is MXFP8 else "f4E2M1FN"
         narrow = [f"{element} {element}"] + [f"{element} f8E4M3FN"] * 2
         assert found == ["bf16 bf16"] * 3 + narrow * (platform != "tpu")
+    elif str(kind) == "nvfp4":
+        narrow = ["f4E2M1FN f4E2M1FN"] + ["f8E4M3FN f8E4M3FN"] * 2
+        assert found == ["bf16 bf16"] * 3 + narrow * (platform != "tpu")
     elif str(kind) == "int8":
         assert found == ["i8 i8"] * 3
     else:

@@ -117,12 +117,25 @@ def test_triton_does_not_sum_fp8_in_fewer_bits(h100, on_an_h100, tmp_path):
     assert "maxNumImpreciseAcc" not in dumped
 
 
-@pytest.mark.parametrize(("kind", "is_manual"), [("mxfp8", False), ("mxfp4", True)])
-def test_mx_compiles_for_several_blackwell_cards(h100, kind, is_manual):
+def blackwell_mesh(count):
     compilers.devices("h100")
     b200 = compilers.H100_SXM.replace("major: 9 feature", "major: 10 feature")
     cards = topologies.get_topology_desc("b200", "cuda", target_config=b200, topology="1x1x2")
-    mesh, specs = jax.sharding.Mesh(cards.devices, "data"), (jax.P("data"), jax.P(), jax.P("data"))
+    return jax.sharding.Mesh(cards.devices[:count], "data")
+
+
+def test_nvfp4_stays_a_block_scaled_matmul_on_blackwell(h100):
+    sharding = jax.NamedSharding(blackwell_mesh(1), jax.P())
+    x = jax.ShapeDtypeStruct((256, 256), jnp.float32, sharding=sharding)
+    lowered = jax.jit(both_passes("nvfp4")).lower(x, x, x)
+    text = lowered.compile({"xla_gpu_autotune_level": 0}).as_text()
+    assert text.count(" scaled-dot(") == 3
+    assert "f4e2m1fn" in text
+
+
+@pytest.mark.parametrize(("kind", "is_manual"), [("mxfp8", False), ("mxfp4", True)])
+def test_mx_compiles_for_several_blackwell_cards(h100, kind, is_manual):
+    mesh, specs = blackwell_mesh(2), (jax.P("data"), jax.P(), jax.P("data"))
     arguments = (
         jax.ShapeDtypeStruct((128, 128), jnp.float32, sharding=jax.NamedSharding(mesh, spec))
         for spec in specs

@@ -25,7 +25,7 @@ def native_on(device):
         (gpu("7.5"), "f64 f32 f16 int8"),
         (gpu("8.0"), "f64 f32 tf32 bf16 f16 int8"),
         (gpu("9.0"), "f64 f32 tf32 bf16 f16 fp8 fp8-row int8"),
-        (gpu("10.0"), "f64 f32 tf32 bf16 f16 fp8 fp8-row int8 mxfp8 mxfp4"),
+        (gpu("10.0"), "f64 f32 tf32 bf16 f16 fp8 fp8-row int8 mxfp8 mxfp4 nvfp4"),
         (gpu("gfx90a"), "f64 f32 bf16 f16 int8"),
         (gpu("gfx942"), "f64 f32 tf32 bf16 f16 fp8 fp8-row int8"),
         (gpu("gfx950"), "f64 f32 bf16 f16 fp8 fp8-row int8 mxfp8 mxfp4"),

@@ -1,7 +1,7 @@
 """A ragged dot in a quantized format: the matmul of a mixture of experts, and its gradients.
 
 Each expert is quantized as a layer of its own would be, on its own tokens. The exceptions are
-scales that hardware could not tell apart: `fp8`'s one for all tokens, and an MX block of tokens
+scales that hardware could not tell apart: a tensor's one for all tokens, and a block of tokens
 that spans two experts.
 """
 

@@ -14,7 +14,6 @@ from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import CONTROL, has_rule
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, is_narrow, like, renamed
 
-_COPIES = kinds.COPIES - {"optimization_barrier"} | {"select_n"}
 _WRITES = kinds.names("dynamic_update_slice scatter concatenate select_n")
 
 
@@ -27,14 +26,13 @@ def narrow_caches(graph: Graph, context: Context) -> Graph:
     copies = _copies_of(graph, dtypes)
     uses = _uses(graph, copies)
     written = copies.union(node.result for node, _ in graph.walk() if node.name in _WRITES)
-    caches = [
-        var
-        for var in written - copies.union(graph.outputs) - _in_mixed_links(graph, copies)
-        if uses[var] == {dtypes[var]}
-    ]
+    caches = {var for var in written - copies.union(graph.outputs) if uses[var] == {dtypes[var]}}
+    copies = _copies_of(graph, caches)
+    while mixed := _in_mixed_links(graph, copies):
+        caches -= mixed
+        copies = _copies_of(graph, caches)
     if not caches:
         return graph
-    copies = _copies_of(graph, caches)
     bodies = [body for node, _ in graph.walk() for body in node.bodies]
     defined = [v for node, _ in graph.walk() for v in node.outputs]
     defined += [v for body in bodies for v in body.inputs]
@@ -46,12 +44,18 @@ def roundings_of(graph: Graph, inputs: Collection[Var]) -> Mapping[Var, set[Any]
     return _uses(graph, _copies_of(graph, inputs))
 
 
+def _is_copy(node: Node) -> bool:
+    """A step that passes on several arrays side by side would mix a cache with the others."""
+    is_single = len(node.inputs) == 1 or len(node.outputs) == 1
+    return is_single and node.name in kinds.COPIES - {"optimization_barrier"} | {"select_n"}
+
+
 def _copies_of(graph: Graph, sources: Collection[Var]) -> flow.Facts[frozenset[Var]]:
     """For each value, those of `sources` whose elements it may hold."""
 
     def step(node: Node, copies: flow.Facts[frozenset[Var]]) -> frozenset[Var]:
         own = frozenset(var for var in node.outputs if var in sources)
-        return own | copies.union(node.inputs) if node.name in _COPIES else own
+        return own | copies.union(node.inputs) if _is_copy(node) else own
 
     inputs = [frozenset([var] if var in sources else []) for var in graph.inputs]
     return flow.forward(graph, inputs, frozenset(), step)
@@ -61,7 +65,7 @@ def _uses(graph: Graph, copies: flow.Facts[frozenset[Var]]) -> Mapping[Var, set[
     uses: dict[Var, set[Any]] = collections.defaultdict(set)
     for node, _ in graph.walk():
         # The last of these reads only a derivative from its wide operand.
-        is_passed_on = node.name in _COPIES or node.name.endswith("with_gradient_of")
+        is_passed_on = _is_copy(node) or node.name.endswith("with_gradient_of")
         if not (is_passed_on or node.bodies):
             is_rounding = kinds.is_narrowing(node) and is_narrow(node.result)
             for source in copies.union(node.inputs):
@@ -84,7 +88,7 @@ def _in_mixed_links(graph: Graph, copies: flow.Facts[frozenset[Var]]) -> frozens
 def _retyped(graph: Graph, names: Mapping[Var, Var]) -> Graph:
     def retype(node: Node) -> Iterator[Node]:
         inputs = list(renamed(node.inputs, names))
-        if node.name in _COPIES and node.result in names:
+        if _is_copy(node) and node.result in names:
             dtype = dtype_of(names[node.result])
             for position, atom in enumerate(inputs):
                 if is_float(atom) and dtype_of(atom) != dtype:

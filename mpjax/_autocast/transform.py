@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from mpjax._autocast import results
 from mpjax._autocast.context import Context
 from mpjax._autocast.facts import RETURNED, Origin
 from mpjax._autocast.matmul_rules import AUTHOR_CAST, ambient_precision
@@ -22,7 +22,7 @@ from mpjax._jaxpr.graph import Graph, dtype_of
 from mpjax._jaxpr.replay import as_function
 from mpjax._jaxpr.tracing import is_traced
 from mpjax._ops import taylor
-from mpjax._policy.leaves import cast
+from mpjax._policy.leaves import cast, weakly_typed
 from mpjax._policy.policy import PrecisionPolicy
 from mpjax._policy.roles import Fields
 
@@ -36,25 +36,31 @@ class PolicyResult:
     Attributes:
         result: With its arrays wide, but for `buffers`.
         buffers: Those of its arrays that only write into a 16-bit argument, and keep its dtype.
+        accumulators: Those that add to an argument, and stay wide.
+        weak: Those that the caller's code may expect in 16 bits. They are wide but weakly typed,
+            so that they promote no 16-bit matmul or buffer that they meet.
         own_dtype: The dtype to which the code itself casts most of its matmuls, if that is not
             their policy's.
     """
 
     result: Any
     buffers: Sequence[jax.Array] = ()
+    accumulators: Sequence[jax.Array] = ()
+    weak: Sequence[jax.Array] = ()
     own_dtype: Any = None
 
     def finish(self, leaf: Any, dtype: Any) -> Any:
-        """One floating array of the result in `dtype`, unless it is a buffer.
+        """One floating array of the result in `dtype`, unless it is a buffer or an accumulator."""
 
-        The caller of a decoding step keeps 16-bit buffers too, such as one for logits. So beside a
-        buffer a wide result is weakly typed, which lets JAX write it into those without a warning.
-        """
-        if any(leaf is buffer for buffer in self.buffers):
+        def is_among(arrays: Sequence[jax.Array]) -> bool:
+            return any(leaf is array for array in arrays)
+
+        if is_among(self.buffers):
             return leaf
-        if not self.buffers or dtype.itemsize < 4:
-            return cast(leaf, dtype)
-        return lax.convert_element_type_p.bind(leaf, new_dtype=dtype, weak_type=True, sharding=None)
+        if is_among(self.accumulators):
+            return cast(leaf, jnp.promote_types(leaf.dtype, jnp.float32))
+        is_weak = dtype.itemsize >= 4 and is_among(self.weak)
+        return weakly_typed(leaf, dtype) if is_weak else cast(leaf, dtype)
 
 
 def run_function(
@@ -97,7 +103,12 @@ def _run(
     fields = frozenset(i for i, p in enumerate(paths) if roles is not None and roles.keeps_wide(p))
     variants = [functools.partial(on_arrays, fn) for fn in fns]
     call = Traceable(variants, arrays, policy, parameters, state, fields)
-    graph, rebuild, attempt, buffers = call.trace_wide()
+    call, traced = results.trace_with_caches(call)
+    graph, rebuild, attempt, buffers = traced
+    accumulators = results.kept_wide(call, traced, is_model=roles is None)
+    weak = results.weakly_typed_outputs(call, traced, is_model=roles is None)
+    arrays = list(call.arrays)
+    call.forget_traces()
 
     def origin(position: int) -> Origin:
         if position in parameters:
@@ -122,11 +133,12 @@ def _run(
     graph = run_passes(mark(graph), context)
     with marks.scope(marks.FINISHED, policy):
         run = as_function(graph)
-        results = taylor.run_opened(run, arrays) if is_for_jet else run(*arrays)
-        outputs = list(map(_as_array, results))
+        found = taylor.run_opened(run, arrays) if is_for_jet else run(*arrays)
+        outputs = list(map(_as_array, found))
         for position, dtype in buffers.items():
             outputs[position] = cast(outputs[position], dtype)
-    return PolicyResult(rebuild(outputs), [outputs[p] for p in buffers], _own_dtype(graph))
+    groups = ([outputs[p] for p in group] for group in (buffers, accumulators, weak))
+    return PolicyResult(rebuild(outputs), *groups, own_dtype=_own_dtype(graph))  # type: ignore[misc]
 
 
 def _closed_over(graph: Graph) -> list[Any]:

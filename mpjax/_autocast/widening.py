@@ -94,7 +94,7 @@ class Traceable:
     parameters: Positions
     state: Positions
     fields: Positions
-    _tried: dict[Attempt, Traced | Exception] = dataclasses.field(default_factory=dict)
+    _tried: dict[Attempt, Traced | Exception] = dataclasses.field(default_factory=dict, init=False)
 
     def trace_wide(self) -> Traced:
         """Code may fix a dtype that clashes with a wide array, as a bf16 cache does.
@@ -124,8 +124,18 @@ class Traceable:
         dtypes = {
             p: floats[min(own)] if own else dtype_of(outputs[p]) for p, own in buffers.items()
         }
-        self._tried.clear()  # An error's traceback would keep the arrays alive.
         return traced._replace(buffers=dtypes)
+
+    def dtypes_as_given(self, traced: Traced) -> dict[int, Any]:
+        """The dtype of each output when only the parameters that a policy narrowed are widened."""
+        widened = traced.attempt.widened
+        kept = self.state | self.parameters if self.policy.param_dtype.itemsize < 4 else self.state
+        as_given = self._retraced(traced, widened & kept) or traced
+        return dict(enumerate(map(dtype_of, as_given.graph.outputs)))
+
+    def forget_traces(self) -> None:
+        """A failed attempt's traceback would keep the arrays alive."""
+        self._tried.clear()
 
     def trace_narrow(self, variant: Variant, has_modules: bool) -> Graph | None:
         """The graph of the function on 16-bit arrays, if it takes them."""

@@ -46,6 +46,8 @@ class Precision(enum.Enum, metaclass=PartlyListed):
         """
         return np.dtype((ROWS[self].forward or ROWS[self]).dtype)
 
+    dtype = jax_dtype  # By this name, NumPy and JAX take a precision wherever they take a dtype.
+
     @property
     def is_scaled(self) -> bool:
         """Whether matmuls in it scale their operands, so that only weight matmuls use it."""

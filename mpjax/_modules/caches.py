@@ -11,11 +11,12 @@ import jax
 from mpjax._autocast.caches import roundings_of
 from mpjax._jaxpr.tracing import trace
 from mpjax._modules.rules import Path
-from mpjax._policy.leaves import is_float_dtype
+from mpjax._policy.leaves import is_float_dtype, weakly_typed
 
 Key = TypeVar("Key", bound=Hashable)
 
 _KEY_OR_VALUE = re.compile(r"(.*_)?(?:(?P<key>k|keys?)|v|values?)(_caches?)?")
+_ACCUMULATING = re.compile(r"sum|total|mean|av(g|erage)|ema|acc|running|moving|moment")
 
 
 def is_wide(value: Any) -> bool:
@@ -34,11 +35,12 @@ def is_named(path: Path) -> bool:
 def named_pairs(paths: Mapping[Key, Path]) -> set[Key]:
     """Those named as a key and a value side by side, such as `cached_key` and `cached_value`.
 
-    An accumulator, such as linear attention's `kv` or `k_sum`, has no such twin.
+    An accumulator, such as linear attention's `kv`, has no such twin, or says what it is.
     """
     twins: dict[Any, dict[bool, Key]] = collections.defaultdict(dict)
     for key, path in paths.items():
-        if match := _KEY_OR_VALUE.fullmatch(path[-1].lower()):
+        name = path[-1].lower()
+        if (match := _KEY_OR_VALUE.fullmatch(name)) and not _ACCUMULATING.search(name):
             twins[path[:-1], match[1], match[3]][bool(match["key"])] = key
     return {key for pair in twins.values() if len(pair) == 2 for key in pair.values()}
 
@@ -64,11 +66,13 @@ def find_roundings(
     return {key: roundings[var] for key, var in zip(variables, graph.inputs, strict=True)}
 
 
-def held_in(value: Any, dtype: Any) -> Any:
-    """A cache in its compute `dtype`, if that is narrow."""
+def held_in(value: Any, dtype: Any, *, is_proven: bool = False) -> Any:
+    """A cache in its compute `dtype`, if that is narrow.
+
+    Unless a call was seen to only write into it, it is provisional, and the calls to come decide.
+    """
 
     def narrow(leaf: Any) -> Any:
-        is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
-        return leaf.update(dtype=dtype) if is_abstract else leaf.astype(dtype)
+        return leaf.astype(dtype) if is_proven else weakly_typed(leaf, dtype)
 
     return jax.tree.map(narrow, value) if dtype.itemsize < 4 else value

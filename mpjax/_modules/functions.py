@@ -48,8 +48,8 @@ def autocast(
 
     Returns:
         A function like `fn`. Its floating results have the policy's output dtype, except
-        scalars and fields with a role, which stay wide, and a 16-bit argument that it only writes
-        into, which keeps its dtype. So does the state of an Equinox or Haiku model. If `fn` is a
+        scalars, fields with a role and running sums, which stay wide, and a 16-bit argument that
+        it only writes into, which keeps its dtype, as does an Equinox or Haiku state. If `fn` is a
         module that holds its parameters, the function is a pytree with the same leaves.
 
     Raises:

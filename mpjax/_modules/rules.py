@@ -13,6 +13,7 @@ from flax import nnx
 from mpjax._autocast import PolicyResult, run_under
 from mpjax._formats import get_format
 from mpjax._modules.globs import Glob
+from mpjax._policy.non_weights import is_table
 from mpjax._policy.options import OF_THE_OPTIMIZER
 from mpjax._policy.policy import PolicyLike, PrecisionPolicy, get_policy
 
@@ -113,15 +114,24 @@ class Plan:
             [rule for rule in self.rules if rule.matches(paths, classes)], "module", paths
         )
 
-    def match_parameter(
-        self, paths: Collection[Path], kind: type | None, modules: Collection[Path]
-    ) -> PrecisionPolicy | None:
-        """The policy that a rule gives one parameter. Of NNX variable types, the nearest wins."""
+    def storage_policy(
+        self,
+        paths: Collection[Path],
+        kind: type | None,
+        modules: Collection[Path],
+        of_module: PrecisionPolicy,
+    ) -> PrecisionPolicy:
+        """A parameter's own rule's, or else its module's, under which a table stays wide.
+
+        Of rules for NNX variable types, the nearest wins.
+        """
         matching = [rule for rule in self.rules if rule.names_parameter(paths, kind, modules)]
         types = [rule.target for rule in matching if isinstance(rule.target, type)]
         bases = {base for each in types for base in each.__mro__[1:]}
-        return self._best(
-            [rule for rule in matching if rule.target not in bases], "parameter", paths
+        nearest = [rule for rule in matching if rule.target not in bases]
+        is_kept = of_module.param_dtype.itemsize < 4 and any(map(is_table, paths))
+        return self._best(nearest, "parameter", paths) or (
+            get_policy("f32") if is_kept else of_module
         )
 
     @staticmethod

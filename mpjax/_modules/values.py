@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from mpjax._autocast import PolicyResult
 from mpjax._policy import frozen
-from mpjax._policy.leaves import cast, is_float_array, is_float_dtype
+from mpjax._policy.leaves import cast, is_float_array, is_float_dtype, is_provisional, weakly_typed
 from mpjax._policy.policy import PrecisionPolicy
 
 
@@ -50,6 +50,9 @@ def next_state(new: Any, old: Any, *, is_statistic: bool) -> Any:
     def update(new_leaf: Any, old_leaf: Any) -> Any:
         if not (is_float_array(new_leaf) and is_float_array(old_leaf)):
             return new_leaf
+        if is_provisional(old_leaf):  # The call has given it the dtype that it needs.
+            is_narrow = new_leaf.dtype == old_leaf.dtype
+            return weakly_typed(new_leaf, old_leaf.dtype) if is_narrow else new_leaf
         new_leaf = cast(new_leaf, old_leaf.dtype)
         if is_statistic and new_leaf.shape == old_leaf.shape:
             return jnp.where(jnp.isfinite(new_leaf), new_leaf, old_leaf)
@@ -62,7 +65,8 @@ def next_state(new: Any, old: Any, *, is_statistic: bool) -> Any:
 
 def rounded_like(new: Any, old: Any) -> Any:
     """A 16-bit variable's new value, rounded inside the trace, so that the passes see that."""
-    is_narrow = any(is_float_array(x) and x.dtype.itemsize < 4 for x in jax.tree.leaves(old))
+    floats = filter(is_float_array, jax.tree.leaves(old))
+    is_narrow = any(x.dtype.itemsize < 4 and not is_provisional(x) for x in floats)
     return next_state(new, old, is_statistic=False) if is_narrow else new
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 
 @functools.cache
@@ -38,3 +39,19 @@ def names_on(path: Iterable[Any]) -> Iterator[str]:
 def cast(array: Any, dtype: Any) -> Any:
     """`array` in `dtype`: the same object, if it has that already."""
     return array if array.dtype == dtype else array.astype(dtype)
+
+
+def weakly_typed(array: Any, dtype: Any) -> Any:
+    """`array` in `dtype`, as a value that takes the dtype of whatever it is combined with."""
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return array.update(dtype=dtype, weak_type=True)
+    return lax.convert_element_type_p.bind(array, new_dtype=dtype, weak_type=True, sharding=None)
+
+
+def is_provisional(leaf: Any) -> bool:
+    """Whether it is a cache that is held in 16 bits only as long as calls just write into it.
+
+    It is weakly typed, so a loop that carries it widens it if a call gives it back wide.
+    """
+    is_weak = isinstance(leaf, jax.Array) and is_float_dtype(leaf.dtype) and leaf.weak_type
+    return is_weak and leaf.dtype.itemsize < 4

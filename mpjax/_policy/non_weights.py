@@ -28,6 +28,11 @@ _MOMENTS = {"mu": "nu", "nu": "mu", "m": "v", "v": "m"}
 _STATISTIC = {"mean": "var", "var": "mean"}  # NNX saves them beside a BatchNorm's parameters.
 
 
+def is_table(path: Name) -> bool:
+    """Whether a model's parameter has the usual name of a table, a statistic or a scale."""
+    return _NO_WEIGHT.fullmatch(path_of(path)[-1].lower()) is not None
+
+
 def path_of(name: Name) -> Name:
     """The same whether it was saved flat or nested, and with or without Flax's box."""
     words = words_of(name)

@@ -102,3 +102,68 @@ def test_a_result_whose_class_reads_its_children():
             return State([*state.layers, 2 * state.layers[0]])
 
     assert mpjax.wrap(Step(), "bf16/f32")(State([jnp.ones(2)])).layers[1][0] == 2
+
+
+UPDATES = {
+    "sum": lambda total, y: total + y.sum(0),
+    "average": lambda mean, y: 0.99 * mean + 0.01 * y.mean(0),
+    "step": lambda mean, y: mean - 0.01 * (mean - y.mean(0)),
+    "branch": lambda total, y: lax.cond(y.sum() > 0, lambda: total + y[0], lambda: total),
+    "loop": lambda total, y: lax.scan(lambda total, row: (total + row, None), total, y)[0],
+}
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, BF16])
+@pytest.mark.parametrize("update", UPDATES)
+def test_running_statistics_do_not_stall(update, dtype):
+    def layer(w, state, x):
+        return x @ w, UPDATES[update](state.astype(jnp.float32), x @ w)
+
+    def train(call):
+        args = jnp.eye(32, dtype=BF16), jnp.zeros(32, dtype), 3 * jnp.ones((2, 32))
+        y, first = call(*args)
+        return y, lax.fori_loop(0, 600, lambda _, state: call(args[0], state, args[2])[1], first)
+
+    run = jax.jit(train, static_argnums=0, compiler_options={"xla_allow_excess_precision": False})
+    y, state = run(mpjax.autocast(layer, "f32/bf16"))
+    assert y.dtype == BF16 and error(state, run(layer)[1]) < 1e-5
+
+
+@pytest.mark.parametrize("policy", ["bf16/bf16", "bf16/f32/bf16"])
+def test_momentum_and_what_passes_beside_it_stay_wide(policy):
+    def step(w, momentum, unused):
+        momentum = 0.9 * momentum + jax.grad(lambda w: jnp.tanh(X @ w).sum())(w)
+        return w - 1e-3 * momentum, momentum, unused
+
+    results = jax.eval_shape(mpjax.autocast(step, policy), W, W, X)
+    assert [x.dtype for x in results] == [jnp.float32] * 3
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda u, v: u + 0.1 * (jnp.roll(u, 1) - u),
+        lambda u, v: (u + X[0] * v, v - X[0] * jnp.sin(u)),
+        lambda u, v: W @ v + u,
+        lambda u, v: u + v,
+    ],
+    ids=["stencil", "pendulum", "bias", "all in 16 bits"],
+)
+def test_16_bit_values_that_are_no_statistics_keep_the_output_dtype(fn):
+    results = jax.eval_shape(mpjax.autocast(fn, "f32/bf16"), *[X[0].astype(BF16)] * 2)
+    assert all(x.dtype == BF16 for x in jax.tree.leaves(results))
+
+
+def test_a_write_that_adds_to_the_old_value_is_no_buffer():
+    add = mpjax.autocast(lambda total, x: total.at[0].set(total[0] + x), "bf16/f32")
+    assert add(jnp.full((2, 4), 256, BF16), jnp.ones(4, BF16))[0, 0] == 257
+
+
+def test_a_cache_that_shares_a_branch_with_one_that_is_read_wide():
+    def attend(first, second, k):
+        first, second = (lax.dynamic_update_slice(c, k @ W, (0, 0)) for c in (first, second))
+        return lax.cond(k.sum() > 0, lambda: first, lambda: second) @ W, jnp.sin(second)
+
+    cache = X.astype(BF16)
+    exact = attend(*[cache.astype(jnp.float32)] * 2, X[:1])
+    assert error(jax.jit(mpjax.autocast(attend, "bf16/f32"))(cache, cache, X[:1]), exact) < 0.02

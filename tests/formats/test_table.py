@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from mpjax import Format, get_format
+from mpjax import Format, get_format, get_policy
 from mpjax._formats import table
 
 OWN_DTYPE = [f for f in Format if f is not Format.TF32]
@@ -130,3 +130,9 @@ def test_c_literals_compile_to_the_right_values(tmp_path):
     assert compiles(f"{headers}int main(void) {{ {body} }}")
     expected = b"".join(np.array([0, f.min, f.max], f.dtype).tobytes() for f in formats)
     assert subprocess.check_output(tmp_path / "literals") == expected
+
+
+def test_a_precision_serves_as_a_dtype():
+    policy = get_policy("bf16/f16")
+    assert jnp.zeros(2, policy.store_precision).dtype == np.float16
+    assert np.ones(2).astype(policy.compute_precision).dtype == jnp.bfloat16

@@ -1,6 +1,7 @@
 """KV caches are held in the compute dtype, and state that accumulates is not."""
 
 import flax.linen as nn
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -109,3 +110,71 @@ def test_nnx_narrows_only_a_pair_of_keys_and_values():
     model = nnx.Dict({name: nnx.Cache(jnp.zeros((2, 4))) for name in names})
     wrapped = mpjax.wrap(model, "bf16/bf16")
     assert {name for name in names if wrapped[name].dtype == jnp.bfloat16} == set(names[:2])
+
+
+STEPS = 600  # In bf16 a sum of ones stalls at 256.
+UPDATES = {
+    "sum": lambda old, x: old + x,
+    "average": lambda old, x: 0.999 * old + 0.001 * x,
+    "cast": lambda old, x: old + x.astype(old.dtype),
+    "one row": lambda old, x: old.at[0].set(old[0] + x[0]),
+    "matmul": lambda old, x: jnp.dot(old, jnp.eye(16), precision="highest") + x,
+}
+
+
+def nnx_sums(update):
+    class Sums(nnx.Module):
+        def __init__(self):
+            self.k_cache, self.v_cache = (nnx.Cache(jnp.zeros((1, 16))) for _ in "kv")
+
+        def __call__(self, x):
+            self.k_cache.set_value(self.k_cache[...].at[0].set(x[0]))
+            self.v_cache.set_value(update(self.v_cache[...], x))
+
+    graph, state = nnx.split(mpjax.wrap(Sums(), "bf16/f32"))
+
+    def step(state, x):
+        model = nnx.merge(graph, state, copy=True)
+        model(x)
+        return nnx.state(model)
+
+    return step, state
+
+
+def linen_sums(update):
+    class Sums(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            is_made = self.has_variable("cache", "k")
+            k, v = (self.variable("cache", name, jnp.zeros, (1, 16)) for name in "kv")
+            if is_made:  # As in Flax's attention, a step takes a shorter input than `init`.
+                k.value, v.value = k.value.at[0].set(x[0]), update(v.value, x.reshape(1, 16))
+
+    model = mpjax.wrap(Sums(), "bf16/f32")
+    return lambda state, x: model.apply(state, x, mutable="cache")[1], init(model, WHOLE[0])
+
+
+def haiku_sums(update):
+    def sums(x):
+        k, v = (hk.get_state(name, (1, 16), init=jnp.zeros) for name in ("k_cache", "v_cache"))
+        hk.set_state("k_cache", k.at[0].set(x[0]))
+        hk.set_state("v_cache", update(v, x))
+
+    model = mpjax.wrap(hk.transform_with_state(sums), "bf16/f32")
+    return lambda state, x: model.apply({}, state, None, x)[1], init(model, WHOLE[0, :1])[1]
+
+
+@pytest.mark.parametrize(
+    ("build", "update"),
+    [*((nnx_sums, name) for name in UPDATES), (linen_sums, "sum"), (haiku_sums, "average")],
+)
+def test_what_is_named_as_a_cache_but_accumulates_does_not_stall(build, update):
+    (step, state), x = build(UPDATES[update]), jnp.ones((1, 16))
+
+    def repeated(step, state):
+        loop = jax.jit(jax.lax.fori_loop, static_argnums=(0, 1, 2), compiler_options=EXACT)
+        return loop(0, STEPS, lambda _, state: step(state, x), state)
+
+    keys, values = jax.tree.leaves(repeated(step, state))
+    assert keys.dtype == jnp.bfloat16
+    np.testing.assert_allclose(values, repeated(UPDATES[update], 0 * x), rtol=1e-5)

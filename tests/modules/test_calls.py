@@ -154,3 +154,27 @@ def test_reference_variables_are_refused_with_a_remedy_that_works():
         mpjax.wrap(model, "bf16/f32")
     wrapped = mpjax.wrap(nnx.with_vars(model, hijax=False, ref=False), "bf16/f32")
     assert jax.eval_shape(lambda m: m(X), wrapped).shape == X.shape
+
+
+class Residual(nn.Module):
+    dtype: object
+
+    @nn.compact
+    def __call__(self, x):
+        return x + nn.Dense(8, dtype=self.dtype)(x)
+
+
+@pytest.mark.parametrize("policy", ["bf16/f32", "bf16/bf16"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, None])
+@pytest.mark.parametrize("trunk", [lambda dtype: nn.Dense(8, dtype=dtype), Residual])
+def test_a_head_outside_the_model_multiplies_as_it_did_unwrapped(trunk, dtype, policy):
+    x, head = X.astype(jnp.bfloat16), jnp.ones((8, 64), jnp.bfloat16)
+
+    def dtypes(model):
+        def features_and_logits(variables):
+            features = model.apply(variables, x)
+            return features, features @ head
+
+        return [y.dtype for y in jax.eval_shape(features_and_logits, abstract_init(model, x))]
+
+    assert dtypes(mpjax.wrap(trunk(dtype), policy)) == [jnp.float32, dtypes(trunk(dtype))[1]]

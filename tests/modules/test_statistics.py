@@ -1,6 +1,7 @@
 """Running statistics are neither narrowed nor poisoned."""
 
 import flax.linen as nn
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,3 +81,19 @@ def test_only_statistics_are_guarded():
         "vq_ema": [2, 1],
         "cache": [2, -np.inf],
     }
+
+
+def test_a_table_that_is_a_parameter_stays_wide_unless_a_rule_names_it():
+    names, ones = ("inv_freq", "gain"), jnp.ones(4)
+
+    class Linen(nn.Module):
+        @nn.compact
+        def __call__(self):
+            return [self.param(name, lambda _: ones) for name in names]
+
+    in_haiku = hk.transform(lambda: [hk.get_parameter(n, (4,), init=jnp.ones) for n in names])
+    in_nnx = nnx.Dict({name: nnx.Param(ones) for name in names})
+    for rules, dtype in ((None, "float32"), ({"inv_freq": "bf16/bf16"}, "bfloat16")):
+        stored = [mpjax.wrap(m, "bf16/bf16", rules) for m in (Linen(), in_haiku, in_nnx)]
+        for tree in (*(m.init(jax.random.key(0)) for m in stored[:2]), nnx.state(stored[2])):
+            assert [x.dtype.name for x in jax.tree.leaves(tree)] == ["bfloat16", dtype]

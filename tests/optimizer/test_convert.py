@@ -150,6 +150,6 @@ def test_a_template_that_narrows_a_rotary_table_warns_with_the_rule():
     key, x = jax.random.key(0), np.ones(2, np.float32)
     pretrained = jax.jit(Rotary().init)(key, x)
     with pytest.warns(UserWarning, match=r"rules=\{'\*\*/inv_freq': 'f32/f32'\}"):
-        mpjax.convert(pretrained, template({}))
-    kept, _ = mpjax.convert(pretrained, template({"**/inv_freq": "f32/f32"}))
+        mpjax.convert(pretrained, template({"inv_freq": "bf16/bf16"}))
+    kept, _ = mpjax.convert(pretrained, template({}))
     assert_same_bits(kept["params"]["inv_freq"], pretrained["params"]["inv_freq"])

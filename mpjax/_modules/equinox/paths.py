@@ -40,8 +40,8 @@ class Layout:
             path = self._top + path
             if not any(path[: len(nested)] == nested for nested, _ in self.nested):
                 owner = self._placement_at(path[:-1])
-                own = owner.plan.match_parameter([path], None, self._placements)
-                yield position, path, own or owner.policy
+                own = owner.plan.storage_policy([path], None, self._placements, owner.policy)
+                yield position, path, own
 
     def check_all_rules_match(self) -> None:
         parameters = {path: () for _, path, _ in self.parameters()}

@@ -49,8 +49,8 @@ class PathRecorder:
 
     def storage_policy(self, module: str, name: str) -> PrecisionPolicy:
         paths = {(*path_of(module), name), (*module.split("/"), name)}
-        own = self._plan.match_parameter(paths, None, self._classes)
-        return own or self.placement_at(path_of(module)).policy
+        of_module = self.placement_at(path_of(module)).policy
+        return self._plan.storage_policy(paths, None, self._classes, of_module)
 
     def check_all_rules_match(self, params: Mapping[str, Any]) -> None:
         owners = set(map(path_of, params))

@@ -136,7 +136,7 @@ def _settle(
 def _narrow_caches(
     new: dict[Address, Any], lifted: Lifted, recorder: PathRecorder, next_call: Callable
 ) -> dict[Address, Any]:
-    """Rounds each new cache that the next call would only round. Failing that, names decide."""
+    """Rounds each new cache that the next call would only round. Failing that, a named pair."""
     dtypes = {
         address: policy.compute_dtype
         for address, value in new.items()
@@ -150,7 +150,7 @@ def _narrow_caches(
         roundings = caches.find_roundings(next_call, {address: new[address] for address in dtypes})
     named = caches.named_pairs({address: tuple(map(str, address)) for address in dtypes})
     return {
-        address: caches.held_in(new[address], dtype)
+        address: caches.held_in(new[address], dtype, is_proven=bool(roundings[address]))
         for address, dtype in dtypes.items()
         if roundings[address] == {dtype} or (not roundings[address] and address in named)
     }

@@ -118,9 +118,8 @@ class PathRecorder:
     def storage_policy(self, variable_path: Path) -> PrecisionPolicy | None:
         """As `module_policy`, but a rule for the parameter itself comes first."""
         plan, of_module = self._placement.plan, self.module_policy(variable_path)
-        if of_module is None or not plan.rules:
-            return of_module
-        return plan.match_parameter([self.relative(variable_path)], None, self._paths) or of_module
+        paths = [self.relative(variable_path)]
+        return of_module and plan.storage_policy(paths, None, self._paths, of_module)
 
     def check_all_rules_match(self, parameters: Iterable[Path], *, is_whole_model: bool) -> None:
         """Unless `is_whole_model`, a later call may yet run the submodules that this one left."""

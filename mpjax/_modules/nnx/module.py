@@ -178,7 +178,7 @@ def _refrozen(parameter: FrozenParam, path: Path, policy: PrecisionPolicy) -> An
 
 
 def _narrow_caches(entries: list[tuple[nnx.Cache, Path, PrecisionPolicy]]) -> None:
-    """An NNX cache is made apart from any call that reads it, so only its name can tell."""
+    """An NNX cache is made apart from any call that reads it, so those calls must confirm it."""
     paths = {i: path for i, (c, path, _) in enumerate(entries) if caches.is_wide(c.get_raw_value())}
     for cache, _, policy in map(entries.__getitem__, caches.named_pairs(paths)):
         cache.set_raw_value(caches.held_in(cache.get_raw_value(), policy.compute_dtype))

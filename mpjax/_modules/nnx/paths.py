@@ -46,12 +46,9 @@ class Layout:
         """Each parameter once, with its path and its own rule's policy, or its widest module's."""
         plan = self._placement.plan
         for parameter, paths in self._each(nnx.Param, FrozenParam):
-            own = plan.match_parameter(paths, type_of(parameter), self._modules_by_path)
-            yield (
-                parameter,
-                paths[0],
-                own or _widest({self._ruled(p[:-1]) or plan.policy for p in paths}),
-            )
+            widest = _widest({self._ruled(path[:-1]) or plan.policy for path in paths})
+            kind, modules = type_of(parameter), self._modules_by_path
+            yield parameter, paths[0], plan.storage_policy(paths, kind, modules, widest)
 
     def objects(self) -> Iterable[Any]:
         return self._objects.values()

@@ -1,6 +1,7 @@
 """Mixed precision for JAX, Flax and optax from one compute/storage string."""
 
 from mpjax import _versions, config, fields  # noqa: F401  (It comes before Flax is imported.)
+from mpjax._autocast import PerformanceWarning
 from mpjax._formats import Format, Precision, get_format
 from mpjax._modules import autocast, wrap
 from mpjax._optimizer import LossScale, loss_scaling, optimizer, stats
@@ -13,6 +14,7 @@ __all__ = [
     "Fields",
     "Format",
     "LossScale",
+    "PerformanceWarning",
     "Precision",
     "PrecisionPolicy",
     "autocast",

@@ -19,9 +19,9 @@ PACKAGE = Path(mpjax.__file__).parent
 # Users' code depends on these. Adding one is a promise, and removing one breaks them.
 PUBLIC = {
     "mpjax": """
-        Field Fields Format LossScale Precision PrecisionPolicy autocast config convert fields
-        get_format get_policy grad inspect loss_scaling master_weights optimizer stats tune
-        value_and_grad wrap
+        Field Fields Format LossScale PerformanceWarning Precision PrecisionPolicy autocast config
+        convert fields get_format get_policy grad inspect loss_scaling master_weights optimizer
+        stats tune value_and_grad wrap
     """,
     "mpjax.config": """
         DEFINE_policy load parse_bool parse_format parse_formats parse_policies parse_policy
@@ -38,12 +38,13 @@ MAY_IMPORT = {
     "_autocast": {"_formats", "_policy", "_jaxpr", "_ops"},
     "_optimizer": {"_formats", "_policy", "_jaxpr"},
     "_modules": {"_formats", "_policy", "_jaxpr", "_autocast"},
-    "_training": {"_policy", "_jaxpr", "_ops", "_optimizer", "_modules"},
+    "_training": {"_policy", "_jaxpr", "_ops", "_autocast", "_optimizer", "_modules"},
     "_tools": {
         "_formats",
         "_policy",
         "_jaxpr",
         "_ops",
+        "_autocast",
         "_optimizer",
         "_modules",
         "_training",

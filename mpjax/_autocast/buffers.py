@@ -57,5 +57,5 @@ def _step(node: Node, tags: flow.Facts[_Tags]) -> _Tags:
             is_written = any(_MULTIPLIED in part for part in parts)
             return frozenset({_WRITTEN} if is_written else ()).union(*buffers)
     joined = tags.union(node.inputs)
-    is_multiplied = _MULTIPLIED in joined or node.name in (*kinds.MATMULS, "mpjax_matmul")
+    is_multiplied = _MULTIPLIED in joined or node.name in kinds.MATMULS
     return frozenset({_COMPUTED, _MULTIPLIED} if is_multiplied else {_COMPUTED} if joined else ())

@@ -65,7 +65,7 @@ def _uses(graph: Graph, copies: flow.Facts[frozenset[Var]]) -> Mapping[Var, set[
     uses: dict[Var, set[Any]] = collections.defaultdict(set)
     for node, _ in graph.walk():
         # The last of these reads only a derivative from its wide operand.
-        is_passed_on = _is_copy(node) or node.name.endswith("with_gradient_of")
+        is_passed_on = _is_copy(node) or node.name == "with_gradient_of"
         if not (is_passed_on or node.bodies):
             is_rounding = kinds.is_narrowing(node) and is_narrow(node.result)
             for source in copies.union(node.inputs):

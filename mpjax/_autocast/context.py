@@ -1,16 +1,13 @@
 """What the passes are told about the program that they rewrite."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from mpjax._autocast.facts import Demand, Origin
-from mpjax._jaxpr import marks
 from mpjax._jaxpr.graph import Graph, Node
-from mpjax._policy import PrecisionPolicy, get_policy
-
-_policy_named = functools.cache(get_policy)
+from mpjax._jaxpr.record import Reason
+from mpjax._policy import PrecisionPolicy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,8 +15,8 @@ class Context:
     """The settings of one program.
 
     Attributes:
-        origins: Those of its inputs.
-        demands: Those on its outputs.
+        origins: What each input derives from.
+        demands: What is asked of each output.
         passes: What puts it under the policy, for a rule that JAX traces only later.
         knows_parameters: True under `wrap`. A plain function's weights could be anywhere.
         is_traced: Whether a transformation may yet differentiate or batch it.
@@ -28,6 +25,7 @@ class Context:
         spared: For a function with a rule, why a quantized format spares its layers, as seen from
             the program around it. None stands for those that it does not spare.
         trace_narrow: Traces it in 16 bits, or gives None if that fails.
+        warn: Is given each warning for the user.
     """
 
     policy: PrecisionPolicy
@@ -37,24 +35,21 @@ class Context:
     knows_parameters: bool = False
     is_traced: bool = True
     ambient_precision: Any = None
-    wide_reason: str | None = None
-    spared: frozenset[str | None] | None = None
+    wide_reason: Reason | None = None
+    spared: frozenset[Reason | None] | None = None
     trace_narrow: Callable[[], Graph | None] | None = None
+    warn: Callable[[Warning], None] = dataclasses.field(default=lambda _: None, compare=False)
 
     def replace(self, **changes: Any) -> "Context":
         return dataclasses.replace(self, **changes)
 
-    def policy_at(self, node: Node, around: tuple[Node, ...]) -> PrecisionPolicy:
+    def policy_at(self, node: Node) -> PrecisionPolicy:
         """A rule may have put `node` under another policy."""
-        name = marks.read(marks.POLICY, node, around)
-        return self.policy if name is None else _policy_named(name)
-
-    def wide_reason_at(self, node: Node, around: tuple[Node, ...]) -> str | None:
-        return marks.read(marks.WIDE, node, around) or self.wide_reason
+        return node.record.rule or self.policy
 
     def narrow_nodes(self, graph: Graph) -> dict[Node, PrecisionPolicy]:
         """The nodes whose policy computes in 16 bits or fewer, each with that policy."""
-        policies = ((node, self.policy_at(node, around)) for node, around in graph.walk())
+        policies = ((node, self.policy_at(node)) for node, _ in graph.walk())
         return {node: policy for node, policy in policies if policy.compute_dtype.itemsize < 4}
 
     def is_weight(self, origin: Origin) -> bool:
@@ -62,3 +57,9 @@ class Context:
         if self.knows_parameters:
             return Origin.PARAMETER in origin and Origin.INPUT not in origin
         return Origin.MATMUL not in origin
+
+
+def changes_no_bit(policy: PrecisionPolicy) -> bool:
+    """Whether `policy` promises the very bits of the unwrapped program."""
+    dtypes = policy.compute_dtype, policy.param_dtype
+    return policy.is_off or not (policy.options or any(dtype.itemsize < 4 for dtype in dtypes))

@@ -41,7 +41,7 @@ def demands_within(body: Graph) -> flow.Facts[Demand]:
     """What a body asks of its values, once its roundings are written out, but for its results."""
 
     def step(node: Node, demands: flow.Facts[Demand]) -> Demand:
-        if node.name in (*kinds.MATMULS, "matmul", "attention"):
+        if node.name in (*kinds.MATMULS, "attention"):
             return RETURNED  # Of an operand that is still wide.
         wide = [var for var in node.outputs if is_inexact(var) and not is_narrow(var)]
         rounding = Demand.MATMUL if any(map(is_narrow, node.outputs)) else Demand.NONE
@@ -63,6 +63,8 @@ def _of_operands(node: Node, demand: Demand) -> Demand:
         return demand if is_float(node.result) else nonlinear | Demand.LOGITS
     if name in kinds.COPIES or name == "reduce_window_max":
         return demand
+    if name in ("exp", "exp2") and Demand.MIXING in demand:
+        return nonlinear | Demand.LOGITS | Demand.WEIGHTING
     if name in _NEED_ABSOLUTE_PRECISION:
         return nonlinear | Demand.LOGITS
     if name in _SUMS:  # Errors of rounding average out in it, as in a running statistic.

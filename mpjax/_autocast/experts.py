@@ -3,11 +3,10 @@
 Nothing is rounded. Only the order of the sums changes.
 """
 
-from mpjax._autocast.context import Context
+from mpjax._autocast.context import Context, changes_no_bit
 from mpjax._formats import Precision
 from mpjax._jaxpr.graph import Graph, Node, dtype_of
 from mpjax._ops.matmul import HIGHEST, Matmul, spec_of
-from mpjax._policy import PrecisionPolicy
 
 _WIDE = {precision.jax_dtype: precision for precision in (Precision.FP32, Precision.FP64)}
 
@@ -16,18 +15,12 @@ def tile_wide_experts(graph: Graph, context: Context) -> Graph:
     # The model's policy decides: a rule that keeps the experts in f32 asks only for that.
     ragged = {
         node
-        for node, around in graph.walk()
+        for node, _ in graph.walk()
         if node.name == "ragged_dot_general"
-        and not context.policy_at(node, around).is_off
-        and not (_is_plain(context.policy) and _is_plain(context.policy_at(node, around)))
+        and not context.policy_at(node).is_off
+        and not (changes_no_bit(context.policy) and changes_no_bit(context.policy_at(node)))
     }
     return graph.splice(lambda node, _: _as_ours(node) if node in ragged else None)
-
-
-def _is_plain(policy: PrecisionPolicy) -> bool:
-    """Whether it promises the very bits of the unwrapped program."""
-    dtypes = policy.compute_dtype, policy.param_dtype
-    return policy.is_off or not (policy.options or any(dtype.itemsize < 4 for dtype in dtypes))
 
 
 def _as_ours(node: Node) -> list[Node] | None:

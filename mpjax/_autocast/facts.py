@@ -33,6 +33,7 @@ class Demand(enum.Flag):
     NEAREST = enum.auto()
     MIXING = enum.auto()  # A matmul with no weight in it.
     ATTENTION = enum.auto()  # A softmax that reaches such a matmul.
+    WEIGHTING = enum.auto()  # An `exp` that does, as in a softmax that no pattern knows.
     SCALED = enum.auto()  # A mask or a factor.
     COMPUTED = enum.auto()  # Anything but a matmul, a move, a mask or a factor.
 

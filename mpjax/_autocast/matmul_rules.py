@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from mpjax._autocast.context import Context
-from mpjax._autocast.facts import Demand, Origin
+from mpjax._autocast.facts import CHOOSING, Demand, Origin
 from mpjax._autocast.origins import is_long
 from mpjax._formats import Precision
-from mpjax._jaxpr import marks
 from mpjax._jaxpr.graph import Node, dtype_of, is_float, is_inexact, is_narrow, shape_of
+from mpjax._jaxpr.record import Reason
 from mpjax._ops.matmul import HIGHEST
 from mpjax._ops.quantized import is_eligible, is_wide_enough
 from mpjax._ops.quantized.axes import dot_numbers, operand_axes, size_of
@@ -24,10 +24,6 @@ FEWEST_CHANNELS = 8  # That a convolution writes from each group of its input.
 MOST_CHOICES = 1024  # Of a router. A language model's head has more.
 MOST_CODES = 16384  # Of a codebook.
 
-ASKED_PRECISION = "its author asked for a precision"
-WRITTEN_IN_F32 = "its author wrote it in f32"
-ATTENTION = "it is part of attention"
-AUTHOR_CAST = "its author cast it"
 _DEFAULT = (None, (lax.Precision.DEFAULT,) * 2, lax.DotAlgorithmPreset.DEFAULT)
 # What a narrow matmul does anyway. JAX's attention asks for these.
 _ALGORITHMS = {
@@ -45,14 +41,14 @@ class Kept:
         dtype: If set, the operands are cast to it, and the result is cast back.
     """
 
-    reason: str
+    reason: Reason
     precision: Any
     dtype: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Narrowed:
-    reason: str
+    reason: Reason
     precision: Precision
 
 
@@ -97,6 +93,12 @@ class Site:
         return self.context.knows_parameters or bool(self._axes[self.weight].free)
 
     @property
+    def is_router(self) -> bool:
+        """Whether it is small, and makes a discrete choice."""
+        most = MOST_CODES if Demand.NEAREST in self.demand else MOST_CHOICES
+        return bool(self.demand & CHOOSING) and _is_below(self._outputs, most + 1)
+
+    @property
     def widths(self) -> tuple[int, ...]:
         """The inputs and outputs of a dot's weight, or of one expert's. Empty if it has none."""
         if self.weight is None or self.node.op is lax.conv_general_dilated_p:
@@ -119,16 +121,16 @@ class Site:
         node, policy, asked = self.node, self.policy, self.node.params["precision"]
         operands = node.inputs[:2]
         if asked not in (*_DEFAULT, _ALGORITHMS.get(policy.compute_dtype.name)):
-            return Kept(ASKED_PRECISION, asked)
+            return Kept(Reason.ASKED_PRECISION, asked)
         if node.params.get("reduction_order") is not None:
-            return Kept("its author asked for an order of summation", HIGHEST)
+            return Kept(Reason.ASKED_ORDER, HIGHEST)
         if policy.is_off:
-            return Kept("the policy is off", asked or self.context.ambient_precision)
+            return Kept(Reason.POLICY_OFF, asked or self.context.ambient_precision)
         if not any(map(is_inexact, operands)):
-            return Kept("its operands are integers", asked)
+            return Kept(Reason.INTEGERS, asked)
         floats = {dtype_of(atom) for atom in operands if is_float(atom)}
         if self.is_cast and floats != {policy.compute_dtype}:
-            return Kept(AUTHOR_CAST, asked)
+            return Kept(Reason.AUTHOR_CAST, asked)
         if reason := self._reason_to_stay_wide():
             return Kept(reason, asked if self.is_cast else HIGHEST)
 
@@ -136,44 +138,43 @@ class Site:
         if precision in (Precision.FP32, Precision.FP64):
             dtypes = set(map(dtype_of, (*operands, node.result)))
             dtype = None if dtypes == {policy.compute_dtype} else policy.compute_dtype
-            return Kept("its policy is wide", HIGHEST, dtype)
+            return Kept(Reason.POLICY_WIDE, HIGHEST, dtype)
         if reason := self._reason_of_its_use(is_requested_wide):
             return Kept(reason, asked if self.is_cast else HIGHEST)
         if precision.is_scaled and not self._can_be_quantized():
             precision = Precision.BF16
         if self.is_attention:
-            return Narrowed(ATTENTION, precision)
-        reason = "it multiplies activations" if self.weight is None else "it has a weight"
+            return Narrowed(Reason.ATTENTION, precision)
+        reason = Reason.ACTIVATIONS if self.weight is None else Reason.WEIGHT
         return Narrowed(reason, precision)
 
-    def _reason_to_stay_wide(self) -> str | None:
+    def _reason_to_stay_wide(self) -> Reason | None:
         joined = self.origins[0] | self.origins[1]
-        if self.context.wide_reason:
-            return self.context.wide_reason
+        if reason := self.node.record.wide_reason or self.context.wide_reason:
+            return reason
         if not is_float(self.node.result):
-            return "its operands are complex"
+            return Reason.COMPLEX
         if self.node.op is lax.dot_general_p and self._terms == 1:
-            return "it is an outer product"
+            return Reason.OUTER_PRODUCT
         if Origin.FIELD in joined:
-            return "an operand is a field with a role"
+            return Reason.FIELD
         if Origin.INTEGER in joined or any(map(is_long, self.node.inputs[:2])):
-            return "an operand holds integers"
+            return Reason.IDS
         return None
 
-    def _reason_of_its_use(self, is_requested_wide: bool) -> str | None:
+    def _reason_of_its_use(self, is_requested_wide: bool) -> Reason | None:
         if is_requested_wide and not self.is_cast:
-            return WRITTEN_IN_F32
-        most = MOST_CODES if Demand.NEAREST in self.demand else MOST_CHOICES
-        if self.demand & (Demand.LARGEST | Demand.NEAREST) and _is_below(self._outputs, most + 1):
-            return "it makes a discrete choice"
+            return Reason.WRITTEN_IN_F32
+        if self.is_router:
+            return Reason.CHOICE
         if self._mixes_values and self.is_attention:
             return None
         if not self.context.knows_parameters:
-            return "it is too thin to gain from 16 bits" if self._is_thin else None
+            return Reason.THIN if self._is_thin else None
         is_fed = all(Origin.PARAMETER in origin for origin in self.origins)
-        is_fed |= marks.read(marks.FROZEN, self.node) is not None
+        is_fed |= bool(self.node.record.is_foreign)
         if self.weight is None and not is_fed and (self._is_thin or not self.is_attention):
-            return "no parameter feeds one of its operands"
+            return Reason.NO_PARAMETER
         return None
 
     @property

@@ -7,14 +7,27 @@ from typing import Any
 from jax import lax
 
 from mpjax._autocast.context import Context
-from mpjax._jaxpr import kinds, marks
+from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import has_rule
-from mpjax._jaxpr.graph import Atom, Graph, Node, Op, Var, is_float, is_inexact, shape_of
+from mpjax._jaxpr.graph import (
+    Atom,
+    Graph,
+    Lifted,
+    Node,
+    Op,
+    Var,
+    is_float,
+    is_inexact,
+    map_nodes,
+    shape_of,
+)
 from mpjax._jaxpr.inlining import inline, is_plain_call
 from mpjax._jaxpr.matching import constant
+from mpjax._jaxpr.record import (
+    Reason,
+)
 from mpjax._jaxpr.replay import apply
 
-_LINEAR_ALGEBRA = "it is part of linear algebra"
 _LOOPS = kinds.names("scan while cond")
 _MATMULS_OF_LINALG = kinds.names("matmul multi_dot tensordot vecdot")
 
@@ -54,12 +67,11 @@ def _opened(node: Node, opens_calls: bool, is_traced: bool) -> Graph | None:
     # Bound again, `optimize_remat` would swap in the original function when no residual is used.
     elif node.name != "remat_opt" and (is_traced or not (has_rule(node) or node.name == "remat2")):
         return None
-    (body,) = node.bodies
-    if not _is_linear_algebra(node):
-        return body
-    return body.replace(
-        nodes=tuple(marks.marked(n, marks.WIDE, _LINEAR_ALGEBRA) for n in body.nodes)
-    )
+    return (_kept_wide(node) if _is_linear_algebra(node) else node).bodies[0]
+
+
+def _kept_wide(node: Node) -> Node:
+    return map_nodes(node, lambda each: each.noting(wide_reason=Reason.LINEAR_ALGEBRA))
 
 
 def _is_jaxs_softmax(node: Node) -> bool:
@@ -75,9 +87,9 @@ def _with_fixed_maximum(node: Node, _: Graph) -> list[Node] | None:
 
 
 def _closed(node: Node, _: Graph) -> list[Node] | None:
-    if marks.read(marks.FINISHED, node) is not None:
+    if node.record.written_under or isinstance(node.op, Lifted):
         return [node.replace(op=Finished(node), params={}, bodies=())]
-    return [marks.marked(node, marks.WIDE, _LINEAR_ALGEBRA)] if _is_linear_algebra(node) else None
+    return [_kept_wide(node)] if _is_linear_algebra(node) else None
 
 
 def _is_linear_algebra(node: Node) -> bool:

@@ -5,7 +5,8 @@ from mpjax._autocast.casts import share_casts
 from mpjax._autocast.context import Context
 from mpjax._autocast.experts import tile_wide_experts
 from mpjax._autocast.frozen import defer_dequantization
-from mpjax._autocast.fusion import fuse
+from mpjax._autocast.fusion import FUSIONS
+from mpjax._autocast.misses import warn_of_attention, warn_of_matmuls
 from mpjax._autocast.normalize import normalize
 from mpjax._autocast.patterns import recognize
 from mpjax._autocast.precision import assign_precision
@@ -16,8 +17,10 @@ PASSES = (
     normalize,
     recognize,
     assign_precision,
+    warn_of_matmuls,
     narrow_caches,
-    fuse,
+    *FUSIONS,
+    warn_of_attention,
     share_casts,
     plan_saved,
     tile_wide_experts,

@@ -14,16 +14,23 @@ from mpjax._autocast import custom_rules
 from mpjax._autocast.context import Context
 from mpjax._autocast.demands import find_demands
 from mpjax._autocast.facts import CHOOSING, RETURNED, Demand, Origin
-from mpjax._autocast.matmul_rules import ASKED_PRECISION, WRITTEN_IN_F32, Kept, Narrowed, Site
+from mpjax._autocast.matmul_rules import Kept, Narrowed, Site
 from mpjax._autocast.normalize import normalize
 from mpjax._autocast.origins import find_origins, has_weight
 from mpjax._autocast.patterns import Pattern
-from mpjax._autocast.requests import Request, find_requests
-from mpjax._autocast.spared import find_spared
+from mpjax._autocast.requests import find_requests
+from mpjax._autocast.roles import find_roles, find_spared
 from mpjax._formats import Precision
-from mpjax._jaxpr import kinds, marks
+from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import runs_of_body
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, is_narrow, like, size
+from mpjax._jaxpr.record import (
+    Decision,
+    Finding,
+    Reason,
+    Request,
+    Rewrite,
+)
 from mpjax._ops import thresholds
 from mpjax._ops.identities import FEWEST_NARROW_GRADIENTS, WithGradientOf
 from mpjax._ops.matmul import Matmul, spec_of
@@ -42,7 +49,7 @@ class _Assignment:
         self._origins = find_origins(graph, context)
         self._honoured: dict[Node, Request] = {}
         self._overridden: dict[Node, Request] = {}
-        self._spared: dict[Node, str] = {}
+        self._spared: dict[Node, Reason] = {}
         self._is_unread = False
         # Only the roles of the matmuls tell a request from a default, and a request changes what
         # is asked of its operands.
@@ -50,9 +57,12 @@ class _Assignment:
         self._read_requests()
         if Request.OPERANDS in self._honoured.values():
             self._demands = find_demands(graph, context, self._demand_on_operands)
-        if any(policy.compute_precision.is_scaled for policy in self._narrow.values()):
-            sites = {node: self._site(node) for node in self._around if node.name in kinds.MATMULS}
-            self._spared = find_spared(graph, context, sites, self._origins)
+        sites = {node: self._site(node) for node in self._around if node.name in kinds.MATMULS}
+        self._roles = find_roles(graph, context, sites, self._origins)
+        if context.spared is not None and len(context.spared) <= 1:
+            self._spared = {node: reason for node in sites for reason in context.spared if reason}
+        else:
+            self._spared = find_spared(sites, self._roles)
 
     def replacement(self, node: Node, graph: Graph) -> list[Node] | None:
         if node.name in kinds.MATMULS:
@@ -87,11 +97,8 @@ class _Assignment:
         return Site(node, self._context_at(node), self._origins.of(node.inputs[:2]), demand)
 
     def _context_at(self, node: Node) -> Context:
-        around = self._around[node]
-        return self._context.replace(
-            policy=self._context.policy_at(node, around),
-            wide_reason=self._context.wide_reason_at(node, around),
-        )
+        rule = node.record.rule
+        return self._context.replace(policy=rule) if rule else self._context
 
     def _choose(self, site: Site) -> Kept | Narrowed:
         choice = site.choose(self._honoured.get(site.node) is Request.OPERANDS)
@@ -115,8 +122,11 @@ class _Assignment:
         if (narrow := context.trace_narrow()) is None:
             self._is_unread = True
             return
-        requests = find_requests(self._graph, normalize(narrow, context))
-        is_default = self._is_default([site for site in sites if site.weight is not None], requests)
+        requests, doubtful = find_requests(self._graph, normalize(narrow, context))
+        layers = [site for site in sites if site.weight is not None]
+        certain = [site for site in layers if site.node not in doubtful]
+        # The layers in doubt have no vote, unless that would leave one layer to speak for all.
+        is_default = self._is_default(certain if len(certain) > 1 else layers, requests)
         for site in sites:
             if request := requests.get(site.node):
                 is_network = site.weight is not None or site.is_attention
@@ -143,24 +153,22 @@ class _Assignment:
     def _matmul(self, node: Node) -> Iterator[Node]:
         site = self._site(node)
         choice = self._choose(site)
-        node = marks.marked(
-            node, marks.WIDE if isinstance(choice, Kept) else marks.NARROW, choice.reason
+        request = self._honoured.get(node) or self._overridden.get(node)
+        decision = Decision(
+            self._roles[node],
+            site.weight,
+            choice.reason,
+            Request.PRECISION if choice.reason is Reason.ASKED_PRECISION else request,
+            is_overridden=node in self._overridden,
+            are_requests_unread=self._is_unread and isinstance(choice, Narrowed),
         )
-        for mark, requests in (
-            (marks.HONOURED, self._honoured),
-            (marks.OVERRIDDEN, self._overridden),
-        ):
-            if site.node in requests:
-                node = marks.marked(node, mark, requests[site.node].value)
-        if site.is_attention and Demand.ATTENTION in site.demand:
-            node = marks.marked(node, marks.SCORES)
-        if choice.reason == ASKED_PRECISION:
-            node = marks.marked(node, marks.HONOURED, "precision")
+        node = node.noting(decision=decision)
+        findings = _if_not_fused(site, choice)
         if isinstance(choice, Narrowed):
-            yield from self._narrowed(
-                marks.marked(node, marks.UNREAD) if self._is_unread else node, site, choice
-            )
+            for step in self._narrowed(node, site, choice):
+                yield step.noting(findings=findings) if step.name == "matmul" else step
         elif choice.dtype is None:
+            node = node.noting(findings=findings)
             yield node.replace(params={**node.params, "precision": choice.precision})
         else:
             changes = {"precision": choice.precision, "preferred_element_type": choice.dtype}
@@ -203,17 +211,34 @@ class _Assignment:
         choices = [self._choose(self._site(each)) for each in inner]
         kept = [choice.reason for choice in choices if isinstance(choice, Kept)]
         # The rule is traced later and apart, where it does not show why its function is wide.
-        is_wide = node in self._narrow and (len(kept) == len(choices) or WRITTEN_IN_F32 in kept)
+        is_wide = node in self._narrow and (
+            len(kept) == len(choices) or Reason.WRITTEN_IN_F32 in kept
+        )
+        wide_reason = node.record.wide_reason or context.wide_reason
         return custom_rules.under_policy(
             node,
             context.replace(
                 origins=self._origins.of(node.inputs),
                 demands=self._demands.of(node.outputs),
-                wide_reason=context.wide_reason or (kept[0] if is_wide and kept else None),
+                wide_reason=wide_reason or (kept[0] if is_wide and kept else None),
                 spared=frozenset(map(self._spared.get, inner)),
                 trace_narrow=None,
+                warn=lambda _: None,  # Its body has been looked at here.
             ),
         )
+
+
+def _if_not_fused(site: Site, choice: Kept | Narrowed) -> tuple[Finding, ...] | None:
+    """The finding for a matmul of scores. It goes with the matmul, if a fusion replaces that."""
+    is_scores = site.is_attention and Demand.ATTENTION in site.demand
+    is_scores |= (
+        isinstance(choice, Narrowed) and not site.is_layer and Demand.WEIGHTING in site.demand
+    )
+    if not is_scores or site.policy.compute_dtype.itemsize >= 4:
+        return None
+    node, is_off = site.node, site.policy.options.get("fuse") == "off"
+    refusal = "its scores pass through a step that the fusion does not know"
+    return (Finding(Rewrite.ATTENTION, node.record.module, size(node.result), refusal, is_off),)
 
 
 def _has_narrow_gradient(weight: Atom, policy: PrecisionPolicy) -> bool:

@@ -8,21 +8,19 @@ merely promotes was not.
 import dataclasses
 import difflib
 import enum
+import itertools
 from collections.abc import Callable, Hashable, Iterator
+from types import CodeType
 from typing import Any
 
+import flax
 import jax
 import jax.numpy as jnp
 
-from mpjax._jaxpr import flow, kinds, marks
+from mpjax._jaxpr import compat, flow, kinds
 from mpjax._jaxpr.graph import Graph, Node, is_float, is_narrow, shape_of
-
-_ENTERING, _LEAVING = "mpjax.entering", "mpjax.leaving"
-
-
-class Request(enum.Enum):
-    OPERANDS = "a cast to f32"
-    RESULT = "preferred_element_type"
+from mpjax._jaxpr.name_stacks import recording
+from mpjax._jaxpr.record import Boundary, Record, Request
 
 
 class _State(enum.IntFlag):
@@ -31,7 +29,7 @@ class _State(enum.IntFlag):
     TABLE = 0  # No argument feeds it.
     NARROW = 1  # It has 16 bits, or an operation is promoting it.
     CAST = 2  # Its author cast it to f32.
-    CARRIED = 4  # A cast made it f32, and has served its end in a sum, a matmul or a mixture.
+    UPCAST_CONSUMED = 4  # f32 from an explicit cast that a reduction or matmul has already used.
     PROMOTED = 8  # A table made it f32.
 
 
@@ -57,10 +55,10 @@ class Edge:
         def leave(x: jax.Array) -> jax.Array:
             return x.astype(carried.get(x.shape, self.dtype) if self.keeps_carries else self.dtype)
 
-        with marks.scope(_ENTERING):
+        with recording(Record(boundary=Boundary.ENTERING)):
             args, values = _map_floats(enter, (tuple(args), tuple(kwargs.values())))
         result = method(*args, **dict(zip(kwargs, values, strict=True)))
-        with marks.scope(_LEAVING):
+        with recording(Record(boundary=Boundary.LEAVING)):
             return _map_floats(leave, result)
 
 
@@ -72,8 +70,12 @@ def _map_floats(change: Callable[[jax.Array], jax.Array], value: Any) -> Any:
     return change(value) if is_float_array and value.ndim else value
 
 
-def find_requests(wide: Graph, narrow: Graph) -> dict[Node, Request]:
-    """The requests among the matmuls of `wide`, from the same code's `narrow` trace."""
+def find_requests(wide: Graph, narrow: Graph) -> tuple[dict[Node, Request], set[Node]]:
+    """The requests among the matmuls of `wide`, from the same code's `narrow` trace.
+
+    It also gives the matmuls in doubt: one operand is cast to f32, but perhaps only to match the
+    other, which a table has promoted.
+    """
     promotions = set(_promotions(narrow))
 
     def step(node: Node, states: flow.Facts[_State]) -> _State:
@@ -88,19 +90,26 @@ def find_requests(wide: Graph, narrow: Graph) -> dict[Node, Request]:
         left, right = list(ours), list(theirs)
         blocks = matcher.get_matching_blocks()
         pairs = ((left[i + k], right[j + k]) for i, j, n in blocks for k in range(n))  # type: ignore
-    return {node: request for node, twin in pairs if (request := _request(twin, states))}
+    twins = dict(pairs)
+    requests = {node: asked for node, twin in twins.items() if (asked := _request(twin, states))}
+    doubtful = {_State.CAST, _State.PROMOTED}
+    return requests, {
+        node
+        for node, twin in twins.items()
+        if set(map(_highest, states.of(twin.inputs[:2]))) == doubtful
+    }
 
 
 def _matmuls(graph: Graph) -> Iterator[tuple[Node, Hashable]]:
-    for node, around in graph.walk():
+    for node, _ in graph.walk():
         if node.name in kinds.MATMULS:
             shapes = tuple(map(shape_of, (*node.inputs, node.result)))
-            yield node, (node.name, shapes, marks.read(marks.MODULE, node, around))
+            yield node, (node.name, shapes, node.record.module)
 
 
 def _request(matmul: Node, states: flow.Facts[_State]) -> Request | None:
     operands = [_highest(state) for state in states.of(matmul.inputs[:2])]
-    is_cast = _State.CAST in operands or operands == [_State.CARRIED] * 2
+    is_cast = _State.CAST in operands or operands == [_State.UPCAST_CONSUMED] * 2
     if is_cast and _State.PROMOTED not in operands:
         return Request.OPERANDS
     is_widened = all(map(is_narrow, matmul.inputs[:2])) and not is_narrow(matmul.result)
@@ -115,31 +124,36 @@ def _state_of_result(node: Node, states: flow.Facts[_State], is_promotion: bool)
     if node.name == "convert_element_type":
         return _state_of_cast(node, state, is_promotion)
     if node.name in kinds.MATMULS and _request(node, states):
-        return _State.CARRIED
+        return _State.UPCAST_CONSUMED
     if node.name in (*kinds.MATMULS, "finished") or state is _State.NARROW:
         return _State.NARROW if all(map(is_narrow, node.outputs)) else _State.PROMOTED
     is_spent = node.name in kinds.REDUCTIONS or _State.NARROW in operands
-    return _State.CARRIED if state is _State.CAST and is_spent else state
+    return _State.UPCAST_CONSUMED if state is _State.CAST and is_spent else state
 
 
 def _state_of_cast(node: Node, state: _State, is_promotion: bool) -> _State:
-    stack = node.source.name_stack.stack
-    edge = stack[-1].name if stack else None
-    if edge == _ENTERING and state is _State.CAST:  # As in `Dense(8)(x.astype(float32))`.
-        return state
+    boundary = node.record.boundary
+    if boundary is Boundary.ENTERING and state is _State.CAST:
+        return state  # As in `Dense(8)(x.astype(float32))`.
     if is_narrow(node.result):
         return _State.NARROW
-    if edge == _LEAVING:
+    if boundary is Boundary.LEAVING:
         return _State.PROMOTED
     if is_promotion or not is_narrow(node.inputs[0]):
         return state
-    callers = [code.co_qualname.partition(".<locals>")[0] for code in _call_of(node)[0]]
+    codes = [code for code, _ in _call_of(node)]
+    in_flax = itertools.takewhile(lambda code: _is_in_flax(code.co_filename), codes)
+    callers = [code.co_qualname.partition(".<locals>")[0] for code in in_flax]
     if callers[:1] != ["promote_dtype"]:
         return _State.CAST
     # Flax casts to a layer's `dtype`, but also to that of an f32 weight that is closed over. And
     # `nnx.Embed` sets its own `dtype` to f32 where it is given none.
-    is_embed = "Embed.attend" in callers[:3] and "nnx" in _call_of(node)[0][0].co_filename
-    return _State.PROMOTED if is_embed else _State.CARRIED
+    is_embed = "Embed.attend" in callers[:3] and "nnx" in codes[0].co_filename
+    return _State.PROMOTED if is_embed else _State.UPCAST_CONSUMED
+
+
+def _is_in_flax(filename: str) -> bool:
+    return filename.startswith(flax.__file__.removesuffix("__init__.py"))
 
 
 def _highest(state: _State) -> _State:
@@ -151,16 +165,13 @@ def _promotions(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         if kinds.is_widening(node):
             call = _call_of(node)
-            if any(user and _call_of(user) == call for user in graph.users[node.result]):
+            if call and any(user and _call_of(user) == call for user in graph.users[node.result]):
                 yield node
         for body in node.bodies:
             yield from _promotions(body)
 
 
-def _call_of(node: Node) -> tuple[list[Any], list[int]]:
+def _call_of(node: Node) -> list[tuple[CodeType, int]]:
     """The place where code outside JAX called it, as far as the whole stack tells."""
-    if node.source.traceback is None:
-        return [], [id(node)]
-    codes, offsets = node.source.traceback.raw_frames()
-    outside = next((i for i, code in enumerate(codes) if not kinds.is_in_jax(code.co_filename)), 0)
-    return codes[outside:], offsets[outside:]
+    frames = compat.frames_of(node.traceback)
+    return list(itertools.dropwhile(lambda frame: kinds.is_in_jax(frame[0].co_filename), frames))

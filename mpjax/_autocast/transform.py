@@ -2,23 +2,23 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from mpjax._autocast import results
 from mpjax._autocast.context import Context
 from mpjax._autocast.facts import RETURNED, Origin
-from mpjax._autocast.matmul_rules import AUTHOR_CAST, ambient_precision
+from mpjax._autocast.matmul_rules import ambient_precision
 from mpjax._autocast.passes import run_passes
 from mpjax._autocast.requests import Edge
 from mpjax._autocast.widening import Traceable
-from mpjax._jaxpr import kinds, marks
-from mpjax._jaxpr.compat import warn_of_previews
-from mpjax._jaxpr.graph import Graph, dtype_of
+from mpjax._jaxpr.compat import holds_numpy_array
+from mpjax._jaxpr.graph import Graph
+from mpjax._jaxpr.name_stacks import recording
+from mpjax._jaxpr.record import Record
 from mpjax._jaxpr.replay import as_function
 from mpjax._jaxpr.tracing import is_traced
 from mpjax._ops import taylor
@@ -39,15 +39,14 @@ class PolicyResult:
         accumulators: Those that add to an argument, and stay wide.
         weak: Those that the caller's code may expect in 16 bits. They are wide but weakly typed,
             so that they promote no 16-bit matmul or buffer that they meet.
-        own_dtype: The dtype to which the code itself casts most of its matmuls, if that is not
-            their policy's.
+        warnings: What the user is to be told of it.
     """
 
     result: Any
     buffers: Sequence[jax.Array] = ()
     accumulators: Sequence[jax.Array] = ()
     weak: Sequence[jax.Array] = ()
-    own_dtype: Any = None
+    warnings: Sequence[Warning] = ()
 
     def finish(self, leaf: Any, dtype: Any) -> Any:
         """One floating array of the result in `dtype`, unless it is a buffer or an accumulator."""
@@ -89,7 +88,6 @@ def _run(
 ) -> PolicyResult:
     """`roles` is None for a model."""
     policy.check_usable()
-    warn_of_previews()
     leaves, structure = jax.tree.flatten_with_path(args)
     paths = [path for path, leaf in leaves if is_traced(leaf)]
     arrays = [_as_array(leaf) for _, leaf in leaves if is_traced(leaf)]
@@ -119,6 +117,7 @@ def _run(
         narrow = call.trace_narrow(attempt.variant, has_modules=roles is None)
         return narrow and mark(narrow)
 
+    warnings: list[Warning] = []
     context = Context(
         policy,
         origins=tuple(map(origin, range(len(arrays)))),
@@ -128,17 +127,21 @@ def _run(
         is_traced=any(isinstance(x, jax.core.Tracer) for x in (*arrays, *_closed_over(graph))),
         ambient_precision=ambient_precision(),
         trace_narrow=trace_narrow,
+        warn=warnings.append,
     )
     is_for_jet = taylor.is_for_jet(graph)
     graph = run_passes(mark(graph), context)
-    with marks.scope(marks.FINISHED, policy):
+    with recording(Record(written_under=policy)):
         run = as_function(graph)
         found = taylor.run_opened(run, arrays) if is_for_jet else run(*arrays)
         outputs = list(map(_as_array, found))
         for position, dtype in buffers.items():
             outputs[position] = cast(outputs[position], dtype)
-    groups = ([outputs[p] for p in group] for group in (buffers, accumulators, weak))
-    return PolicyResult(rebuild(outputs), *groups, own_dtype=_own_dtype(graph))  # type: ignore[misc]
+
+    def at(positions: Iterable[int]) -> list[jax.Array]:
+        return [outputs[position] for position in positions]
+
+    return PolicyResult(rebuild(outputs), at(buffers), at(accumulators), at(weak), warnings)
 
 
 def _closed_over(graph: Graph) -> list[Any]:
@@ -146,14 +149,7 @@ def _closed_over(graph: Graph) -> list[Any]:
     return [value for body in bodies for value in body.consts.values()]
 
 
-def _own_dtype(graph: Graph) -> Any:
-    matmuls = [node for node, _ in graph.walk() if node.name in (*kinds.MATMULS, "matmul")]
-    own = [node for node in matmuls if marks.read(marks.WIDE, node) == AUTHOR_CAST]
-    return dtype_of(own[0].inputs[0]) if 2 * len(own) > len(matmuls) else None
-
-
 def _as_array(x: Any) -> jax.Array:
-    # `vmap` holds a NumPy argument as it is, and under `jit` JAX's `custom_jvp` then fails on it.
-    if isinstance(x, jax.core.Tracer) and type(getattr(x, "val", None)) is np.ndarray:
+    if holds_numpy_array(x):  # Under `jit`, JAX's `custom_jvp` fails on it.
         return jnp.copy(x)
     return x if isinstance(x, jax.Array) else jnp.asarray(x)

@@ -12,7 +12,7 @@ Labels = tuple[Hashable | None, ...]
 _SAME_SHAPE = (kinds.ELEMENTWISE | kinds.ANNOTATIONS) - {"device_put", "layout_constraint"} | (
     kinds.names(
         "erf_inv lgamma digamma nextafter reduce_precision psum psum_invariant pmax pmin "
-        "mpjax_backward_barrier mpjax_materialize mpjax_round_cotangent mpjax_with_gradient_of"
+        "mpjax_backward_barrier mpjax_materialize round_cotangent with_gradient_of"
     )
 )
 # The parameter that names the axes along which each works.
@@ -26,8 +26,7 @@ _ALONG = {
 
 def dot_numbers(node: Node) -> Any:
     """The dimension numbers of a dot, JAX's or ours. Anything else has none."""
-    spec = node.params.get("spec") if node.name == "mpjax_matmul" else None
-    name, params = (spec.base.name, spec.params) if spec else (node.name, node.params)
+    name, params = kinds.as_jaxs_own(node)
     return params["dimension_numbers"] if name == "dot_general" else None
 
 

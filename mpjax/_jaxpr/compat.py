@@ -1,11 +1,17 @@
-"""What differs between the JAX releases that mpjax supports."""
+"""What differs between the JAX releases that mpjax supports, and what JAX does not document.
 
-import warnings
-from collections.abc import Mapping, Sequence
+`tests/test_compat.py` has a test for each, which says what has gone if a release changes it.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import jax
-from jax.extend import core
+import numpy as np
+from jax.extend import core, source_info_util
+from jax.extend.core import primitives
 
 # Whether the CPU back end computes a bf16 dot with a bf16 result in f32, and leaves it unrounded.
 CPU_WIDENS_NARROW_RESULTS = jax.__version_info__ < (0, 11)
@@ -33,12 +39,123 @@ def same_kind(closed: core.ClosedJaxpr, original: Any) -> Any:
     return closed if isinstance(original, core.ClosedJaxpr) else closed.jaxpr
 
 
-def warn_of_previews() -> None:
-    """These options make JAX trace a checkpoint or a custom derivative as one opaque call."""
-    for option in ("jax_remat3", "jax_custom_jvp3", "jax_custom_vjp3"):
-        if getattr(jax.config, option, False):
-            warnings.warn(
-                f"With {option} on, mpjax cannot see into the calls that it affects, and their "
-                f"matmuls stay in f32. Turn it off: jax.config.update('{option}', False).",
-                stacklevel=2,
-            )
+def is_scope(entry: Any) -> bool:
+    """Whether an entry of a name stack is a `jax.named_scope`, and not a transformation."""
+    return type(entry).__name__ == "Scope"
+
+
+def is_transposition(entry: Any) -> bool:
+    return entry.name == "transpose" and not is_scope(entry)
+
+
+def is_recomputation(entry: Any) -> bool:
+    return bool(entry.name == "rematted_computation")
+
+
+def source_line(traceback: Any) -> str:
+    """The innermost line outside JAX, for a message."""
+    source = source_info_util.new_source_info().replace(traceback=traceback)
+    return source_info_util.summarize(source)
+
+
+def frames_of(traceback: Any) -> list[tuple[CodeType, int]]:
+    """The code and the instruction of each frame of an equation's traceback, innermost first."""
+    return list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
+
+
+def defined_at(body: Any) -> tuple[str, str]:
+    """The file and the name of the function that a jaxpr was traced from."""
+    info = split_consts(body)[0].debug_info
+    return info.func_filename or "", info.func_name
+
+
+def varying_axes(aval: Any) -> frozenset[Any]:
+    """The axes of a `shard_map` over which a value differs."""
+    return aval.mat.varying
+
+
+def is_unreduced(aval: Any) -> bool:
+    """Whether each device holds only its own term of a sum."""
+    return bool(aval.sharding.spec.unreduced)
+
+
+def holds_numpy_array(x: Any) -> bool:
+    """`vmap` holds a NumPy argument as it is."""
+    return isinstance(x, jax.core.Tracer) and type(getattr(x, "val", None)) is np.ndarray
+
+
+def is_wrapped_function(value: Any) -> bool:
+    """Whether a parameter is the form in which JAX holds a derivative rule."""
+    return hasattr(value, "call_wrapped")
+
+
+def open_traces() -> Iterator[Any]:
+    """The transformations that are running, innermost first, up to the nearest `jit`."""
+    with core.take_current_trace() as trace:
+        pass
+    while trace is not None and not hasattr(trace, "frame"):
+        yield trace
+        trace = getattr(trace, "parent_trace", None)
+
+
+def is_vmap(trace: Any) -> bool:
+    return type(trace).__name__ == "BatchTrace"
+
+
+def checkpoint(fn: Callable[..., Any], *, prevent_cse: bool) -> Callable[..., Any]:
+    """`jax.checkpoint` for use in a derivative rule, where that of `jax_remat3` cannot be."""
+    classic = jax.checkpoint(fn, prevent_cse=prevent_cse)
+
+    def call(*args: Any) -> Any:
+        if not jax.config.jax_remat3:
+            return classic(*args)
+        traced, shapes = jax.make_jaxpr(lambda: fn(*args), return_shape=True)()
+        jaxpr = traced.jaxpr.replace(constvars=[], invars=list(traced.jaxpr.constvars))
+        params = {"prevent_cse": prevent_cse, "differentiated": False, "policy": None}
+        results = primitives.remat_p.bind(*traced.consts, jaxpr=jaxpr, **params)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return call
+
+
+@dataclasses.dataclass(frozen=True)
+class _RuleCall:
+    """A function with a derivative rule under `jax_custom_jvp3` or `jax_custom_vjp3`.
+
+    It has the name of the classic primitive, and binds the new one.
+    """
+
+    name: str
+    primitive: core.Primitive
+    call: Any
+    multiple_results = True
+
+    def get_bind_params(self, _: Mapping[str, Any]) -> dict[str, Any]:
+        return {"_prim": self.call}
+
+    def bind(self, *operands: Any, **params: Any) -> Any:
+        return self.primitive.bind(*operands, **params)
+
+
+_RULE_CALLS = {"CustomJVPTraced": "custom_jvp_call", "CustomVJPTraced": "custom_vjp_call"}
+
+
+def in_classic_form(eqn: core.JaxprEqn) -> tuple[Any, Mapping[str, Any]]:
+    """The primitive and parameters of `eqn`, with JAX's coming defaults spelt as today's.
+
+    Under those, a checkpoint or a custom derivative is an object in a parameter of one primitive.
+    """
+    call: Any = eqn.params.get("_prim")
+    kind = type(call).__name__
+    if kind == "RematTraced":
+        return primitives.remat_p, {
+            "jaxpr": split_consts(call.jaxpr)[0],
+            "prevent_cse": getattr(call, "prevent_cse", True),
+            "differentiated": False,
+            "policy": call.policy,
+        }
+    if kind == "CheckpointName":
+        return primitives.name_p, {"name": call.name}
+    if kind in _RULE_CALLS and len((body := call.traced.jaxpr).in_avals) == len(eqn.invars):
+        return _RuleCall(_RULE_CALLS[kind], eqn.primitive, call), {"call_jaxpr": body}
+    return eqn.primitive, eqn.params

@@ -6,8 +6,10 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from mpjax._jaxpr.compat import scan_layout, split_consts
+from mpjax._jaxpr.compat import in_classic_form, scan_layout, split_consts
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, renamed
+from mpjax._jaxpr.name_stacks import read_record
+from mpjax._jaxpr.record import BLANK, Record
 
 Link = tuple[Atom, Var]  # A value, and a variable that it is passed on to.
 
@@ -113,7 +115,7 @@ def runs_of_body(node: Node) -> int:
     return node.params["length"] if node.name == "scan" else 1
 
 
-def read(body: Any) -> Graph:
+def read(body: Any, outer: Record = BLANK) -> Graph:
     """The graph of a jaxpr, open or closed, over variables of its own."""
     jaxpr, consts = split_consts(body)
     names: dict[Var, Var] = {}
@@ -126,17 +128,20 @@ def read(body: Any) -> Graph:
     closed_over = dict(zip(fresh(jaxpr.constvars), consts, strict=True))
     inputs, nodes = fresh(jaxpr.invars), []
     for eqn in jaxpr.eqns:
-        held = body_params(eqn.primitive.name, eqn.params).values()
+        primitive, params = in_classic_form(eqn)
+        held = body_params(primitive.name, params).values()
         inner = [each for one in held for each in (one if isinstance(one, tuple) else [one])]
+        record, lift = read_record(eqn.source_info, outer), getattr(primitive, "lift", None)
         nodes.append(
             Node(
-                eqn.primitive,
+                lift(**params) if lift else primitive,
                 renamed(eqn.invars, names),
                 fresh(eqn.outvars),
-                eqn.params,
-                eqn.source_info,
+                {} if lift else params,
+                record,
+                eqn.source_info.traceback,
                 eqn.ctx,
-                tuple(read(each) for each in inner if each is not None),
+                tuple(read(each, record) for each in inner if each is not None),
                 bool(eqn.effects),
             )
         )

@@ -15,7 +15,9 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core, source_info_util
+from jax.extend import core
+
+from mpjax._jaxpr.record import Finding, Record
 
 Var = core.Var
 Atom = core.Var | core.Literal
@@ -25,6 +27,7 @@ class Op(abc.ABC):
     """An operation that is a Python function of arrays, and not a primitive. It is a dataclass."""
 
     name: ClassVar[str]
+    saves_its_result: ClassVar[bool] = False  # For the backward pass, so that no reader need.
 
     @abc.abstractmethod
     def __call__(self, *operands: Any) -> Sequence[Any]:
@@ -32,6 +35,26 @@ class Op(abc.ABC):
 
     def __str__(self) -> str:
         return self.name
+
+
+class Lifted(Op):
+    """One of our primitives, whose parameters are its fields. Reading a jaxpr gives it back."""
+
+    primitive: ClassVar[core.Primitive]
+
+    def __init_subclass__(cls) -> None:
+        vars(cls.primitive)["lift"] = cls.lift
+
+    @classmethod
+    def lift(cls, **params: Any) -> "Lifted":
+        return cls(**params)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return vars(self)
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        return [self.primitive.bind(*operands, **self.params)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,7 +65,8 @@ class Node:
     inputs: tuple[Atom, ...]
     outputs: tuple[Var, ...]
     params: Mapping[str, Any]
-    source: source_info_util.SourceInfo
+    record: Record
+    traceback: Any
     context: Any
     bodies: tuple["Graph", ...] = ()
     has_effects: bool = False
@@ -58,15 +82,20 @@ class Node:
     def replace(self, **changes: Any) -> "Node":
         return dataclasses.replace(self, **changes)
 
+    def noting(self, **facts: Any) -> "Node":
+        """With these facts on its record."""
+        return self.replace(record=self.record._replace(**facts))
+
     def unnamed(self) -> "Node":
-        """Without its name stack, for a place where the nodes around it or in it have that."""
-        return self.replace(source=self.source.replace(name_stack=self.source.name_stack[:0]))
+        """Without its names, for a place where the nodes around it or in it have those."""
+        return self.noting(names=())
 
     def beside(
         self, op: Any, inputs: Iterable[Atom], outputs: Iterable[Var], **params: Any
     ) -> "Node":
-        """A new node with this one's source line, names and settings."""
-        return Node(op, tuple(inputs), tuple(outputs), params, self.source, self.context)
+        """A new node with this one's record, source line and settings, but not its findings."""
+        record = self.record._replace(findings=None) if self.record.findings else self.record
+        return Node(op, tuple(inputs), tuple(outputs), params, record, self.traceback, self.context)
 
     def cast(self, atom: Atom, result: Var) -> "Node":
         """A new node that casts `atom` to `result`."""
@@ -146,12 +175,26 @@ class Graph:
                 needed.update(variables(node.inputs))
         return self if len(kept) == len(self.nodes) else self.replace(nodes=tuple(kept[::-1]))
 
+    def findings(self) -> list[Finding]:
+        """Where the rewrites fired and nearly did, at any depth."""
+        found = (each for node, _ in self.walk() for each in node.record.findings or ())
+        return list(dict.fromkeys(found))
+
     def __str__(self) -> str:
         return "\n".join(_lines(self, collections.defaultdict(), ""))
 
 
 def map_bodies(node: Node, change: Callable[[Graph], Graph]) -> Node:
     return node.replace(bodies=tuple(map(change, node.bodies))) if node.bodies else node
+
+
+def map_nodes(node: Node, change: Callable[[Node], Node]) -> Node:
+    """`node` with `change` made to it, and to every node inside it."""
+
+    def changed(body: Graph) -> Graph:
+        return body.replace(nodes=tuple(map_nodes(inner, change) for inner in body.nodes))
+
+    return change(map_bodies(node, changed))
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:

@@ -28,9 +28,9 @@ def inline(graph: Graph, opened: Callable[[Node], Graph | None], *, is_body: boo
             continue
         operands = dict(zip(body.inputs, node.inputs, strict=True))
         for inner in body.nodes:
-            stack = node.source.name_stack + inner.source.name_stack
-            source = inner.source.replace(name_stack=stack)
-            nodes.append(inner.replace(inputs=renamed(inner.inputs, operands), source=source))
+            record = inner.record.within(node.record)
+            record = record._replace(names=node.record.names + record.names)
+            nodes.append(inner.replace(inputs=renamed(inner.inputs, operands), record=record))
         names.update(zip(node.outputs, renamed(body.outputs, operands), strict=True))
         consts.update(body.consts)
     return graph.replace(nodes=tuple(nodes), outputs=renamed(graph.outputs, names), consts=consts)

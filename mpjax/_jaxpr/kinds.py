@@ -1,11 +1,13 @@
 """The kinds of operation that the passes tell apart, by their primitives' names."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.extend import core
 
-from mpjax._jaxpr.compat import split_consts
+from mpjax._jaxpr.compat import defined_at
 from mpjax._jaxpr.graph import Node, dtype_of, is_float
 
 
@@ -13,7 +15,7 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-MATMULS = names("dot_general conv_general_dilated ragged_dot_general")
+MATMULS = names("dot_general conv_general_dilated ragged_dot_general matmul")  # The last is ours.
 
 # These move each value to at most one place, so they and their gradients are exact in 16 bits.
 MOVES = names("reshape transpose squeeze rev slice split unstack")
@@ -49,6 +51,17 @@ ELEMENTWISE = names(
 _CHEAP = LINEAR | REDUCTIONS | ELEMENTWISE | names("reduce_window_max reduce_window_min")
 
 _KERNELS = names("pallas_call ffi_call custom_partitioning pure_callback io_callback")
+
+
+def matmul_spec(node: Node) -> Any:
+    """The spec of a narrow matmul. Anything else has none."""
+    return node.op.spec if node.name == "matmul" else None
+
+
+def as_jaxs_own(node: Node) -> tuple[str, Mapping[str, Any]]:
+    """The name and parameters of `node`, or of the primitive that a narrow matmul stands for."""
+    spec = matmul_spec(node)
+    return (spec.base.name, spec.params) if spec else (node.name, node.params)
 
 
 def is_cheap(node: Node) -> bool:
@@ -99,10 +112,9 @@ def jax_function(node: Node) -> tuple[str, str]:
     """The file and name of the function that a call runs, if it is JAX's own, or blanks."""
     body = node.params.get("call_jaxpr") or node.params.get("jaxpr")
     if body is not None and node.bodies:
-        info = split_consts(body)[0].debug_info
-        path = Path(info.func_filename or "")
-        if is_in_jax(str(path)):
-            return path.name, info.func_name
+        file, name = defined_at(body)
+        if is_in_jax(file):
+            return Path(file).name, name
     return "", ""
 
 

@@ -7,11 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend import core, source_info_util
+from jax.extend import core
 
 from mpjax._jaxpr.compat import same_kind
 from mpjax._jaxpr.control import body_params, has_rule
-from mpjax._jaxpr.graph import Atom, Graph, Node, Op, Var, variables
+from mpjax._jaxpr.graph import Atom, Graph, Lifted, Node, Op, Var, map_nodes, variables
+from mpjax._jaxpr.name_stacks import recording
+from mpjax._jaxpr.record import (
+    BLANK,
+    Record,
+)
 from mpjax._jaxpr.structure import once_for_each_structure
 
 Apply = Callable[[Node, list[Any]], Sequence[Any]]
@@ -35,7 +40,19 @@ def apply(node: Node, operands: list[Any]) -> Sequence[Any]:
         return node.op(*map(as_function, node.bodies), *operands)
     if not node.bodies or has_rule(node):
         return bind(node, operands)
-    return bind_around(node, operands, as_function, _traced)
+    # Without its caller's facts, a body that all layers call is the same for each, and traced once.
+    return bind_around(
+        node, operands, as_function, lambda body: _traced(with_records(body, node.record))
+    )
+
+
+def with_records(graph: Graph, beyond: Record | None) -> Graph:
+    """`graph` with only the facts that `beyond` does not give it, or with none at all."""
+
+    def reduced(node: Node) -> Node:
+        return node.replace(record=BLANK if beyond is None else node.record.beyond(beyond))
+
+    return graph.replace(nodes=tuple(map_nodes(node, reduced) for node in graph.nodes))
 
 
 def replay(graph: Graph, args: Sequence[Any], apply: Apply = apply) -> list[Any]:
@@ -68,15 +85,15 @@ def as_function(graph: Graph, apply: Apply = apply) -> Callable[..., list[Any]]:
 
 @contextlib.contextmanager
 def replaying(node: Node) -> Iterator[None]:
-    """Gives what is bound inside the source line, names and settings of `node`."""
-    names = source_info_util.current_name_stack() + node.source.name_stack
-    source = source_info_util.user_context(node.source.traceback, name_stack=names)
-    with source, node.context.manager:
+    """Gives what is bound inside the record, source line and settings of `node`."""
+    with recording(node.record, node.traceback), node.context.manager:
         yield
 
 
 def bind(node: Node, operands: Sequence[Any], **changes: Any) -> list[Any]:
     """Applies the node's primitive as it was traced, but for `changes` to its parameters."""
+    if isinstance(node.op, Lifted):
+        return [node.op.primitive.bind(*operands, **{**node.op.params, **changes})]
     params = node.op.get_bind_params({**node.params, **changes})
     results = node.op.bind(*operands, **params)
     return list(results) if node.op.multiple_results else [results]

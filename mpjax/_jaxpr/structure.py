@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from mpjax._jaxpr.compat import is_wrapped_function
 from mpjax._jaxpr.control import body_params, has_rule
 from mpjax._jaxpr.graph import Atom, Graph, Node, Op, Var
 
@@ -37,8 +38,7 @@ class Structure:
         holds_objects: Whether the key keeps something of the user's alive.
     """
 
-    def __init__(self, graph: Graph, *, with_names: bool = True) -> None:
-        self._with_names = with_names
+    def __init__(self, graph: Graph) -> None:
         self.holds_objects = False
         self.key = self._graph(graph)
 
@@ -60,8 +60,7 @@ class Structure:
     def _node(self, node: Node) -> Hashable:
         replaced = body_params(node.name, node.params) if node.bodies and not has_rule(node) else {}
         params = tuple(item for item in node.params.items() if item[0] not in replaced)
-        names = node.source.name_stack if self._with_names else None
-        return self._value((node.op, params, node.bodies)), names, node.context
+        return self._value((node.op, params, node.bodies)), node.record, node.context
 
     def _literal(self, atom: Any) -> Hashable:
         if atom.aval.shape:
@@ -78,7 +77,7 @@ class Structure:
             return type(value), *(self._value(getattr(value, f.name)) for f in fields if f.compare)
         if isinstance(value, tuple | list) and not isinstance(value, jax.P):
             return type(value), *map(self._value, value)
-        is_code = isinstance(value, core.Jaxpr | core.ClosedJaxpr) or hasattr(value, "call_wrapped")
+        is_code = isinstance(value, core.Jaxpr | core.ClosedJaxpr) or is_wrapped_function(value)
         is_function = callable(value) and not isinstance(value, type | jax.sharding.Mesh)
         if is_code or is_function or not isinstance(value, Hashable):
             return self._object(value)

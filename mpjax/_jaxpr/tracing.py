@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from mpjax._jaxpr.compat import varying_axes
 from mpjax._jaxpr.control import read
-from mpjax._jaxpr.graph import Graph
+from mpjax._jaxpr.graph import Graph, Node
 
 NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
@@ -66,6 +67,27 @@ def trace(
                 advice = vars(error)["mpjax_advice"] = _advice(error)
                 error.args = (f"{advice}\n\n{error}",)
             raise
+
+
+def trace_in_place_of(node: Node, fn: Callable) -> Graph:
+    """The graph of `fn` on the operands of `node`, under its settings and inside its mesh."""
+    avals: list[Any] = [atom.aval for atom in node.inputs]
+    graphs = []
+
+    def run() -> None:
+        with node.context.manager:
+            graphs.append(trace(fn, avals)[0].pruned())
+
+    mesh = avals[0].sharding.mesh
+    # A `shard_map` that was traced earlier has taken its axes out of scope.
+    if axes := set(mesh.manual_axes) - set(jax.sharding.get_abstract_mesh().manual_axes):
+        outer = mesh.update_axis_types(dict.fromkeys(axes, jax.sharding.AxisType.Auto))
+        options = {"axis_names": axes, "check_vma": any(map(varying_axes, avals))}
+        with jax.sharding.use_abstract_mesh(outer):
+            jax.eval_shape(jax.shard_map(run, in_specs=(), out_specs=None, **options))
+    else:
+        run()
+    return graphs[0]
 
 
 def _advice(error: Exception) -> str:

@@ -93,6 +93,7 @@ class Settings:
             return graph
 
         returned = run_function(self.plan.policy, fn, args, kwargs, self.roles, mark)
+        self.plan.warn_once(returned.warnings)
         if self.plan.policy.is_off:
             return returned.result
         if libraries.is_in_use("haiku"):

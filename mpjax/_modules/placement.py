@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from mpjax._autocast import Edge
-from mpjax._jaxpr import marks
+from mpjax._jaxpr.name_stacks import recording
+from mpjax._jaxpr.record import Record
 from mpjax._modules.rules import Path, Plan
 from mpjax._policy.policy import PrecisionPolicy
 
@@ -51,9 +52,7 @@ class ModuleTag:
     edge: Edge | None = None
 
 
-@contextlib.contextmanager
-def marked(path: Path, ruled: PrecisionPolicy | None) -> Iterator[None]:
-    """Marks what is traced as a module's work. With no rule, it follows its caller's policy."""
-    rule_scope = contextlib.nullcontext() if ruled is None else marks.scope(marks.POLICY, ruled)
-    with marks.scope(marks.MODULE, "/".join(path)), rule_scope:
-        yield
+def marked(path: Path, ruled: PrecisionPolicy | None) -> contextlib.AbstractContextManager:
+    """Records what is traced as a module's work. With no rule, it follows its caller's policy."""
+    module = "/".join(path)
+    return recording(Record(module, ruled, module if ruled else None))

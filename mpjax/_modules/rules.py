@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 from flax import nnx
 
 from mpjax._autocast import PolicyResult, run_under
-from mpjax._formats import get_format
 from mpjax._modules.globs import Glob
 from mpjax._policy.non_weights import is_table
 from mpjax._policy.options import OF_THE_OPTIMIZER
@@ -22,10 +21,6 @@ RuleKey: TypeAlias = str | type
 
 _EXACT_PATH, _GLOB, _CLASS = range(3)
 _EXAMPLE = "rules={'head': 'f32/f32'}"
-
-
-class OwnDtypeWarning(UserWarning):
-    """A model's own `dtype=` defeats its policy."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,11 +80,11 @@ class Plan:
         return {rule.key: rule.policy for rule in sorted(self.rules, key=str)}
 
     @functools.cached_property
-    def dtypes_warned_of(self) -> set[Any]:
+    def warned_of(self) -> set[str]:
         return set()
 
     def run(self, variants: Sequence[Callable[..., Any]], *inputs: Any) -> PolicyResult:
-        """As `run_under`. It says, once, if the model casts most of its matmuls by itself."""
+        """As `run_under`. It gives each warning once."""
         try:
             returned = run_under(self.policy, variants, *inputs)
         except (TypeError, ValueError) as error:
@@ -98,15 +93,15 @@ class Plan:
                     "Modules that are stacked or swapped as pytrees need the same rules."
                 )
             raise
-        if (dtype := returned.own_dtype) is not None and dtype not in self.dtypes_warned_of:
-            self.dtypes_warned_of.add(dtype)
-            warnings.warn(
-                f"The model casts most of its matmuls to {get_format(dtype)} by itself, so they do "
-                f"not follow '{self.policy}'. Remove its `dtype={dtype}`, and the policy decides.",
-                OwnDtypeWarning,
-                stacklevel=2,
-            )
+        self.warn_once(returned.warnings)
         return returned
+
+    def warn_once(self, found: Iterable[Warning]) -> None:
+        """Python's own memory of warnings is lost whenever a filter changes."""
+        for warning in found:
+            if str(warning) not in self.warned_of:
+                warnings.warn(warning, stacklevel=2)
+                self.warned_of.add(str(warning))
 
     def match(self, paths: Collection[Path], classes: Collection[type]) -> PrecisionPolicy | None:
         """The policy that a rule gives one module, which has several paths if it is shared."""

@@ -4,11 +4,12 @@ import functools
 import os
 import sys
 import sysconfig
-from typing import Any
 
-from mpjax._jaxpr import kinds, marks
+from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import has_rule
-from mpjax._jaxpr.graph import Graph, Node
+from mpjax._jaxpr.graph import Graph, Node, map_bodies, map_nodes
+from mpjax._jaxpr.name_stacks import scopes_of
+from mpjax._jaxpr.record import Record
 from mpjax._modules.placement import Placement
 from mpjax._modules.rules import Path, Plan
 
@@ -34,13 +35,20 @@ class Scopes:
         # A derivative rule is traced later and apart, and JAX's own calls are traced once for all.
         # A loop of JAX's own, as in `fori_loop`, is no such call: it runs the user's code.
         is_jax_call = node.name == "jit" and any(kinds.jax_function(node))
-        if node.bodies and not (has_rule(node) or is_jax_call):
-            node = node.replace(bodies=tuple(self.mark(body, path) for body in node.bodies))
-        elif not path and kinds.holds(node, kinds.MATMULS):
+        is_entered = bool(node.bodies) and not (has_rule(node) or is_jax_call)
+        if not (is_entered or path) and kinds.holds(node, kinds.MATMULS):
             path = _line_of(node)
-        if ruled := self._placement_at(path).ruled:
-            node = marks.marked(node, marks.POLICY, ruled)
-        return marks.marked(node, marks.MODULE, "/".join(path)) if self._marks_paths else node
+        module = "/".join(path) if self._marks_paths else None
+        facts = Record(module, self._placement_at(path).ruled)
+
+        def noted(node: Node) -> Node:
+            if not node.record.written_under:  # The innermost policy wins.
+                node = node.replace(record=node.record.within(facts))
+            return node.noting(module=module) if module is not None else node
+
+        if is_entered:
+            return map_bodies(noted(node), lambda body: self.mark(body, path))
+        return map_nodes(node, noted)
 
     def _placement_at(self, path: Path) -> Placement:
         if path not in self._placements:
@@ -49,12 +57,10 @@ class Scopes:
 
 
 def _scopes_of(node: Node) -> Path:
-    """Without the names of transformations, of our own marks, and of `einsum`'s subscripts."""
-    names = (e.name for e in node.source.name_stack.stack if type(e).__name__ == "Scope")
-    own = (name for name in names if not name.startswith("mpjax.") and name != marks.RECOMPUTED)
+    """Without `einsum`'s subscripts."""
     return tuple(
         part
-        for name in own
+        for name in scopes_of(node.record)
         if "," not in name and "->" not in name
         for part in name.split("/")
         if part
@@ -63,8 +69,7 @@ def _scopes_of(node: Node) -> Path:
 
 def _line_of(node: Node) -> Path:
     """The innermost line of the user's. There is none in a function that is all a library's."""
-    frames: Any = node.source.traceback.frames if node.source.traceback else ()
-    for frame in frames:
+    for frame in node.traceback.frames if node.traceback else ():
         if frame.file_name.startswith(_OURS):
             break
         if not _is_in_a_library(frame.file_name):

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from mpjax._jaxpr.graph import Op
+from mpjax._jaxpr.graph import Lifted
 from mpjax._ops import taylor
 
 FEWEST_NARROW_GRADIENTS = 2**12  # Elements of a matrix whose gradient `grads=bf16` rounds.
@@ -38,6 +38,11 @@ def _identity(name: str) -> core.Primitive:
     return primitive
 
 
+def _rounded_if_cotangent(x: jax.Array, *, dtype: Any, is_cotangent: bool, **_: Any) -> jax.Array:
+    return lax.optimization_barrier(x.astype(dtype)).astype(x.dtype) if is_cotangent else x
+
+
+_round_cotangent_p = _barrier_on("mpjax_round_cotangent", ("cuda", "rocm"), _rounded_if_cotangent)
 _backward_barrier_p = _barrier_on("mpjax_backward_barrier", ("cuda", "rocm"))
 _materialize_p = _barrier_on("mpjax_materialize", ("cuda", "rocm", "tpu"))
 _with_gradient_of_p = _identity("mpjax_with_gradient_of")
@@ -68,27 +73,20 @@ def with_gradient_of(value: jax.Array, original: jax.Array) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class WithGradientOf(Op):
+class WithGradientOf(Lifted):
     name = "with_gradient_of"
-
-    def __call__(self, *operands: Any) -> list[jax.Array]:
-        return [with_gradient_of(*operands)]
+    primitive = _with_gradient_of_p
 
 
 @dataclasses.dataclass(frozen=True)
-class RoundCotangent(Op):
+class RoundCotangent(Lifted):
     """Its operand, whose cotangent reaches an accelerator's memory in `dtype`, and not wide."""
 
     dtype: Any
     is_result: bool
+    is_cotangent: bool = False
     name = "round_cotangent"
-
-    def __call__(self, *operands: Any) -> list[jax.Array]:
-        return [_round_cotangent_p.bind(*operands, is_cotangent=False, **vars(self))]
-
-
-def _rounded_if_cotangent(x: jax.Array, *, dtype: Any, is_cotangent: bool, **_: Any) -> jax.Array:
-    return lax.optimization_barrier(x.astype(dtype)).astype(x.dtype) if is_cotangent else x
+    primitive = _round_cotangent_p
 
 
 def _rounded_on_a_tpu(
@@ -123,7 +121,6 @@ def _batch(_: Any, args: Any, dims: Any) -> tuple[Any, Any]:
 
 
 ad.deflinear2(_backward_barrier_p, lambda cotangent, _: [backward_barrier(cotangent)])
-_round_cotangent_p = _barrier_on("mpjax_round_cotangent", ("cuda", "rocm"), _rounded_if_cotangent)
 mlir.register_lowering(
     _round_cotangent_p, mlir.lower_fun(_rounded_on_a_tpu, multiple_results=False), platform="tpu"
 )

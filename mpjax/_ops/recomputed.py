@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from mpjax._jaxpr import flow
+from mpjax._jaxpr import compat, flow
 from mpjax._jaxpr.graph import Graph, Node, Op, Var, is_inexact
-from mpjax._jaxpr.replay import apply, as_function, replay, replaying
+from mpjax._jaxpr.replay import apply, as_function, replay, replaying, with_records
 from mpjax._jaxpr.structure import Structure
 from mpjax._ops import thresholds
 from mpjax._ops.copies import Copy
@@ -81,7 +81,9 @@ class Recomputed(Op):
 
     @functools.cached_property
     def _derivative(self) -> Callable[..., list[Any]]:
-        region, restore, copies, summed = self.region, self.restore, self.copies, self._sums
+        # Its twins are other layers, so each call gives it a record.
+        region, restore = (with_records(graph, None) for graph in (self.region, self.restore))
+        copies, summed = self.copies, self._sums
 
         def derivative(saved: list[Any], sums: list[Any], tangents: dict[int, Any]) -> list[Any]:
             saved = jax.tree.map(_read_again, saved)
@@ -105,12 +107,12 @@ class Recomputed(Op):
             moves = _moving_outputs(region, [i in tangents for i in range(len(args))])
             return [t if is_moving else None for t, is_moving in zip(results, moves, strict=True)]
 
-        return jax.checkpoint(derivative, prevent_cse=self.waits)
+        return compat.checkpoint(derivative, prevent_cse=self.waits)
 
 
 def sharing_traces(op: Recomputed, twins: dict[Hashable, Recomputed]) -> Recomputed:
     """`op`, with the first in `twins` that has its structure as its twin."""
-    structures = (Structure(graph, with_names=False).key for graph in (op.region, op.restore))
+    structures = (Structure(with_records(graph, None)).key for graph in (op.region, op.restore))
     twin = twins.setdefault((*structures, op.copies, op.waits), op)
     return op if twin is op else dataclasses.replace(op, twin=twin)
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import jet
 from jax.extend import core
 
+from mpjax._jaxpr import compat
 from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import Graph, Node
 from mpjax._jaxpr.inlining import inline
@@ -26,14 +27,12 @@ def is_for_jet(graph: Graph) -> bool:
 
     A `jit` between them hides `jet`, as it must: its trace is kept for other uses.
     """
-    with core.take_current_trace() as current:
-        is_differentiated = False
-        while not isinstance(current, jet.JetTrace):
-            if current is None or hasattr(current, "frame"):
-                return False
-            is_differentiated |= type(current).__name__ != "BatchTrace"
-            current = getattr(current, "parent_trace", None)
-    return not (is_differentiated and any(has_rule(node) for node, _ in graph.walk()))
+    is_differentiated = False
+    for running in compat.open_traces():
+        if isinstance(running, jet.JetTrace):
+            return not (is_differentiated and any(has_rule(node) for node, _ in graph.walk()))
+        is_differentiated |= not compat.is_vmap(running)
+    return False
 
 
 def run_opened(fn: Callable[..., Any], args: Sequence[Any]) -> Any:

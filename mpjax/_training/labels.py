@@ -18,7 +18,7 @@ from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, shape_of, size
 from mpjax._jaxpr.inlining import inline, is_plain_call
 from mpjax._jaxpr.matching import constant
 from mpjax._jaxpr.replay import evaluate
-from mpjax._jaxpr.tracing import trace
+from mpjax._jaxpr.tracing import trace_in_place_of
 from mpjax._ops import thresholds
 
 
@@ -35,8 +35,7 @@ def fuse_labels(step: Graph) -> Graph:
             return None
         is_from_zeros = constant(step, own.inputs[0]) == 0
         fn = _gather if node.name == "gather" else functools.partial(_scatter, is_from_zeros)
-        with node.context.manager:
-            return trace(functools.partial(fn, node), [atom.aval for atom in node.inputs])[0]
+        return trace_in_place_of(node, functools.partial(fn, node))
 
     return inline(step, rewritten).pruned()
 

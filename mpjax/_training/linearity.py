@@ -3,9 +3,7 @@
 import warnings
 from collections.abc import Sequence
 
-from jax.extend import source_info_util
-
-from mpjax._jaxpr import flow, kinds
+from mpjax._jaxpr import compat, flow, kinds
 from mpjax._jaxpr.graph import Graph, Node, is_inexact
 from mpjax._jaxpr.matching import constant
 
@@ -25,7 +23,7 @@ def warn_of_nonlinear_rules(graph: Graph) -> None:
         if not is_solver and _is_nonlinear(scope, node, is_scaled.of(node.inputs)):
             warnings.warn(
                 f"A custom_vjp rule applies `{node.name}` to its gradient, at "
-                f"{source_info_util.summarize(node.source)}. It is handed that gradient times the "
+                f"{compat.source_line(node.traceback)}. It is handed that gradient times the "
                 "loss scale, so a threshold in it is that much too low. Clip in the optimizer "
                 "instead, use a policy with no f16, or pass loss_scale=1 to mpjax.optimizer.",
                 stacklevel=2,
@@ -43,6 +41,6 @@ def _is_nonlinear(graph: Graph, node: Node, is_scaled: Sequence[bool]) -> bool:
     if node.name in _AGAINST_A_BOUND:
         bounds = [atom for atom, yes in zip(node.inputs, is_scaled, strict=True) if not yes]
         return any(constant(graph, bound) != 0 for bound in bounds)
-    if node.name in ("mul", "mpjax_matmul", *kinds.MATMULS):
+    if node.name in ("mul", *kinds.MATMULS):
         return all(is_scaled[:2])
     return node.name in _NONLINEAR or (node.name == "div" and is_scaled[1])

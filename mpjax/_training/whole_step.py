@@ -1,22 +1,27 @@
 """Tracing a loss with its gradient, so that all of the step can be read and rewritten."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from mpjax._autocast.misses import missed_rewrites
 from mpjax._jaxpr.compat import split_consts
 from mpjax._jaxpr.graph import Graph, Node, Var
+from mpjax._jaxpr.record import (
+    Rewrite,
+)
 from mpjax._jaxpr.replay import apply, bind, replay
 from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
-from mpjax._jaxpr.widenings import widen_inside, widen_outside
 from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.nnx.call import Flattened
 from mpjax._modules.nnx.changes import apply_changes
-from mpjax._training.heads import Outcome, chunk_heads
+from mpjax._training.heads import has_chunks
 from mpjax._training.linearity import warn_of_nonlinear_rules
+from mpjax._training.passes import rewrite_step
 
 
 def run_step(
@@ -58,15 +63,11 @@ def _run_traced(scale: jax.Array | None, is_compiled: bool, step: Callable[[Any]
     return rebuild([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
 
 
-def rewrite_step(graph: Graph) -> tuple[Graph, list[Outcome]]:
-    """A differentiated step as it is compiled, and what became of each large head."""
-    # The weights that were widened to be differentiated pass through scans in 16 bits.
-    return chunk_heads(widen_outside(widen_inside(graph, has_gradients_to_come=False)))
-
-
 def _run_rewritten(graph: Graph, inputs: list[Any]) -> list[Any]:
-    rewritten, heads = rewrite_step(graph)
-    if not any(head.loops for head in heads) or any(node.has_effects for node in graph.nodes):
+    rewritten = rewrite_step(graph)
+    for warning in missed_rewrites(rewritten, Rewrite.HEAD):
+        warnings.warn(warning, stacklevel=2)
+    if not has_chunks(rewritten) or any(node.has_effects for node in graph.nodes):
         return replay(rewritten, inputs, _apply)
     # The rewrite has opened custom derivatives, so the step's own derivative is the original's.
     traced = {var: x for var, x in graph.consts.items() if isinstance(x, jax.core.Tracer)}
@@ -88,7 +89,9 @@ def _apply(node: Node, operands: list[Any]) -> Sequence[Any]:
 
 
 def _is_retyped(body: Graph) -> bool:
-    jaxpr, _ = split_consts(body.origin and body.origin())
+    if body.origin is None:  # A pass has rewritten it.
+        return True
+    jaxpr, _ = split_consts(body.origin())
     edges = zip((*body.inputs, *body.outputs), (*jaxpr.invars, *jaxpr.outvars), strict=True)
     inner = (each for node in body.nodes for each in node.bodies)
     return any(new.aval != old.aval for new, old in edges) or any(map(_is_retyped, inner))

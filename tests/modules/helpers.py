@@ -4,9 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpjax._jaxpr import marks
 from mpjax._jaxpr.control import read
-from mpjax._ops.matmul import matmul_p
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
@@ -22,7 +20,7 @@ def matmuls(fn, *args):
 def matmul_modules(fn, *args):
     """The module path that each narrow matmul of `fn` is marked with, in order."""
     graph = read(jax.make_jaxpr(fn)(*args))
-    return [marks.read(marks.MODULE, n, around) for n, around in graph.walk() if n.op is matmul_p]
+    return [node.record.module for node, _ in graph.walk() if node.name == "matmul"]
 
 
 def dtypes(tree):

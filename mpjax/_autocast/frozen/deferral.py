@@ -20,8 +20,8 @@ from mpjax._jaxpr import kinds
 from mpjax._jaxpr.compat import scan_layout
 from mpjax._jaxpr.graph import Graph, Node, Op, Var, is_float
 from mpjax._jaxpr.inlining import is_plain_call
+from mpjax._jaxpr.record import BLANK
 from mpjax._jaxpr.replay import apply, replay
-from mpjax._ops.matmul import Matmul, matmul_p
 
 
 def defer_dequantization(graph: Graph, context: Context) -> Graph:
@@ -32,7 +32,7 @@ def defer_dequantization(graph: Graph, context: Context) -> Graph:
     inputs = tuple(Var(var.aval) for var in graph.inputs)
     outputs = tuple(Var(atom.aval) for atom in graph.outputs)
     node = first.beside(_Deferred(graph), inputs, outputs).replace(
-        source=first.source.replace(name_stack=first.source.name_stack[:0]),
+        record=BLANK,
         bodies=(graph,),
         has_effects=any(each.has_effects for each in graph.nodes),
     )
@@ -68,13 +68,12 @@ def _apply(node: Node, operands: list[Any]) -> Sequence[Any]:
         return apply(node, operands)
     if isinstance(node.op, Finished):  # The matrix belongs to a model that was wrapped by itself.
         node = node.op.node
-    if node.name.endswith("with_gradient_of"):
+    if node.name == "with_gradient_of":
         return operands[:1]
     if places == [0] and (results := operands[0].then(node, operands[1:])):
         return results
-    is_ours = isinstance(node.op, Matmul) or node.op is matmul_p
-    if (is_ours or node.name in kinds.MATMULS) and len(places) == 1:
-        spec = node.op.spec if isinstance(node.op, Matmul) else node.params.get("spec")
+    if node.name in kinds.MATMULS and len(places) == 1:
+        spec = kinds.matmul_spec(node)
         if is_float(node.inputs[1 - places[0]]):
             return [multiply(node, spec, functools.partial(apply, node), operands, places[0])]
     if is_plain_call(node):

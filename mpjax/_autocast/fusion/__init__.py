@@ -1,5 +1,5 @@
-"""The pass that fuses attention."""
+"""The fusions: passes that each replace a whole computation by one operation."""
 
-from mpjax._autocast.fusion.attention import fuse
+from mpjax._autocast.fusion.attention import fuse_attention
 
-__all__ = ["fuse"]
+FUSIONS = (fuse_attention,)

@@ -16,12 +16,13 @@ from mpjax._autocast.fusion import layouts
 from mpjax._autocast.fusion.layouts import Layout, Rearrangement
 from mpjax._autocast.fusion.positions import Scope
 from mpjax._autocast.fusion.steps import StepReader
-from mpjax._autocast.matmul_rules import ATTENTION
+from mpjax._autocast.misses import refused
 from mpjax._autocast.patterns import Softmax
 from mpjax._formats import Precision
-from mpjax._jaxpr import kinds, marks
+from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, Op, dtype_of, is_float, like, shape_of
 from mpjax._jaxpr.matching import source
+from mpjax._jaxpr.record import Role
 from mpjax._ops import thresholds
 from mpjax._ops.attention import AttentionSpec, Scale, Step, attention
 from mpjax._ops.matmul import Matmul
@@ -56,6 +57,7 @@ class Attention(Op):
     result: Rearrangement
     sharding: Any
     name = "attention"
+    saves_its_result = True
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
         run: Any = self._run
@@ -75,8 +77,8 @@ class Attention(Op):
         return f"attention[{self.spec!r}]"
 
 
-def fuse(graph: Graph, context: Context) -> Graph:
-    """Replaces each attention by one node. One that stays is marked with the reason."""
+def fuse_attention(graph: Graph, context: Context) -> Graph:
+    """Replaces each attention by one node. One that stays has the reason on its record."""
     return _fused(Scope(graph), context.narrow_nodes(graph))
 
 
@@ -91,15 +93,19 @@ def _fused(scope: Scope, narrow: Mapping[Node, PrecisionPolicy]) -> Graph:
                 if narrow[node].options.get("fuse") == "off":
                     raise _NotFused("the policy has fuse=off")
                 path = [*before, node, *_path_to_matmul(graph, node)]
-                if any(marks.read(marks.NARROW, path[end]) == ATTENTION for end in (0, -1)):
+                if any(_is_narrow_attention(path[end]) for end in (0, -1)):
                     replaced[path[-1]] = list(_Match(scope, path).nodes())
                 elif not all(isinstance(path[end].op, Matmul) for end in (0, -1)):
                     raise _NotFused("its matmuls are wide")
             except _NotFused as reason:
-                if marks.read(marks.SCORES, before[0]) is not None:
-                    replaced[before[0]] = [marks.marked(before[0], marks.UNFUSED, reason)]
+                replaced[before[0]] = [refused(before[0], str(reason))]
     nodes = tuple(new for node in graph.nodes for new in replaced.get(node, [node]))
     return graph.replace(nodes=nodes).pruned()
+
+
+def _is_narrow_attention(matmul: Node) -> bool:
+    decision = matmul.record.decision
+    return isinstance(matmul.op, Matmul) and bool(decision and decision.role is Role.ATTENTION)
 
 
 def _path_from_matmul(graph: Graph, atom: Atom, depth: int = 24) -> list[Node] | None:

@@ -3,15 +3,17 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from mpjax._autocast.facts import CANCELLING, Demand, Origin
+from mpjax._jaxpr import compat
 from mpjax._jaxpr.graph import Graph, Node, Op, Var, like
 from mpjax._jaxpr.inlining import extract, free_variables
+from mpjax._jaxpr.record import BLANK
 from mpjax._jaxpr.replay import replay
 from mpjax._ops.identities import backward_barrier
 
@@ -41,7 +43,7 @@ class Pattern(Op):
     def collapse(cls, operand: Var, nodes: Sequence[Node], *fields: Any) -> Node:
         inputs = list(dict.fromkeys([operand, *free_variables(nodes)]))
         last = nodes[-1]
-        own = [node.unnamed() for node in nodes]
+        own = [node.replace(record=BLANK) for node in nodes]
         return last.beside(cls(extract(own, inputs, last.outputs), *fields), inputs, last.outputs)
 
     def origin(self, of_operands: Origin) -> Origin:
@@ -62,6 +64,8 @@ class Pattern(Op):
 class FromResult(Pattern):
     """Saves only its rounded result. It returns that as well, since the next matmul saves it."""
 
+    saves_its_result = True
+
     @abc.abstractmethod
     def derivative(self, result: jax.Array, tangent: jax.Array) -> jax.Array:
         """The wide tangent of the result, from the rounded result and the operand's tangent."""
@@ -81,7 +85,7 @@ class FromResult(Pattern):
         @call.defjvp
         def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
             results = call(*primals)
-            tangent = _derivative(self._without_steps, results[1], tangents[0])
+            tangent = _derivative(self._without_steps)(results[1], tangents[0])
             return results, (tangent, tangent.astype(self.dtype))
 
         return call(*operands)
@@ -95,6 +99,9 @@ class FromResult(Pattern):
 _NO_STEPS = Graph((), (), ())
 
 
-@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
-def _derivative(pattern: FromResult, result: jax.Array, tangent: jax.Array) -> jax.Array:
-    return pattern.derivative(backward_barrier(result), tangent)
+@functools.lru_cache(maxsize=64)
+def _derivative(pattern: FromResult) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    def derivative(result: jax.Array, tangent: jax.Array) -> jax.Array:
+        return pattern.derivative(backward_barrier(result), tangent)
+
+    return compat.checkpoint(derivative, prevent_cse=False)

@@ -10,7 +10,7 @@ from typing import Any
 from jax import lax
 
 from mpjax._autocast.context import Context
-from mpjax._autocast.patterns import FromResult, Relu
+from mpjax._autocast.patterns import Relu
 from mpjax._autocast.saving.copying import (
     Saved,
     find_activations,
@@ -160,7 +160,7 @@ class _Compressor:
         if atom in self._again:
             return self._again[atom]
         node = self._graph.producer(atom)
-        if node and (node.name == "attention" or isinstance(node.op, FromResult)):
+        if node and getattr(node.op, "saves_its_result", False):
             return None
         source = node.inputs[0] if node and node.name in _PASSED_ON else None
         if node and source and (self._leads_back_to_a_saver(source) or self._can_compress(source)):

@@ -20,7 +20,7 @@ def find_activations(graph: Graph, context: Context) -> flow.Facts[bool]:
     """Weights are in memory anyway. In a plain function, any argument may be one."""
 
     def step(node: Node, is_activation: flow.Facts[bool]) -> bool:
-        is_matmul = node.name in (*kinds.MATMULS, "matmul", "attention")
+        is_matmul = node.name in (*kinds.MATMULS, "attention")
         return (is_matmul and not context.knows_parameters) or is_activation.union(node.inputs)
 
     given = [context.knows_parameters and Origin.INPUT in origin for origin in context.origins]

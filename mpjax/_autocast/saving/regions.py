@@ -26,6 +26,7 @@ from mpjax._jaxpr.graph import (
 )
 from mpjax._jaxpr.inlining import extract, free_variables, inline
 from mpjax._jaxpr.matching import operand_orders, source
+from mpjax._jaxpr.record import BLANK
 from mpjax._jaxpr.widenings import widening_steps
 from mpjax._ops import thresholds
 from mpjax._ops.copies import INT8, Copy
@@ -170,7 +171,7 @@ class _Planner:
         restore = extract(steps, saved, inputs)
         op = sharing_traces(Recomputed(region, restore, copies, is_for_int8), self._twins)
         operands = [copied[var][0] if var in copied else var for var in (*inputs, *saved)]
-        return nodes[-1].beside(op, operands, outputs).unnamed()
+        return nodes[-1].beside(op, operands, outputs).replace(record=BLANK)
 
     def _copy_for(self, node: Node) -> Copy | None:
         op, operand = node.op, node.inputs and node.inputs[0]

@@ -12,7 +12,8 @@ import haiku as hk
 import jax
 
 from mpjax._autocast import Edge
-from mpjax._jaxpr import marks
+from mpjax._jaxpr.name_stacks import recording
+from mpjax._jaxpr.record import Record
 from mpjax._modules.placement import Placement, marked
 from mpjax._modules.rules import Path, Plan
 from mpjax._policy.policy import PrecisionPolicy
@@ -78,7 +79,7 @@ class PathRecorder:
                 self._record(module, prefix)
             return result
         if (prefix := self._running_prefix()) is None:
-            with marks.scope(marks.FROZEN):
+            with recording(Record(is_foreign=True)):
                 return method(*args, **kwargs)
         if type(module).__name__ == "LiftingModule":
             inside = prefix + tuple(filter(None, module.prefix_name.split("/")))

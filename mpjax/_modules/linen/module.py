@@ -30,7 +30,7 @@ def wrap(module: linen.Module, plan: Plan) -> linen.Module:
     parent = module.parent if module.scope is None else module.scope.rewound()
     fields = _with_placed_modules(constructor_fields(module), placement)
     wrapped: Any = _placed_class(cls, placement)
-    wrapped._mpjax_linen_placement.plan.dtypes_warned_of.clear()  # An equal plan may have made it.
+    wrapped._mpjax_linen_placement.plan.warned_of.clear()  # An equal plan may have made it.
     return wrapped(**fields, parent=parent)
 
 

@@ -9,7 +9,8 @@ from flax import linen
 from flax.core import FrozenDict, Scope
 
 from mpjax._autocast import Edge
-from mpjax._jaxpr import marks
+from mpjax._jaxpr.name_stacks import recording
+from mpjax._jaxpr.record import Record
 from mpjax._modules.placement import Placement, marked
 from mpjax._modules.rules import Path
 from mpjax._policy.frozen import is_frozen
@@ -64,7 +65,7 @@ class PathRecorder:
             if token is not None:
                 self._foreign.add(module.path)
             elif _has_own_parameters(module):
-                with marks.scope(marks.FROZEN):
+                with recording(Record(is_foreign=True)):
                     return method(*args, **kwargs)
             return method(*args, **kwargs)
         self.claim(module)

@@ -21,7 +21,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from mpjax._jaxpr.graph import Graph, Node
-from mpjax._jaxpr.tracing import trace
+from mpjax._jaxpr.tracing import trace_in_place_of
 from mpjax._ops import taylor
 from mpjax._ops.attention import blocks, cudnn
 from mpjax._ops.attention.lowering import block_count, takes_cudnn
@@ -142,9 +142,7 @@ def unfused(node: Node) -> Graph | None:
     if node.op not in (attention_p, _tangent_p, _gradient_p):
         return None
     params = {name: value for name, value in node.params.items() if name != "devices"}
-    with node.context.manager:
-        compute = functools.partial(_in_blocks, node.op, 1, **params)
-        return trace(compute, [atom.aval for atom in node.inputs])[0].pruned()
+    return trace_in_place_of(node, functools.partial(_in_blocks, node.op, 1, **params))
 
 
 def _abstract_eval(

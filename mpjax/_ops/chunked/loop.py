@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mpjax._jaxpr.compat import varying_axes
 from mpjax._ops.chunked.rows import Rows, View
 
 
@@ -133,5 +134,5 @@ def _wide(aval: Any) -> Any:
 
 
 def _zeros(aval: Any) -> jax.Array:
-    zeros = jnp.zeros(aval.shape, _wide(aval))
-    return lax.pcast(zeros, tuple(aval.mat.varying), to="varying") if aval.mat.varying else zeros
+    zeros, axes = jnp.zeros(aval.shape, _wide(aval)), tuple(varying_axes(aval))
+    return lax.pcast(zeros, axes, to="varying") if axes else zeros

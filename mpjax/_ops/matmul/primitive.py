@@ -20,8 +20,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from mpjax._formats import Precision
-from mpjax._jaxpr import flow
-from mpjax._jaxpr.graph import Graph, Node, Op, shape_of
+from mpjax._jaxpr import compat, flow
+from mpjax._jaxpr.graph import Graph, Lifted, Node, shape_of
 from mpjax._jaxpr.replay import bind, replay
 from mpjax._jaxpr.tracing import trace
 from mpjax._ops import taylor
@@ -33,12 +33,25 @@ matmul_p = core.Primitive("mpjax_matmul")
 
 
 @dataclasses.dataclass(frozen=True)
-class Matmul(Op):
+class Matmul(Lifted):
+    """A narrow matmul. One that was read from a jaxpr has its `checkable` after it already."""
+
     spec: MatmulSpec
+    adds_check: bool = True
     name = "matmul"
+    primitive = matmul_p
+
+    @classmethod
+    def lift(cls, **params: Any) -> "Matmul":
+        return cls(params["spec"], adds_check=False)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {"spec": self.spec}
 
     def __call__(self, *operands: Any) -> list[jax.Array]:
-        return [checkable(matmul_p.bind(*operands, spec=self.spec))]
+        result = matmul_p.bind(*operands, spec=self.spec)
+        return [checkable(result) if self.adds_check else result]
 
     def __str__(self) -> str:
         return f"matmul[{self.spec.precision}]"
@@ -51,7 +64,7 @@ def dot(lhs: jax.Array, rhs: jax.Array, numbers: Any, precision: Precision, dtyp
 
 def checkable(result: jax.Array) -> jax.Array:
     """`checkify` looks for NaN only in JAX's own arithmetic. XLA drops this multiplication."""
-    if jax.typeof(result).sharding.spec.unreduced:
+    if compat.is_unreduced(jax.typeof(result)):
         return result
     return lax.mul(result, np.ones((), result.dtype))
 

@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend import core
 
 from mpjax._formats import Precision
+from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Node, shape_of
 from mpjax._jaxpr.tracing import trace
 
@@ -82,8 +83,7 @@ def in_f32(avals: Sequence[Any]) -> tuple[Any, ...]:
 
 def flops(node: Node) -> int:
     """The floating-point operations of a matmul, ours or JAX's."""
-    spec = node.params.get("spec")
-    name, params = (node.name, node.params) if spec is None else (spec.base.name, spec.params)
+    name, params = kinds.as_jaxs_own(node)
     lhs, rhs = map(shape_of, node.inputs[:2])
     if name == "conv_general_dilated":
         features = params["dimension_numbers"].rhs_spec[0]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from mpjax._formats import Format
+from mpjax._jaxpr.record import Reason
 from mpjax._modules.globs import escape_path
 from mpjax._modules.rules import Plan
 from mpjax._optimizer.scale import LossScale
@@ -69,7 +70,9 @@ def advise(
     lines = [*_on_range(too_large, too_small, outcome.shift)]
 
     unfit = {histogram.site.path for histogram in (*too_large, *too_small)}
-    cast = {t.site.path for t in (*too_large, *too_small) if t.site.reason} | unfit & {OUTSIDE}
+    cast = {t.site.path for t in (*too_large, *too_small) if not t.site.is_narrow} | unfit & {
+        OUTSIDE
+    }
     if cast:
         lines.append(f"No rule widens {listed(cast)}: remove the 16-bit cast or `dtype=` there.")
     rules = _with_wide(plan, rows, index.paths, unfit - cast) if unfit - cast else None
@@ -178,8 +181,9 @@ def _on_error(plan: Plan, error: float) -> list[str]:
 def _on_wide_work(rows: Mapping[str, ModuleReport], index: MatmulIndex) -> list[str]:
     total = sum(sum(row.work.values()) for row in rows.values())
     lines = []
-    for reason, remedy in _REMEDIES.items():
-        found = {path: n for path, row in rows.items() if (n := row.wide_reasons.get(reason))}
+    for reason in (reason for reason in Reason if reason.cure):
+        works = {path: row.wide_reasons.get(reason.value) for path, row in rows.items()}
+        found, remedy = {path: work for path, work in works.items() if work}, reason.cure
         if sum(found.values()) > MUCH_WORK * total:
             share = percent(sum(found.values()) / total)
             lines.append(f"{share} of the work, in {listed(found)}, ignores the policy. {remedy}")
@@ -189,11 +193,3 @@ def _on_wide_work(rows: Mapping[str, ModuleReport], index: MatmulIndex) -> list[
             "To keep a module wide, give it a rule."
         )
     return lines
-
-
-_REMEDIES = {
-    "its author asked for a precision": "Remove `precision=` there to narrow it.",
-    "its author wrote it in f32": "Remove the cast to f32 or `dtype=` there to narrow it.",
-    "its author cast it": "Remove the cast or `dtype=` there.",
-    "it is outside the wrapped model": "Move it into the model, or under mpjax.autocast.",
-}

@@ -19,6 +19,7 @@ from mpjax._tools.inspection.reference import Reference
 from mpjax._tools.inspection.report import Report
 from mpjax._tools.inspection.rows import measured_rows, static_rows
 from mpjax._tools.inspection.subject import read_subject
+from mpjax._training import rewrite_step
 
 
 def inspect(
@@ -79,10 +80,10 @@ def inspect(
     index = MatmulIndex(traced, subject.weight_count)
     index.check_model_ran()
     subject = subject.owned_by_use(traced) if is_function else subject
-    saved = read_saved(fused)
-    rows = static_rows(subject, index, saved)
+    step = rewrite_step(fused)
+    rows = static_rows(subject, index, step)
     with warnings.catch_warnings(action="ignore"):  # The first trace has given them.
-        memory = count_memory(subject, plan.policy, saved, trace_under)
+        memory = count_memory(subject, plan.policy, read_saved(step), trace_under)
     if subject.is_abstract:
         return Report(plan.policy, rows, advise_statically(rows, index), memory=memory)
 

@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from mpjax._formats import Format, get_format
-from mpjax._jaxpr import flow, kinds, marks
+from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import runs_of_body
 from mpjax._jaxpr.graph import Graph, Node, Var, dtype_of, is_float
-from mpjax._ops.matmul import flops, matmul_p
+from mpjax._jaxpr.record import Decision, Finding, Reason, Record
+from mpjax._ops.matmul import flops
 from mpjax._policy.leaves import is_float_dtype
 
 Kind = Literal["activations", "weights", "gradients"]
@@ -42,10 +43,8 @@ class Site:
     Attributes:
         path: The module that runs it.
         precision: What it multiplies in.
-        reason: Why it does not follow the model's policy, or None if it does.
-        narrow_reason: Why it does.
-        honoured: What its author wrote to ask for f32, if it got that.
-        overridden: The same, if it did not.
+        decision: What was chosen for it and why, unless it is outside the wrapped model.
+        is_narrow: Whether it follows a narrow policy.
         flops: Its work, over all rounds of the scans around it.
         probes: Its values that no earlier matmul of the module has covered.
         position: Its place in the program.
@@ -55,25 +54,26 @@ class Site:
 
     path: str
     precision: str
-    reason: str | None
-    narrow_reason: str | None
-    honoured: str | None
-    overridden: str | None
+    decision: Decision | None
+    is_narrow: bool
     flops: int
     probes: tuple[Probe, ...]
     position: int
     loop: int
     calls_per_round: int
 
+    @property
+    def reason(self) -> Reason:
+        return self.decision.reason if self.decision else Reason.OUTSIDE
+
 
 class MatmulIndex:
-    """The matmuls, kernels and modules of a graph from `Subject.trace`, as autocast marked them.
+    """The matmuls, kernels and modules of a graph from `Subject.trace`, as their records say.
 
     Attributes:
         sites: The matmuls, in the order of the program.
         paths: Every module that ran, in the order in which they first did.
         kernels: The path and a description of each opaque kernel.
-        attentions: The path of each attention, and how it runs.
         has_unread_requests: Whether casts to f32 could not be looked for.
     """
 
@@ -81,7 +81,6 @@ class MatmulIndex:
         self.sites: dict[Node, Site] = {}
         self.paths: dict[str, None] = {}
         self.kernels: dict[tuple[str, str], None] = {}
-        self.attentions: dict[tuple[str, str], None] = {}
         self.has_unread_requests = False
         inputs = [_Source.ACTIVATION] * (len(graph.inputs) - parameter_count - 1)
         seeds = [*[_Source.PARAMETER] * parameter_count, *inputs, _Source.SCALE]
@@ -89,16 +88,12 @@ class MatmulIndex:
         self._covered: set[tuple[str, Var]] = set()
         self._positions = {node: position for position, (node, _) in enumerate(graph.walk())}
         for node, around in graph.walk():
-            path = marks.read(marks.MODULE, node, around)
-            path = OUTSIDE if path is None else path
+            path = path_of(node.record)
             self.paths.setdefault(path)
-            if is_matmul(node):
+            if node.name in kinds.MATMULS:
                 self.sites[node] = self._site(node, around, path)
-                self.has_unread_requests |= marks.read(marks.UNREAD, node) is not None
-                if (back_end := marks.read(marks.FUSED, node)) is not None:
-                    self.attentions.setdefault((path, f"fused, by {back_end}"))
-                elif (reason := marks.read(marks.UNFUSED, node)) is not None:
-                    self.attentions.setdefault((path, f"not fused, as {reason}"))
+                decision = node.record.decision
+                self.has_unread_requests |= bool(decision and decision.are_requests_unread)
             elif kinds.is_kernel(node):
                 dtypes = ", ".join(dtype_name(dtype_of(a)) for a in node.inputs if is_float(a))
                 self.kernels.setdefault((path, f"{node.name}({dtypes})"))
@@ -111,37 +106,32 @@ class MatmulIndex:
             )
 
     def _site(self, node: Node, around: tuple[Node, ...], path: str) -> Site:
-        if (spec := node.params.get("spec")) and not spec.is_wide:
-            precision, reason = str(spec.precision), None
-        else:
-            precision = dtype_name(max(map(dtype_of, node.inputs[:2]), key=lambda d: d.itemsize))
-            reason = marks.read(marks.WIDE, node, around) or "it is outside the wrapped model"
+        spec = kinds.matmul_spec(node)
+        is_narrow = spec is not None and not spec.is_wide
+        widest = max(map(dtype_of, node.inputs[:2]), key=lambda dtype: dtype.itemsize)
         first = next((i for i, n in enumerate(around) if n.name in ("scan", "while")), len(around))
         return Site(
             path,
-            precision,
-            reason,
-            narrow_reason=marks.read(marks.NARROW, node),
-            honoured=marks.read(marks.HONOURED, node),
-            overridden=marks.read(marks.OVERRIDDEN, node),
+            str(spec.precision) if is_narrow else dtype_name(widest),
+            node.record.decision,
+            is_narrow=is_narrow,
             flops=flops(node) * math.prod(map(runs_of_body, around)),
-            probes=tuple(self._new_probes(node, around, path)),
+            probes=tuple(self._new_probes(node, path)),
             position=self._positions[node],
             loop=self._positions[(*around, node)[first]],
             calls_per_round=math.prod(map(runs_of_body, around[first + 1 :])),
         )
 
-    def _new_probes(self, node: Node, around: tuple[Node, ...], path: str) -> Iterator[Probe]:
-        is_recomputed = marks.read(marks.RECOMPUTED, node, around) is not None
-        for probe in _probes(node, self._sources.of(node.inputs[:2]), is_recomputed):
+    def _new_probes(self, node: Node, path: str) -> Iterator[Probe]:
+        for probe in _probes(node, self._sources.of(node.inputs[:2])):
             atom = (*node.inputs[:2], node.result)[probe.slot]
             if isinstance(atom, Var) and (path, atom) not in self._covered:
                 self._covered.add((path, atom))
                 yield probe
 
 
-def is_matmul(node: Node) -> bool:
-    return node.op is matmul_p or node.name in kinds.MATMULS
+def path_of(record: Record | Finding) -> str:
+    return OUTSIDE if record.module is None else record.module
 
 
 def dtype_name(dtype: Any) -> str:
@@ -152,19 +142,21 @@ def dtype_name(dtype: Any) -> str:
 
 
 def _source_of_result(node: Node, sources: flow.Facts[_Source]) -> _Source:
-    return sources.union(node.inputs) | (_Source.ACTIVATION if is_matmul(node) else _Source(0))
+    return sources.union(node.inputs) | (
+        _Source.ACTIVATION if node.name in kinds.MATMULS else _Source(0)
+    )
 
 
-def _probes(node: Node, sources: tuple[_Source, ...], is_recomputed: bool) -> Iterator[Probe]:
+def _probes(node: Node, sources: tuple[_Source, ...]) -> Iterator[Probe]:
     dtypes = list(map(dtype_of, (*node.inputs[:2], node.result)))
-    if spec := node.params.get("spec"):
+    if spec := kinds.matmul_spec(node):
         dtypes[:2] = [spec.operand_dtype] * 2
     found: list[Kind | None]
     is_gradient = [_Source.SCALE in source for source in sources]
     if any(is_gradient):
         # Its other operand is the forward pass's, and a wide result is a weight's gradient.
         found = ["gradients" if yes else None for yes in (*is_gradient, dtypes[2].itemsize < 4)]
-    elif is_recomputed:
+    elif node.record.is_recomputed:
         return
     else:
         found = ["weights" if source == _Source.PARAMETER else "activations" for source in sources]

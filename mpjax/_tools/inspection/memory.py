@@ -4,20 +4,20 @@ import collections
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import optax
 
-from mpjax._jaxpr import flow, kinds, marks
+from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import CONTROL
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, size, variables
 from mpjax._jaxpr.inlining import inline, is_plain_call
 from mpjax._optimizer import optimizer
 from mpjax._policy import PrecisionPolicy, get_policy
 from mpjax._policy.options import Options, spell
-from mpjax._tools.inspection.matmul_index import OUTSIDE
+from mpjax._tools.inspection.matmul_index import path_of
 from mpjax._tools.inspection.subject import Subject
 from mpjax._training import gradient_dtype, rewrite_step
 
@@ -26,7 +26,7 @@ _UNCOMPENSATED = ("rounding", "stochastic")
 _OF_THE_MODEL = ("fuse", "saved")
 # A compiler keeps the operand of these, and not their result too.
 _VIEWS = kinds.ANNOTATIONS | kinds.names(
-    "reshape transpose squeeze broadcast_in_dim mpjax_materialize mpjax_with_gradient_of"
+    "reshape transpose squeeze broadcast_in_dim mpjax_materialize with_gradient_of"
 )
 
 
@@ -60,43 +60,31 @@ class Memory:
         return self.weights + self.state + self.gradients + self.saved
 
 
-class Saved(NamedTuple):
-    """By a module's path: the bytes that it saves, and what becomes of its large heads."""
-
-    bytes: dict[str, int]
-    heads: Mapping[str, list[str]]
-
-
-def read_saved(traced: Graph) -> Saved:
-    """From a graph of `Subject.trace_fused`, rewritten as `value_and_grad` would."""
-    graph, outcomes = rewrite_step(traced)
-    heads = collections.defaultdict(list)
-    for head, loops, reason in outcomes:
-        words = "run with its loss in chunks" if loops else f"not chunked, as {reason}"
-        heads[_path_of(head)].append(words)
-    graph = inline(graph, lambda node: node.bodies[0] if is_plain_call(node) else None)
+def read_saved(step: Graph) -> dict[str, int]:
+    """The bytes that each module saves, in a step as `rewrite_step` gives it."""
+    graph = inline(step, lambda node: node.bodies[0] if is_plain_call(node) else None)
     totals: collections.Counter[str] = collections.Counter()
     for var in _saved_values(graph):
         totals[_owner(graph, var)] += int(size(var)) * dtype_of(var).itemsize
-    return Saved(dict(totals.most_common()), heads)
+    return dict(totals.most_common())
 
 
 def count_memory(
     subject: Subject,
     policy: PrecisionPolicy,
-    saved: Saved,
+    saved: dict[str, int],
     trace_under: Callable[[PrecisionPolicy], Graph],
 ) -> Memory:
     """An option of the model's is judged by a trace of the model with it."""
-    memory = _count(subject, policy, saved.bytes)
+    memory = _count(subject, policy, saved)
     for option in (*_LEANER, _UNCOMPENSATED):
         leaner = _with_option(policy, option)
         if leaner is policy:
             continue
-        held = saved.bytes
+        held = saved
         if option[0] in _OF_THE_MODEL and policy.compute_dtype.itemsize < 4:
             try:
-                held = read_saved(trace_under(leaner)).bytes
+                held = read_saved(rewrite_step(trace_under(leaner)))
             except NotImplementedError:  # saved=int8, of a loss that holds a gradient.
                 continue
         if (saving := memory.total - _count(subject, leaner, held).total) > 0:
@@ -131,7 +119,7 @@ def _saved_values(graph: Graph) -> list[Var]:
 
     @functools.cache
     def is_late(node: Node) -> bool:
-        return marks.is_backward(node) or is_scaled.union(node.inputs)
+        return bool(node.record.is_backward) or is_scaled.union(node.inputs)
 
     read = (var for node in filter(is_late, graph.nodes) for var in variables(node.inputs))
     made = {var: graph.producer(var) for var in variables(_viewed(graph, var) for var in read)}
@@ -151,21 +139,15 @@ def _viewed(graph: Graph, atom: Atom) -> Any:
     return atom
 
 
-def _owner(graph: Graph, atom: Atom, around: tuple[Node, ...] = ()) -> str:
+def _owner(graph: Graph, atom: Atom, outer: str = "") -> str:
     """The module that makes `atom`, which may lie inside a loop."""
     node = graph.producer(_viewed(graph, atom))
     if node is None:
-        return _path_of(around[-1], around[:-1]) if around else ""
+        return outer
     links = CONTROL[node.name].links(node).leaving if node.bodies else ()
-    for inner in (inner for inner, outer in links if outer is _viewed(graph, atom)):
-        return _owner(node.bodies[-1], inner, (*around, node))
+    for inner in (inner for inner, result in links if result is _viewed(graph, atom)):
+        return _owner(node.bodies[-1], inner, path_of(node.record))
     # A copy that autocast has added belongs to the module whose value it is.
-    is_added = marks.read(marks.FINISHED, node, around) and marks.read(marks.MODULE, node) is None
-    if is_added and node.inputs:
-        return _owner(graph, max(node.inputs, key=size), around)
-    return _path_of(node, around)
-
-
-def _path_of(node: Node, around: tuple[Node, ...] = ()) -> str:
-    path = marks.read(marks.MODULE, node, around)
-    return OUTSIDE if path is None else path
+    if node.record.written_under and node.record.module is None and node.inputs:
+        return _owner(graph, max(node.inputs, key=size), outer)
+    return path_of(node.record)

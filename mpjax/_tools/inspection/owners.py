@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from mpjax._jaxpr import flow, marks
+from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Graph, Node
 from mpjax._modules import libraries
 from mpjax._policy.frozen import is_part
-from mpjax._tools.inspection.matmul_index import OUTSIDE, is_matmul
+from mpjax._tools.inspection.matmul_index import OUTSIDE
 from mpjax._tools.inspection.models import is_function
 
 
@@ -66,12 +66,12 @@ def owners_by_use(graph: Graph, count: int) -> list[str]:
 
     def sources_of(node: Node, facts: flow.Facts[frozenset[int]]) -> frozenset[int]:
         joined = facts.union(node.inputs)
-        return data if data <= joined or is_matmul(node) else joined
+        return data if data <= joined or node.name in kinds.MATMULS else joined
 
     sources = flow.forward(graph, seeds, frozenset[int](), sources_of)
     owners: dict[int, str] = {}
-    for node, around in graph.walk():
-        path = marks.read(marks.MODULE, node, around)
+    for node, _ in graph.walk():
+        path = node.record.module
         if path is not None and not node.bodies and sources_of(node, sources) == data:
             owners = dict.fromkeys(sources.union(node.inputs), path) | owners
     return [owners.get(position, OUTSIDE) for position in range(count)]

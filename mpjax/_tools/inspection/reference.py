@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, Node
 from mpjax._optimizer.scale import LossScale, Scaling
 from mpjax._tools.inspection import unrounded
@@ -109,7 +110,7 @@ def probed(traced: Graph, index: MatmulIndex) -> tuple[Any, list[Histogram]]:
 
     def multiply(node: Node, operands: list[Any]) -> jax.Array:
         result = unrounded.exact_matmul(node, operands)
-        spec: Any = node.params.get("spec")
+        spec = kinds.matmul_spec(node)
         values = [*operands[:2], result]
         rows = []
         for slot, _, _ in index.sites[node].probes:

@@ -2,11 +2,15 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import get_args
 
-from mpjax._tools.inspection.matmul_index import OUTSIDE, Kind, MatmulIndex, dtype_name
-from mpjax._tools.inspection.memory import Saved
+import jax
+
+from mpjax._jaxpr.graph import Graph
+from mpjax._jaxpr.record import Rewrite
+from mpjax._ops.attention import attention_p, describe_back_end
+from mpjax._tools.inspection.matmul_index import OUTSIDE, Kind, MatmulIndex, dtype_name, path_of
 from mpjax._tools.inspection.ranges import Histogram, Range, combine
 from mpjax._tools.inspection.reference import Outcome
 from mpjax._tools.inspection.subject import Subject
@@ -55,30 +59,43 @@ class ModuleReport:
         return any(found and found.overflow for found in (getattr(self, kind) for kind in KINDS))
 
 
-def static_rows(subject: Subject, index: MatmulIndex, saved: Saved) -> dict[str, ModuleReport]:
+def static_rows(subject: Subject, index: MatmulIndex, step: Graph) -> dict[str, ModuleReport]:
     """What is known without a run, in the order in which the modules are called."""
     rows: dict[str, ModuleReport] = collections.defaultdict(lambda: ModuleReport({}, {}, {}))
     for path, array in [*zip(subject.owners, subject.parameters, strict=True), *subject.frozen]:
         _add(rows[path].storage, dtype_name(array.dtype), array.size * array.dtype.itemsize)
     for site in index.sites.values():
         row = rows[site.path]
-        for totals, key in (
-            (row.work, site.precision),
-            (row.wide_reasons, site.reason),
-            (row.narrow_reasons, site.narrow_reason),
-            (row.honoured, site.honoured),
-            (row.overridden, site.overridden),
-        ):
-            if key is not None:
-                _add(totals, key, site.flops)
+        _add(row.work, site.precision, site.flops)
+        reasons = row.narrow_reasons if site.is_narrow else row.wide_reasons
+        _add(reasons, site.reason.value, site.flops)
+        if (decision := site.decision) and decision.request:
+            requests = row.overridden if decision.is_overridden else row.honoured
+            _add(requests, decision.request.value, site.flops)
     for path, kernel in index.kernels:
         rows[path].kernels.append(kernel)
-    for path, words in index.attentions:
-        rows[path].attention.append(words)
-    for path, heads in saved.heads.items():
-        rows[path].head.extend(dict.fromkeys(heads))
+    for path, rewrite, words in dict.fromkeys(_rewrites(step)):
+        row = rows[path]
+        (row.attention if rewrite is Rewrite.ATTENTION else row.head).append(words)
     order = sorted((*index.paths, *rows), key=lambda path: path == OUTSIDE)
     return {path: rows[path] for path in order if path in rows}
+
+
+def _rewrites(step: Graph) -> Iterator[tuple[str, Rewrite, str]]:
+    """The path of each attention and large head of a rewritten step, and how it runs."""
+    client = jax.local_devices()[0].client
+    platform = "cuda" if "cuda" in client.platform_version else client.platform
+    for node, _ in step.walk():
+        if node.op is attention_p:  # Its back end is chosen only when the platform is known.
+            avals = [atom.aval for atom in node.inputs]
+            back_end = describe_back_end(node.params["spec"], avals, platform)
+            yield path_of(node.record), Rewrite.ATTENTION, f"fused, by {back_end}"
+    for finding in step.findings():
+        if finding.refusal:
+            missed = "not fused" if finding.rewrite is Rewrite.ATTENTION else "not chunked"
+            yield path_of(finding), finding.rewrite, f"{missed}, as {finding.refusal}"
+        elif finding.rewrite is Rewrite.HEAD:
+            yield path_of(finding), finding.rewrite, "run with its loss in chunks"
 
 
 def measured_rows(

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mpjax._autocast import OwnDtypeWarning, PerformanceWarning
 from mpjax._jaxpr.control import read
 from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.tracing import is_traced
-from mpjax._modules.rules import OwnDtypeWarning
 from mpjax._policy.frozen import is_in_frozen
 from mpjax._policy.policy import PrecisionPolicy
 from mpjax._tools.inspection.opening import open_attention
@@ -81,7 +81,9 @@ class Subject:
             return loss, [gradient / scale.astype(gradient.dtype) for gradient in gradients]
 
         scale = jax.ShapeDtypeStruct((), jnp.float32)
-        with warnings.catch_warnings(action="ignore", category=OwnDtypeWarning):  # The report says.
+        with warnings.catch_warnings():
+            for category in (OwnDtypeWarning, PerformanceWarning):  # The report says as much.
+                warnings.simplefilter("ignore", category)
             traced = jax.make_jaxpr(both_passes)(self.parameters, self.inputs, scale)
         return read(traced)
 

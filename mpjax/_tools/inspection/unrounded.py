@@ -13,10 +13,9 @@ import numpy as np
 from jax import lax
 
 from mpjax._jaxpr import kinds
-from mpjax._jaxpr.graph import Graph, Node, like
+from mpjax._jaxpr.graph import Graph, Lifted, Node, like
 from mpjax._jaxpr.replay import bind, bind_around, replay
 from mpjax._ops.matmul import HIGHEST
-from mpjax._tools.inspection.matmul_index import is_matmul
 
 Multiply = Callable[[Node, list[Any]], jax.Array]
 
@@ -31,7 +30,7 @@ def run(graph: Graph, args: Sequence[Any], multiply: Multiply) -> list[Any]:
 
     def apply(node: Node, operands: list[Any]) -> list[Any]:
         operands = _widen(operands)
-        if is_matmul(node):
+        if node.name in kinds.MATMULS:
             return _widen([multiply(node, operands)])
         if not _changes(node):
             return bind(node, operands)
@@ -44,7 +43,7 @@ def run(graph: Graph, args: Sequence[Any], multiply: Multiply) -> list[Any]:
 
 def exact_matmul(node: Node, operands: list[Any]) -> jax.Array:
     """The matmul `node` of wide operands, in true f32 or wider."""
-    if spec := node.params.get("spec"):
+    if spec := kinds.matmul_spec(node):
         return spec.reference(*operands)
     written = node.params["preferred_element_type"]
     written = np.dtype(np.float32) if _is_16_bit(node.result.aval) else written
@@ -59,7 +58,8 @@ def rounded_matmul(node: Node, operands: list[Any]) -> jax.Array:
 def _run_simple(node: Node, operands: list[Any]) -> list[Any]:
     if node.name == "convert_element_type" and _is_16_bit(node.result.aval):
         return bind(node, operands, new_dtype=np.dtype(np.float32))
-    if kinds.is_cheap(node) or node.name in _GENERIC or node.name.startswith("mpjax_"):
+    is_ours = isinstance(node.op, Lifted) or node.name.startswith("mpjax_")
+    if kinds.is_cheap(node) or node.name in _GENERIC or is_ours:
         return bind(node, operands)
     return bind(node, _as_traced(node, operands))  # Such as a kernel that is written for 16 bits.
 
@@ -91,7 +91,9 @@ def _is_16_bit(value: Any) -> bool:
 
 
 def _changes(node: Node) -> bool:
-    if is_matmul(node) or any(_is_16_bit(atom.aval) for atom in (*node.inputs, *node.outputs)):
+    if node.name in kinds.MATMULS or any(
+        _is_16_bit(atom.aval) for atom in (*node.inputs, *node.outputs)
+    ):
         return True
     return any(_changes(inner) for body in node.bodies for inner in body.nodes)
 

@@ -80,7 +80,7 @@ class Trials:
         traced, index = self._trace(rules) if rules else (self._traced, self._index)
         outcome = self._measure(jax.jit(as_function(traced, bind)), wide)
         sites = index.sites.values()
-        narrow = sum(site.flops for site in sites if site.reason is None)
+        narrow = sum(site.flops for site in sites if site.is_narrow)
         total = sum(site.flops for site in sites)
         return Trial(
             rules, outcome.error(), narrow / (total or 1), self.reference.scale(outcome.shift)
@@ -124,7 +124,7 @@ class Trials:
             site = self._index.sites[node]
             exact = functools.partial(unrounded.exact_matmul, node)
             rounded = functools.partial(unrounded.rounded_matmul, node)
-            if site.reason is not None or site.path == OUTSIDE:
+            if not site.is_narrow or site.path == OUTSIDE:
                 return rounded(operands)
             return lax.cond(flags[self._positions[site.path]], exact, rounded, operands)
 
@@ -139,7 +139,7 @@ class Trials:
         work: collections.Counter[str] = collections.Counter()
         sizes: collections.Counter[str] = collections.Counter()
         for site in self._index.sites.values():
-            if site.reason is None and site.path != OUTSIDE:
+            if site.is_narrow and site.path != OUTSIDE:
                 work[site.path] += site.flops
         if self._rounds_parameters:
             for path, parameter in zip(self._owners, self._subject.parameters, strict=True):

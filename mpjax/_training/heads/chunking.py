@@ -1,86 +1,127 @@
 """Choosing the heads of a whole step, and opening the calls that hide their losses."""
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
-from mpjax._jaxpr import flow, kinds, marks
-from mpjax._jaxpr.graph import Graph, Node, Var, dtype_of, like, shape_of, size
+from mpjax._autocast.context import changes_no_bit
+from mpjax._jaxpr import flow, kinds
+from mpjax._jaxpr.graph import (
+    Graph,
+    Node,
+    Var,
+    dtype_of,
+    like,
+    map_bodies,
+    map_nodes,
+    shape_of,
+    size,
+)
 from mpjax._jaxpr.inlining import inline, is_plain_call
+from mpjax._jaxpr.record import Finding, Rewrite, Role
 from mpjax._ops import thresholds
-from mpjax._ops.chunked import Chunked, Loop
-from mpjax._policy import PrecisionPolicy, get_policy
+from mpjax._ops.chunked import Chunked
+from mpjax._policy import PrecisionPolicy
 from mpjax._training.heads.loops import in_loops
-from mpjax._training.heads.region import Head, NoHead, NotChunked, Region, as_head
+from mpjax._training.heads.region import Head, LogitsLeave, NoHead, NotChunked, Region, as_head
 from mpjax._training.heads.softmax import share_statistics
 from mpjax._training.labels import fuse_labels
 
+_CONTAINERS = kinds.names("scan while cond remat2 shard_map jit")
 _RULES = kinds.names("custom_jvp_call custom_vjp_call")
-_policy_named = functools.cache(get_policy)
 
 
-class Outcome(NamedTuple):
-    """What became of one head: its loops, or else the reason why it has none."""
-
-    head: Node
-    loops: Sequence[Loop]
-    reason: str | None = None
-
-
-def chunk_heads(graph: Graph) -> tuple[Graph, list[Outcome]]:
-    """A graph with the values of `graph`, which is a differentiated step.
+def chunk_heads(graph: Graph) -> Graph:
+    """A graph with the values of `graph`, and a finding for each large head at any depth.
 
     If it has loops, it may have lost custom derivatives, which only a second derivative would use.
     """
-    marked = (marks.read(marks.FINISHED, node) for node, _ in graph.walk())
-    policies = [_policy_named(name) for name in dict.fromkeys(marked) if name]
-    policies = [policy for policy in policies if not _is_plain(policy)]
-    if not policies:
-        return graph, []
-    graph = fuse_labels(graph)
-    if not any(as_head(node) or as_head(node, (False, True)) for node, _ in graph.walk()):
-        return graph, []
+    policies = (node.record.written_under for node, _ in graph.walk())
+    policy = next((each for each in policies if each and not changes_no_bit(each)), None)
+    return graph if policy is None else _chunked(fuse_labels(graph), policy, None)
+
+
+def has_chunks(graph: Graph) -> bool:
+    return any(isinstance(node.op, Chunked) for node, _ in graph.walk())
+
+
+def _chunked(graph: Graph, policy: PrecisionPolicy, around: Node | None) -> Graph:
+    if not any(as_head(node, 0) or as_head(node, 1) for node, _ in graph.walk()):
+        return graph
     is_pure = not any(node.has_effects for node in graph.nodes)
-    opened = fuse_labels(inline(graph, functools.partial(_opened, is_pure))).splice(_split_sum)
-    outcomes: list[Outcome] = []
+    opened = inline(graph, functools.partial(_opened, is_pure), is_body=around is not None)
+    opened = fuse_labels(opened).splice(_split_sum)
     heads = _heads(opened)
+    misses: dict[Var, Finding] = {}
     while heads:
         group = [heads.pop(0)]
-        policy = _policy_at(group[0].node) or policies[0]
+        is_off = (group[0].node.record.policy or policy).options.get("fuse") == "off"
         try:
             region = _shared_region(opened, group, heads)
-            if policy.options.get("fuse") == "off":
+            if is_off:
                 raise NotChunked("the policy has fuse=off")
         except NoHead:
             continue
-        except NotChunked as reason:
-            outcomes += (Outcome(head.node, (), str(reason)) for head in group)
+        except NotChunked as error:
+            refusal = _where_logits_go(around) if isinstance(error, LogitsLeave) else str(error)
+            reported = (head.node for head in group if _may_be_head(head.node))
+            misses |= {node.result: _finding(node, refusal, is_off) for node in reported}
             continue
-        region = _with_rounded_weights(share_statistics(region), group)
-        old, opened = set(opened.nodes), in_loops(region)
-        loops = [n.op.loop for n in opened.nodes if n not in old and isinstance(n.op, Chunked)]
-        outcomes += (Outcome(head.node, loops) for head in group)
+        findings = tuple(_finding(head.node) for head in group if _may_be_head(head.node))
+        opened = in_loops(_with_rounded_weights(share_statistics(region), group), findings)
         heads = [head for head in heads if head.node in opened.positions]
-    return opened if any(outcome.loops for outcome in outcomes) else graph, outcomes
+
+    def with_findings(node: Node) -> Node:
+        if node.name in kinds.MATMULS and node.result in misses:
+            return node.noting(findings=(misses[node.result],))
+        return node
+
+    def inside(node: Node) -> Node:
+        if node.name not in _CONTAINERS:
+            return node
+        return map_bodies(node, lambda body: _chunked(body, policy, node))
+
+    opened = opened.replace(nodes=tuple(map_nodes(inside(n), with_findings) for n in opened.nodes))
+    if has_chunks(opened):
+        return opened.replace(origin=None)
+    return graph.replace(nodes=tuple(map_nodes(node, _like(opened)) for node in graph.nodes))
 
 
-def _is_plain(policy: PrecisionPolicy) -> bool:
-    """Such a policy promises the very bits of the unwrapped program."""
-    dtypes = policy.compute_dtype, policy.param_dtype
-    return policy.is_off or not (policy.options or any(dtype.itemsize < 4 for dtype in dtypes))
+def _like(opened: Graph) -> Callable[[Node], Node]:
+    """Gives a node the findings that it has in `opened`."""
+    found = {n.result: n.record.findings for n, _ in opened.walk() if n.name in kinds.MATMULS}
+    return lambda node: (
+        node.noting(findings=found[node.result]) if node.outputs and node.result in found else node
+    )
 
 
-def _policy_at(node: Node) -> PrecisionPolicy | None:
-    name = marks.read(marks.POLICY, node) or marks.read(marks.FINISHED, node)
-    return _policy_named(name) if name else None
+def _finding(head: Node, refusal: str | None = None, is_turned_off: bool = False) -> Finding:
+    return Finding(Rewrite.HEAD, head.record.module, size(head.result), refusal, is_turned_off)
+
+
+def _may_be_head(node: Node) -> bool:
+    """A matmul outside the wrapped model has no role."""
+    return node.record.decision is None or node.record.decision.role is Role.HEAD
+
+
+def _where_logits_go(around: Node | None) -> str:
+    if around is None:
+        return "its logits are returned"
+    return f"its logits leave the `{around.name}` around it, if only for the backward pass"
 
 
 def _heads(graph: Graph) -> list[Head]:
     def step(node: Node, is_activation: flow.Facts[bool]) -> bool:
-        return node.name in (*kinds.MATMULS, "mpjax_matmul") or is_activation.union(node.inputs)
+        return node.name in kinds.MATMULS or is_activation.union(node.inputs)
 
     is_activation = flow.forward(graph, [False] * len(graph.inputs), False, step)
-    return list(filter(None, (as_head(n, is_activation.of(n.inputs)) for n in graph.nodes)))
+
+    def weight_of(node: Node) -> int:
+        """A matmul outside the wrapped model has no decision. In doubt it is the right operand."""
+        if node.record.decision and node.record.decision.weight is not None:
+            return node.record.decision.weight
+        return int(is_activation.of(node.inputs) != (False, True))
+
+    return list(filter(None, (as_head(node, weight_of(node)) for node in graph.nodes)))
 
 
 def _shared_region(graph: Graph, group: list[Head], others: list[Head]) -> Region:
@@ -103,8 +144,8 @@ def _with_rounded_weights(graph: Graph, group: list[Head]) -> Region:
     heads, replaced = [], {}
     for head in group:
         node, operands, casts = head.node, list(head.node.inputs), []
-        for i, atom in enumerate(operands if "spec" in node.params else ()):
-            if dtype_of(atom) != (dtype := node.params["spec"].operand_dtype):
+        for i, atom in enumerate(operands if node.name == "matmul" else ()):
+            if dtype_of(atom) != (dtype := node.op.spec.operand_dtype):
                 operands[i] = cast = like(atom, dtype)
                 casts.append(node.cast(atom, cast))
         heads.append(head._replace(node=node.replace(inputs=tuple(operands))))

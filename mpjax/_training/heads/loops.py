@@ -15,6 +15,7 @@ from jax.extend import core
 
 from mpjax._jaxpr.axes import dot_numbers
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, variables
+from mpjax._jaxpr.record import Finding
 from mpjax._ops.chunked import Chunked, Loop, Rows, Total
 from mpjax._training.heads.following import Followed, follow, is_complete
 from mpjax._training.heads.one_row import Step, add_up, on_one_row
@@ -24,7 +25,7 @@ _TRUE = core.Literal(np.True_, jax.typeof(np.True_))
 _Value = tuple[Any, Rows | None]  # An atom, with the rows by which it is read.
 
 
-def in_loops(region: Region) -> Graph:
+def in_loops(region: Region, findings: tuple[Finding, ...]) -> Graph:
     """The region's graph, with a loop in place of the members of each stage."""
     graph, members, stages = region.graph, region.members, _stages(region)
     before: dict[int, list[Node]] = collections.defaultdict(list)
@@ -40,7 +41,7 @@ def in_loops(region: Region) -> Graph:
     for stage in range(max(stages.values()) + 1):
         nodes += before[stage]
         if wanted[stage]:
-            nodes.append(_LoopWriter(region).node(wanted[stage]))
+            nodes.append(_LoopWriter(region).node(wanted[stage]).noting(findings=findings))
     return graph.replace(nodes=tuple(nodes)).pruned()
 
 

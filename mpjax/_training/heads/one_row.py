@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mpjax._jaxpr.graph import Node, Op, shape_of
+from mpjax._jaxpr import kinds
+from mpjax._jaxpr.graph import Lifted, Node, Op, shape_of
 from mpjax._jaxpr.replay import bind
 from mpjax._ops.identities import MANY_CLASSES
 from mpjax._training.heads.following import Followed
@@ -20,7 +21,7 @@ Step = Callable[..., Sequence[jax.Array]]
 
 def on_one_row(node: Node, followed: Followed) -> Step:
     """A function of a row of each operand. A pad takes last whether its operand has this row."""
-    if isinstance(node.op, Op):
+    if isinstance(node.op, Op) and not isinstance(node.op, Lifted):
         return node.op
     result: Any = followed[-1]
     first: Any = followed[0]
@@ -34,7 +35,7 @@ def on_one_row(node: Node, followed: Followed) -> Step:
     match node.name:
         case "reshard":
             return lambda x: [x]
-        case "mpjax_round_cotangent" if math.prod(shape) >= MANY_CLASSES:
+        case "round_cotangent" if math.prod(shape) >= MANY_CLASSES:
             # Left free, a GPU sums the bias's gradient in the kernel that writes such a cotangent.
             return functools.partial(
                 lax.platform_dependent, tpu=lambda x: bind(node, [x]), default=lambda x: [x]
@@ -71,7 +72,7 @@ def _unsharded(node: Node) -> dict[str, Any]:
     """The parameters that describe the shardings of whole values, without those."""
     names = ("sharding", "out_sharding")
     changes: dict[str, Any] = {name: None for name in names if name in node.params}
-    if spec := node.params.get("spec"):
+    if spec := kinds.matmul_spec(node):
         params = tuple((name, None if name in names else old) for name, old in spec.base_params)
         changes["spec"] = dataclasses.replace(spec, base_params=params)
     return changes

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpjax._jaxpr import kinds, marks
+from mpjax._jaxpr import kinds
 from mpjax._jaxpr.axes import dot_numbers
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, shape_of, size, variables
 from mpjax._ops import thresholds
@@ -22,6 +22,10 @@ from mpjax._training.heads.following import Followed, follow
 
 class NotChunked(Exception):
     """Says why a head stays as it is."""
+
+
+class LogitsLeave(NotChunked):
+    """They are among the outputs of their graph."""
 
 
 class NoHead(NotChunked):
@@ -40,17 +44,17 @@ class Head(NamedTuple):
         return tuple(shape_of(self.node.result)[axis] for axis in self.axes)
 
 
-def as_head(node: Node, is_activation: Sequence[bool] = (True, False)) -> Head | None:
-    """`node`, if it is large enough. In doubt, its weight is the right operand."""
+def as_head(node: Node, weight: int) -> Head | None:
+    """`node`, if it is large enough. `weight` says which operand that is."""
     numbers = dot_numbers(node)
-    if numbers is None or numbers[1][0] or not is_float(node.result) or marks.is_backward(node):
+    if numbers is None or numbers[1][0] or not is_float(node.result) or node.record.is_gradient:
         return None
     if not thresholds.CHUNKED_LOGITS <= size(node.result) < math.inf:
         return None
     lhs, rhs = map(shape_of, node.inputs)
     left, _ = operand_axes(len(lhs), len(rhs), numbers)
     shape, middle = shape_of(node.result), len(left.free)
-    tokens = range(middle, len(shape)) if is_activation[0] < is_activation[1] else range(middle)
+    tokens = range(middle, len(shape)) if weight == 0 else range(middle)
     axes = tuple(axis for axis in tokens if shape[axis] != 1)
     width = math.prod(shape) // math.prod(shape[axis] for axis in axes)
     depth = math.prod(lhs[axis] for axis in left.contracting)
@@ -111,7 +115,7 @@ class Region:
                             heapq.heappush(pending, position)
                         seen |= users
         if any(map(self.is_logits, graph.outputs)):
-            raise NotChunked("its logits are returned")
+            raise LogitsLeave
 
     def _follow(self, node: Node) -> Followed | None:
         inputs: Sequence[Any] = node.inputs
@@ -121,8 +125,8 @@ class Region:
             followed = None
         if not any(map(self.is_logits, node.inputs)):
             return followed if followed and followed[-1] else None
-        is_matmul = node.name in (*kinds.MATMULS, "mpjax_matmul")
-        if is_matmul and not (marks.is_backward(node) or (followed and all(followed))):
+        is_forward_matmul = node.name in kinds.MATMULS and not node.record.is_gradient
+        if is_forward_matmul and not (followed and all(followed)):
             raise NoHead
         if followed is None:
             raise NotChunked(f"its logits pass through a `{node.name}` that may mix tokens")
@@ -145,4 +149,4 @@ class Region:
 
 
 def _is_gradient(node: Node) -> bool:
-    return node.name == "mpjax_matmul" or (node.name in kinds.MATMULS and marks.is_backward(node))
+    return node.name == "matmul" or (node.name in kinds.MATMULS and node.record.is_gradient)

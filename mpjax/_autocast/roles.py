@@ -1,8 +1,4 @@
-"""The layers that a quantized format spares, and that run in bf16: heads and low-rank adapters.
-
-No later layer averages out a head's error, and an adapter is little work that carries all that is
-being learned. Both are found by how they are wired, since models name them as they like.
-"""
+"""What each matmul is in its network. Models name layers as they like, so their wiring tells."""
 
 import collections
 from collections.abc import Callable, Iterator, Mapping
@@ -10,12 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from mpjax._autocast.context import Context
 from mpjax._autocast.facts import Demand, Origin
 from mpjax._autocast.matmul_rules import Site
-from mpjax._jaxpr import flow, kinds, marks
+from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, is_inexact, shape_of
 from mpjax._jaxpr.matching import operand_orders
-
-HEAD = "it is a head, which stays bf16"
-ADAPTER = "it is a low-rank adapter, which stays bf16"
+from mpjax._jaxpr.record import Reason, Role
 
 Nodes = frozenset[Node]
 _NONE: Nodes = frozenset()
@@ -23,21 +17,36 @@ _NONE: Nodes = frozenset()
 _BETWEEN_FACTORS = kinds.COPIES | kinds.names("convert_element_type mul div select_n add")
 
 
-def find_spared(
+def find_roles(
     graph: Graph, context: Context, sites: Mapping[Node, Site], origins: flow.Facts[Origin]
-) -> dict[Node, str]:
-    """The reason for each layer that is spared. `sites` are all the matmuls."""
-    if context.spared is not None and len(context.spared) <= 1:
-        return {node: reason for node in sites for reason in context.spared if reason}
+) -> dict[Node, Role]:
+    """The role of each of `sites`, which are all the matmuls."""
     layers = {node: site for node, site in sites.items() if site.is_layer}
-    spared = dict.fromkeys(_heads(graph, context, sites, origins), HEAD)
-    spared |= dict.fromkeys(_adapters(graph, context, layers, origins), ADAPTER)
+    return {
+        **dict.fromkeys(sites, Role.ARITHMETIC),
+        **dict.fromkeys(layers, Role.LAYER),
+        **dict.fromkeys(_heads(graph, context, sites, origins), Role.HEAD),
+        **dict.fromkeys(_adapters(graph, context, layers, origins), Role.ADAPTER),
+        **{node: Role.ROUTER for node, site in layers.items() if site.is_router},
+        **{node: Role.ATTENTION for node, site in sites.items() if site.is_attention},
+    }
 
+
+def find_spared(sites: Mapping[Node, Site], roles: Mapping[Node, Role]) -> dict[Node, Reason]:
+    """The layers that a quantized format spares, and that run in bf16, each with the reason.
+
+    No later layer averages out a head's error, and an adapter is little work that carries all that
+    is being learned. A layer that follows no other is no network's head.
+    """
+    spared, by_rule = {}, collections.defaultdict(set)
+    for node, site in sites.items():
+        if roles[node] is Role.ADAPTER:
+            spared[node] = Reason.ADAPTER
+        elif roles[node] is Role.HEAD and Origin.MATMUL in site.origins[0 if site.weight else 1]:
+            spared[node] = Reason.HEAD
+        if site.is_layer and node.record.rule:
+            by_rule[node.record.rule, node.record.ruled_from].add(node)
     # A rule that covers nothing but such layers was written for them.
-    by_rule = collections.defaultdict(set)
-    for node, around in graph.walk():
-        if node in layers and (rule := _rule_over(node, around)):
-            by_rule[rule].add(node)
     asked = {node for nodes in by_rule.values() if nodes <= spared.keys() for node in nodes}
     return {node: reason for node, reason in spared.items() if node not in asked}
 
@@ -45,12 +54,12 @@ def find_spared(
 def _heads(
     graph: Graph, context: Context, sites: Mapping[Node, Site], origins: flow.Facts[Origin]
 ) -> Nodes:
-    """The layers that follow another and lead to none, but for those of a residual block."""
+    """The layers that lead to no other, but for those of a residual block."""
 
     def is_network(node: Node) -> bool:
         if node not in sites:
             return node.name == "finished"
-        return (sites[node].is_layer or sites[node].is_attention) and not marks.is_backward(node)
+        return (sites[node].is_layer or sites[node].is_attention) and not node.record.is_backward
 
     def step(node: Node, latest: flow.Facts[Nodes]) -> Nodes:
         return frozenset([node]) if is_network(node) else latest.union(_floats(node))
@@ -60,10 +69,7 @@ def _heads(
     read = [atom for node in network for atom in _floats(node)]
     read += (x for x, d in zip(graph.outputs, context.demands, strict=True) if Demand.MATMUL in d)
     last = frozenset(
-        node
-        for node in set(network) - latest.union(read)
-        if node in sites and sites[node].is_layer
-        if Origin.MATMUL in origins[_activation(sites[node])]
+        node for node in set(network) - latest.union(read) if node in sites and sites[node].is_layer
     )
 
     def step_back(node: Node, feeds: flow.Facts[Nodes]) -> Nodes:
@@ -114,18 +120,6 @@ def _adapters(
 
 def _activation(layer: Site) -> Atom:
     return layer.node.inputs[0 if layer.weight else 1]
-
-
-def _rule_over(node: Node, around: tuple[Node, ...]) -> tuple[str, str] | None:
-    """The policy that a rule gives `node`, and the module from which that holds, if it has one."""
-    rule, before = None, ""
-    for each in (*around, node):
-        for entry in each.source.name_stack.stack:
-            if entry.name.startswith(marks.POLICY) and (rule is None or rule[0] != entry.name):
-                rule = entry.name, before if before.startswith(marks.MODULE) else ""
-            before = entry.name
-        before = ""
-    return rule
 
 
 def _forward(graph: Graph, step: Callable[[Node, flow.Facts[Nodes]], Nodes]) -> flow.Facts[Nodes]:

@@ -1,0 +1,21 @@
+"""The passes over a whole differentiated step. Each takes a graph and returns one like it."""
+
+import functools
+
+from mpjax._jaxpr.graph import Graph
+from mpjax._jaxpr.widenings import widen_inside, widen_outside
+from mpjax._training.heads import chunk_heads
+
+STEP_PASSES = (
+    # The weights that were widened to be differentiated pass through scans in 16 bits.
+    functools.partial(widen_inside, has_gradients_to_come=False),
+    widen_outside,
+    chunk_heads,
+)
+
+
+def rewrite_step(graph: Graph) -> Graph:
+    """A differentiated step as it is compiled."""
+    for rewrite in STEP_PASSES:
+        graph = rewrite(graph)
+    return graph

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mpjax._autocast.facts import Demand, Origin
+from mpjax._autocast.precedents import Precedent
 from mpjax._jaxpr.graph import Graph, Node
 from mpjax._jaxpr.record import Reason
 from mpjax._policy import PrecisionPolicy
@@ -22,6 +23,7 @@ class Context:
         is_traced: Whether a transformation may yet differentiate or batch it.
         ambient_precision: What JAX would give a matmul here, which `off` restores.
         wide_reason: Set where all matmuls stay wide.
+        precedents: For a derivative rule, the matmuls of its function.
         spared: For a function with a rule, why a quantized format spares its layers, as seen from
             the program around it. None stands for those that it does not spare.
         trace_narrow: Traces it in 16 bits, or gives None if that fails.
@@ -36,6 +38,7 @@ class Context:
     is_traced: bool = True
     ambient_precision: Any = None
     wide_reason: Reason | None = None
+    precedents: tuple[Precedent, ...] = ()
     spared: frozenset[Reason | None] | None = None
     trace_narrow: Callable[[], Graph | None] | None = None
     warn: Callable[[Warning], None] = dataclasses.field(default=lambda _: None, compare=False)
@@ -57,6 +60,10 @@ class Context:
         if self.knows_parameters:
             return Origin.PARAMETER in origin and Origin.INPUT not in origin
         return Origin.MATMUL not in origin
+
+    def is_parameter(self, origin: Origin) -> bool:
+        """Whether it is known to be a weight, and is not a layer's result for learned tokens."""
+        return self.knows_parameters and self.is_weight(origin) and Origin.MATMUL not in origin
 
 
 def changes_no_bit(policy: PrecisionPolicy) -> bool:

@@ -16,7 +16,7 @@ from jax.interpreters import ad
 from mpjax._autocast.context import Context
 from mpjax._autocast.facts import RETURNED, Demand, Origin
 from mpjax._autocast.origins import LASTING
-from mpjax._jaxpr import kinds
+from mpjax._jaxpr import compat, kinds
 from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import Node, Op, shape_of
 from mpjax._jaxpr.replay import bind, replay
@@ -47,7 +47,8 @@ class _Ruled(Op):
     ) -> Any:
         """`fn(*args)` under the policy. Nothing is asked of results beyond `demands`."""
         leaves, structure = jax.tree.flatten(args)
-        graph, rebuild = trace(lambda *leaves: fn(*jax.tree.unflatten(structure, leaves)), leaves)
+        with compat.own_tracebacks():
+            graph, rebuild = trace(lambda *xs: fn(*jax.tree.unflatten(structure, xs)), leaves)
         demands = [*demands, *[Demand.NONE] * len(graph.outputs)][: len(graph.outputs)]
         context = self.context.replace(origins=tuple(origins), demands=tuple(demands))
         return rebuild(replay(context.passes(graph, context), leaves))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from mpjax._autocast.context import Context
-from mpjax._autocast.facts import CANCELLING, CHOOSING, RETURNED, Demand
+from mpjax._autocast.facts import CANCELLING, CHOOSING, RETURNED, Demand, Origin
 from mpjax._autocast.patterns import Pattern
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Graph, Node, is_float, is_inexact, is_narrow, shape_of
@@ -15,6 +15,7 @@ _CHOICES = {
 _NEED_ABSOLUTE_PRECISION = kinds.names(
     "exp exp2 sin cos tan sinh cosh floor ceil round rem reduce_max reduce_min cumlogsumexp"
 )
+_FACTORIZATIONS = kinds.names("cholesky lu qr geqrf eig eigh svd schur triangular_solve")
 _SUMS = kinds.names("reduce_sum psum psum_invariant reduce_scatter")
 _LINEAR = kinds.LINEAR | kinds.names("scatter-add")
 # A small relative error in the operands of these is one in their results.
@@ -22,9 +23,13 @@ _HARMLESS = kinds.ELEMENTWISE | kinds.REDUCTIONS | kinds.names("reduce_window_mi
 
 
 def find_demands(
-    graph: Graph, context: Context, of_matmul: Callable[[Node, Demand], Demand]
+    graph: Graph,
+    context: Context,
+    origins: flow.Facts[Origin],
+    of_matmul: Callable[[Node, Demand], Demand],
 ) -> flow.Facts[Demand]:
     """`of_matmul` gives the demand on a matmul's operands from that on its result."""
+    sampling = _sampling(graph)
 
     def step(node: Node, demands: flow.Facts[Demand]) -> Demand:
         demand = demands.union(filter(is_inexact, node.outputs))
@@ -32,9 +37,27 @@ def find_demands(
             return of_matmul(node, demand)
         if isinstance(node.op, Pattern):
             return node.op.demand(demand)
+        if node in sampling:
+            return Demand.SAMPLED | Demand.LOGITS | Demand.COMPUTED
+        is_sum = node.name in ("add", "sub") and shape_of(node.result)
+        if is_sum and Origin.SUM_OF_SQUARES in origins.union(node.inputs):
+            demand |= Demand.DISTANCE
         return _of_operands(node, demand)
 
     return flow.backward(graph, context.demands, Demand.NONE, step)
+
+
+def _sampling(graph: Graph) -> set[Node]:
+    """Each `argmax` that steers no matmul, but for those of a loop's next round."""
+    found = {node for node, _ in graph.walk() if node.name == "argmax"}
+    if not found:
+        return found
+
+    def step(node: Node, steers: flow.Facts[bool]) -> bool:
+        return node.name in (*kinds.MATMULS, "finished") or steers.union(node.outputs)
+
+    steers = flow.backward(graph, [False] * len(graph.outputs), False, step, goes_round_loops=False)
+    return {node for node in found if not steers[node.result]}
 
 
 def demands_within(body: Graph) -> flow.Facts[Demand]:
@@ -68,7 +91,9 @@ def _of_operands(node: Node, demand: Demand) -> Demand:
     if name in _NEED_ABSOLUTE_PRECISION:
         return nonlinear | Demand.LOGITS
     if name in _SUMS:  # Errors of rounding average out in it, as in a running statistic.
-        return demand & ~(Demand.RESULT | CHOOSING) | Demand.SUMMED | Demand.COMPUTED
+        return (
+            demand & ~(Demand.RESULT | Demand.DISTANCE | CHOOSING) | Demand.SUMMED | Demand.COMPUTED
+        )
     if name == "sub":
         return demand | Demand.SUBTRACTED | Demand.COMPUTED
     if name in _LINEAR:
@@ -77,6 +102,8 @@ def _of_operands(node: Node, demand: Demand) -> Demand:
         return demand | Demand.SCALED
     if name == "mul":
         return demand & ~CANCELLING | Demand.SCALED
+    if name in _FACTORIZATIONS:
+        return nonlinear | RETURNED | Demand.FACTORIZED
     if name in _HARMLESS:
         return nonlinear
     return nonlinear | RETURNED if node.outputs else Demand.NONE  # Printing changes no value.

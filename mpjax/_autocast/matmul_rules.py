@@ -10,7 +10,8 @@ from jax import lax
 
 from mpjax._autocast.context import Context
 from mpjax._autocast.facts import CHOOSING, Demand, Origin
-from mpjax._autocast.origins import is_long
+from mpjax._autocast.origins import VARYING, is_long, is_table
+from mpjax._autocast.precedents import wide_reason_by_precedent
 from mpjax._formats import Precision
 from mpjax._jaxpr.graph import Node, dtype_of, is_float, is_inexact, is_narrow, shape_of
 from mpjax._jaxpr.record import Reason
@@ -20,6 +21,7 @@ from mpjax._ops.quantized.axes import dot_numbers, operand_axes, size_of
 from mpjax._policy import PrecisionPolicy
 
 FEWEST_TERMS = 16  # In each sum. No 16-bit matrix unit takes fewer at a time.
+ALIGNMENT = 8  # A short sum of another length, as over 19 or 27 lattice directions, is thin too.
 FEWEST_CHANNELS = 8  # That a convolution writes from each group of its input.
 MOST_CHOICES = 1024  # Of a router. A language model's head has more.
 MOST_CODES = 16384  # Of a codebook.
@@ -58,14 +60,16 @@ class Site:
 
     Attributes:
         context: The program's, with the policy that holds here.
-        origins: Those of its two operands.
+        origins: What each of its two operands derives from.
         demand: That on its result.
+        is_symmetric: Whether it multiplies a value with itself.
     """
 
     node: Node
     context: Context
     origins: tuple[Origin, ...]
     demand: Demand
+    is_symmetric: bool = False
 
     @property
     def policy(self) -> PrecisionPolicy:
@@ -75,13 +79,11 @@ class Site:
     def weight(self) -> int | None:
         """Which operand is the weight. Of two that may be, it is the right one."""
         weights = [i for i in (1, 0) if self.context.is_weight(self.origins[i])]
-        if not self.context.knows_parameters and self.is_attention:
-            return None
-        return next(iter(weights), None)
+        return None if self.is_attention else next(iter(weights), None)
 
     @property
     def is_attention(self) -> bool:
-        if self.context.knows_parameters and any(map(self.context.is_weight, self.origins)):
+        if any(map(self.context.is_parameter, self.origins)):
             return False
         return Demand.ATTENTION in self.demand or self._mixes_values
 
@@ -94,7 +96,14 @@ class Site:
 
     @property
     def is_router(self) -> bool:
-        """Whether it is small, and makes a discrete choice."""
+        """Whether it is small, and makes a discrete choice.
+
+        A network's head does not count for being sampled from, since it must give the same logits
+        in a method that does not sample.
+        """
+        follows_a_layer = Origin.MATMUL in self.origins[0] | self.origins[1]
+        if self.demand & CHOOSING == Demand.SAMPLED and follows_a_layer:
+            return False
         most = MOST_CODES if Demand.NEAREST in self.demand else MOST_CHOICES
         return bool(self.demand & CHOOSING) and _is_below(self._outputs, most + 1)
 
@@ -152,6 +161,8 @@ class Site:
         joined = self.origins[0] | self.origins[1]
         if reason := self.node.record.wide_reason or self.context.wide_reason:
             return reason
+        if reason := wide_reason_by_precedent(self.node, self.context.precedents):
+            return reason
         if not is_float(self.node.result):
             return Reason.COMPLEX
         if self.node.op is lax.dot_general_p and self._terms == 1:
@@ -169,8 +180,18 @@ class Site:
             return Reason.CHOICE
         if self._mixes_values and self.is_attention:
             return None
+        if self._is_distance:
+            return Reason.DISTANCE
+        if Demand.FACTORIZED in self.demand and not self._is_on_features:
+            return Reason.LINEAR_ALGEBRA
         if not self.context.knows_parameters:
-            return Reason.THIN if self._is_thin else None
+            if self._is_thin:
+                return Reason.THIN
+            return Reason.TABLE if any(map(is_table, self.origins)) else None
+        # A convolution between layers gains from 16 bits by its traffic, however thin it is.
+        is_inner = self.node.op is lax.conv_general_dilated_p and self._is_on_features
+        if self.weight is not None and self._is_thin and not is_inner:
+            return Reason.THIN
         is_fed = all(Origin.PARAMETER in origin for origin in self.origins)
         is_fed |= bool(self.node.record.is_foreign)
         if self.weight is None and not is_fed and (self._is_thin or not self.is_attention):
@@ -182,6 +203,19 @@ class Site:
         return any(Origin.ATTENTION in origin for origin in self.origins)
 
     @property
+    def _is_on_features(self) -> bool:
+        """Whether it is a layer that reads another's result."""
+        return self.weight is not None and Origin.MATMUL in self.origins[1 - self.weight]
+
+    @property
+    def _is_distance(self) -> bool:
+        """Whether it cancels against the squares of its operands, which are not rounded."""
+        is_own_product = self.is_symmetric and not self.is_attention
+        return Demand.DISTANCE in self.demand or (
+            is_own_product and Demand.SUBTRACTED in self.demand
+        )
+
+    @property
     def _is_thin(self) -> bool:
         """A dot's other axes may be the batch, so only one that it lacks can tell."""
         node = self.node
@@ -191,8 +225,10 @@ class Site:
             return _is_below(self._outputs // node.params["feature_group_count"], FEWEST_CHANNELS)
         if node.op is not lax.dot_general_p:
             return False
+        if _is_below(self._terms, 2 * FEWEST_TERMS) and self._terms % ALIGNMENT:
+            return True
         is_vector = [not axes.free for axes in self._axes]
-        is_fixed = [origin == Origin.CONSTANT for origin in self.origins]
+        is_fixed = [not origin & VARYING for origin in self.origins]
         is_window = [
             len(shape_of(x)) == 1 and y for x, y in zip(node.inputs, is_fixed, strict=True)
         ]

@@ -18,12 +18,15 @@ from mpjax._autocast.matmul_rules import Kept, Narrowed, Site
 from mpjax._autocast.normalize import normalize
 from mpjax._autocast.origins import find_origins, has_weight
 from mpjax._autocast.patterns import Pattern
+from mpjax._autocast.precedents import Precedent
 from mpjax._autocast.requests import find_requests
 from mpjax._autocast.roles import find_roles, find_spared
+from mpjax._autocast.widened import Widened, widened_from, with_factors_last
 from mpjax._formats import Precision
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import runs_of_body
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, is_narrow, like, size
+from mpjax._jaxpr.matching import source
 from mpjax._jaxpr.record import (
     Decision,
     Finding,
@@ -36,6 +39,8 @@ from mpjax._ops.identities import FEWEST_NARROW_GRADIENTS, WithGradientOf
 from mpjax._ops.matmul import Matmul, spec_of
 from mpjax._policy import PrecisionPolicy
 
+_REARRANGING = kinds.names("transpose reshape squeeze broadcast_in_dim")
+
 
 def assign_precision(graph: Graph, context: Context) -> Graph:
     return graph.splice(_Assignment(graph, context).replacement)
@@ -45,18 +50,21 @@ class _Assignment:
     def __init__(self, graph: Graph, context: Context) -> None:
         self._graph, self._context = graph, context
         self._around = dict(graph.walk())
+        bodies = (body for node in self._around for body in node.bodies)
+        self._graph_of = {node: each for each in (graph, *bodies) for node in each.nodes}
         self._narrow = context.narrow_nodes(graph)
         self._origins = find_origins(graph, context)
         self._honoured: dict[Node, Request] = {}
         self._overridden: dict[Node, Request] = {}
         self._spared: dict[Node, Reason] = {}
+        self._widened: dict[Node, list[Widened]] = {}
         self._is_unread = False
         # Only the roles of the matmuls tell a request from a default, and a request changes what
         # is asked of its operands.
-        self._demands = find_demands(graph, context, self._demand_on_operands)
+        self._demands = find_demands(graph, context, self._origins, self._demand_on_operands)
         self._read_requests()
         if Request.OPERANDS in self._honoured.values():
-            self._demands = find_demands(graph, context, self._demand_on_operands)
+            self._demands = find_demands(graph, context, self._origins, self._demand_on_operands)
         sites = {node: self._site(node) for node in self._around if node.name in kinds.MATMULS}
         self._roles = find_roles(graph, context, sites, self._origins)
         if context.spared is not None and len(context.spared) <= 1:
@@ -79,7 +87,11 @@ class _Assignment:
         if self._looks_up_a_large_table(node, demand):
             return list(_from_rounded_table(node, dtype))
         is_only_multiplied = demand & ~Demand.MIXING == Demand.MATMUL
-        if node.name == "reduce_window_max" and is_only_multiplied:  # It commutes with rounding.
+        # It commutes with rounding. That makes ties, as only a layer's own rounding should.
+        is_pooling = (
+            node.name == "reduce_window_max" and Origin.MATMUL in self._origins[node.result]
+        )
+        if is_pooling and is_only_multiplied:
             return list(_run_in(node, dtype))
         return None
 
@@ -94,7 +106,9 @@ class _Assignment:
 
     def _site(self, node: Node, demand: Demand | None = None) -> Site:
         demand = self._demands[node.result] if demand is None else demand
-        return Site(node, self._context_at(node), self._origins.of(node.inputs[:2]), demand)
+        lhs, rhs = (source(self._graph_of[node], x, _REARRANGING) for x in node.inputs[:2])
+        origins = self._origins.of(node.inputs[:2])
+        return Site(node, self._context_at(node), origins, demand, is_symmetric=lhs is rhs)
 
     def _context_at(self, node: Node) -> Context:
         rule = node.record.rule
@@ -103,8 +117,11 @@ class _Assignment:
     def _choose(self, site: Site) -> Kept | Narrowed:
         choice = site.choose(self._honoured.get(site.node) is Request.OPERANDS)
         reason = self._spared.get(site.node)
+        is_exact = site.node in self._widened
         if reason and isinstance(choice, Narrowed) and site.policy.compute_precision.is_scaled:
             return Narrowed(reason, Precision.BF16)
+        if is_exact and isinstance(choice, Narrowed) and choice.precision.is_scaled:
+            return Narrowed(choice.reason, Precision.BF16)
         return choice
 
     def _demand_on_operands(self, node: Node, on_result: Demand) -> Demand:
@@ -132,8 +149,19 @@ class _Assignment:
                 is_network = site.weight is not None or site.is_attention
                 loses = is_default and is_network and request is Request.OPERANDS
                 is_moot = not isinstance(site.choose(), Narrowed) or site.node not in self._narrow
+                if request is Request.OPERANDS and not (loses or is_moot):
+                    request = self._unless_widened(site)
                 if not (loses and is_moot):
                     (self._overridden if loses else self._honoured)[site.node] = request
+
+    def _unless_widened(self, site: Site) -> Request:
+        """Operands that were widened from the compute dtype give the same products in it."""
+        graph, dtype = self._graph_of[site.node], site.policy.compute_dtype
+        operands = [widened_from(graph, atom, dtype) for atom in site.node.inputs[:2]]
+        if None in operands:
+            return Request.OPERANDS
+        self._widened[site.node] = list(filter(None, operands))
+        return Request.RESULT
 
     def _is_default(self, layers: list[Site], requests: dict[Node, Request]) -> bool:
         """Whether most layers, by number and by size, ask for f32. A lone matmul is no model."""
@@ -165,7 +193,8 @@ class _Assignment:
         node = node.noting(decision=decision)
         findings = _if_not_fused(site, choice)
         if isinstance(choice, Narrowed):
-            for step in self._narrowed(node, site, choice):
+            before, node, after = with_factors_last(node, self._widened.get(site.node, ()))
+            for step in (*before, *self._narrowed(node, site, choice), *after):
                 yield step.noting(findings=findings) if step.name == "matmul" else step
         elif choice.dtype is None:
             node = node.noting(findings=findings)
@@ -209,18 +238,15 @@ class _Assignment:
         context = self._context_at(node)
         inner = [each for each, _ in node.bodies[0].walk() if each.name in kinds.MATMULS]
         choices = [self._choose(self._site(each)) for each in inner]
-        kept = [choice.reason for choice in choices if isinstance(choice, Kept)]
-        # The rule is traced later and apart, where it does not show why its function is wide.
-        is_wide = node in self._narrow and (
-            len(kept) == len(choices) or Reason.WRITTEN_IN_F32 in kept
-        )
-        wide_reason = node.record.wide_reason or context.wide_reason
+        reasons = [choice.reason if isinstance(choice, Kept) else None for choice in choices]
+        precedents = tuple(map(Precedent.of, inner, reasons)) if node in self._narrow else ()
         return custom_rules.under_policy(
             node,
             context.replace(
                 origins=self._origins.of(node.inputs),
                 demands=self._demands.of(node.outputs),
-                wide_reason=wide_reason or (kept[0] if is_wide and kept else None),
+                wide_reason=node.record.wide_reason or context.wide_reason,
+                precedents=precedents or context.precedents,
                 spared=frozenset(map(self._spared.get, inner)),
                 trace_narrow=None,
                 warn=lambda _: None,  # Its body has been looked at here.

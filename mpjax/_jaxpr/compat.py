@@ -3,6 +3,7 @@
 `tests/test_compat.py` has a test for each, which says what has gone if a release changes it.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
@@ -58,6 +59,18 @@ def source_line(traceback: Any) -> str:
     return source_info_util.summarize(source)
 
 
+@contextlib.contextmanager
+def own_tracebacks() -> Iterator[None]:
+    """Inside a replay, JAX would give each new equation the traceback of the one being replayed."""
+    no_traceback: Any = ()  # None would keep the present one.
+    context = source_info_util.user_context(no_traceback)
+    context.__enter__()
+    try:
+        yield
+    finally:
+        context.__exit__(None, None, None)  # It would add that traceback to an error.
+
+
 def frames_of(traceback: Any) -> list[tuple[CodeType, int]]:
     """The code and the instruction of each frame of an equation's traceback, innermost first."""
     return list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
@@ -109,13 +122,18 @@ def checkpoint(fn: Callable[..., Any], *, prevent_cse: bool) -> Callable[..., An
     def call(*args: Any) -> Any:
         if not jax.config.jax_remat3:
             return classic(*args)
-        traced, shapes = jax.make_jaxpr(lambda: fn(*args), return_shape=True)()
-        jaxpr = traced.jaxpr.replace(constvars=[], invars=list(traced.jaxpr.constvars))
         params = {"prevent_cse": prevent_cse, "differentiated": False, "policy": None}
-        results = primitives.remat_p.bind(*traced.consts, jaxpr=jaxpr, **params)
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        return bind_checkpoint(lambda: fn(*args), **params)
 
     return call
+
+
+def bind_checkpoint(fn: Callable[[], Any], **params: Any) -> Any:
+    """`fn()` under the classic primitive, whose operands are what it closes over."""
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)()
+    jaxpr = traced.jaxpr.replace(constvars=[], invars=list(traced.jaxpr.constvars))
+    results = primitives.remat_p.bind(*traced.consts, jaxpr=jaxpr, **params)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,14 +13,16 @@ Fact = TypeVar("Fact")
 
 
 class Facts(Generic[Fact]):
-    """What is known of each value. Of a literal, nothing is."""
+    """What is known of each value. Of a literal, that is what `of_constant` says, if anything."""
 
-    def __init__(self, nothing: Fact) -> None:
-        self._nothing = nothing
+    def __init__(self, nothing: Fact, of_constant: Callable[[Any], Fact] | None = None) -> None:
+        self._nothing, self._of_constant = nothing, of_constant
         self._known: dict[Var, Any] = {}
 
     def __getitem__(self, atom: Atom) -> Fact:
-        return self._known.get(atom, self._nothing) if isinstance(atom, Var) else self._nothing
+        if isinstance(atom, Var):
+            return self._known.get(atom, self._nothing)
+        return self._of_constant(atom.val) if self._of_constant else self._nothing
 
     def of(self, atoms: Iterable[Atom]) -> tuple[Fact, ...]:
         return tuple(self[atom] for atom in atoms)
@@ -41,15 +43,27 @@ class Facts(Generic[Fact]):
 
 
 def forward(
-    graph: Graph, inputs: Sequence[Fact], nothing: Fact, step: Callable[[Node, Facts[Fact]], Fact]
+    graph: Graph,
+    inputs: Sequence[Fact],
+    nothing: Fact,
+    step: Callable[[Node, Facts[Fact]], Fact | list[Fact]],
+    of_constant: Callable[[Any], Fact] | None = None,
 ) -> Facts[Fact]:
-    """Starts from the facts of the inputs. `step` gives that of the results of a plain node."""
-    facts = Facts(nothing)
+    """Starts from the facts of the inputs, and of the literals and arrays that it closes over.
+
+    `step` gives the fact of all the results of a plain node, or a list with one for each.
+    """
+    facts = Facts(nothing, of_constant)
+    if of_constant:
+        bodies = (body for node, _ in graph.walk() for body in node.bodies)
+        facts.add((v, of_constant(x)) for each in (graph, *bodies) for v, x in each.consts.items())
     facts.add(zip(graph.inputs, inputs, strict=True))
 
     def visit(item: Node | Link) -> bool:
         if isinstance(item, Node):
-            return facts.add(dict.fromkeys(item.outputs, step(item, facts)).items())
+            found = step(item, facts)
+            each = found if isinstance(found, list) else [found] * len(item.outputs)
+            return facts.add(zip(item.outputs, each, strict=True))
         return facts.add([(item[1], facts[item[0]])])
 
     _settle(list(_items(graph)), visit)
@@ -61,6 +75,8 @@ def backward(
     outputs: Sequence[Fact],
     nothing: Fact,
     step: Callable[[Node, Facts[Fact]], Fact],
+    *,
+    goes_round_loops: bool = True,
 ) -> Facts[Fact]:
     """Starts from the facts of the outputs. `step` gives that of the operands of a plain node."""
     facts = Facts(nothing)
@@ -72,11 +88,11 @@ def backward(
             return facts.add((atom, fact) for atom in item.inputs)
         return facts.add([(item[0], facts[item[1]])])
 
-    _settle(list(_items(graph))[::-1], visit)
+    _settle(list(_items(graph, goes_round_loops))[::-1], visit)
     return facts
 
 
-def _items(graph: Graph) -> Iterator[Node | Link]:
+def _items(graph: Graph, goes_round_loops: bool = True) -> Iterator[Node | Link]:
     for node in graph.nodes:
         if not node.bodies:
             yield node
@@ -84,8 +100,8 @@ def _items(graph: Graph) -> Iterator[Node | Link]:
         links = CONTROL[node.name].links(node)
         yield from links.entering
         for body in node.bodies:
-            yield from _items(body)
-        yield from links.repeating
+            yield from _items(body, goes_round_loops)
+        yield from links.repeating if goes_round_loops else ()
         yield from links.leaving
 
 

@@ -40,6 +40,8 @@ class Reason(enum.Enum):
     FIELD = "an operand is a field with a role"
     IDS = "an operand holds integers"
     LINEAR_ALGEBRA = "it is part of linear algebra"
+    DISTANCE = "it is part of a distance, whose terms cancel"
+    TABLE = "an operand is a fixed table"
     CHOICE = "it makes a discrete choice"
     THIN = "it is too thin to gain from 16 bits"
     NO_PARAMETER = "no parameter feeds one of its operands"

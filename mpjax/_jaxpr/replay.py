@@ -106,21 +106,25 @@ def bind_around(
     as_jaxpr: Callable[[Graph], core.ClosedJaxpr],
 ) -> list[Any]:
     """Applies the node's primitive around new bodies, in whichever of two forms it takes."""
-    params = node.params
     if node.name == "shard_map":  # Its body can only be traced with the mesh's axes in scope.
-        mapped = jax.shard_map(
-            lambda *args: tuple(as_function(node.bodies[0])(*args)),
-            mesh=params["mesh"],
-            in_specs=tuple(params["in_specs"]),
-            out_specs=tuple(params["out_specs"]),
-            axis_names=params["newly_manual_axes"],
-            check_vma=params["check_vma"],
-        )
-        return list(mapped(*operands))
+        return in_shard_map(node, as_function(node.bodies[0]), operands)
     bodies = iter(node.bodies)
     swap = functools.partial(jax.tree.map, lambda old: same_kind(as_jaxpr(next(bodies)), old))
-    held = body_params(node.name, params)
+    held = body_params(node.name, node.params)
     return bind(node, operands, **{name: swap(old) for name, old in held.items()})
+
+
+def in_shard_map(node: Node, body: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> Any:
+    params = node.params
+    mapped = jax.shard_map(
+        lambda *args: tuple(body(*args)),
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )
+    return list(mapped(*operands))
 
 
 @once_for_each_structure

@@ -1,4 +1,4 @@
-"""The forms in which an activation waits for the backward pass."""
+"""The forms in which an activation is saved for the backward pass."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,7 +14,8 @@ from mpjax._jaxpr.graph import Op
 from mpjax._ops.identities import materialize
 
 INT8 = np.dtype(np.int8)
-_LEVELS, _INFINITY, _NAN = 126, 127, -128
+# The code after the last level is for what would round to zero, whose sign a ReLU still reads.
+_LEVELS, _TINY, _INFINITY, _NAN = 125, 126, 127, -128
 _LARGEST = np.float32(2.0**126)
 _SMALLEST = np.float32(2.0**-100)
 _OCTAVE = 2**23  # The step in an f32's bits that doubles it.
@@ -52,14 +53,14 @@ class Copy:
 
     def restore(self, saved: Sequence[Any], aval: Any) -> jax.Array:
         values, mean, scale = saved
-        x = (_decode(*values) if self.dtype == INT8 else values).astype(aval.dtype)
+        tiny = np.float32(max(_SMALLEST, np.float32(jnp.finfo(aval.dtype).smallest_subnormal)))
+        x = (_decode(tiny, *values) if self.dtype == INT8 else values).astype(aval.dtype)
         x = x if scale is None else x * scale
         return (x if mean is None else x + mean).reshape(aval.shape)
 
     def _needs_scale(self, wide: Any) -> bool:
-        if (
-            self.dtype == INT8
-        ):  # Its codes have a scale for each row, and a batch norm for each column.
+        # Codes have a scale for each row, and a batch norm needs one for each column.
+        if self.dtype == INT8:
             return self.axes != (len(self.shape) - 1,)
         return bool(jnp.finfo(self.dtype).nexp < jnp.finfo(wide).nexp)
 
@@ -100,7 +101,8 @@ def _value(bits: jax.Array) -> jax.Array:
 def _range(typical: jax.Array, largest: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A row's offset and the bits between its codes, from the upper halves of two f32s."""
     offset, top = (_value(half.astype(np.int32) << 16) for half in (typical, largest))
-    return offset, jnp.maximum(_bits(offset + top) - _bits(offset), 1) / np.float32(_LEVELS)
+    span = jnp.maximum(_bits(offset + top) - _bits(offset), 1)
+    return offset, span.astype(np.float32) / _LEVELS
 
 
 @jax.jit
@@ -118,16 +120,17 @@ def _codes(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     scales = (typical >> 16).astype(np.int16), ((largest + 0xFFFF) >> 16).astype(np.int16)
     offset, step = _range(*scales)
     level = jnp.round((_bits(offset + size) - _bits(offset)).astype(np.float32) / step)
-    level = jnp.where(jnp.isinf(x), _INFINITY, level)
+    level = jnp.where(jnp.isinf(x), _INFINITY, jnp.where((level == 0) & (x != 0), _TINY, level))
     codes = jnp.where(jnp.isnan(x), _NAN, jnp.where(x < 0, -level, level))
     return materialize(codes.astype(INT8)), *scales
 
 
 @jax.jit
-def _decode(codes: jax.Array, *scales: jax.Array) -> jax.Array:
+def _decode(tiny: jax.Array, codes: jax.Array, *scales: jax.Array) -> jax.Array:
     offset, step = _range(*scales)
     level = jnp.abs(codes.astype(np.float32))
     size = _value(_bits(offset) + (level * step).astype(np.int32)) - offset
+    size = jnp.where(level == _TINY, tiny, jnp.maximum(size, jnp.where(level > 0, tiny, 0)))
     size = jnp.where(level == _INFINITY, np.float32(np.inf), size)
     return jnp.where(codes == _NAN, np.float32(np.nan), jnp.where(codes < 0, -size, size))
 

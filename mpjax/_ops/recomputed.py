@@ -31,7 +31,7 @@ class Recomputed(Op):
         region: What it computes.
         restore: Gives the inputs of `region` from what is saved of them.
         copies: For each input of `restore`, the copy to save in its place, if any.
-        is_for_int8: Whether its policy has `saved=int8`.
+        takes_int8: For each of them, whether `saved=int8` asks for codes and all steps bear them.
         waits: Whether a barrier keeps the recomputation back until its cotangent is there.
         twin: An op of the same structure, whose traced derivative this one shares.
     """
@@ -39,7 +39,7 @@ class Recomputed(Op):
     region: Graph
     restore: Graph
     copies: tuple[Copy | None, ...]
-    is_for_int8: bool = False
+    takes_int8: tuple[bool, ...] = ()
     waits: bool = False
     twin: "Recomputed | None" = dataclasses.field(default=None, compare=False)
     name = "recomputed"

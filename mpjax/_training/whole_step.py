@@ -11,17 +11,15 @@ import jax.numpy as jnp
 from mpjax._autocast.misses import missed_rewrites
 from mpjax._jaxpr.compat import split_consts
 from mpjax._jaxpr.graph import Graph, Node, Var
-from mpjax._jaxpr.record import (
-    Rewrite,
-)
+from mpjax._jaxpr.record import Rewrite
 from mpjax._jaxpr.replay import apply, bind, replay
 from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
 from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.nnx.call import Flattened
 from mpjax._modules.nnx.changes import apply_changes
 from mpjax._training.heads import has_chunks
-from mpjax._training.linearity import warn_of_nonlinear_rules
 from mpjax._training.passes import rewrite_step
+from mpjax._training.rescaling import with_true_cotangents
 
 
 def run_step(
@@ -33,10 +31,33 @@ def run_step(
     has_nnx: bool,
     is_compiled: bool,
 ) -> Any:
-    """`step(scale, *args, **kwargs)`. One that reads the values of its arrays is simply called."""
+    """The scaled gradients and the result that `step(scale, *args, **kwargs)` gives.
+
+    A step that reads the values of its arrays is simply called.
+    """
     if jax.config.jax_disable_jit or not (is_compiled or scale is not None):
         return step(scale, *args, **kwargs)
-    run_traced = functools.partial(_run_traced, scale, is_compiled)
+    gradients: list[Any] = []  # They go past the containers, to be the trace's first outputs.
+
+    def without_gradients(*args: Any, **kwargs: Any) -> Any:
+        grads, result = step(*args, **kwargs)
+        gradients[:] = [grads]
+        return result
+
+    def run_traced(fn: Callable[[Any], Any]) -> Any:
+        def with_gradients(scale: Any) -> tuple[Any, Any]:
+            result = fn(scale)
+            return gradients[0], result
+
+        graph, rebuild = trace(with_gradients, [scale], keeps_ambient_precision=True)
+        graph, inputs = graph.pruned(), [] if scale is None else [scale]
+        if scale is not None:
+            graph = with_true_cotangents(graph, len(jax.tree.leaves(gradients)))
+        outputs = _run_rewritten(graph, inputs) if is_compiled else replay(graph, inputs, _apply)
+        gradients[0], result = rebuild(
+            [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs]
+        )
+        return result
 
     def call(method: Callable[[Any, Any], Any], arguments: Any) -> Any:
         if not has_nnx:
@@ -48,19 +69,11 @@ def run_step(
         return result
 
     try:
-        return call_keeping_containers(call, step, (args, kwargs))
+        result = call_keeping_containers(call, without_gradients, (args, kwargs))
+        return gradients[0], result
     except NEEDS_A_VALUE:
         pass
     return step(scale, *args, **kwargs)
-
-
-def _run_traced(scale: jax.Array | None, is_compiled: bool, step: Callable[[Any], Any]) -> Any:
-    graph, rebuild = trace(step, [scale], keeps_ambient_precision=True)
-    graph, inputs = graph.pruned(), [] if scale is None else [scale]
-    if scale is not None:
-        warn_of_nonlinear_rules(graph)
-    outputs = _run_rewritten(graph, inputs) if is_compiled else replay(graph, inputs, _apply)
-    return rebuild([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
 
 
 def _run_rewritten(graph: Graph, inputs: list[Any]) -> list[Any]:

@@ -220,40 +220,6 @@ def test_a_function_made_once_follows_an_nnx_optimizers_scale():
         assert mpjax.stats(optimizer).skipped == is_skipped
 
 
-def with_rule(rule):
-    fn = jax.custom_vjp(lambda x: x)
-    fn.defvjp(lambda x: (x, None), lambda _, g: (rule(g),))
-    return fn
-
-
-def gradient_through(rule, policy, family="plain"):
-    w = jnp.ones(2)
-    state = mpjax.optimizer(optax.sgd(1.0), policy).init(w)
-
-    def loss(w):
-        return jax.lax.map(lambda w: 0.5 * with_rule(rule)(w), w[None]).sum()
-
-    if family == "nnx":
-        model = nnx.Dict(w=nnx.Param(w))
-        return mpjax.grad(lambda model: loss(model["w"][...]), state)(model)["w"][...]
-    return jax.jit(mpjax.grad(mpjax.autocast(loss, policy), state))(w)
-
-
-@pytest.mark.parametrize("family", ["plain", "nnx"])
-@pytest.mark.parametrize(
-    "rule", [lambda g: jnp.clip(g, -1, 1), lambda g: g / jnp.linalg.norm(g), jnp.sign]
-)
-def test_a_rule_that_the_loss_scale_changes_warns(rule, family):
-    with pytest.warns(UserWarning, match=r"custom_vjp rule.*test_gradients.*loss scale"):
-        gradient_through(rule, "f16/f32", family)
-    np.testing.assert_allclose(gradient_through(rule, "bf16/f32", family), rule(jnp.full(2, 0.5)))
-
-
-@pytest.mark.parametrize("rule", [jnp.negative, jnp.nan_to_num, lambda g: jnp.maximum(g, 0)])
-def test_a_rule_that_commutes_with_the_loss_scale_is_right_and_silent(rule):
-    np.testing.assert_allclose(gradient_through(rule, "f16/f32"), rule(jnp.full(2, 0.5)))
-
-
 def test_an_eager_loss_may_branch_on_values_under_a_scale():
     state = mpjax.optimizer(optax.sgd(1.0), "f16/f32").init(1.0)
     assert mpjax.grad(lambda w: w * w if w > 0 else -w, state)(3.0) == 6

@@ -3,9 +3,11 @@
 The forward pass reads the input itself. Only the recomputation starts from the copy.
 """
 
+import jax.numpy as jnp
+
 from mpjax._autocast.context import Context
 from mpjax._autocast.demands import demands_within
-from mpjax._autocast.facts import CHOOSING, Demand
+from mpjax._autocast.facts import Demand
 from mpjax._autocast.patterns import Norm
 from mpjax._autocast.saving.copying import (
     Saved,
@@ -14,6 +16,8 @@ from mpjax._autocast.saving.copying import (
     saves_int8,
     suits_int8,
 )
+from mpjax._autocast.saving.tolerance import tolerates_copy
+from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, Node, Var, is_float, is_narrow, renamed, shape_of, size
 from mpjax._ops import thresholds
 from mpjax._ops.copies import INT8, Copy
@@ -37,8 +41,7 @@ def with_narrow_checkpoints(graph: Graph, context: Context) -> Graph:
             (narrow[n] for n, _ in body.walk() if n in narrow and n.name == "matmul"), None
         )
         demands = demands_within(body)
-        # From a rounded input, a router would choose other experts than it did the first time.
-        if policy is None or any(demands.union(n.inputs) & CHOOSING for n, _ in body.walk()):
+        if policy is None:
             return None
         nodes: list[Node] = []
         for atom, var in zip(node.inputs, body.inputs, strict=True):
@@ -46,6 +49,9 @@ def with_narrow_checkpoints(graph: Graph, context: Context) -> Graph:
             if not (is_served and isinstance(atom, Var) and is_activation[atom]):
                 continue
             if atom in graph.inputs or not (copy := _copy_for(body, var, demands[var], policy)):
+                continue
+            is_int8 = copy.dtype == INT8
+            if not tolerates_copy(body, var, is_centred=copy.is_centred, is_int8=is_int8):
                 continue
             if (atom, copy) not in made:
                 made[atom, copy] = Saved.of(atom, copy, node)
@@ -67,6 +73,10 @@ def _copy_for(body: Graph, var: Var, demand: Demand, policy: PrecisionPolicy) ->
     dtype, is_centred = INT8 if is_int8 else policy.compute_dtype, Demand.SUMMED in demand
     if norm:
         return Copy(norm.shape, norm.axes, norm.is_centred, dtype)
+    # Its row's mean and scale must not come from values that the layer drops, such as markers.
+    is_multiplied = any(user and kinds.is_narrowing(user) for user in body.users[var])
+    if not is_multiplied and (is_centred or dtype != jnp.bfloat16):
+        return None
     return Copy(shape_of(var), (len(shape_of(var)) - 1,), is_centred, dtype)
 
 

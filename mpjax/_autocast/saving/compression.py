@@ -1,4 +1,4 @@
-"""`saved=int8`: what would wait for the backward pass in 16 bits waits in 8.
+"""`saved=int8`: what would be saved for the backward pass in 16 bits is saved in 8.
 
 A region saves codes in place of its inputs. The matmul after it saves nothing of its own, and
 computes its operand again from the same codes. What is saved wide needs its digits, and stays.
@@ -29,7 +29,6 @@ from mpjax._jaxpr.graph import (
     like,
     map_bodies,
     shape_of,
-    size,
     variables,
 )
 from mpjax._jaxpr.inlining import extract, free_variables
@@ -38,8 +37,6 @@ from mpjax._ops.copies import Copy
 from mpjax._ops.recomputed import Recomputed, sharing_traces
 from mpjax._policy import PrecisionPolicy
 
-# Their slopes have no bound near zero, where codes are coarse.
-_STEEP = kinds.names("log rsqrt sqrt cbrt pow atanh acosh acos asin")
 _PASSED_ON = kinds.MOVES | kinds.names("with_gradient_of convert_element_type")
 
 
@@ -109,11 +106,13 @@ class _Compressor:
 
     def _region(self, node: Node) -> Node:
         op: Recomputed = node.op
-        if not op.is_for_int8:
+        if not any(op.takes_int8):
             return node
         count, steps, kept = len(op.region.inputs), [], []
-        for var, copy in zip(node.inputs[count:], op.copies, strict=True):
-            if copy or (self._can_compress(var) and not _is_steep(op.region, var)):
+        for var, copy, takes_int8 in zip(
+            node.inputs[count:], op.copies, op.takes_int8, strict=True
+        ):
+            if copy or (takes_int8 and self._can_compress(var)):
                 steps.append(self._restoring(var, copy or plain_copy(var), node))  # type: ignore[arg-type]
                 var = steps[-1].result
             kept.append(var)
@@ -193,12 +192,3 @@ class _Compressor:
         op = Recomputed(region, restore, (None,) * len(saved), waits=waits)
         op = sharing_traces(op, self._twins)
         return node.beside(op, [*operands, *saved], node.outputs)
-
-
-def _is_steep(region: Graph, saved: Atom) -> bool:
-    def is_steep(node: Node) -> bool:
-        is_reciprocal = node.name == "div" or node.params.get("y", 0) < 0
-        is_large = bool(node.inputs) and size(node.inputs[node.name == "div"]) >= size(saved)
-        return is_large and (is_reciprocal or node.name in _STEEP)
-
-    return any(is_steep(node) for node, _ in region.walk())

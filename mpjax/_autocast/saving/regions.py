@@ -10,6 +10,7 @@ from typing import Any
 from mpjax._autocast.context import Context
 from mpjax._autocast.patterns import FromResult, Norm, Pattern
 from mpjax._autocast.saving.copying import saves_int8, suits_int8
+from mpjax._autocast.saving.tolerance import tolerates_copy
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import (
@@ -159,8 +160,11 @@ class _Planner:
         for position, node in enumerate(nodes):
             if copy := self._copy_for(node):
                 own = Var(node.inputs[0].aval)
-                copied[own] = node.inputs[0], copy
                 nodes[position] = node.replace(inputs=(own, *node.inputs[1:]))
+                if _tolerate(nodes, own, copy.dtype == INT8):
+                    copied[own] = node.inputs[0], copy
+                else:
+                    nodes[position] = node
         inputs = free_variables(nodes)
         region = inline(extract(nodes, inputs, outputs), _steps_of_pattern)
         widening = {node for var in inputs for node in self._widened(var)}
@@ -169,7 +173,8 @@ class _Planner:
         saved = list(dict.fromkeys(saved))
         copies = tuple(copied[var][1] if var in copied else None for var in saved)
         restore = extract(steps, saved, inputs)
-        op = sharing_traces(Recomputed(region, restore, copies, is_for_int8), self._twins)
+        takes_int8 = tuple(is_for_int8 and _tolerate([*steps, *nodes], var, True) for var in saved)
+        op = sharing_traces(Recomputed(region, restore, copies, takes_int8), self._twins)
         operands = [copied[var][0] if var in copied else var for var in (*inputs, *saved)]
         return nodes[-1].beside(op, operands, outputs).replace(record=BLANK)
 
@@ -195,6 +200,12 @@ class _Planner:
             (not shape_of(bias) or _is_bias(self._graph, bias, atom)) and self._is_from_narrow(term)
             for term, bias in ((first, second), (second, first))
         )
+
+
+def _tolerate(nodes: list[Node], var: Var, is_int8: bool) -> bool:
+    """A centred copy is for a norm alone, which centres it again."""
+    graph = Graph(tuple(free_variables(nodes)), tuple(nodes), ())
+    return tolerates_copy(graph, var, is_centred=False, is_int8=is_int8)
 
 
 def _steps_of_pattern(node: Node) -> Graph | None:

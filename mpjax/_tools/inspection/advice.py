@@ -162,7 +162,10 @@ def _on_stray_overflow(plan: Plan, what: str) -> str:
     remedy = "Look for a 16-bit cast in the model or the loss."
     if plan.policy.has_output_part:
         remedy = "Drop the policy's third part, or cast the model's result to f32 before the loss."
-    return f"The {what} is not finite, though no matmul causes that. {remedy}"
+    return (
+        f"The {what} is not finite, though no matmul overflows. {remedy} Rounding can also make a "
+        "difference negative or a matrix singular, and mpjax.tune finds the module that does."
+    )
 
 
 def _on_error(plan: Plan, error: float) -> list[str]:

@@ -1,0 +1,93 @@
+"""Whether a backward pass can start from a rounded copy of a value.
+
+It can if each step that the copy reaches is known to be smooth, or to read only a sign that the
+copy keeps. Any other, such as a comparison, a cast to an integer or a sine, must see what the
+forward pass saw.
+"""
+
+import enum
+
+import numpy as np
+
+from mpjax._jaxpr import flow, kinds
+from mpjax._jaxpr.control import has_rule
+from mpjax._jaxpr.graph import Graph, Node, Var, dtype_of, is_float
+from mpjax._jaxpr.matching import constant
+
+
+class _Error(enum.Flag):
+    """How a value that is computed from the copy differs from the forward pass's."""
+
+    NONE = 0
+    RELATIVE = enum.auto()  # By a small factor, so signs and zeros are kept.
+    ABSOLUTE = enum.auto()  # By a small term, which may be all of a small value.
+    MIXED = enum.auto()  # As a matmul's or a norm's result does from rounding its operands.
+
+
+_SCALING = kinds.COPIES | kinds.names(
+    "convert_element_type mul neg square integer_pow div select_n tanh erf and or not "
+    "with_gradient_of round_cotangent"
+)
+_SHIFTING = kinds.names("add add_any sub logistic erfc cumsum reduce_window_sum")
+_MIXING = kinds.MATMULS | kinds.names("norm reduce_sum psum psum_invariant scatter-add")
+_STEEP = kinds.names("log sqrt rsqrt cbrt pow")  # Near zero.
+_KINKED = kinds.names("abs sign relu max min lt le gt ge")  # At zero, or where two operands meet.
+_NEED_DIGITS = kinds.names("exp exp2 expm1 log1p softmax clamp is_finite")
+_CHOOSING = kinds.names("reduce_max reduce_min reduce_window_max reduce_window_min")
+
+
+def tolerates_copy(graph: Graph, var: Var, *, is_centred: bool, is_int8: bool) -> bool:
+    """Whether all that `graph` computes from its input `var` bears a copy of this kind."""
+    first = _Error.ABSOLUTE if is_centred else _Error.RELATIVE
+    seeds = [first if each is var else _Error.NONE for each in graph.inputs]
+    errors = flow.forward(graph, seeds, _Error.NONE, _error_of_result)
+
+    def bears(graph: Graph) -> bool:
+        for node in graph.nodes:
+            if not (error := errors.union(node.inputs)):
+                continue
+            if has_rule(node):  # JAX's own are activations. An author's rule may do anything.
+                is_safe = error == _Error.MIXED and any(kinds.jax_function(node))
+            elif node.bodies:
+                is_safe = node.name != "while" and all(map(bears, node.bodies))
+            else:
+                is_safe = _is_safe(graph, node, errors, is_int8)
+            if not is_safe:
+                return False
+        return True
+
+    return bears(graph)
+
+
+def _error_of_result(node: Node, errors: flow.Facts[_Error]) -> _Error:
+    error = errors.union(node.inputs)
+    if not error:
+        return error
+    if node.name in _MIXING or node.name == "attention":
+        return _Error.MIXED
+    if node.name in _SHIFTING or node.name == "log":
+        return _Error.MIXED if _Error.MIXED in errors.of(node.inputs) else _Error.ABSOLUTE
+    return error
+
+
+def _is_safe(graph: Graph, node: Node, errors: flow.Facts[_Error], is_int8: bool) -> bool:
+    name, error = node.name, errors.union(node.inputs)
+    if not all(is_float(var) or dtype_of(var) == np.bool_ for var in node.outputs):
+        return False
+    if name == "convert_element_type" and not is_float(node.result):
+        return error == _Error.RELATIVE
+    if name == "attention":  # It may compare a mask with zero.
+        return errors.union(node.inputs[3:]) in _Error.MIXED
+    divisors = node.inputs[1:] if name == "div" else node.inputs * (node.params.get("y", 0) < 0)
+    if near_zero := error if name in _STEEP else errors.union(divisors):
+        return near_zero in (_Error.MIXED if is_int8 else _Error.MIXED | _Error.RELATIVE)
+    if name in _SCALING or name in _SHIFTING or name in _MIXING:
+        return True
+    is_at_zero = len(node.inputs) == 1 or any(constant(graph, x) == 0 for x in node.inputs)
+    if name in ("eq", "ne"):
+        return is_at_zero and error == _Error.RELATIVE
+    if name in _KINKED and is_at_zero:
+        return _Error.ABSOLUTE not in error
+    is_continuous = name in _NEED_DIGITS or name in ("max", "min")
+    # Eight bits make many ties, and the gradient would go to another element than was chosen.
+    return error == _Error.MIXED and (is_continuous or (name in _CHOOSING and not is_int8))

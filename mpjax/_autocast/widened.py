@@ -1,0 +1,60 @@
+"""Matmuls whose operands were widened from the compute dtype, and so lose nothing in it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from mpjax._jaxpr import kinds
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, shape_of
+from mpjax._jaxpr.matching import operand_orders
+
+_MOVES = kinds.names("reshape transpose squeeze slice broadcast_in_dim sharding_constraint")
+
+
+class Widened(NamedTuple):
+    """How an operand is made from the result of a widening cast.
+
+    Attributes:
+        moves: In order.
+        factors: The multiplications and divisions among them, each with its scalar.
+    """
+
+    cast: Node
+    moves: tuple[Node, ...] = ()
+    factors: tuple[tuple[Node, Atom], ...] = ()
+
+
+def widened_from(graph: Graph, atom: Atom, dtype: Any) -> Widened | None:
+    """How `atom` is made from a value of `dtype`, if it only moves and scales that."""
+    node = graph.producer(atom)
+    if node is None or kinds.is_widening(node):
+        return Widened(node) if node and dtype_of(node.inputs[0]) == dtype else None
+    if node.name in _MOVES and (found := widened_from(graph, node.inputs[0], dtype)):
+        return found._replace(moves=(*found.moves, node))
+    for value, scalar in operand_orders(node) if node.name in ("mul", "div") else ():
+        if not shape_of(scalar) and (found := widened_from(graph, value, dtype)):
+            return found._replace(factors=(*found.factors, (node, scalar)))
+    return None
+
+
+def with_factors_last(
+    matmul: Node, operands: Sequence[Widened]
+) -> tuple[list[Node], Node, list[Node]]:
+    """`matmul` on its operands without their factors, and the nodes to put before and after it.
+
+    A scaled operand would have to be rounded again.
+    """
+    inputs, before = list(matmul.inputs), []
+    for position, (cast, moves, factors) in enumerate(operands):
+        inputs[position] = cast.result if factors else inputs[position]
+        for move in moves if factors else ():
+            before.append(
+                move.replace(inputs=(inputs[position],), outputs=(Var(move.result.aval),))
+            )
+            inputs[position] = before[-1].result
+    after: list[Node] = []
+    result = matmul.result
+    for node, scalar in (factor for operand in operands for factor in operand.factors):
+        unscaled = Var(result.aval)
+        after.insert(0, node.replace(inputs=(unscaled, scalar), outputs=(result,)))
+        result = unscaled
+    return before, matmul.replace(inputs=tuple(inputs), outputs=(result,)), after

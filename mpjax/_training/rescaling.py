@@ -1,0 +1,217 @@
+"""Keeping the loss scale out of the answer where a backward pass is not linear.
+
+JAX's own backward passes are linear in their cotangents, so a scaled loss gives scaled gradients.
+A `custom_vjp` rule may clip its cotangent, or add a term of its own. So each value of the step is
+either *scaled*, which is its true value times the loss scale, or true. A step that is not known
+to commute with the scale is handed true values, and a true term is scaled where it joins the rest.
+"""
+
+import functools
+import math
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from mpjax._jaxpr import compat, flow, kinds
+from mpjax._jaxpr.control import CONTROL
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_inexact
+from mpjax._jaxpr.reentry import can_reenter, reenter
+from mpjax._jaxpr.replay import bind, replay
+from mpjax._jaxpr.tracing import trace
+
+# Scaling all their floating operands scales their floating results, and changes no other.
+_HOMOGENEOUS = (kinds.COPIES | kinds.LINEAR) - {"iota", "optimization_barrier"} | kinds.names(
+    "select_n scatter-add scatter-sub psum psum_invariant reduce_scatter real imag complex conj "
+    "fft with_gradient_of max min abs clamp reduce_max reduce_min lt le gt ge eq ne is_finite "
+    "mpjax_backward_barrier mpjax_materialize"
+)
+_LINEAR = kinds.names(
+    "triangular_solve mpjax_attention_gradient mpjax_attention_tangent mpjax_frozen_linear"
+)
+_POSITIONAL = kinds.names("optimization_barrier mpjax_after")  # Each result is one operand.
+
+
+def with_true_cotangents(step: Graph, gradients: int) -> Graph:
+    """`step`, whose one input is the loss scale, and whose first so many outputs are gradients."""
+    scaling = _Scaling(step, gradients, ())
+    if not scaling.has_work:
+        return step
+    scaling = _Scaling(step, gradients, set(scaling.unscaled_f16_cotangents()))
+    return trace(scaling.run, [step.inputs[0].aval], keeps_ambient_precision=True)[0].pruned()
+
+
+class _Scaling:
+    """Which values of a step are scaled. The `forced` are, though no scale reaches them."""
+
+    def __init__(self, step: Graph, gradients: int, forced: Collection[Var]) -> None:
+        self._step, self._gradients, self._forced = step, gradients, forced
+        self._is_scaled = flow.forward(step, [True], False, self._of_results)
+        self._is_nonzero = flow.forward(step, [True], False, _may_be_nonzero, _is_nonzero_constant)
+        self._needs_work = functools.cache(self._find_work)
+
+    @property
+    def has_work(self) -> bool:
+        is_lacking = any(self._differs(x, True) for x in self._step.outputs[: self._gradients])
+        return is_lacking or any(map(self._needs_work, self._step.nodes))
+
+    def unscaled_f16_cotangents(self) -> Iterator[Var]:
+        """Those that only a rule's own term feeds. They would underflow as any other does."""
+        step = self._step
+        seeds = [position >= self._gradients for position in range(len(step.outputs))]
+        is_forward = flow.backward(step, seeds, False, lambda n, known: known.union(n.outputs))
+        for node, around in step.walk():
+            spec = kinds.matmul_spec(node)
+            if not (spec and spec.operand_dtype == np.float16 and node.record.is_gradient):
+                continue
+            if spec.gradient_operand is None or is_forward[node.result]:
+                continue
+            graph = next(b for b in around[-1].bodies if node in b.positions) if around else step
+            atom, source = node.inputs[spec.gradient_operand], None
+            while (maker := graph.producer(atom)) and not maker.bodies:
+                source, atom = atom, maker.inputs[0] if maker.inputs else atom
+                if maker.name not in (*kinds.MOVES, "convert_element_type"):
+                    break
+            if isinstance(source, Var) and not self._is_scaled[source]:
+                yield source
+
+    def run(self, scale: Any) -> list[Any]:
+        def converted(x: Any, atom: Atom, has: bool, wants: bool) -> Any:
+            if has == wants or not (is_inexact(atom) and self._is_nonzero[atom]):
+                return x
+            dtype = dtype_of(atom)
+            wide = jnp.promote_types(dtype, np.float32)
+            factor = (scale if wants else 1 / scale).astype(wide)
+            return (jnp.asarray(x).astype(wide) * factor).astype(dtype)
+
+        def run_body(node: Node, body: Graph, *args: Any) -> list[Any]:
+            results = replay(body, args, apply)
+            has, wants = self._is_scaled.of(body.outputs), self._leaving(node, body)
+            return list(map(converted, results, body.outputs, has, wants))
+
+        def apply(node: Node, operands: list[Any]) -> Sequence[Any]:
+            if not self._needs_work(node):
+                return bind(node, operands)
+            taken, given = self._plan(node)
+            has = self._is_scaled.of(node.inputs)
+            operands = list(map(converted, operands, node.inputs, has, taken))
+            if can_reenter(node):
+                results = reenter(node, operands, functools.partial(run_body, node))
+            else:
+                _warn_if_f16_is_unscaled(node)
+                results = bind(node, operands)
+            wants = self._is_scaled.of(node.outputs)
+            return list(map(converted, results, node.outputs, given, wants))
+
+        outputs = self._step.outputs
+        wanted = [position < self._gradients for position in range(len(outputs))]
+        results = replay(self._step, [scale], apply)
+        return list(map(converted, results, outputs, self._is_scaled.of(outputs), wanted))
+
+    def _of_results(self, node: Node, is_scaled: flow.Facts[bool]) -> Any:
+        operands = is_scaled.of(node.inputs)
+        if len(node.outputs) > 1 and _passes_operands_on(node):
+            # Scaled beside a cotangent, an activation could overflow.
+            found = operands[: len(node.outputs)]
+        else:
+            found = (any(operands),) * len(node.outputs)
+        pairs = zip(node.outputs, found, strict=True)
+        return [is_inexact(var) and (yes or var in self._forced) for var, yes in pairs]
+
+    def _differs(self, atom: Atom, is_scaled: bool) -> bool:
+        return is_inexact(atom) and self._is_scaled[atom] != is_scaled and self._is_nonzero[atom]
+
+    def _find_work(self, node: Node) -> bool:
+        if node.name == "custom_linear_solve":  # Its steps are not linear, but its result is.
+            return False
+        if node.bodies:
+            links = (link for kind in CONTROL[node.name].links(node) for link in kind)
+            return any(self._differs(x, self._is_scaled[target]) for x, target in links) or any(
+                self._needs_work(inner) for body in node.bodies for inner in body.nodes
+            )
+        atoms = (*node.inputs, *node.outputs)
+        if not self._is_scaled.union(atoms):
+            return False
+        taken, given = self._plan(node)
+        return any(map(self._differs, atoms, (*taken, *given)))
+
+    def _plan(self, node: Node) -> tuple[Sequence[bool], Sequence[bool]]:
+        """Which operands `node` is to be handed scaled, and which of its results then are."""
+        has, count = self._is_scaled.of(node.inputs), len(node.outputs)
+        if can_reenter(node):
+            entering = CONTROL[node.name].links(node).entering
+            # Each operand has one variable in the last body, but for an index or a loop's test.
+            inside = self._is_scaled.of(node.bodies[-1].inputs) if entering else ()
+            return (*has[: len(has) - len(inside)], *inside), self._leaving(node, node.bodies[-1])
+        if node.name in _POSITIONAL:
+            return has, has[:count]
+        if not any(has) or node.bodies:
+            taken = [False] * len(has)
+        elif _is_homogeneous(node):
+            taken = [True] * len(has)
+        elif node.name in ("mul", *kinds.MATMULS):
+            taken = [position == has.index(True) for position in range(len(has))]
+        elif node.name in ("div", "select_and_scatter_add"):
+            taken = [has[0], False]
+        elif _is_linear(node) and not (node.name == "triangular_solve" and has[0]):
+            taken = list(has)
+        else:
+            taken = [False] * len(has)
+        return taken, [any(taken)] * count
+
+    def _leaving(self, node: Node, body: Graph) -> list[bool]:
+        """Which outputs of one of its bodies are to be scaled. A loop's test gives a boolean."""
+        scaled = list(self._is_scaled.of(node.outputs))
+        for position, (_, carried) in enumerate(CONTROL[node.name].links(node).repeating):
+            scaled[position] = self._is_scaled[carried]
+        return scaled if body is node.bodies[-1] or node.name != "while" else [False]
+
+
+def _is_homogeneous(node: Node) -> bool:
+    if node.name == "convert_element_type":
+        return is_inexact(node.result)
+    fill = node.params.get("fill_value")
+    return node.name in _HOMOGENEOUS and (fill is None or not _is_nonzero_constant(fill))
+
+
+def _is_linear(node: Node) -> bool:
+    """An opaque kernel on f16 is taken for a backward pass, which needs the scale."""
+    is_f16 = any(dtype_of(atom) == np.float16 for atom in node.inputs if is_inexact(atom))
+    return node.name in _LINEAR or (kinds.is_kernel(node) and is_f16)
+
+
+def _passes_operands_on(node: Node) -> bool:
+    """Whether it looks as a barrier does. That only chooses a range, so a guess is safe."""
+    types = [[(x.aval.str_short()) for x in each] for each in (node.inputs, node.outputs)]
+    is_alike = types[0][: len(node.outputs)] == types[1]
+    return node.name in _POSITIONAL or (is_alike and not _is_linear(node))
+
+
+def _is_nonzero_constant(value: Any) -> bool:
+    """Whether a scale could change it, as it does not zero, infinity or NaN."""
+    if getattr(value, "ndim", 0) or not isinstance(value, float | int | np.generic | np.ndarray):
+        return True
+    return bool(value != 0) and math.isfinite(abs(value))
+
+
+def _may_be_nonzero(node: Node, is_nonzero: flow.Facts[bool]) -> Any:
+    if node.name in _POSITIONAL:
+        return list(is_nonzero.of(node.inputs[: len(node.outputs)]))
+    floats = list(filter(is_inexact, node.inputs))
+    if node.name in ("mul", *kinds.MATMULS):
+        return all(is_nonzero.of(node.inputs[:2]))
+    return not (floats and _is_homogeneous(node)) or is_nonzero.union(floats)
+
+
+def _warn_if_f16_is_unscaled(node: Node) -> None:
+    specs = (kinds.matmul_spec(inner) for body in node.bodies for inner, _ in body.walk())
+    if any(spec and spec.operand_dtype == np.float16 for spec in specs):
+        warnings.warn(
+            f"A custom_vjp rule that is not linear in its cotangent runs inside a `{node.name}` at "
+            f"{compat.source_line(node.traceback)}, where the loss scale cannot be passed in. All "
+            "of that call runs unscaled, so small gradients may underflow in its f16 matmuls. Take "
+            "the rule out of the call, or compute in bf16.",
+            stacklevel=2,
+        )

@@ -1,0 +1,69 @@
+"""A backward pass starts from a rounded copy only if every step that reads it can bear that."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mpjax
+from tests.autocast.checks import W, error, normal, strict
+
+X, TARGET = normal(128, 32, seed=1), normal(128, 32, seed=2)
+
+
+def centred_norm(x):
+    x = x - x.mean(-1, keepdims=True)
+    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+
+
+def marked(marker):
+    return np.where(normal(128, 32, seed=3) > 0, X, np.float32(marker))
+
+
+def gradients(loss, policy, *args):
+    return (strict(jax.grad(fn))(*args) for fn in (mpjax.autocast(loss, policy), loss))
+
+
+LAYERS = {
+    "zeros beside a norm": (lambda x, w: (x != 0) * (centred_norm(x) @ w), marked(0)),
+    "a relu beside a norm": (lambda x, w: jax.nn.relu(x) * 1e3 * (centred_norm(x) @ w), marked(0)),
+    "a marker": (lambda x, w: jnp.where(x == -999, 0, x) @ w, marked(-999)),
+    "a large marker": (lambda x, w: jnp.where(marked(0) == 0, 0, x) @ w, marked(1e30)),
+    "NaN": (lambda x, w: centred_norm(jnp.where(jnp.isnan(x), 0, x)) @ w, marked(np.nan)),
+    "a threshold": (lambda x, w: (x > 300) * (x @ w), X + 300),
+    "integers": (lambda x, w: (x.astype(int) % 2) * (x @ w), X + 300),
+    "floor": (lambda x, w: (jnp.floor(64 * (n := centred_norm(x))) % 2) * (n @ w), X),
+    "a fast sine": (lambda x, w: jnp.sin(300 * centred_norm(x)) @ w, X),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "policy", ["bf16/f32", *(pytest.param(p, marks=pytest.mark.slow) for p in ("f16/f32",))]
+)
+def test_a_checkpoint_sees_what_its_forward_pass_saw(name, policy):
+    layer, x = LAYERS[name]
+
+    def loss(w, x):  # The first matmul makes the input an activation, and changes no value.
+        return (jax.checkpoint(layer)(x + 0 * (X @ w), w) * TARGET).sum() / 1e3
+
+    assert error(*gradients(loss, policy, W, x)) < 0.02
+
+
+def test_a_comparison_after_a_norm_sees_what_the_forward_pass_saw():
+    def loss(x, w):
+        normed = centred_norm(x)
+        return (jnp.where((normed * 64) % 2 > 1, normed, 0) @ w * TARGET).sum()
+
+    assert error(*gradients(loss, "bf16/f32", X, W)) < 0.02
+
+
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.leaky_relu])
+def test_a_quiet_unit_keeps_its_gradient_under_int8(activation):
+    def loss(first, x):
+        return (activation(x @ first) @ W * TARGET).sum()
+
+    quiet = W * np.where(np.arange(32), 1, np.float32(1e-4))
+    with jax.numpy_dtype_promotion("strict"):
+        actual, expected = gradients(loss, "bf16/f32,saved=int8", quiet, X)
+    assert error(actual[:, 0], expected[:, 0]) < 0.1

@@ -18,10 +18,10 @@ from typing import Any, TypeVar
 
 from absl import flags
 
+from mpjax._config_file import load
 from mpjax._formats import Format, get_format
 from mpjax._policy import PolicyLike, PrecisionPolicy, get_policy
 from mpjax._policy.spellings import clean, is_option
-from mpjax._tools.config_file import load
 
 __all__ = [
     "DEFINE_policy",

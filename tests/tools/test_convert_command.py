@@ -1,5 +1,4 @@
 import errno
-import io
 import json
 import os
 import pickle
@@ -120,12 +119,12 @@ def test_safetensors_keeps_metadata_fp8_and_alignment(folder):
 def test_safetensors_streams_in_less_memory_than_one_tensor(tmp_path, monkeypatch):
     monkeypatch.setattr(safetensors_file, "PIECE_BYTES", 1 << 15)
     weight = np.arange(1 << 19, dtype=np.float32) % 1021
-    source, target = io.BytesIO(safetensors.numpy.save({"w": weight})), tmp_path / "out"
-    with target.open("wb") as writer:
-        tracemalloc.start()
-        safetensors_file.rewrite(source, writer, Conversion(Precision.FP16))
-        _, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
+    source, target = tmp_path / "in", tmp_path / "out"
+    safetensors.numpy.save_file({"w": weight}, source)
+    tracemalloc.start()
+    safetensors_file.rewrite(source, target, Conversion(Precision.FP16))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
     assert peak < weight.nbytes / 8
     np.testing.assert_array_equal(safetensors.numpy.load_file(target)["w"], weight)
 
@@ -225,15 +224,15 @@ BAD_FILES = {
     "a zip archive": b"PK\x03\x04" + bytes(64),
     "a pickle": pickle.dumps({"w": [1.0]}),
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\n",
-    "absurd size": (2**63).to_bytes(8, "little") + b"{}",
-    "not JSON": (4).to_bytes(8, "little") + b"{\xff\xfe}",
-    "one name twice": (13).to_bytes(8, "little") + b'{"w":1,"w":2}',
-    "claims a size for 'w'": raw_safetensors({"w": entry([2**40, 2**40], 0, 4)}, bytes(4)),
-    "claims 4,398,046,511,104 bytes": raw_safetensors({"w": entry([2**40], 0, 2**42)}),
-    "no valid dtype, shape": raw_safetensors({"w": entry([-1, -1], 0, 4)}, bytes(4)),
-    "unknown dtype 'F24'": raw_safetensors({"w": entry([1], 0, 3, "F24")}, bytes(3)),
-    "an overlap": raw_safetensors({"a": entry([1], 0, 4), "b": entry([1], 0, 4)}, bytes(4)),
-    "bytes after its last": raw_safetensors({"w": entry([1], 0, 4)}, bytes(5)),
+    "header too large": (2**63).to_bytes(8, "little") + b"{}",
+    "invalid UTF-8": (4).to_bytes(8, "little") + b"{\xff\xfe}",
+    "invalid JSON": (13).to_bytes(8, "little") + b'{"w":1,"w":2}',
+    "overflow": raw_safetensors({"w": entry([2**40, 2**40], 0, 4)}, bytes(4)),
+    "truncated": raw_safetensors({"w": entry([2**40], 0, 2**42)}),
+    "-1": raw_safetensors({"w": entry([-1, -1], 0, 4)}, bytes(4)),
+    "F24": raw_safetensors({"w": entry([1], 0, 3, "F24")}, bytes(3)),
+    "invalid offset": raw_safetensors({"a": entry([1], 0, 4), "b": entry([1], 0, 4)}, bytes(4)),
+    "not fully covered": raw_safetensors({"w": entry([1], 0, 4)}, bytes(5)),
     "holds no Flax arrays": msgpack.packb({"a": 1}),
     "claims sizes beyond": b"\x81\xa1w\xdd\xff\xff\xff\xff" + bytes(8),
     "damaged": flax_array([2**40], "float32", bytes(4)),

@@ -1,26 +1,19 @@
-"""Recognising a checkpoint, and writing its conversion whole or not at all."""
+"""Writing a checkpoint's conversion whole or not at all."""
 
-import contextlib
 import pathlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from mpjax._tools.weights import msgpack_file, safetensors_file, shards
+from mpjax._tools.weights import kinds, msgpack_file, safetensors_file, shards
 from mpjax._tools.weights.conversion import Conversion
 from mpjax._tools.weights.staging import move_into_place, staging
-from mpjax._tools.weights.tensors import WeightFileError
+from mpjax._tools.weights.tensors import WeightFileError, blaming
 
-_REWRITERS = {".safetensors": safetensors_file.rewrite, ".msgpack": msgpack_file.rewrite}
-_OF_THE_INPUT = (WeightFileError, MemoryError)
-_MSGPACK_CONTAINERS = {*range(0x80, 0xA0), *range(0xDC, 0xE0)}
-_FOREIGN = {
-    (b"PK\x03\x04",): "a zip archive, as PyTorch, Keras and .npz files are",
-    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "a pickle",
-    (b"\x93NUMPY",): "a NumPy .npy file",
-    (b"\x89HDF",): "an HDF5 file",
-    (b"GGUF",): "a GGUF file",
-    (b"\x1f\x8b",): "compressed with gzip",
-    (b"version https:",): "a Git LFS pointer (run git lfs pull)",
+_REWRITERS = {
+    ".safetensors": safetensors_file.rewrite,
+    ".msgpack": msgpack_file.rewrite,
+    ".json": shards.rewrite,
 }
+_OF_THE_INPUT = (WeightFileError, MemoryError)
 
 
 def convert_checkpoint(
@@ -31,61 +24,44 @@ def convert_checkpoint(
     Raises:
         WeightFileError: With the name of the file at fault and the cause. `target` is untouched.
     """
-    with _blaming(source):
-        if source.is_dir():
-            source, kind = _recognise_folder(source)
-        elif source.exists() and not source.is_file():
-            raise WeightFileError("it is not a regular file. Save it to one first.")
-        else:
-            with source.open("rb") as reader:
-                kind = _recognise(reader.read(16), source.suffix.lower())
+    with blaming(source):
+        weights = kinds.weights_in(source) if source.is_dir() else source
+    with blaming(weights):
+        kind = kinds.recognise(weights)
+        names = shards.shards_of(shards.read_index(weights)) if kind == ".json" else []
     if kind == "orbax":
         return _convert_orbax(source, target, conversion)
-    if kind == "index":
-        return _convert_shards(source, target, conversion)
-    with _blaming(target):
-        _check_target(target, [source])
-        if target.suffix.lower() in _REWRITERS.keys() - {kind}:
-            raise WeightFileError(
-                f"the input is a {kind} file and stays one. End the name in {kind}."
-            )
-    # From here an OSError is far more likely to be a full disk than an unreadable input.
-    with _blaming(target, OSError), staging(target.parent, target.name) as folder:
-        file = folder / "file"
-        with (
-            source.open("rb") as reader,
-            file.open("wb") as writer,
-            _blaming(source, _OF_THE_INPUT),
-        ):
-            _REWRITERS[kind](reader, writer, conversion)
-        move_into_place([file], [target])
-    return _size([source]), _size([target])
-
-
-def _convert_shards(
-    source: pathlib.Path, target: pathlib.Path, conversion: Conversion
-) -> tuple[int, int]:
-    """`target` is the new index, or the folder for it. The index is moved into place last."""
-    with _blaming(source):
-        names = shards.shards_of(shards.read_index(source))
-    index = target if target.suffix.lower() == ".json" else target / source.name
-    home, sources = index.parent, [*map(source.with_name, names), source]
-    targets = [*map(index.with_name, names), index]
-    with _blaming(target):
-        if target.suffix.lower() in _REWRITERS or (home.exists() and not home.is_dir()):
-            raise WeightFileError("the input has shards, and keeps them. Name a folder for them.")
+    with blaming(target):
+        main = _main_target(weights, target, kind)
+    # An index comes after its shards, and so is moved into place last.
+    home, sources = main.parent, [*map(weights.with_name, names), weights]
+    targets = [*map(main.with_name, names), main]
     for each in targets:
-        with _blaming(each):
+        with blaming(each):
             _check_target(each, sources)
-    with (
-        _blaming(target, OSError),
-        staging(home if home.exists() else home.parent, home.name) as new,
-    ):
-        with _blaming(source, _OF_THE_INPUT):
-            shards.rewrite(source, new / index.name, conversion)
+    beside = home.parent if names and not home.exists() else home
+    # From here an OSError is far more likely to be a full disk than an unreadable input.
+    with blaming(target, (OSError,)), staging(beside, target.name) as new:
+        with blaming(weights, _OF_THE_INPUT):
+            _REWRITERS[kind](weights, new / main.name, conversion)
         home.mkdir(exist_ok=True)
         move_into_place([new / each.name for each in targets], targets)
     return _size(sources), _size(targets)
+
+
+def _main_target(weights: pathlib.Path, target: pathlib.Path, kind: str) -> pathlib.Path:
+    """The new weights file or index."""
+    suffix = target.suffix.lower()
+    if kind != ".json":
+        if suffix in kinds.SUFFIXES and suffix != kind:
+            raise WeightFileError(
+                f"the input is a {kind} file and stays one. End the name in {kind}."
+            )
+        return target
+    index = target if suffix == kind else target / weights.name
+    if suffix in kinds.SUFFIXES or index.parent.is_file():
+        raise WeightFileError("the input has shards, and keeps them. Name a folder for them.")
+    return index
 
 
 def _convert_orbax(
@@ -93,15 +69,15 @@ def _convert_orbax(
 ) -> tuple[int, int]:
     from mpjax._tools.weights import orbax_folder  # Orbax takes a second to import.
 
-    with _blaming(target):
+    with blaming(target):
         is_taken = target.exists() and (not target.is_dir() or any(target.iterdir()))
         if is_taken or target.is_symlink():
             raise WeightFileError("it exists, and a folder is never replaced. Name a new one.")
         if target.resolve().is_relative_to(source.resolve()):
             raise WeightFileError("it is inside the input, which is never written to.")
     # TensorStore reports a full disk as a ValueError.
-    with _blaming(target, (OSError, ValueError)), staging(target.parent, target.name) as folder:
-        with _blaming(source, _OF_THE_INPUT):
+    with blaming(target, (OSError, ValueError)), staging(target.parent, target.name) as folder:
+        with blaming(source, _OF_THE_INPUT):
             orbax_folder.rewrite(source, folder / "checkpoint", conversion)
         (folder / "checkpoint").replace(target)
     return _size(source.rglob("*")), _size(target.rglob("*"))
@@ -111,58 +87,8 @@ def _size(paths: Iterable[pathlib.Path]) -> int:
     return sum(path.stat().st_size for path in paths if path.is_file())
 
 
-def _recognise_folder(folder: pathlib.Path) -> tuple[pathlib.Path, str]:
-    steps = [file.parent for file in folder.glob("*/_CHECKPOINT_METADATA")]
-    is_step = any(folder.glob("*/_METADATA")) and not steps
-    if is_step or (folder / "_METADATA").exists():
-        return folder, "orbax"
-    if steps:
-        last = max(steps, key=lambda step: (len(step.name), step.name))
-        raise WeightFileError(f"it holds Orbax checkpoints. Name one of them, such as {last}.")
-    indices = list(folder.glob(shards.INDEX_PATTERN))
-    if len(indices) != 1:
-        raise WeightFileError(
-            "it is a folder, with no Orbax checkpoint and no single safetensors index. Name a "
-            "safetensors file, an index or a Flax msgpack file."
-        )
-    return indices[0], "index"
-
-
-def _recognise(head: bytes, suffix: str) -> str:
-    """Goes by content. The first bytes of safetensors are a length, which can mimic any magic."""
-    if not head:
-        raise WeightFileError("it is empty.")
-    opens_json = head[8:9] == b"{"
-    if opens_json and head[4:8] == bytes(4):
-        return ".safetensors"
-    if suffix == ".json" and head.lstrip().startswith(b"{"):
-        return "index"
-    for magic, description in _FOREIGN.items():
-        if head.startswith(magic):
-            raise WeightFileError(f"it is {description}, not a safetensors or Flax msgpack file.")
-    if head[0] in _MSGPACK_CONTAINERS and not (opens_json and suffix == ".safetensors"):
-        return ".msgpack"
-    if opens_json:
-        return ".safetensors"
-    if len(head) <= 8 and suffix in _REWRITERS:
-        raise WeightFileError(f"it is truncated: {len(head)} bytes are too few for a header.")
-    raise WeightFileError("it is neither a safetensors nor a Flax msgpack file.")
-
-
 def _check_target(target: pathlib.Path, sources: list[pathlib.Path]) -> None:
     if target.exists() and any(source.exists() and target.samefile(source) for source in sources):
         raise WeightFileError("it is the input, which is never overwritten. Name a new file.")
     if target.exists() and not target.is_file():
         raise WeightFileError("it is not a regular file. Name the file to write.")
-
-
-@contextlib.contextmanager
-def _blaming(
-    path: pathlib.Path,
-    errors: type[Exception] | tuple[type[Exception], ...] = (WeightFileError, OSError),
-) -> Iterator[None]:
-    try:
-        yield
-    except errors as error:
-        cause = getattr(error, "strerror", None) or str(error) or "it does not fit in memory."
-        raise WeightFileError(f"{path}: {cause}") from None

@@ -1,6 +1,6 @@
 """Rewriting a file that `flax.serialization` saved."""
 
-from typing import BinaryIO
+import pathlib
 
 import msgpack
 import numpy as np
@@ -10,10 +10,10 @@ from mpjax._tools.weights.conversion import Conversion
 from mpjax._tools.weights.tensors import Spec, WeightFileError, leaves_by_name, with_subtrees
 
 
-def rewrite(source: BinaryIO, target: BinaryIO, conversion: Conversion) -> None:
+def rewrite(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) -> None:
     """Converts `source` into `target`. The format has no index, so it is read whole."""
     try:
-        tree = serialization.msgpack_restore(source.read())
+        tree = serialization.msgpack_restore(source.read_bytes())
         slots = [
             leaf for leaf in leaves_by_name(tree) if isinstance(leaf[1], np.ndarray | np.generic)
         ]
@@ -36,7 +36,7 @@ def rewrite(source: BinaryIO, target: BinaryIO, conversion: Conversion) -> None:
     conversion.advance(sum(array.nbytes for array in unchanged.values()))
     tree = with_subtrees(tree, new)
     del slots, arrays  # Serializing makes a copy of its own.
-    target.write(serialization.msgpack_serialize(tree, in_place=True))
+    target.write_bytes(serialization.msgpack_serialize(tree, in_place=True))
 
 
 def _explain(error: Exception) -> str:

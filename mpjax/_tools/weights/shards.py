@@ -1,15 +1,13 @@
 """Rewriting safetensors shards with their index, as Hugging Face's libraries write them."""
 
-import contextlib
 import json
 import pathlib
 from typing import Any
 
 from mpjax._tools.weights import safetensors_file
 from mpjax._tools.weights.conversion import Conversion
-from mpjax._tools.weights.tensors import WeightFileError
-
-INDEX_PATTERN = "*.safetensors.index.json"
+from mpjax._tools.weights.kinds import recognise
+from mpjax._tools.weights.tensors import WeightFileError, blaming
 
 
 def read_index(path: pathlib.Path) -> dict[str, Any]:
@@ -33,28 +31,22 @@ def shards_of(index: dict[str, Any]) -> list[str]:
 def rewrite(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) -> None:
     """Both are indices. Each tensor stays in the shard of the same name."""
     index = read_index(source)
-    with contextlib.ExitStack() as files:
-        shards = {}
-        for name in shards_of(index):
-            try:
-                reader = files.enter_context((source.parent / name).open("rb"))
-                shards[name] = safetensors_file.read_header(reader)
-            except (OSError, WeightFileError) as error:
-                cause = getattr(error, "strerror", None) or error
-                raise WeightFileError(f"its shard {name}: {cause}") from None
-        held = {(tensor.name, name) for name, shard in shards.items() for tensor in shard.tensors}
-        if faults := held ^ set(index["weight_map"].items()):
-            tensor, name = min(faults)
-            raise WeightFileError(
-                f"it and its shard {name} disagree on whether that holds {tensor!r}."
-            )
-        rewriter = safetensors_file.Rewriter(list(shards.values()), conversion)
-        homes, size = {}, 0
-        for name, shard in shards.items():
-            with (target.parent / name).open("wb") as writer:
-                sizes = rewriter.write(shard, writer)
-            homes.update(dict.fromkeys(sizes, name))
-            size += sum(sizes.values())
+    shards = {}
+    for name in shards_of(index):
+        with blaming(f"its shard {name}"):
+            if recognise(source.with_name(name)) != ".safetensors":
+                raise WeightFileError("it is not a safetensors file.")
+            shards[name] = safetensors_file.read_header(source.with_name(name))
+    held = {(tensor, name) for name, shard in shards.items() for tensor in shard.tensors}
+    if faults := held ^ set(index["weight_map"].items()):
+        tensor, name = min(faults)
+        raise WeightFileError(f"it and its shard {name} disagree on whether that holds {tensor!r}.")
+    rewriter = safetensors_file.Rewriter(list(shards.values()), conversion)
+    homes, size = {}, 0
+    for name, shard in shards.items():
+        sizes = rewriter.write(shard, target.with_name(name))
+        homes.update(dict.fromkeys(sizes, name))
+        size += sum(sizes.values())
     metadata = index.get("metadata")
     metadata = {**(metadata if isinstance(metadata, dict) else {}), "total_size": size}
     index |= {"metadata": metadata, "weight_map": dict(sorted(homes.items()))}

@@ -1,8 +1,9 @@
 """A file's tensors by name, and the changes that a conversion makes to them."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,19 @@ Read = Callable[[Name], np.ndarray]
 
 class WeightFileError(Exception):
     """A file cannot be converted. The message is the cause, in one line."""
+
+
+@contextlib.contextmanager
+def blaming(
+    culprit: object,
+    errors: tuple[type[Exception], ...] = (WeightFileError, OSError),
+) -> Iterator[None]:
+    """Turns the errors into one line that starts with the file at fault."""
+    try:
+        yield
+    except errors as error:
+        cause = getattr(error, "strerror", None) or str(error) or "it does not fit in memory."
+        raise WeightFileError(f"{culprit}: {cause}") from None
 
 
 class Spec(NamedTuple):

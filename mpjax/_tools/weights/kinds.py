@@ -1,0 +1,63 @@
+"""Recognising what kind of checkpoint a path holds."""
+
+import pathlib
+
+from mpjax._tools.weights.tensors import WeightFileError
+
+SUFFIXES = (".safetensors", ".msgpack")
+_MSGPACK_CONTAINERS = {*range(0x80, 0xA0), *range(0xDC, 0xE0)}
+_FOREIGN = {
+    (b"PK\x03\x04",): "a zip archive, as PyTorch, Keras and .npz files are",
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "a pickle",
+    (b"\x93NUMPY",): "a NumPy .npy file",
+    (b"\x89HDF",): "an HDF5 file",
+    (b"GGUF",): "a GGUF file",
+    (b"\x1f\x8b",): "compressed with gzip",
+    (b"version https:",): "a Git LFS pointer (run git lfs pull)",
+}
+
+
+def recognise(path: pathlib.Path) -> str:
+    """A file's usual suffix, by its content, or "orbax" for a folder."""
+    if path.is_dir():
+        return "orbax"
+    if path.exists() and not path.is_file():
+        raise WeightFileError("it is not a regular file. Save it to one first.")
+    with path.open("rb") as reader:
+        head, suffix = reader.read(16), path.suffix.lower()
+    if not head:
+        raise WeightFileError("it is empty.")
+    # The first bytes of safetensors are a length, which can mimic any magic.
+    opens_json = head[8:9] == b"{"
+    if opens_json and head[4:8] == bytes(4):
+        return ".safetensors"
+    if suffix == ".json" and head.lstrip().startswith(b"{"):
+        return ".json"
+    for magic, description in _FOREIGN.items():
+        if head.startswith(magic):
+            raise WeightFileError(f"it is {description}, not a safetensors or Flax msgpack file.")
+    if head[0] in _MSGPACK_CONTAINERS and not (opens_json and suffix == ".safetensors"):
+        return ".msgpack"
+    if opens_json:
+        return ".safetensors"
+    if len(head) <= 8 and suffix in SUFFIXES:
+        raise WeightFileError(f"it is truncated: {len(head)} bytes are too few for a header.")
+    raise WeightFileError("it is neither a safetensors nor a Flax msgpack file.")
+
+
+def weights_in(folder: pathlib.Path) -> pathlib.Path:
+    """The Orbax checkpoint or the index that a folder stands for."""
+    steps = [file.parent for file in folder.glob("*/_CHECKPOINT_METADATA")]
+    is_step = any(folder.glob("*/_METADATA")) and not steps
+    if is_step or (folder / "_METADATA").exists():
+        return folder
+    if steps:
+        last = max(steps, key=lambda step: (len(step.name), step.name))
+        raise WeightFileError(f"it holds Orbax checkpoints. Name one of them, such as {last}.")
+    indices = list(folder.glob("*.safetensors.index.json"))
+    if len(indices) != 1:
+        raise WeightFileError(
+            "it is a folder, with no Orbax checkpoint and no single safetensors index. Name a "
+            "safetensors file, an index or a Flax msgpack file."
+        )
+    return indices[0]

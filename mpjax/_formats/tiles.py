@@ -29,7 +29,14 @@ def words_of(path: Sequence[str]) -> tuple[str, ...]:
     return tuple(word for key in path for word in re.split(r"[/.]", key))
 
 
-def scale_grid(path: Sequence[str], shape: Shape, precision: Precision) -> Shape | None:
+def is_torch_convolution(path: Sequence[str], shape: Shape) -> bool:
+    """Whether it is (outputs, inputs, *taps), and no stack of matrices."""
+    return words_of(path)[-1:] == ("weight",) and len(shape) > 2 and min(shape[-2:]) < BLOCK
+
+
+def scale_grid(
+    path: Sequence[str], shape: Shape, precision: Precision, *, taps_last: bool = False
+) -> Shape | None:
     """The shape of a parameter's scales, or None for a vector, a small matrix or an adapter."""
     if any(map(_ADAPTER.fullmatch, words_of(path)[-3:])):
         return None
@@ -37,10 +44,16 @@ def scale_grid(path: Sequence[str], shape: Shape, precision: Precision) -> Shape
     if len(shape) < 2 or 0 in shape or _VECTOR.fullmatch(name) or _NORM.fullmatch(module):
         return None
     inputs, outputs = _roles(module, name, shape)
+    if taps_last:
+        inputs, outputs = tuple(range(1 - len(shape), 0)), (-len(shape),)
+        if precision is Precision.NF4 and shape[-1] == 1:  # A byte needs two values of that axis.
+            return None
     if min(math.prod(shape[axis] for axis in axes) for axes in (inputs, outputs)) < BLOCK:
         return None
     if precision is Precision.INT8:
         return tuple(1 if axis - len(shape) in inputs else n for axis, n in enumerate(shape))
+    if taps_last and math.prod(shape[1:-1]) >= BLOCK:
+        return _blocks(shape, inputs)
     return _blocks(shape, (*inputs, *outputs))
 
 

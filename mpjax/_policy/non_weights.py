@@ -21,6 +21,12 @@ _OF_QUANTIZED = (
     r"|_overwrite_with_gradient"
 )
 _NO_WEIGHT = re.compile(f"{_STATISTICS}|{_OPTIMIZER}|{_TABLES}|{_OF_QUANTIZED}")
+# Tables and counters, which only a tensor's own name tells: a layer may be called `step` too.
+_NOT_LEARNT = re.compile(
+    r"(.*_)?(ids|indices|steps?|count|epoch|timesteps|sigmas|alphas_(cumprod|bar)(_.*)?)"
+    r"|alphas|betas|posterior_(variance|log_variance_clipped|mean_coef\d)"
+    r"|num_(updates|batches_tracked)|iteration|lr|learning_rate"
+)
 _SCALE = re.compile(r"(.*_)?(scales?|scb|absmax|zeros?|zero_point)(_.*)?")
 # The fields of optax's states, which follow a link's number in a chain.
 _IN_A_CHAIN = re.compile(r"mu|nu|nu_max|trace|sum_of_squares|e_[gx]|v_(row|col)|ema")
@@ -64,6 +70,8 @@ def find_non_weights(dtypes: Mapping[Name, Any], declared: Collection[Name] = ()
             return True
         if name in declared:
             return False
+        if path and _NOT_LEARNT.fullmatch(path[-1].lower()):
+            return True
         for depth, key in enumerate(path):
             above, below = path[:depth], path[depth + 1 :]
             if above in ours or above in codes:

@@ -50,7 +50,7 @@ def _build_parser() -> argparse.ArgumentParser:
         "convert", "Rewrite a safetensors, Flax msgpack or Orbax checkpoint in other storage."
     )
     sub.add_argument(
-        "source", type=pathlib.Path, metavar="IN", help="a file, a safetensors index or a folder"
+        "source", type=pathlib.Path, metavar="IN", help="a file, an index or a model's folder"
     )
     sub.add_argument("target", type=pathlib.Path, metavar="OUT", help="the file or folder to write")
     sub.add_argument(
@@ -69,7 +69,7 @@ def _build_parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--all",
         action="store_true",
-        help="convert what is no weight too: statistics, rotary tables, scales, optimizer state",
+        help="convert what is no weight too, such as statistics, and freeze heads and routers too",
     )
     sub.set_defaults(run=_convert)
     return parser

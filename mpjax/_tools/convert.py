@@ -23,6 +23,7 @@ from mpjax._optimizer.weights import split_weight
 from mpjax._policy import PrecisionPolicy, frozen, get_policy
 from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows
 from mpjax._policy.non_weights import Name, find_non_weights
+from mpjax._policy.spared import find_spared
 from mpjax._tools.parameters import by_name, compensated, is_parameter, name_of, residuals_of
 from mpjax._tools.weights.compensation import find_compensation, stored_anew
 
@@ -37,7 +38,8 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
     step counts and a dynamic loss scale carry over. The arguments are never changed.
 
     Matrices are frozen and thawed one at a time. A policy narrows only weights: statistics, rotary
-    tables, the scales of quantized tensors and an optimizer's moments keep their dtypes.
+    tables, the scales of quantized tensors and an optimizer's moments keep their dtypes. It freezes
+    nothing that has the usual name or shape of a head, a tied embedding or a router.
 
     Example:
         >>> import jax.numpy as jnp, mpjax, optax
@@ -252,13 +254,15 @@ def _targets_under(policy: PrecisionPolicy, old: dict[Name, Any]) -> dict[Name, 
     policy.check_usable()
     kept = _non_weights(old)
     plain = jax.ShapeDtypeStruct((), policy.param_dtype)
+    spared = find_spared({name: _shape(x) for name, x in old.items() if name not in kept})
 
     def target(name: Name, array: Any) -> Any:
         if name in kept:
             is_float = is_float_array(array) and array.dtype.itemsize > 1
             return plain if is_float and not narrows(array.dtype, plain.dtype) else None
         grid = frozen.grid_for(array, name, policy.store_precision)
-        return _Frozen(policy.store_precision, grid) if grid else plain
+        is_spared = name in spared and not frozen.is_frozen(old[name])
+        return _Frozen(policy.store_precision, grid) if grid and not is_spared else plain
 
     return {name: target(name, _array_like(x)) for name, x in old.items()}
 

@@ -126,7 +126,7 @@ def test_our_own_compensation_is_folded_in(converted):
 
 
 def test_matrices_are_frozen_and_thawed(converted):
-    model, x = nn.Sequential([nn.Embed(70, 64), nn.Dense(65)]), np.zeros(1, np.int32)
+    model, x = nn.Sequential([nn.Dense(64), nn.Dense(65), nn.Dense(2)]), np.zeros((1, 70), "f4")
     shapes = jax.eval_shape(model.init, jax.random.key(0), x)
     tree = jax.tree.map(lambda leaf: np.asarray(normal(0, *leaf.shape)), shapes)
     expected, _ = mpjax.convert(

@@ -5,7 +5,7 @@ import pathlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from rich import filesize, progress
 from rich.console import Console
@@ -15,6 +15,7 @@ from mpjax._tools.weights.conversion import Conversion
 from mpjax._tools.weights.files import convert_checkpoint
 
 LOG_INTERVAL_SECONDS = 5.0
+NAMES_SHOWN = 4
 
 
 def run(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) -> None:
@@ -28,19 +29,23 @@ def run(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) -> N
     )
     if conversion.compensated:
         print(f"Weights whose compensation was folded in: {conversion.compensated}.")
-    if not conversion.converted and not conversion.state:
+    if not conversion.converted and not conversion.notes:
         print("Nothing had to change. Of a policy, the second part is the storage dtype.")
-    if conversion.state:
-        print(
-            f"Left as they were, being state and not parameters: {len(conversion.state)}, such as "
-            f"{min(conversion.state)!r}. --all converts those too."
-        )
+    for reason, names in conversion.notes.items():
+        print(f"{reason}: {_some(names)}.")
+    if conversion.copied:
+        print(f"Other files, copied unchanged: {_some(conversion.copied)}.")
     if conversion.flushed:
         print(f"Values too small for {conversion.dtype}, now zero: {conversion.flushed:,}.")
     if conversion.non_finite:
         print(
             f"Values that were infinite or NaN already, and still are: {conversion.non_finite:,}."
         )
+
+
+def _some(names: Sequence[str]) -> str:
+    rest = len(names) - NAMES_SHOWN
+    return ", ".join(map(repr, sorted(names)[:NAMES_SHOWN])) + (f" and {rest} more" * (rest > 0))
 
 
 @contextlib.contextmanager

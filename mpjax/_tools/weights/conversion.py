@@ -10,15 +10,21 @@ import jax
 import ml_dtypes
 import numpy as np
 
+from mpjax._formats import tiles
+from mpjax._formats.frozen import FROZEN
 from mpjax._formats.precision import Precision
 from mpjax._optimizer.weights import exact_weight
 from mpjax._policy import frozen
 from mpjax._policy.non_weights import find_non_weights
 from mpjax._policy.parts import STORABLE, Parts
+from mpjax._policy.spared import find_spared
 from mpjax._tools.weights.compensation import find_compensation, stored_anew
+from mpjax._tools.weights.quantized import find_quantized
 from mpjax._tools.weights.tensors import Change, Name, Read, Spec, WeightFileError
 
 _STORAGE_DTYPES = tuple(precision.jax_dtype for precision in STORABLE)
+_STATE = "Left alone, being state, tables or scales and not weights (--all converts them)"
+_QUANTIZED = "Left alone, being quantized already ({}; start from the unquantized checkpoint)"
 
 
 @dataclasses.dataclass
@@ -28,24 +34,26 @@ class Conversion:
     Attributes:
         storage: What the weights are to be stored in.
         keep: Globs over tensor names. A tensor that matches one stays as it is.
-        convert_state: Whether to convert what is not a weight as well.
+        convert_all: Whether to convert what is not a weight as well, and to spare no matrix.
         on_progress: Called with the bytes read so far, and the bytes in all.
         total: How many tensors the checkpoint holds.
         converted: How many of them are stored anew.
         compensated: How many of those had their compensation folded in.
-        state: The names of the tensors that stay because they are not weights.
+        notes: For each reason to spare a tensor or leave it alone, the names of those tensors.
+        copied: The other files of a model's folder.
         flushed: How many values were too small for `dtype`, and became zero.
         non_finite: How many values were infinite or NaN already.
     """
 
     storage: Precision
     keep: Sequence[str] = ()
-    convert_state: bool = False
+    convert_all: bool = False
     on_progress: Callable[[int, int], None] = lambda done, total: None
     total: int = 0
     converted: int = 0
     compensated: int = 0
-    state: set[str] = dataclasses.field(default_factory=set)
+    notes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    copied: Sequence[str] = ()
     flushed: int = 0
     non_finite: int = 0
     _separator: str = "/"
@@ -103,22 +111,50 @@ class Conversion:
             kept.update(labels[text] for text in matches)
         return kept
 
-    def _changes(self, specs: Mapping[Name, Spec]) -> Iterator[Change]:
-        kept = self._kept(specs)
+    def _note(self, reason: str, name: Name) -> None:
+        self.notes.setdefault(reason, []).append(self._label(name))
+
+    def _changing(self, specs: Mapping[Name, Spec]) -> Iterator[tuple["_Parameter", Any]]:
+        """Each parameter to store anew, with the shape of its scales if it is to be frozen."""
+        kept, quantized = self._kept(specs), find_quantized(specs)
+        for name, kind in quantized.items():
+            self._note(_QUANTIZED.format(kind), name)
         others = find_non_weights({name: spec.dtype for name, spec in specs.items()})
-        changing: dict[Name, tuple[_Parameter, Any]] = {}
-        for parameter in _parameters(specs):
-            first = parameter.inputs[0]
-            is_weight = parameter.is_frozen or first not in others
-            grid = (
-                frozen.grid_for(parameter.like, parameter.name, self.storage) if is_weight else None
-            )
-            if not kept.isdisjoint(parameter.inputs) or self._is_stored(parameter, grid):
+        parameters = [each for each in _parameters(specs) if each.inputs[0] not in quantized]
+        weights = {
+            p.name: p.like.shape for p in parameters if p.is_frozen or p.inputs[0] not in others
+        }
+        spared = {} if self.convert_all else find_spared(weights)
+        for parameter in parameters:
+            name, is_weight = parameter.name, parameter.name in weights
+            if not kept.isdisjoint(parameter.inputs):
+                self._note("Left alone by --keep", name)
                 continue
-            if is_weight or self.convert_state:
-                changing[first] = parameter, grid
+            grid = self._grid(parameter, spared.get(name)) if is_weight else None
+            if self._is_stored(parameter, grid):
+                continue
+            if is_weight or self.convert_all:
+                yield parameter, grid
             else:
-                self.state.add(self._label(first))
+                self._note(_STATE, name)
+
+    def _grid(self, parameter: "_Parameter", spared: str | None) -> Any:
+        if self.storage not in FROZEN:
+            return None
+        name, shape = parameter.name, parameter.like.shape
+        taps_last = tiles.is_torch_convolution(name, shape)
+        grid = tiles.scale_grid(name, shape, self.storage, taps_last=taps_last)
+        if grid and spared and not parameter.is_frozen:
+            self._note(f"Not frozen, being {spared} (--all freezes it)", name)
+            return None
+        if not grid and taps_last and tiles.scale_grid(name, shape, Precision.INT8, taps_last=True):
+            self._note("Not frozen, since nf4 cannot pack a kernel of width 1 (int8 can)", name)
+        elif not grid:
+            self._note("Not frozen, being a vector, a small matrix or an adapter", name)
+        return grid
+
+    def _changes(self, specs: Mapping[Name, Spec]) -> Iterator[Change]:
+        changing = {each.inputs[0]: (each, grid) for each, grid in self._changing(specs)}
         residuals = find_compensation(specs, changing)
         self.converted = sum(len(parameter.inputs) for parameter, _ in changing.values())
         self.compensated = len(residuals)

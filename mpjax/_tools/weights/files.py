@@ -1,6 +1,8 @@
 """Writing a checkpoint's conversion whole or not at all."""
 
+import os
 import pathlib
+import shutil
 from collections.abc import Iterable
 
 from mpjax._tools.weights import kinds, msgpack_file, safetensors_file, shards
@@ -32,36 +34,60 @@ def convert_checkpoint(
     if kind == "orbax":
         return _convert_orbax(source, target, conversion)
     with blaming(target):
-        main = _main_target(weights, target, kind)
+        main = _main_target(weights, target, kind, source.is_dir())
     # An index comes after its shards, and so is moved into place last.
     home, sources = main.parent, [*map(weights.with_name, names), weights]
     targets = [*map(main.with_name, names), main]
-    for each in targets:
+    if source.is_dir() and main != target:
+        with blaming(source):
+            conversion.copied = _other_files(source, sources, home)
+    copies = [home / name for name in conversion.copied]
+    for each in (*targets, *copies):
         with blaming(each):
             _check_target(each, sources)
-    beside = home.parent if names and not home.exists() else home
+    beside = home.parent if (names or main != target) and not home.exists() else home
     # From here an OSError is far more likely to be a full disk than an unreadable input.
     with blaming(target, (OSError,)), staging(beside, target.name) as new:
         with blaming(weights, _OF_THE_INPUT):
             _REWRITERS[kind](weights, new / main.name, conversion)
-        home.mkdir(exist_ok=True)
-        move_into_place([new / each.name for each in targets], targets)
+        for name in conversion.copied:
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, new / name)
+        written = [*copies, *targets]
+        move_into_place([new / each.relative_to(home) for each in written], written)
     return _size(sources), _size(targets)
 
 
-def _main_target(weights: pathlib.Path, target: pathlib.Path, kind: str) -> pathlib.Path:
-    """The new weights file or index."""
+def _main_target(
+    weights: pathlib.Path, target: pathlib.Path, kind: str, is_folder: bool
+) -> pathlib.Path:
+    """The new weights file or index. A folder gives a folder, unless `target` names a file."""
     suffix = target.suffix.lower()
-    if kind != ".json":
-        if suffix in kinds.SUFFIXES and suffix != kind:
-            raise WeightFileError(
-                f"the input is a {kind} file and stays one. End the name in {kind}."
-            )
+    if suffix in kinds.SUFFIXES and suffix != kind:
+        if kind == ".json":
+            raise WeightFileError("the input has shards, and keeps them. Name a folder for them.")
+        raise WeightFileError(f"the input is a {kind} file and stays one. End the name in {kind}.")
+    if suffix == kind or not (is_folder or kind == ".json"):
         return target
-    index = target if suffix == kind else target / weights.name
-    if suffix in kinds.SUFFIXES or index.parent.is_file():
-        raise WeightFileError("the input has shards, and keeps them. Name a folder for them.")
-    return index
+    if target.is_file():
+        raise WeightFileError("it is a file, and the input has several. Name a folder for them.")
+    return target / weights.name
+
+
+def _other_files(
+    folder: pathlib.Path, weights: list[pathlib.Path], output: pathlib.Path
+) -> list[str]:
+    """All but the weights, an output within the folder, and hidden folders such as `.git`."""
+    files = []
+    for parent, folders, names in os.walk(folder):
+        here = pathlib.Path(parent)
+        folders[:] = (
+            f for f in folders if f[0] != "." and (here / f).resolve() != output.resolve()
+        )
+        files += [here / name for name in names]
+    return [
+        str(file.relative_to(folder)) for file in files if file.is_file() and file not in weights
+    ]
 
 
 def _convert_orbax(

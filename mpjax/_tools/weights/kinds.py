@@ -46,7 +46,7 @@ def recognise(path: pathlib.Path) -> str:
 
 
 def weights_in(folder: pathlib.Path) -> pathlib.Path:
-    """The Orbax checkpoint or the index that a folder stands for."""
+    """The Orbax checkpoint, the index or the weights file that a folder stands for."""
     steps = [file.parent for file in folder.glob("*/_CHECKPOINT_METADATA")]
     is_step = any(folder.glob("*/_METADATA")) and not steps
     if is_step or (folder / "_METADATA").exists():
@@ -54,10 +54,12 @@ def weights_in(folder: pathlib.Path) -> pathlib.Path:
     if steps:
         last = max(steps, key=lambda step: (len(step.name), step.name))
         raise WeightFileError(f"it holds Orbax checkpoints. Name one of them, such as {last}.")
-    indices = list(folder.glob("*.safetensors.index.json"))
-    if len(indices) != 1:
-        raise WeightFileError(
-            "it is a folder, with no Orbax checkpoint and no single safetensors index. Name a "
-            "safetensors file, an index or a Flax msgpack file."
-        )
-    return indices[0]
+    for pattern in ("*.safetensors.index.json", "*.safetensors", "*.msgpack"):
+        files = sorted(folder.glob(pattern))
+        if len(files) == 1:
+            return files[0]
+        if files:
+            raise WeightFileError(f"it holds several checkpoints. Name one, such as {files[0]}.")
+    if inner := sorted(folder.glob("*/*.safetensors")):
+        raise WeightFileError(f"its weights are in folders. Name one, such as {inner[0].parent}.")
+    raise WeightFileError("it holds no safetensors file, Flax msgpack file or Orbax checkpoint.")

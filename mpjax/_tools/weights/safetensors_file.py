@@ -18,12 +18,16 @@ from mpjax._tools.weights.conversion import Conversion
 from mpjax._tools.weights.tensors import Name, Spec, WeightFileError
 
 PIECE_BYTES = 1 << 24
-# Those that a conversion reads or writes, and bool. All others are copied as bytes.
+# Those that a conversion reads, writes or names. All others are copied as bytes.
 _DTYPES = {
     "F64": np.dtype("<f8"),
     "F32": np.dtype("<f4"),
     "F16": np.dtype("<f2"),
     "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
     "I16": np.dtype("<i2"),
     "I8": np.dtype("i1"),
     "U8": np.dtype("u1"),

@@ -43,6 +43,7 @@ def move_into_place(files: list[pathlib.Path], targets: list[pathlib.Path]) -> N
     for file, target in zip(files, targets, strict=True):
         if target.exists() and not target.is_symlink():
             shutil.copymode(target, file)
+        target.parent.mkdir(parents=True, exist_ok=True)
         file.replace(target)
 
 

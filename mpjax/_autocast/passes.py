@@ -11,6 +11,7 @@ from mpjax._autocast.normalize import normalize
 from mpjax._autocast.patterns import recognize
 from mpjax._autocast.precision import assign_precision
 from mpjax._autocast.saving import plan_saved
+from mpjax._autocast.stream import narrow_stream
 from mpjax._jaxpr.graph import Graph
 
 PASSES = (
@@ -18,6 +19,7 @@ PASSES = (
     recognize,
     assign_precision,
     warn_of_matmuls,
+    narrow_stream,
     narrow_caches,
     *FUSIONS,
     warn_of_attention,

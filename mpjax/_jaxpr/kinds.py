@@ -82,8 +82,11 @@ def is_narrowing(node: Node) -> bool:
 
 
 def _is_float_cast(node: Node) -> bool:
-    is_cast = node.name == "convert_element_type" and node.params.get("sharding") is None
-    return is_cast and is_float(node.inputs[0]) and is_float(node.result)
+    if node.name != "convert_element_type" or not is_float(node.inputs[0]):
+        return False
+    # The transpose of a cast names the sharding that its operand has anyway.
+    unmoved = None, node.inputs[0].aval.sharding  # type: ignore[attr-defined]
+    return is_float(node.result) and node.params.get("sharding") in unmoved
 
 
 def _width(atom: core.Var | core.Literal) -> int:

@@ -4,6 +4,7 @@ No compiler fuses across that edge: a stack of weights that is widened before a 
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.compat import scan_layout
@@ -88,6 +89,37 @@ def widen_outside(graph: Graph) -> Graph:
         is_same = body is node.bodies[0]
         nodes += [node if is_same else node.replace(outputs=tuple(results), bodies=(body,)), *casts]
     return _with_nodes(graph, nodes)
+
+
+def narrow_inside(graph: Graph) -> Graph:
+    """Rounds what a scan stacks inside it, where all that read the stack round it anyway."""
+
+    def narrowed(node: Node, around: Graph) -> list[Node] | None:
+        if node.name != "scan":
+            return None
+        (body,), first = node.bodies, scan_layout(node.params, node.inputs)[1]
+        inner, given, results, casts = list(body.nodes), list(body.outputs), list(node.outputs), []
+        for position, stack in list(enumerate(node.outputs))[first:]:
+            dtypes = _roundings(around, stack)
+            if len(dtypes) == 1 and (dtype := dtypes.pop()) is not None:
+                inner.append(node.unnamed().cast(given[position], like(given[position], dtype)))
+                given[position], results[position] = inner[-1].result, like(stack, dtype)
+                casts.append(node.cast(results[position], stack))
+        body = body.replace(nodes=tuple(inner), outputs=tuple(given))
+        return [node.replace(outputs=tuple(results), bodies=(body,)), *casts] if casts else None
+
+    return graph.splice(narrowed)
+
+
+def _roundings(graph: Graph, var: Var) -> set[Any]:
+    """The dtypes to which its readers round `var`, with None for any that reads it as it is."""
+    dtypes: set[Any] = set()
+    for user in graph.users[var]:
+        if user is not None and user.name in kinds.MOVES:
+            dtypes.update(*(_roundings(graph, moved) for moved in user.outputs))
+        else:
+            dtypes.add(dtype_of(user.result) if user and kinds.is_narrowing(user) else None)
+    return dtypes
 
 
 def _unwidened(steps: list[Node], atom: Atom, nodes: list[Node]) -> Atom:

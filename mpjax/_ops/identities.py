@@ -45,6 +45,9 @@ def _rounded_if_cotangent(x: jax.Array, *, dtype: Any, is_cotangent: bool, **_: 
 _round_cotangent_p = _barrier_on("mpjax_round_cotangent", ("cuda", "rocm"), _rounded_if_cotangent)
 _backward_barrier_p = _barrier_on("mpjax_backward_barrier", ("cuda", "rocm"))
 _materialize_p = _barrier_on("mpjax_materialize", ("cuda", "rocm", "tpu"))
+_kept_narrow_p = _barrier_on(
+    "mpjax_kept_narrow", ("cuda", "rocm"), lambda x: lax.reduce_precision(x, 8, 7)
+)
 _with_gradient_of_p = _identity("mpjax_with_gradient_of")
 
 
@@ -76,6 +79,17 @@ def with_gradient_of(value: jax.Array, original: jax.Array) -> jax.Array:
 class WithGradientOf(Lifted):
     name = "with_gradient_of"
     primitive = _with_gradient_of_p
+
+
+@dataclasses.dataclass(frozen=True)
+class KeptNarrow(Lifted):
+    """Its bf16 operand. No compiler cancels the casts around it, or around its cotangent.
+
+    Unlike `materialize`, it leaves a GPU's compiler free to fuse.
+    """
+
+    name = "kept_narrow"
+    primitive = _kept_narrow_p
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +135,8 @@ def _batch(_: Any, args: Any, dims: Any) -> tuple[Any, Any]:
 
 
 ad.deflinear2(_backward_barrier_p, lambda cotangent, _: [backward_barrier(cotangent)])
+ad.deflinear2(_kept_narrow_p, lambda cotangent, _: [_kept_narrow_p.bind(cotangent)])
+mlir.register_lowering(_kept_narrow_p, mlir.lower_fun(materialize, False), platform="tpu")
 mlir.register_lowering(
     _round_cotangent_p, mlir.lower_fun(_rounded_on_a_tpu, multiple_results=False), platform="tpu"
 )
@@ -130,5 +146,5 @@ ad.primitive_jvps[_with_gradient_of_p] = _jvp
 ad.primitive_transposes[_with_gradient_of_p] = _transpose
 batching.fancy_primitive_batchers[_with_gradient_of_p] = _batch
 taylor.define_copy(_with_gradient_of_p, operand=1)
-for _primitive in (_backward_barrier_p, _materialize_p, _round_cotangent_p):
+for _primitive in (_backward_barrier_p, _kept_narrow_p, _materialize_p, _round_cotangent_p):
     taylor.define_copy(_primitive)

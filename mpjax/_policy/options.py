@@ -16,6 +16,7 @@ CHOICES = types.MappingProxyType(
         "rounding": ("compensated", "stochastic", "nearest"),
         "saved": ("default", "int8"),
         "state": ("wide", "bf16", "int8"),
+        "stream": ("wide", "bf16"),
     }
 )
 OF_THE_OPTIMIZER = frozenset({"rounding", "state"})

@@ -11,6 +11,7 @@ _OPTIONS = {
     "rounding": "16-bit weights take their updates with {} rounding.",
     "saved": "Large activations are saved in {}.",
     "state": "The optimizer's large moments are stored in {}.",
+    "stream": "What passes from layer to layer is held in {}.",
 }
 
 

@@ -82,15 +82,19 @@ def value_and_grad(
                 (scaled_fn, args) if is_nnx else without_other_leaves(scaled_fn, argnums, args)
             )
             with widened(argnums, tuple(moving), wide, by_reference=is_nnx) as wide_args:
-                return differentiate(loss_fn, argnums=argnums, has_aux=True)(*wide_args, **kwargs)
+                grads, result = differentiate(loss_fn, argnums=argnums, has_aux=True)(
+                    *wide_args, **kwargs
+                )
+            return rounded(grads), result  # Here, so that a scan can stack them rounded.
+
+        def rounded(grads: Any) -> Any:
+            if state.wide.dtype == wide:
+                return grads
+            return jax.tree.map(lambda g: g.astype(gradient_dtype(g, state.wide.dtype)), grads)
 
         grads, result = run_step(step, scale, args, kwargs, has_nnx=is_nnx, is_compiled=is_compiled)
         if scale is not None:
-            grads = jax.tree.map(lambda leaf: _unscale(leaf, scale), grads)
-        if state.wide.dtype != wide:
-            grads = jax.tree.map(
-                lambda leaf: leaf.astype(gradient_dtype(leaf, state.wide.dtype)), grads
-            )
+            grads = rounded(jax.tree.map(lambda leaf: _unscale(leaf, scale), grads))
         return result, grads
 
     return value_and_grad_fn

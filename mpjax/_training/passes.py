@@ -3,13 +3,14 @@
 import functools
 
 from mpjax._jaxpr.graph import Graph
-from mpjax._jaxpr.widenings import widen_inside, widen_outside
+from mpjax._jaxpr.widenings import narrow_inside, widen_inside, widen_outside
 from mpjax._training.heads import chunk_heads
 
 STEP_PASSES = (
     # The weights that were widened to be differentiated pass through scans in 16 bits.
     functools.partial(widen_inside, has_gradients_to_come=False),
     widen_outside,
+    narrow_inside,
     chunk_heads,
 )
 

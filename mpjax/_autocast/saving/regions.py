@@ -35,6 +35,8 @@ from mpjax._ops.identities import RoundCotangent
 from mpjax._ops.recomputed import Recomputed, sharing_traces
 from mpjax._policy import PrecisionPolicy
 
+_PASS_COTANGENTS_ON = kinds.MOVES | {"add"}
+
 
 def in_regions(graph: Graph, context: Context) -> Graph:
     graph = graph.splice(_with_rounded_bias_gradient)
@@ -61,7 +63,10 @@ def _is_only_cast(graph: Graph, var: Var) -> bool:
         user is not None
         and (
             kinds.is_narrowing(user)
-            or (user.name in kinds.MOVES and all(_is_only_cast(graph, v) for v in user.outputs))
+            or (
+                user.name in _PASS_COTANGENTS_ON
+                and all(_is_only_cast(graph, v) for v in user.outputs)
+            )
         )
         for user in graph.users[var]
     )

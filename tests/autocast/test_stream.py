@@ -1,0 +1,155 @@
+"""`stream=bf16` and `grads=bf16`: what is rounded, and what a scan carries and stacks."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import mpjax
+from mpjax._jaxpr.tracing import trace
+from tests.autocast.checks import AROUND, error, normal, rounded, strict
+from tests.devices import make_mesh
+
+slow = pytest.mark.slow
+X, FIRST, STACK = (
+    normal(48, 64),
+    normal(64, 64, scale=1 / 8),
+    normal(3, 64, 64, seed=1, scale=1 / 8),
+)
+STREAM = "bf16/f32,stream=bf16"
+
+
+def block(h, w):
+    return h + jnp.tanh(h @ w)
+
+
+def unrolled(x, first, stack, around=lambda fn: fn):
+    h = x @ first
+    for w in stack:
+        h = around(lambda h, w=w: block(h, w))(h)
+    return h
+
+
+def scanned(x, first, stack):
+    layer = jax.checkpoint(lambda h, w: (block(h, w), None))
+    return lax.scan(layer, x @ first, stack)[0]
+
+
+def loops(fn, *args):
+    graph, _ = trace(fn, args)
+    return [node for node, _ in graph.walk() if node.name == "scan"]
+
+
+def dtypes(node, shape):
+    return {str(var.aval.dtype) for var in node.outputs if var.aval.shape == shape}
+
+
+@pytest.mark.parametrize("around", [None, *(pytest.param(a, marks=slow) for a in AROUND)])
+def test_each_sum_that_a_layer_reads_is_rounded(around):
+    """With f32 matmuls, the stream's roundings are the only ones."""
+    expected = np.float64(X) @ FIRST
+    for w in STACK:
+        expected = rounded(np.float32(expected), jnp.bfloat16)
+        expected = expected + np.tanh(expected @ w)
+
+    def fn(*args):
+        return unrolled(*args, AROUND.get(around, lambda fn: fn))
+
+    ours = strict(mpjax.autocast(fn, "f32/f32,stream=bf16"))(X, FIRST, STACK)
+    assert error(ours, expected) < 3e-4 < 1e-3 < error(unrolled(X, FIRST, STACK), expected)
+
+
+@pytest.mark.parametrize("model", [scanned, pytest.param(unrolled, marks=slow)])
+@pytest.mark.parametrize(
+    "policy",
+    [
+        STREAM,
+        *(pytest.param(p, marks=slow) for p in (f"{STREAM},saved=int8", "f16/f32,stream=bf16")),
+    ],
+)
+def test_values_and_gradients_are_near_f32s(model, policy):
+    def step(model):
+        return strict(jax.value_and_grad(lambda *a: (model(*a) ** 2).sum(), (0, 1, 2)))
+
+    ours, exact = (step(fn)(X, FIRST, STACK) for fn in (mpjax.autocast(model, policy), model))
+    assert error(ours[0], exact[0]) < 2e-3 and error(ours[1], exact[1]) < 2e-2
+
+
+@pytest.mark.parametrize(
+    ("policy", "dtype"),
+    [("bf16/f32", "float32"), (STREAM, "bfloat16"), ("f16/f32,stream=bf16", "bfloat16")],
+)
+def test_a_scan_carries_the_stream_and_its_gradient(policy, dtype):
+    step = jax.grad(lambda *args: mpjax.autocast(scanned, policy)(*args).sum(), 1)
+    assert [dtypes(loop, X.shape) for loop in loops(step, X, FIRST, STACK)] == [{dtype}] * 2
+
+
+def test_a_concatenated_skip_connection_is_rounded():
+    def u_net(x, w):
+        skip = jnp.tanh(x @ w)
+        return jnp.concatenate([skip, jax.checkpoint(lambda h: h @ w)(skip)], 1)
+
+    skip = strict(mpjax.autocast(u_net, STREAM))(X, FIRST)[:, :64]
+    np.testing.assert_array_equal(skip, rounded(skip, jnp.bfloat16))
+
+
+def running_sum(x, w):
+    return lax.scan(lambda total, x: (total + jnp.tanh(x @ w), None), x @ w, jnp.stack([x] * 3))[0]
+
+
+def gated(x, w):
+    def step(cell, _):
+        gate = nn.sigmoid(cell @ w)
+        return gate * cell + (1 - gate) * x, None
+
+    return lax.scan(step, x @ w, length=3)[0]
+
+
+def coordinates(x, w):
+    return lax.fori_loop(0, 3, lambda _, p: p + 1e-3 * jnp.tanh(p @ w[:3]) @ w[:, :3], x[:, :3])
+
+
+def halves(x, w):
+    def step(h, _):
+        first, second = jnp.split(jnp.tanh(h @ w), 2, 1)
+        return jnp.concatenate([first + second, first - second], 1), None
+
+    return lax.scan(step, x, length=3)[0]
+
+
+@pytest.mark.parametrize("fn", [running_sum, gated, coordinates, halves, block])
+def test_what_skips_no_layer_stays_wide(fn):
+    ours, wide = (jax.make_jaxpr(mpjax.autocast(fn, p))(X, FIRST) for p in (STREAM, "bf16/f32"))
+    assert str(ours) == str(wide)
+
+
+@slow
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_sharded_stream(kind):
+    mesh, rows = make_mesh((4,), ("data",), axis_types=(kind,)), jax.P("data")
+    local = jax.shard_map(scanned, mesh=mesh, in_specs=(rows, jax.P(), jax.P()), out_specs=rows)
+    exact = jax.grad(lambda stack: (scanned(X, FIRST, stack) ** 2).sum())(STACK)
+    with jax.set_mesh(mesh):
+        for model in (scanned, local):
+            loss = mpjax.autocast(lambda *args, model=model: (model(*args) ** 2).sum(), STREAM)
+            assert (
+                error(jax.jit(jax.grad(loss, 2))(jax.device_put(X, rows), FIRST, STACK), exact)
+                < 2e-2
+            )
+
+
+@pytest.mark.parametrize("compute", ["bf16", "f16", "fp8", "f32"])
+def test_a_scan_stacks_narrow_gradients(compute):
+    policy = f"{compute}/f32,grads=bf16"
+    state = mpjax.optimizer(optax.sgd(1), policy).init(STACK)
+    model = mpjax.autocast(scanned, policy)
+    step = jax.jit(mpjax.grad(lambda stack: model(X, FIRST, stack).mean(), state))
+    assert dtypes(loops(step, STACK)[-1], STACK.shape) == {
+        "float16" if compute == "f16" else "bfloat16"
+    }
+    if compute == "f32":
+        exact = jax.grad(lambda stack: scanned(X, FIRST, stack).mean())(STACK)
+        assert error(step(STACK), exact) < 2**-8

@@ -23,9 +23,7 @@ from mpjax._jaxpr.graph import (
 )
 from mpjax._jaxpr.inlining import inline, is_plain_call
 from mpjax._jaxpr.matching import constant
-from mpjax._jaxpr.record import (
-    Reason,
-)
+from mpjax._jaxpr.record import Reason
 from mpjax._jaxpr.replay import apply
 
 _LOOPS = kinds.names("scan while cond")

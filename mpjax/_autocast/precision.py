@@ -27,13 +27,7 @@ from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import runs_of_body
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, is_narrow, like, size
 from mpjax._jaxpr.matching import source
-from mpjax._jaxpr.record import (
-    Decision,
-    Finding,
-    Reason,
-    Request,
-    Rewrite,
-)
+from mpjax._jaxpr.record import Decision, Finding, Reason, Request, Rewrite
 from mpjax._ops import thresholds
 from mpjax._ops.identities import FEWEST_NARROW_GRADIENTS, WithGradientOf
 from mpjax._ops.matmul import Matmul, spec_of

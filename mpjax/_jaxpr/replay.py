@@ -13,10 +13,7 @@ from mpjax._jaxpr.compat import same_kind
 from mpjax._jaxpr.control import body_params, has_rule
 from mpjax._jaxpr.graph import Atom, Graph, Lifted, Node, Op, Var, map_nodes, variables
 from mpjax._jaxpr.name_stacks import recording
-from mpjax._jaxpr.record import (
-    BLANK,
-    Record,
-)
+from mpjax._jaxpr.record import BLANK, Record
 from mpjax._jaxpr.structure import once_for_each_structure
 
 Apply = Callable[[Node, list[Any]], Sequence[Any]]

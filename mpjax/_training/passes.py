@@ -2,9 +2,9 @@
 
 import functools
 
+from mpjax._autocast.heads import chunk_heads
 from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.widenings import narrow_inside, widen_inside, widen_outside
-from mpjax._training.heads import chunk_heads
 
 STEP_PASSES = (
     # The weights that were widened to be differentiated pass through scans in 16 bits.

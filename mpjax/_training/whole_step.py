@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mpjax._autocast.heads import has_chunks
 from mpjax._autocast.misses import missed_rewrites
 from mpjax._jaxpr.compat import split_consts
 from mpjax._jaxpr.graph import Graph, Node, Var
@@ -17,7 +18,6 @@ from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
 from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.nnx.call import Flattened
 from mpjax._modules.nnx.changes import apply_changes
-from mpjax._training.heads import has_chunks
 from mpjax._training.passes import rewrite_step
 from mpjax._training.rescaling import with_true_cotangents
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpjax._autocast.heads.following import Followed, follow
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.axes import dot_numbers
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, shape_of, size, variables
 from mpjax._ops import thresholds
 from mpjax._ops.chunked import Rows, View
 from mpjax._ops.quantized.axes import operand_axes
-from mpjax._training.heads.following import Followed, follow
 
 
 class NotChunked(Exception):

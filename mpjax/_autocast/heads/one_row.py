@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mpjax._autocast.heads.following import Followed
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Lifted, Node, Op, shape_of
 from mpjax._jaxpr.replay import bind
 from mpjax._ops.identities import MANY_CLASSES
-from mpjax._training.heads.following import Followed
 
 Step = Callable[..., Sequence[jax.Array]]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from jax import lax
 
+from mpjax._autocast.heads.region import Region
 from mpjax._jaxpr.graph import Graph, Node, Var, is_narrow, shape_of, size
 from mpjax._ops.chunked import RowStatistics, ShiftedSum
-from mpjax._training.heads.region import Region
 
 
 def share_statistics(region: Region) -> Graph:

@@ -13,13 +13,13 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from mpjax._autocast.heads.following import Followed, follow, is_complete
+from mpjax._autocast.heads.one_row import Step, add_up, on_one_row
+from mpjax._autocast.heads.region import Region
 from mpjax._jaxpr.axes import dot_numbers
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, variables
 from mpjax._jaxpr.record import Finding
 from mpjax._ops.chunked import Chunked, Loop, Rows, Total
-from mpjax._training.heads.following import Followed, follow, is_complete
-from mpjax._training.heads.one_row import Step, add_up, on_one_row
-from mpjax._training.heads.region import Region
 
 _TRUE = core.Literal(np.True_, jax.typeof(np.True_))
 _Value = tuple[Any, Rows | None]  # An atom, with the rows by which it is read.

@@ -4,6 +4,10 @@ import functools
 from collections.abc import Callable
 
 from mpjax._autocast.context import changes_no_bit
+from mpjax._autocast.heads.labels import fuse_labels
+from mpjax._autocast.heads.loops import in_loops
+from mpjax._autocast.heads.region import Head, LogitsLeave, NoHead, NotChunked, Region, as_head
+from mpjax._autocast.heads.softmax import share_statistics
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import (
     Graph,
@@ -21,10 +25,6 @@ from mpjax._jaxpr.record import Finding, Rewrite, Role
 from mpjax._ops import thresholds
 from mpjax._ops.chunked import Chunked
 from mpjax._policy import PrecisionPolicy
-from mpjax._training.heads.loops import in_loops
-from mpjax._training.heads.region import Head, LogitsLeave, NoHead, NotChunked, Region, as_head
-from mpjax._training.heads.softmax import share_statistics
-from mpjax._training.labels import fuse_labels
 
 _CONTAINERS = kinds.names("scan while cond remat2 shard_map jit")
 _RULES = kinds.names("custom_jvp_call custom_vjp_call")

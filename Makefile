@@ -20,10 +20,10 @@ packages-cuda := -e '.[test]' 'jax[$(CUDA)]$(PIN)'
 packages-h100 := -e '.[test]' 'jax[cuda13]$(PIN)' nvidia-cudnn-cu13==9.24.1.1
 packages-tpu := -e '.[test]' 'jax[tpu]$(PIN)'
 
-.PHONY: help demo test test-env test-all lint docs bench compilers gpu gpu-as-installed gpu-in-a-venv clean
+.PHONY: help demo test test-env test-all random-programs lint docs bench compilers gpu gpu-as-installed gpu-in-a-venv clean
 
 help: ## List the targets.
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 demo: $(ENVS)/demo/installed ## Train a transformer in f32, and in the leanest and fastest strings.
 	$(<D)/bin/python -m examples.demo $(ARGS)
@@ -38,6 +38,9 @@ test-env: $(ENVS)/test/installed ## Only install what the tests need.
 
 test-all: $(ENVS)/test/installed ## Run every test.
 	$(<D)/bin/python -m pytest -q -n 2 $(ARGS)
+
+random-programs: $(ENVS)/test/installed ## Compare 2,000 random programs with and without mpjax.
+	$(<D)/bin/python -m tests.random_programs $(ARGS)
 
 lint: $(ENVS)/lint/installed ## Check style and types.
 	$(<D)/bin/ruff check .

@@ -1,0 +1,127 @@
+"""Judging one program."""
+
+import contextlib
+import itertools
+import warnings
+
+import jax
+import numpy as np
+import pytest
+
+import mpjax
+from mpjax._ops import thresholds
+from tests.random_programs import reference, subject
+
+# An error may be this many times the root mean square of those of the rounded references.
+SPREADS = 6
+# A few runs clear most programs. Only many can convict one.
+RUNS = (2, 32)
+
+
+@contextlib.contextmanager
+def small_thresholds(blocks):
+    blocking, chunk = thresholds.Blocking(1, 4, blocks), thresholds.Chunk(1, 6)
+    lowered = {
+        "RECOMPUTED_ELEMENTS": 128,
+        "INT8_ELEMENTS": 128,
+        "TABLE_ELEMENTS": 1024,
+        "ATTENTION_LENGTH": 8,
+        "PICKED_LOGITS": 1024,
+        "CHUNKED_LOGITS": 2048,
+        "CHUNKED_CLASSES": 128,
+        "TILE_ROWS": 4,
+        "CPU_BLOCKING": blocking,
+        "BLOCKING": dict.fromkeys(thresholds.BLOCKING, blocking),
+        "CPU_CHUNK": chunk,
+        "CHUNKS": dict.fromkeys(thresholds.CHUNKS, chunk),
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in lowered.items():
+            patch.setattr(thresholds, name, value)
+        yield
+
+
+def faults(program):
+    """What is wrong with mpjax's answer, as a line for each leaf."""
+    policy = mpjax.get_policy(program.policy)
+    stored = jax.tree.map(lambda w: w.astype(policy.param_dtype), program.arrays("weights"))
+    weights, state = jax.tree.map(np.float32, stored), program.arrays("state")
+    inputs, calls = program.arrays("inputs"), 2 if jax.tree.leaves(state) else 1
+
+    def run(step, weights, state, **kwargs):
+        results = []
+        for _ in range(calls):
+            results.append(step(weights, program.x, state, inputs, **kwargs))
+            state = results[-1]["state"]
+        leaves = jax.tree.leaves_with_path(results)
+        return {"call " + jax.tree_util.keystr(path): np.asarray(x) for path, x in leaves}
+
+    is_f64 = policy.compute_dtype == np.float64
+    with small_thresholds(program.blocks), jax.enable_x64(is_f64), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", ".* matmuls are emulated")
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="flax|optax")
+        step, first_state = subject.under_mpjax(program, stored)
+        actual = run(step, stored, first_state)
+    if program.policy == "f32/f32":
+        plain = run(subject.without_mpjax(program), weights, state)
+        changed = [k for k in plain if not np.array_equal(actual[k], plain[k], equal_nan=True)]
+        if changed:
+            return [f"{name}: f32/f32 changed a bit" for name in changed]
+
+    step = reference.traced(program, weights, program.x, state, inputs)
+    expected = run(step, weights, state, round=lambda _, x: x)
+    if found := list(_of_finiteness(actual, expected)):
+        return found
+    formats, rng = reference.roundings(policy, program.entry), np.random.default_rng(program.seed)
+    rounded = (
+        run(step, weights, state, round=lambda place, x: formats[place](x, rng))
+        for _ in itertools.count()
+    )
+    for count in RUNS:
+        samples = list(itertools.islice(rounded, count))
+        if not (found := list(_of_size(policy, actual, expected, samples))):
+            break
+    return found
+
+
+def _of_finiteness(actual, expected):
+    for name, wanted in expected.items():
+        is_finite, should_be = np.isfinite(actual[name].astype(np.float64)), np.isfinite(wanted)
+        if not np.array_equal(is_finite, should_be):
+            yield (
+                f"{name}: {(should_be & ~is_finite).sum()} of {wanted.size} values should be "
+                f"finite and are not, and {(is_finite & ~should_be).sum()} the other way round"
+            )
+
+
+def _norms(x):
+    """Of each row and each column, or else of each element."""
+    x = np.where(np.isfinite(x), x, 0).astype(np.float64)
+    if x.ndim < 2:
+        return abs(x).ravel()
+    return np.concatenate([np.linalg.norm(x, axis=axis).ravel() for axis in (-1, -2)])
+
+
+def _of_size(policy, actual, expected, samples):
+    for name, wanted in expected.items():
+        with np.errstate(invalid="ignore"):
+            errors = _norms(actual[name].astype(np.float64) - wanted)
+            spread = np.sqrt(np.mean([_norms(each[name] - wanted) ** 2 for each in samples], 0))
+        sizes = _norms(wanted)
+        budget = SPREADS * spread + _own_rounding(policy, name, actual[name]) * sizes
+        budget += 1e-6 * sizes.max() + 1e-7
+        if (errors > budget).any():
+            worst = np.argmax(errors / budget)
+            yield (
+                f"{name}: {(errors > budget).sum()} of {errors.size} rows and columns are off. One "
+                f"of norm {sizes[worst]:.3g} by {errors[worst]:.3g}, over {budget[worst]:.3g}"
+            )
+
+
+def _own_rounding(policy, name, leaf):
+    """A leaf may be as coarse as its dtype, unless it is state that accumulates."""
+    if "'state'" in name and not subject.is_cache(name):
+        return 0
+    is_narrowed = "derivatives" in name and "grads" in policy.options
+    return 2.0**-8 if is_narrowed else float(jax.numpy.finfo(leaf.dtype).eps)

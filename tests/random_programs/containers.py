@@ -1,0 +1,86 @@
+"""What a layer may be inside. Each maps a `fn(carry, weights, inputs)` that gives a new carry."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from tests.random_programs.drawing import BATCH
+
+ROUNDS = 2
+
+
+def _scan(fn):
+    return lambda c, w, x: lax.scan(lambda c, _: (fn(c, w, x), None), c, length=ROUNDS)[0]
+
+
+def _scan_over_weights(fn):
+    return lambda c, w, x: lax.scan(lambda c, w: (fn(c, w, x), None), c, w, length=ROUNDS)[0]
+
+
+def _while(fn):
+    def run(carry, weights, inputs):
+        def step(pair):
+            return pair[0] + 1, fn(pair[1], weights, inputs)
+
+        return lax.while_loop(lambda pair: pair[0] < ROUNDS, step, (0, carry))[1]
+
+    return run
+
+
+def _cond(fn):
+    def run(carry, weights, inputs):
+        is_so = ~jnp.isinf(jax.tree.leaves(weights)[0].ravel()[0])
+        return lax.cond(is_so, fn, lambda carry, *_: carry, carry, weights, inputs)
+
+    return run
+
+
+def _map(fn):
+    """A loop over batches of one example."""
+
+    def run(carry, weights, inputs):
+        batches = jax.tree.map(lambda x: x[:, None], (carry, inputs))
+        results = lax.map(lambda each: fn(each[0], weights, each[1]), batches)
+        return jax.tree.map(lambda x: x[:, 0], results)
+
+    return run
+
+
+def _shard_map(fn):
+    mesh = Mesh(np.array(jax.devices()[:BATCH]), ("batch",))
+    return jax.shard_map(
+        fn, mesh=mesh, in_specs=(P("batch"), P(), P("batch")), out_specs=P("batch")
+    )
+
+
+CONTAINERS = {
+    "jit": jax.jit,
+    "checkpoint": jax.checkpoint,
+    "checkpoint of dots": lambda fn: jax.checkpoint(
+        fn, policy=jax.checkpoint_policies.dots_saveable
+    ),
+    "scan": _scan,
+    "scan over weights": _scan_over_weights,
+    "while": _while,
+    "cond": _cond,
+    "vmap": lambda fn: jax.vmap(fn, (0, None, 0)),
+    "map": _map,
+    "shard_map": _shard_map,
+}
+MAPS = {"vmap", "map", "shard_map"}
+LOOPS = {"scan", "scan over weights", "while"}
+
+
+def written_out(name, fn):
+    """What the container computes, in plain Python."""
+
+    def run(carry, weights, inputs):
+        for i in range(ROUNDS if name in LOOPS else 1):
+            own = {k: w[i] for k, w in weights.items()} if name == "scan over weights" else weights
+            carry = fn(carry, own, inputs)
+        return carry
+
+    return run

@@ -1,0 +1,95 @@
+"""The ends of a program: what the model returns, and the loss that is taken of that."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from tests.random_programs.drawing import BATCH, HIDDEN, WIDTH
+
+_cross_entropy = optax.softmax_cross_entropy_with_integer_labels
+
+
+def _picked(logits, labels):
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1)[..., 0]
+
+
+def _smoothed(logits, labels):
+    return optax.softmax_cross_entropy(logits, 0.9 * jax.nn.one_hot(labels, HIDDEN) + 0.1 / HIDDEN)
+
+
+def _ignoring(logits, labels):
+    labels = jnp.where(labels % 4 == 0, -100, labels)
+    return jnp.where(labels >= 0, _cross_entropy(logits, jnp.maximum(labels, 0)), 0)
+
+
+def _with_banned_classes(logits, labels):
+    return _picked(jnp.where(np.arange(HIDDEN) < HIDDEN - 8, logits, -jnp.inf), labels // 2)
+
+
+# Each gives a term for each token.
+TERMS = {
+    "integer labels": _cross_entropy,
+    "picked": _picked,
+    "smoothed": _smoothed,
+    "ignored labels": _ignoring,
+    "banned classes": _with_banned_classes,
+    "labels from the end": lambda z, y: _picked(z, y - HIDDEN),
+    "shifted": lambda z, y: _cross_entropy(z[..., :-1, :], y[..., 1:]),
+    "z-loss": lambda z, y: _cross_entropy(z, y) + 0.1 * jax.nn.logsumexp(z, -1) ** 2,
+    "soft cap": lambda z, y: _cross_entropy(2 * jnp.tanh(z / 2), y),
+    "focal": lambda z, y: (1 - jnp.exp(-(t := _picked(z, y)))) ** 2 * t,
+    "entropy": lambda z, y: (jax.nn.softmax(z) * jax.nn.log_softmax(z)).sum(-1),
+    "sigmoid": lambda z, y: jax.nn.softplus(z).mean(-1) - (z * jax.nn.one_hot(y, HIDDEN)).sum(-1),
+    "centred over tokens": lambda z, y: _cross_entropy(z - z.mean(-2, keepdims=True), y),
+    "softmax over tokens": lambda z, y: (jax.nn.log_softmax(z, -2) * jax.nn.one_hot(y, HIDDEN)).sum(
+        -1
+    ),
+    "summed along tokens": lambda z, y: _cross_entropy(z.cumsum(z.ndim - 2) / 4, y),
+}
+TOTALS = {
+    "mean": lambda t: t.mean(),
+    "weighted": lambda t: (t * (w := np.arange(t.shape[1]) % 3)).sum() / (2 * w.sum()),
+    "preference": lambda t: jax.nn.softplus(t[0].mean() - t[1].mean()),
+    "squared": lambda t: (t * t).mean() / 8,
+}
+
+
+class Ending(NamedTuple):
+    """Each maps what the one before gives, and the last layer's arrays.
+
+    Attributes:
+        head: The model's last step.
+        terms: Of the loss, for each example by itself. They are compared too.
+        total: The loss.
+    """
+
+    head: Callable
+    terms: Callable
+    total: Callable
+
+
+def ending(draw):
+    if not draw.chance("head", 0.6 if "none" in draw.traits else 0.3):
+        cotangent = draw.input(draw.normal(BATCH, draw.length, WIDTH) / 32)
+        return Ending(lambda h, _: h, lambda h, _: h, lambda h, a: (h * a[cotangent]).sum())
+    w, bias = draw.weight(WIDTH, HIDDEN), draw.weight(HIDDEN)
+    has_bias, is_turned = draw.chance("bias"), draw.chance("transposed", 0.3)
+    if is_turned:
+        draw.weights[w] = draw.weights[w].T
+    labels = draw.input(draw.rng.integers(HIDDEN, size=(BATCH, draw.length), dtype=np.int32))
+    term, total = draw.choice("term", TERMS), draw.choice("total", TOTALS)
+    is_inside = draw.chance("terms inside the model", 0.7 if "none" in draw.traits else 0.3)
+
+    def head(h, a):
+        logits = h @ (a[w].T if is_turned else a[w])
+        logits = logits + a[bias] if has_bias else logits
+        return term(logits, a[labels]) if is_inside else logits
+
+    def terms(result, a):
+        return result if is_inside else term(result, a[labels])
+
+    return Ending(head, terms, lambda terms, _: total(terms))

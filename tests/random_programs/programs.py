@@ -1,0 +1,162 @@
+"""The program that a seed names."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+
+from tests.random_programs import containers, heads
+from tests.random_programs.drawing import BATCH, HIDDEN, WIDTH, Draw, Step
+from tests.random_programs.steps import STEPS
+
+# Each with its share of the programs.
+QUANTIZED = dict.fromkeys(
+    ["fp8/f32", "fp8-row/bf16", "int8/f32", "mxfp8/f32", "mxfp4/f32", "nvfp4/f32"], 0.7
+)
+POLICIES = {
+    **{"bf16/f32": 14, "bf16/bf16": 5, "f16/f32": 10, "f16/f16": 2},
+    **{"f32/f32": 2, "f32/bf16": 1, "tf32/f32": 1, "f64/f64": 1},
+    **QUANTIZED,
+}
+OPTIONS = {"saved=int8": 0.3, "fuse=off": 0.1, "grads=bf16": 0.1, "stream=bf16": 0.15}
+ENTRIES = {"autocast": 2, "linen": 1, "nnx": 1}
+DERIVATIVES = {"mpjax.value_and_grad": 10, "jax.value_and_grad": 6, "jvp": 1, "none": 3}
+CONTAINERS = {**dict.fromkeys(containers.CONTAINERS, 1), "checkpoint": 6, "while": 4}
+AROUND = {None: 15, "checkpoint": 1, "cond": 1, "vmap": 1, "map": 1, "shard_map": 1}
+AROUND_A_HEAD = {None: 6, "jit": 1, "checkpoint": 1, "map": 2, "shard_map": 2}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """Some steps inside some containers, of which the innermost is first."""
+
+    draw: Draw
+    steps: list[Step]
+    containers: list[str]
+
+    def function(self, contain):
+        """`contain(name, fn)` puts a function in a container."""
+        (first, *others), names = self.steps, self.containers
+        parts = [first.run, *(part for step in others for part in (step.prepare, step.run))]
+        fn = _on_carry(parts)
+        if names and names[0] not in containers.LOOPS:
+            fn, names = contain(names[0], fn), names[1:]
+        prepare = _on_carry([first.prepare])
+
+        def prepared(carry, *arrays):
+            return fn(prepare(carry, *arrays), *arrays)
+
+        return functools.reduce(lambda fn, name: contain(name, fn), names, prepared)
+
+
+def _on_carry(parts):
+    def run(carry, weights, inputs):
+        h, state = carry
+        arrays = {**weights, **inputs, **state}
+        for part in parts:
+            h = part(h, arrays)
+        return h, {name: arrays[name] for name in state}
+
+    return run
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A model and its loss, and how mpjax is to run them.
+
+    Attributes:
+        around: The container that the model and the terms of its loss are in, outside mpjax.
+        blocks: How many blocks an attention is cut into.
+    """
+
+    seed: int
+    policy: str
+    entry: str
+    derivative: str
+    around: str | None
+    blocks: int
+    x: np.ndarray
+    layers: list[Layer]
+    ending: heads.Ending
+
+    def arrays(self, kind):
+        """The "weights", the "inputs" or the "state" of each layer."""
+        return {f"layer{i}": getattr(layer.draw, kind) for i, layer in enumerate(self.layers)}
+
+    def functions(self, contain):
+        return {f"layer{i}": layer.function(contain) for i, layer in enumerate(self.layers)}
+
+    def __str__(self):
+        lines = [
+            f"seed {self.seed}: {self.policy!r} by {self.entry}, derivative: {self.derivative}, "
+            f"around: {self.around}, length: {self.x.shape[1]}, blocks: {self.blocks}"
+        ]
+        for i, layer in enumerate(self.layers):
+            inside = "".join(f" in {name}" for name in layer.containers)
+            lines.append(f"  layer{i}{inside}: {', '.join(layer.draw.words)}")
+        return "\n".join(lines)
+
+
+def _pick(rng, shares):
+    weights = np.array(list(shares.values()), float)
+    return list(shares)[rng.choice(len(weights), p=weights / weights.sum())]
+
+
+def generate(seed):
+    rng = np.random.default_rng(seed)
+    policy, entry, derivative = (_pick(rng, each) for each in (POLICIES, ENTRIES, DERIVATIVES))
+    around, length = _pick(rng, _allowed(AROUND, set())), _pick(rng, {12: 3, 17: 1, WIDTH: 1})
+    options = [option for option, chance in OPTIONS.items() if rng.random() < chance]
+    options = [] if policy == "f32/f32" else options
+    traits = {derivative, around, policy, *options}
+    traits = frozenset(traits | ({"quantized"} if policy in QUANTIZED else set()))
+
+    x = rng.standard_normal((BATCH, length, WIDTH), np.float32)
+    layers = [_first_layer(Draw(rng, length, traits))]
+    # Short programs find as much for each second of compiling, and are easier to read.
+    sizes = _pick(rng, {(1,): 1} if policy in QUANTIZED else {(1,): 6, (2,): 1, (1, 1): 1})
+    layers += [_layer(rng, length, traits, size) for size in sizes]
+    ending = heads.ending(last := Draw(rng, length, traits))
+    inside = _pick(rng, _allowed(AROUND_A_HEAD, traits)) if "head" in last.words else None
+    layers.append(Layer(last, [Step(ending.head)], [inside] if inside else []))
+    blocks, policy = _pick(rng, {1: 2, 2: 3, 3: 1}), ",".join([policy, *options])
+    return Program(seed, policy, entry, derivative, around, blocks, x, layers, ending)
+
+
+def _first_layer(draw):
+    start = draw.choice("start", ["the input", "a matmul", "an embedding"], ["a matmul"])
+    w = draw.weight(HIDDEN if start == "an embedding" else WIDTH, WIDTH)
+    ids = draw.input(draw.rng.integers(HIDDEN, size=(BATCH, draw.length), dtype=np.int32))
+    run = {
+        "the input": lambda h, a: h / 2,
+        "a matmul": lambda h, a: h @ a[w],
+        "an embedding": lambda h, a: h / 2 + 8 * a[w][a[ids]],
+    }
+    return Layer(draw, [Step(run[start])], [])
+
+
+def _allowed(shares, traits):
+    """The containers that go with these traits."""
+    barred = set(traits) - {None}
+    for kind in (containers.LOOPS, containers.MAPS):
+        barred |= kind if barred & kind else set()
+    barred |= set() if traits & {"none", "jvp"} else {"while"}  # It has no transpose.
+    barred |= {"shard_map"} if len(jax.devices()) < BATCH else set()
+    return {name: share for name, share in shares.items() if name not in barred}
+
+
+def _layer(rng, length, traits, size):
+    names = []
+    for _ in range(_pick(rng, {0: 4, 1: 5, 2: 1})):
+        names.append(_pick(rng, _allowed(CONTAINERS, {*names, *traits})))
+    stack = (containers.ROUNDS,) if "scan over weights" in names else ()
+    draw = Draw(rng, length, traits | set(names), stack)
+    shares = {k: row.share for k, row in STEPS.items() if not draw.traits & set(row.never_with)}
+    steps, residuals = [], 0.9 if "stream=bf16" in traits else 0.4
+    for _ in range(size):
+        draw.words.append((name := _pick(rng, shares)).upper())
+        step = STEPS[name].build(draw)
+        is_residual = step.prepare is Step.prepare and draw.chance("residual", residuals)
+        steps.append(Step(lambda h, a, step=step: h + step.run(h, a)) if is_residual else step)
+    return Layer(draw, steps, names)

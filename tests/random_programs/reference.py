@@ -1,0 +1,213 @@
+"""What a program gives without mpjax, and how far the rounding of its policy may move that.
+
+The plain program is traced with its containers written out, and interpreted in NumPy, so it costs
+no compile. It can be run with a rounding at each place where the policy may have one. Each is to a
+grid that is shifted at random, so that a few runs show the error's size in each row and column.
+"""
+
+import functools
+import string
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend import core
+
+from tests.random_programs import containers, subject
+from tests.random_programs.drawing import WIDTH
+
+
+class Rounding(NamedTuple):
+    """A format.
+
+    Attributes:
+        bits: Of the significand.
+        levels: If values share a scale, how many steps the largest of them is.
+        smallest: Its step at zero.
+    """
+
+    bits: int
+    levels: float = np.inf
+    smallest: float = 0.0
+
+    def __call__(self, x, rng):
+        if x.dtype.kind != "f":
+            return x
+        is_finite, shift = np.isfinite(x), rng.uniform(1, 2)
+        finite = np.where(is_finite, x, 0).astype(np.float64)
+        fraction, exponent = np.frexp(finite * shift)
+        rounded = np.ldexp(np.rint(fraction * 2.0**self.bits), exponent - self.bits) / shift
+        if step := abs(finite).max(initial=0) / self.levels + self.smallest:
+            rounded += step * (rng.random(x.shape) - 0.5)
+        return np.where(is_finite, rounded, x).astype(x.dtype)
+
+
+F32, BF16, F16 = Rounding(20), Rounding(8), Rounding(11, smallest=2.0**-24)
+OPERANDS = {
+    **{"f64": F32, "f32": F32, "tf32": Rounding(11), "bf16": BF16, "f16": F16},
+    **dict.fromkeys(["fp8", "fp8-row", "mxfp8"], Rounding(3, 2.0**16)),
+    "int8": Rounding(8, 127),
+    **dict.fromkeys(["mxfp4", "nvfp4"], Rounding(2, 12)),
+}
+OF_DTYPE = {"float64": F32, "float32": F32, "bfloat16": BF16, "float16": F16}
+SAVED_IN_INT8 = Rounding(6, 250)
+
+
+def roundings(policy, entry):
+    """The format of each kind of place."""
+    plain = OF_DTYPE[policy.compute_dtype.name]
+    return {
+        "operand": OPERANDS[str(policy).split("/")[0]],
+        "product": plain,
+        "stream": BF16 if "stream" in policy.options else lambda x, _: x,
+        "saved": SAVED_IN_INT8 if "saved" in policy.options and plain != F32 else plain,
+        "result": OF_DTYPE[policy.output_dtype.name] if entry == "autocast" else F32,
+    }
+
+
+def _both_ways(name):
+    """Marks a value and its derivative as a place to round."""
+    mark = jax.custom_jvp(lambda x: checkpoint_name(x, name))
+    mark.defjvps(lambda tangent, *_: _linear_mark(tangent))
+    return mark
+
+
+def _linear_mark(x):
+    return jax.lax.reduce_precision(x, 8, 23)  # It changes nothing, and is its own transpose.
+
+
+def _as_saved(tree):
+    return jax.tree.map(lambda x: checkpoint_name(x, "saved"), tree)
+
+
+def _step(program, weights, x, state, inputs):
+    plain = subject.as_function(program.functions(containers.written_out))
+
+    def model(*args):
+        result, state = plain(*args)
+        return _both_ways("result")(result), state
+
+    fn = functools.partial(subject.loss_function(program, model), state=state, inputs=inputs)
+    if program.derivative == "none":
+        (value, aux), derivatives = fn(weights, x), ()
+    elif program.derivative == "jvp":
+        (value, aux), linear = jax.linearize(fn, weights, x)
+        derivatives = _as_saved(linear)(*subject.tangents(weights, x))[1]["result"]
+    else:
+        value, pullback, aux = jax.vjp(fn, weights, x, has_aux=True)
+        derivatives = _as_saved(pullback)(jnp.ones_like(value))
+    return {"loss": value, **aux, "derivatives": derivatives}
+
+
+def traced(program, *args):
+    """A function of a step's arguments, and of `round(place, value)`."""
+    jaxpr, shapes = jax.make_jaxpr(functools.partial(_step, program), return_shape=True)(*args)
+
+    def run(*args, round):
+        with np.errstate(all="ignore"):
+            results = _interpret(jaxpr, jax.tree.leaves(args), round)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return run
+
+
+def _interpret(closed, args, round):
+    jaxpr = getattr(closed, "jaxpr", closed)
+    values = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
+    values |= zip(jaxpr.invars, args, strict=True)
+
+    def read(atom):
+        return np.asarray(
+            atom.val if isinstance(atom, core.Literal) else values[atom], atom.aval.dtype
+        )
+
+    for eqn in jaxpr.eqns:
+        name, operands = eqn.primitive.name, list(map(read, eqn.invars))
+        if name in ("jit", "custom_jvp_call", "custom_vjp_call"):
+            results = _interpret(*core.jaxprs_in_params(eqn.params), operands, round)
+        elif name == "name":
+            results = [round(eqn.params["name"], *operands)]
+        elif name == "reduce_precision":
+            results = [round("result", *operands)]
+        elif name in ("dot_general", "conv_general_dilated", "ragged_dot_general"):
+            results = _apply(eqn, [round("operand", x) for x in operands])
+            results = [round("product", np.asarray(results[0]))]
+        else:
+            results = _apply(eqn, operands)
+        if name in _ON_THE_STREAM and _is_like_the_stream(eqn.outvars[0].aval.shape):
+            results = [round("stream", np.asarray(results[0]))]
+        values |= zip(eqn.outvars, results, strict=True)
+    return list(map(read, jaxpr.outvars))
+
+
+_ON_THE_STREAM = {"add", "add_any", "concatenate", "dot_general"}
+
+
+def _is_like_the_stream(shape):
+    return len(shape) == 3 and shape[1] > 1 and shape[2] == WIDTH
+
+
+def _apply(eqn, operands):
+    """JAX compiles each primitive for each shape, so NumPy does the common ones."""
+    name = eqn.primitive.name
+    if name in _ELEMENTWISE:
+        return [_ELEMENTWISE[name](*operands)]
+    if name in _WITH_PARAMETERS:
+        return [_WITH_PARAMETERS[name](*operands, **eqn.params)]
+    if name == "split":
+        return np.split(*operands, np.cumsum(eqn.params["sizes"])[:-1], eqn.params["axis"])
+    return jax.tree.leaves(_in_jax(eqn.primitive, **eqn.params)(*operands))
+
+
+@functools.cache
+def _in_jax(primitive, **params):
+    return subject.compiled(functools.partial(primitive.bind, **params))
+
+
+def _dot(lhs, rhs, dimension_numbers, **_):
+    (summed, summed_too), (batch, batch_too) = dimension_numbers
+    left, right = list(string.ascii_lowercase[: lhs.ndim]), list(string.ascii_uppercase[: rhs.ndim])
+    for i, j in zip((*summed, *batch), (*summed_too, *batch_too), strict=True):
+        right[j] = left[i]
+    out = [left[i] for i in batch] + [c for c in left + right if (c in left) != (c in right)]
+    return np.einsum(f"{''.join(left)},{''.join(right)}->{''.join(out)}", lhs, rhs)
+
+
+def _broadcast(x, shape, broadcast_dimensions, **_):
+    new = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    return np.broadcast_to(np.expand_dims(x, new), shape)
+
+
+_ELEMENTWISE = {
+    **{name: getattr(np, name) for name in ("add", "exp", "log", "log1p", "tanh", "abs", "square")},
+    **{"add_any": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative},
+    **{"max": np.maximum, "min": np.minimum, "and": np.bitwise_and, "or": np.bitwise_or},
+    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
+    **{"gt": np.greater, "ge": np.greater_equal, "stop_gradient": np.asarray},
+    **{name: getattr(np, name) for name in ("sin", "cos", "floor", "ceil", "sign", "sqrt")},
+    **{"is_finite": np.isfinite, "not": np.invert, "rem": np.fmod},
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+    "div": np.divide,  # Reading an integer result truncates it.
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "convert_element_type": np.asarray,
+    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
+}
+_WITH_PARAMETERS = {
+    "dot_general": _dot,
+    "broadcast_in_dim": _broadcast,
+    "reshape": lambda x, new_sizes, dimensions, **_: (
+        x.transpose(dimensions) if dimensions else x
+    ).reshape(new_sizes),
+    "transpose": lambda x, permutation: x.transpose(permutation),
+    "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
+    "squeeze": lambda x, dimensions: x.squeeze(dimensions),
+    "iota": lambda shape, dimension, **_: np.indices(shape)[dimension],
+    "slice": lambda x, start_indices, limit_indices, strides: x[
+        tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))
+    ],
+    "integer_pow": lambda x, y: x**y,
+    "reduce_sum": lambda x, axes, **_: x.sum(tuple(axes)),
+    "reduce_max": lambda x, axes, **_: x.max(tuple(axes)),
+}

@@ -1,0 +1,264 @@
+"""The table of steps from which programs are made. A new rewrite adds a row to `STEPS`.
+
+A step may be as steep as it likes, since the budget follows from the reference's own sensitivity.
+But one that jumps must keep a margin from its jump, which no matmul's rounding can cross.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tests.autocast.test_precision_rules import NEAR_MISSES, SOFTMAXES, centred, inverse_deviation
+from tests.random_programs import attention
+from tests.random_programs.containers import MAPS
+from tests.random_programs.drawing import BATCH, HIDDEN, WIDTH, Step
+
+
+def rms_norm(h):
+    return h * lax.rsqrt((h**2).mean(-1, keepdims=True) + 1e-2)
+
+
+def layer_norm(h):
+    return centred(h) * lax.rsqrt(h.var(-1, keepdims=True) + 1e-2)
+
+
+ACTIVATIONS = {
+    "tanh": jnp.tanh,
+    "gelu": jax.nn.gelu,
+    "silu": jax.nn.silu,
+    "softplus": jax.nn.softplus,
+    "sine": jnp.sin,
+    "squared ReLU": lambda u: jax.nn.relu(u) ** 2 / 2,
+    "gate": lambda u: jax.nn.sigmoid(u[..., ::-1]) * u,
+    "log": lambda u: jnp.log(u * u + 0.1),
+}
+
+
+def mlp(draw):
+    first, bias, second = (
+        draw.weight(WIDTH, HIDDEN),
+        draw.weight(HIDDEN),
+        draw.weight(HIDDEN, WIDTH),
+    )
+    norm = draw.choice("norm", {None: lambda h: h, "RMS": rms_norm, "layer": layer_norm})
+    activation = draw.choice("activation", ACTIVATIONS)
+    return Step(lambda h, a: activation(norm(h) @ a[first] + a[bias]) @ a[second])
+
+
+SMOOTH = {
+    "matmul": lambda h, w: h @ w,
+    "tied": lambda h, w: jnp.tanh(h @ w) @ w.T,
+    "pairs": lambda h, w: (h @ w) @ h.mT @ h / 32,
+    "halves": lambda h, w: jnp.concatenate([jnp.split(h @ w, 2, -1)[1], h[..., :16]], -1),
+    "gather": lambda h, w: (h @ w)[..., np.arange(h.shape[-2]) // 2, :],
+    "cumsum": lambda h, w: (h @ w).cumsum(h.ndim - 2) / 4,
+    "triangle": lambda h, w: jnp.where(np.tri(*h.shape[-2:], dtype=bool), h @ w, h),
+    "stop_gradient": lambda h, w: h * lax.stop_gradient(jnp.tanh(h @ w)),
+    "offset norm": lambda h, w: layer_norm(h + 100) @ w,
+    "offset logits": lambda h, w: 4 * jax.nn.softmax(jnp.tanh(h) @ w - 90) @ w,
+    "peaked": lambda h, w: jax.nn.softmax(jnp.tanh(h) + 10 * np.eye(h.shape[-2], WIDTH)) @ w,
+    "asked for f32": lambda h, w: jnp.matmul(jnp.tanh(h @ w), w, precision="highest"),
+    "convolution": lambda h, w: lax.conv_general_dilated(
+        jnp.tanh(h).reshape(-1, *h.shape[-2:]),
+        jnp.stack([w, w.T]),
+        (1,),
+        "SAME",
+        dimension_numbers=("NWC", "WIO", "NWC"),
+    ).reshape(h.shape),
+}
+
+
+def smooth(draw):
+    w, fn = draw.weight(WIDTH, WIDTH), draw.choice("form", SMOOTH)
+    return Step(lambda h, a: fn(h, a[w]))
+
+
+def pattern(draw):
+    """A softmax or a norm, or what is nearly one. These are written for a square matrix."""
+    scaled_first = {"scaled first": lambda s: centred((s + 100) * inverse_deviation(s + 100))}
+    w, fn = draw.weight(WIDTH, WIDTH), draw.choice("form", SOFTMAXES | NEAR_MISSES | scaled_first)
+    rows, spread = np.arange(WIDTH, dtype=np.int32) % draw.length, draw.normal(WIDTH, WIDTH) / 4
+
+    def run(h, a):
+        square = jnp.tanh(h[..., rows, :]) + spread
+        return ((jax.vmap(fn) if h.ndim > 2 else fn)(square) @ a[w])[..., : draw.length, :]
+
+    return Step(run)
+
+
+def marker(draw):
+    """A missing value has a marker, which the layer looks for."""
+    missing = draw.choice("marker", [0.0, -999.0, 0.1, np.nan])
+    is_missing = draw.input(draw.rng.random((BATCH, draw.length, WIDTH)) < 0.4)
+    has_norm = not np.isnan(missing) and draw.chance("norm")
+    w = draw.weight(WIDTH, WIDTH)
+
+    def run(h, a):
+        is_given = ~jnp.isnan(h) if np.isnan(missing) else h != missing
+        return jnp.where(
+            is_given, (layer_norm(h) if has_norm else jnp.where(is_given, h, 0)) @ a[w], 0
+        )
+
+    return Step(run, lambda h, a: jnp.where(a[is_missing], missing, 2 + jnp.tanh(h)))
+
+
+# Of a value, and the offset that it is near.
+JUMPS = {
+    "comparison": lambda h, offset: (h > offset).astype(h.dtype),
+    "floor": lambda h, offset: jnp.floor(h) % 2,
+    "ceil": lambda h, offset: jnp.ceil(h) - offset,
+    "round": lambda h, offset: jnp.round(h + 0.5) % 2,
+    "integer cast": lambda h, offset: (h.astype(jnp.int32) % 2).astype(h.dtype),
+    "lookup": lambda h, offset: jnp.float32([1, -1, 2])[h.astype(jnp.int32) % 3],
+    "sign": lambda h, offset: jnp.sign(h - offset),
+    "remainder": lambda h, offset: h % 1,
+    "maximum": lambda h, offset: jnp.maximum(h, offset) - offset,
+    "clip": lambda h, offset: jnp.clip(h, offset - 1, offset + 1) - offset,
+    "abs": lambda h, offset: abs(h - offset),
+    "fast sine": lambda h, offset: jnp.sin(50 * h),
+}
+
+
+def jump(draw):
+    """The values are so near whole numbers that a 16-bit copy is on the wrong side of them."""
+    offset, fn = draw.choice("offset", [3, 40]), draw.choice("jump", JUMPS)
+    shape = (BATCH, draw.length, WIDTH)
+    near = offset + draw.rng.integers(-2, 3, shape) + draw.rng.choice([-1, 1], shape) / 1024
+    name, w = draw.input(np.float32(near)), draw.weight(WIDTH, WIDTH)
+    norm = draw.choice("norm", {None: lambda h: h / offset, "RMS": rms_norm, "layer": layer_norm})
+
+    def run(h, a):
+        return (norm(h) @ a[w]) * fn(h, offset)
+
+    return Step(run, lambda h, a: a[name] + jnp.tanh(h) / 2048)
+
+
+KINKS = {
+    "ReLU": jax.nn.relu,
+    "maximum": lambda u: jnp.maximum(u, 0),
+    "where": lambda u: jnp.where(u > 0, u, 0),
+    "leaky ReLU": jax.nn.leaky_relu,
+    "abs": jnp.abs,
+}
+
+
+def quiet_units(draw):
+    """Each unit follows one input, which is far from zero, and some are 1,000 times quieter."""
+    signs = draw.input(np.sign(draw.normal(BATCH, draw.length, WIDTH)))
+    loudness = np.where(draw.rng.random(WIDTH) < 0.2, 1e-3, 1)
+    first = draw.weight(WIDTH, WIDTH, change=lambda w: (np.eye(WIDTH) + w / 20) * loudness)
+    second, kink = draw.weight(WIDTH, WIDTH), draw.choice("kink", KINKS, ["ReLU"])
+    return Step(lambda h, a: kink((a[signs] + jnp.tanh(h) / 4) @ a[first]) @ a[second])
+
+
+# What a rule makes of its operand and its cotangent.
+BACKWARD_RULES = {
+    "reversed": lambda u, g: -g / 2,
+    "a surrogate": lambda u, g: g / (1 + u * u),
+    "a term of its own": lambda u, g: g + u / 32,
+    "a constant": lambda u, g: jnp.full_like(g, 1 / 32),
+    "clipped": lambda u, g: jnp.clip(g, -0.01, 0.01),
+    "normalized": lambda u, g: g * lax.rsqrt((g * g).sum(-1, keepdims=True) + 1e-2) / 8,
+    "squashed": lambda u, g: jnp.tanh(32 * g) / 32,
+    "guided": lambda u, g: jnp.maximum(g, 0),
+}
+
+
+def custom_vjp(draw):
+    rule, first, second = draw.choice("rule", BACKWARD_RULES), *_two_weights(draw)
+    identity = jax.custom_vjp(lambda u: u)
+    identity.defvjp(lambda u: (u, u), lambda u, g: (rule(u, g),))
+    return Step(lambda h, a: identity(h @ a[first]) @ a[second])
+
+
+def custom_vjp_layer(draw):
+    decay, w = draw.choice("decay", [0.0, 0.1]), draw.weight(WIDTH, WIDTH)
+
+    def backward(saved, g):
+        h, w, result = saved
+        g = g * (1 - result**2)
+        return g @ w.T, jnp.einsum("...i,...j->ij", h, g) + decay * w
+
+    layer = jax.custom_vjp(lambda h, w: jnp.tanh(h @ w))
+    layer.defvjp(lambda h, w: (result := jnp.tanh(h @ w), (h, w, result)), backward)
+    return Step(lambda h, a: layer(h, a[w]))
+
+
+def custom_jvp(draw):
+    first, second = _two_weights(draw)
+    fn = jax.custom_jvp(lambda u, w: jnp.tanh(u) @ w)
+    slope = draw.choice("slope", {"straight through": jnp.ones_like, "a surrogate": jnp.cos})
+    fn.defjvps(lambda t, _, u, w: (t * slope(u)) @ w, lambda t, _, u, w: jnp.tanh(u) @ t)
+    return Step(lambda h, a: fn(h @ a[first], a[second]))
+
+
+def _two_weights(draw):
+    return draw.weight(WIDTH, WIDTH), draw.weight(WIDTH, WIDTH)
+
+
+UPDATES = {
+    "sum": lambda old, new: old + new,
+    "average": lambda old, new: 0.999 * old + 0.001 * new,
+    "scatter-add": lambda old, new: old.at[..., ::2].add(new[..., ::2]),
+    "written back": lambda old, new: old.at[..., :8].set(old[..., :8] + new[..., :8]),
+}
+
+
+def running_state(draw):
+    """It starts as after many calls, where a 16-bit one has stalled."""
+    names = draw.choice("names", [("sum_k", "sum_v"), ("mean", "var"), ("key", "value")])
+    names = [draw.variable(name, 300 + draw.normal(BATCH, 1, WIDTH)) for name in names]
+    update, (first, second) = draw.choice("update", UPDATES), _two_weights(draw)
+
+    def run(h, a):
+        u = jnp.tanh(h @ a[first])
+        for name, new in zip(names, (u, u * u), strict=True):
+            a[name] = update(a[name], lax.stop_gradient(new.mean(-2, keepdims=True)))
+        return (u * a[names[0]] / a[names[1]]) @ a[second]
+
+    return Step(run)
+
+
+def experts(draw):
+    first, second = draw.weight(4, WIDTH, WIDTH), draw.weight(4, WIDTH, WIDTH)
+    rows = BATCH * draw.length - draw.choice("rows in no group", [0, 3])
+    sizes = draw.rng.multinomial(rows, draw.rng.dirichlet([0.5] * 4))
+    name = draw.input(np.int32([sizes] * BATCH))
+
+    def run(h, a):
+        u = jax.nn.silu(lax.ragged_dot(h.reshape(-1, WIDTH), a[first], a[name][0]))
+        return lax.ragged_dot(u, a[second], a[name][0]).reshape(h.shape)
+
+    return Step(run)
+
+
+class Row(NamedTuple):
+    """How to draw a step, how often, and the traits with which it is never drawn."""
+
+    build: Callable
+    share: int
+    never_with: tuple[str, ...] = ()
+
+
+STEPS = {
+    "attention": Row(attention.attention, 10),
+    "JAX's attention": Row(attention.jaxs_attention, 1),
+    "cached attention": Row(attention.cached_attention, 1, ("f32/bf16",)),
+    "MLP": Row(mlp, 2),
+    "smooth": Row(smooth, 3),
+    "pattern": Row(pattern, 2),
+    # A stream that is rounded on request loses a marker, and crosses a jump.
+    "marker": Row(marker, 3, ("stream=bf16",)),
+    "jump": Row(jump, 3, ("stream=bf16",)),
+    # A scale that a quiet unit shares with loud ones silences it.
+    "quiet units": Row(quiet_units, 3, ("quantized",)),
+    "custom_vjp": Row(custom_vjp, 2, ("jvp",)),
+    "custom_vjp layer": Row(custom_vjp_layer, 1, ("jvp", *MAPS)),
+    "custom_jvp": Row(custom_jvp, 1),
+    "running state": Row(running_state, 2),
+    "experts": Row(experts, 1, (*MAPS,)),
+}

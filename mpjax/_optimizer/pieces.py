@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, variables
 from mpjax._jaxpr.inlining import extract, free_variables, inline, is_plain_call
+from mpjax._jaxpr.replay import with_records
 from mpjax._jaxpr.structure import Structure
 
 SMALLEST_LARGE = 2**14
@@ -43,7 +44,7 @@ def leaf_programs(pieces: Pieces, outputs: Sequence[Atom]) -> list[Leaf]:
         inputs = free_variables(nodes)
         results = [var for node in nodes for var in node.outputs if var in wanted]
         program = extract(nodes, inputs, results)
-        program = programs.setdefault(Structure(program, with_names=False).key, program)
+        program = programs.setdefault(Structure(with_records(program, None)).key, program)
         leaves.append(Leaf(program, inputs, results))
     return leaves
 

@@ -21,7 +21,7 @@ from absl import flags
 from mpjax._config_file import load
 from mpjax._formats import Format, get_format
 from mpjax._policy import PolicyLike, PrecisionPolicy, get_policy
-from mpjax._policy.spellings import clean, is_option
+from mpjax._policy.spellings import clean, is_option, with_commas
 
 __all__ = [
     "DEFINE_policy",
@@ -70,9 +70,12 @@ def parse_policies(text: str) -> tuple[PrecisionPolicy | None, ...]:
         (get_policy('bf16/f32'), None)
     """
     spellings: list[str] = []
-    for group in _unwrap(text).removesuffix(";").split(";"):
-        follows_policy = False
-        for is_jmp, run in itertools.groupby(_split(group, text), key=lambda item: "=" in item):
+    for group in with_commas(_unwrap(text), r"\s").removesuffix(";").split(";"):
+        parts = _split(group, text)
+        # Options that are followed by a jmp spelling are that one's.
+        rest = list(itertools.dropwhile(is_option, parts))
+        follows_policy = bool(spellings) and not (rest and "=" in rest[0])
+        for is_jmp, run in itertools.groupby(parts, key=lambda item: "=" in item):
             items = list(run)
             while follows_policy and items and is_option(items[0]):
                 spellings[-1] += f",{items.pop(0)}"

@@ -1,6 +1,5 @@
 """`Format`, the scalar formats, and `get_format`, which finds one by any of its names."""
 
-import difflib
 import enum
 from collections.abc import Iterable
 from typing import Any
@@ -13,6 +12,7 @@ from jax.typing import ArrayLike
 
 from mpjax._formats import devices, rounding, table
 from mpjax._formats.listing import PartlyListed
+from mpjax._formats.typos import corrected
 
 
 class Format(enum.Enum, metaclass=PartlyListed):
@@ -283,8 +283,8 @@ def get_format(name_or_dtype: Any, device: Any = None) -> Format:
 
 
 def _unknown(what: str, given: Any, cleaned: str, known: Iterable[str]) -> ValueError:
-    nearest = difflib.get_close_matches(cleaned, list(known), n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    nearest = corrected(cleaned, list(known))
+    hint = f" Did you mean {nearest!r}?" if nearest else ""
     formats = ", ".join(map(str, Format))
     return ValueError(f"Unknown {what} {given!r}.{hint} The formats are {formats}.")
 

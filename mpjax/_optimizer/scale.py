@@ -87,7 +87,8 @@ def _scale(value: Any, name: str) -> float:
     if not _LOWEST <= scale <= _HIGHEST:
         raise ValueError(
             f"{name} must be positive, from 2**-126 to 2**126, not {value!r}. "
-            "To turn scaling off, write loss_scale=False."
+            "For a dynamic scale, which DeepSpeed writes as 0, write loss_scale=True, and for none "
+            "loss_scale=False."
         )
     return scale
 

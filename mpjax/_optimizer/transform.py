@@ -1,6 +1,5 @@
 """The two optax transformations: `optimizer` and `loss_scaling`."""
 
-import difflib
 import numbers
 from collections.abc import Collection, Hashable
 from typing import Any, Literal
@@ -18,6 +17,7 @@ from mpjax._optimizer.steps import Steps
 from mpjax._optimizer.trainable import Trainable
 from mpjax._optimizer.weights import ROUNDINGS, widen
 from mpjax._policy import get_policy
+from mpjax._policy.options import value_meant
 
 
 def optimizer(
@@ -157,8 +157,8 @@ def _is_default(keyword: Any) -> bool:
 def _check_choice(option: str, value: Any, choices: Collection[str | None]) -> None:
     if isinstance(value, str | None) and value in choices:
         return
-    nearest = difflib.get_close_matches(str(value).lower(), list(filter(None, choices)), n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    nearest = value_meant(option, str(value).lower())
+    hint = f" Did you mean {nearest!r}?" if nearest in choices and nearest else ""
     raise ValueError(
         f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.{hint}"
     )

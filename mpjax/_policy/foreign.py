@@ -19,6 +19,7 @@ _FORMATS = {
     "fp8|float8|transformer.?engine": "fp8",
     "int8": "int8",
 }
+OF_AN_OPTIMIZER = re.compile(r"optim|adam|lion|moment|mu_dtype")
 
 
 def keras_name(spec: Any) -> str | None:
@@ -45,6 +46,13 @@ def advice_on_quantized(text: str) -> str | None:
         )
     if source and re.match("int4|gptq|awq", mode):
         return "its 4-bit format is not one of mpjax's. Did you mean 'bf16/nf4'?"
+    if weights := re.search(r"^(?!.*activ)(?=.*(?:weight|a16|load_in))\D*([48])(?!\d)", text):
+        frozen = "nf4" if weights[1] == "4" else "int8"
+        return f"it quantizes the weights alone. Did you mean 'bf16/{frozen}'?"
+    if OF_AN_OPTIMIZER.search(text) and "8" in text:
+        return (
+            "it names an optimizer. For 8-bit moments add an option, as in 'bf16/f32,state=int8'."
+        )
     compute = next((name for words, name in _FORMATS.items() if re.search(words, text)), None)
     if compute is None:
         return None

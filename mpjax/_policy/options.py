@@ -1,9 +1,12 @@
 """The options that a policy may carry after a comma, as in `"bf16/bf16,state=int8"`."""
 
-import difflib
+import re
 import types
 from collections.abc import Iterable
 from typing import TypeAlias
+
+from mpjax._formats.typos import corrected
+from mpjax._policy.foreign import OF_AN_OPTIMIZER
 
 # Those that differ from their defaults, in order of name.
 Options: TypeAlias = tuple[tuple[str, str], ...]
@@ -21,6 +24,16 @@ CHOICES = types.MappingProxyType(
 )
 OF_THE_OPTIMIZER = frozenset({"rounding", "state"})
 _SYNONYMS = {"bfloat16": "bf16"}
+# What other tools write for a value, and those of ours that may mean the same.
+_MEANT = {
+    "true|yes|1": ("on",),
+    "false|no|0": ("off",),
+    "(fp?|float)?32|full|none|default|wide": ("wide", "default"),
+    r"(.*\D)?8.?bits?(_.*)?|i?8": ("int8",),
+    "kahan": ("compensated",),
+    "sr": ("stochastic",),
+    "rtn|rne|nearest.even": ("nearest",),
+}
 
 
 def read_options(items: Iterable[str]) -> Options:
@@ -29,14 +42,14 @@ def read_options(items: Iterable[str]) -> Options:
     for item in items:
         name, _, value = (word.strip() for word in item.partition("="))
         if name not in CHOICES:
-            raise ValueError(f"{name!r} is not an option. {_suggest(name, value)}")
+            raise ValueError(f"{name!r} is not an option. {_advice(name, value)}")
         if name in given:
             raise ValueError(f"it sets {name} twice. Keep one.")
         given[name] = _SYNONYMS.get(value, value)
         if given[name] not in CHOICES[name]:
-            raise ValueError(
-                f"{name} takes {' or '.join(CHOICES[name])}, not {value!r}. {_suggest(name, value)}"
-            )
+            meant = value_meant(name, value)
+            hint = f" Did you mean '{name}={meant}'?" if meant else ""
+            raise ValueError(f"{name} takes {' or '.join(CHOICES[name])}, not {value!r}.{hint}")
     return tuple(sorted(item for item in given.items() if item[1] != CHOICES[item[0]][0]))
 
 
@@ -44,8 +57,23 @@ def spell(options: Options) -> str:
     return "".join(f",{name}={value}" for name, value in options)
 
 
-def _suggest(name: str, value: str) -> str:
-    names = [name] if name in CHOICES else CHOICES
-    known = [f"{each}={choice}" for each in names for choice in CHOICES[each][1:]]
-    (nearest,) = difflib.get_close_matches(f"{name}={value}", known, n=1, cutoff=0)
-    return f"Did you mean {nearest!r}?"
+def value_meant(name: str, value: str) -> str | None:
+    """The option's value that means the same as a mistyped one, or as another tool's."""
+    if value in ("f16", "fp16", "float16"):  # Another format, one letter from bf16.
+        return None
+    same = (each for theirs, ours in _MEANT.items() if re.fullmatch(theirs, value) for each in ours)
+    nearest = corrected(_SYNONYMS.get(value, value), CHOICES[name], cutoff=0.7)
+    return next((each for each in same if each in CHOICES[name]), nearest)
+
+
+def _advice(name: str, value: str) -> str:
+    if "loss_scal" in name:
+        return "The loss scale is a keyword of mpjax.optimizer, and is dynamic under f16 by itself."
+    if "stochastic" in name and value in ("", "true", "yes", "on", "1"):
+        return "Did you mean 'rounding=stochastic'?"
+    words = re.sub(r"_?dtype$|(?<=grad)ients?", "", name)
+    ours = "state" if OF_AN_OPTIMIZER.search(name) else corrected(words, CHOICES, cutoff=0.75)
+    if ours and (meant := value_meant(ours, value or name)):
+        return f"Did you mean '{ours}={meant}'?"
+    listed = (f"{each}={'|'.join(CHOICES[each])}" for each in ([ours] if ours else CHOICES))
+    return f"There is {', '.join(listed)}."

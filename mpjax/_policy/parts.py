@@ -45,12 +45,19 @@ OFF = Parts(Precision.FP32, Precision.FP32, is_off=True)
 def make_parts(compute: Precision, store: Precision, output: Precision | None = None) -> Parts:
     """Checks a combination, and drops a third part that changes nothing."""
     if compute is Precision.NF4:
-        raise ValueError("nf4 is for storage only, which comes second. Write 'bf16/nf4'.")
+        raise ValueError(
+            "nf4 is for storage only, which comes second. For frozen 4-bit matrices write "
+            "'bf16/nf4', and for 4-bit matmuls 'nvfp4/f32'."
+        )
     if store not in (*STORABLE, *FROZEN):
+        bits = 4 if store.value.endswith("4") else 8
+        frozen = f"{compute}/{Precision.NF4 if bits == 4 else Precision.INT8}"
         raise ValueError(
             f"{store} is for compute only: storage is f64, f32, bf16 or f16, or int8 or nf4 for "
             f"frozen matrices. Compute comes first, so for {store} matmuls on f32 parameters "
             f"write '{store}/f32'."
+            + f" For frozen {bits}-bit matrices, write '{frozen}'."
+            * store.is_scaled
         )
     if output is not None and output not in STORABLE:
         use = "storage" if output is Precision.NF4 else "compute"

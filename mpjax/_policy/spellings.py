@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from mpjax._formats.frozen import FROZEN
 from mpjax._formats.precision import Precision
+from mpjax._formats.typos import corrected
 from mpjax._policy.foreign import QUANTIZED, advice_on_quantized, keras_name
 from mpjax._policy.options import CHOICES, read_options
 from mpjax._policy.parts import ALL_PARTS, OFF, STORABLE, Parts, make_parts
@@ -44,10 +44,13 @@ _JMP_ATTRIBUTES = ("compute_dtype", "param_dtype", "output_dtype")
 # Names from other tools whose nearest spelling by letters would be the wrong format.
 _MEANT = {
     **{"16": "f16", "half": "f16", "32": "f32", "full": "f32", "single": "f32", "float": "f32"},
-    **{"64": "f64", "double": "f64", "f8": "fp8", "float8": "fp8", "e4m3": "fp8", "i8": "int8"},
-    **{"fp4": "mxfp4", "b16": "bf16", "bfp16": "bf16", "bfloat": "bf16", "tensorfloat32": "tf32"},
+    **{"64": "f64", "double": "f64", "i8": "int8", "8bit": "int8", "tensorfloat32": "tf32"},
+    **dict.fromkeys(("b16", "bfp16", "bfloat"), "bf16"),
     **dict.fromkeys(("int4", "i4", "4bit"), "nf4"),
+    **dict.fromkeys(("fp4", "float4", "e2m1", "float4_e2m1fn"), "mxfp4"),
 }
+_ANY_FP8 = re.compile(r"(fp?|float)8|((fp?|float)8_?)?(e4m3|e5m2)\w*")
+_AN_OPTION = rf"(?!(?:{'|'.join(_JMP_KEYS)})\b)\w+\s*="
 _EXAMPLES = "Write compute/storage, such as 'bf16/f32', or 'off'."
 
 
@@ -79,11 +82,19 @@ def is_option(item: str) -> bool:
     return "=" in item and item.partition("=")[0].strip().lower() in CHOICES
 
 
+def with_commas(text: str, others: str) -> str:
+    """Puts a comma before each option that follows one of the `others`, a class of characters."""
+    return re.sub(rf"(?i)(?<=\w)\s*[{others}]\s*(?={_AN_OPTION})", ",", text)
+
+
 def _parse_with_options(text: str) -> Parts:
+    text = with_commas(text, r"\s;")
     items = [item.strip() for item in text.removesuffix(",").split(",")]
     plain = [item for item in items if "=" not in item and item not in CHOICES]
-    if len(plain) == 1 and not any(map(_is_jmp_item, items)):
-        rest, options = plain, [item for item in items if "=" in item or item in CHOICES]
+    has_one_policy = len(plain) == 1 or [item for item in plain if "/" in item] == items[:1]
+    if has_one_policy and not any(map(_is_jmp_item, items)):
+        rest, options = plain[:1], list(items)
+        options.remove(plain[0])
     else:  # A misspelt key in jmp's spelling may be either kind.
         rest = [item for item in items if not _is_near_option(item)]
         options = [item for item in items if _is_near_option(item)]
@@ -174,26 +185,23 @@ def _parse_text(text: str) -> Parts:
         raise ValueError("it names no compute. Did you mean 'bf16/nf4'?")
     if text in _PRECISIONS:
         raise ValueError(f"it names no storage. Did you mean '{_PRECISIONS[text]}/f32'?")
-    nearest = _nearest_policy(text)
-    if (advice := advice_on_quantized(text)) and not _is_quantized(nearest):
+    # Lightning writes f16 as plain 16, and by letters "fp16-mixed" is nearer to "bf16-mixed".
+    foreign = corrected(re.sub(r"^fp?(?=\d+.(mixed|true))", "", text), _FOREIGN)
+    if foreign and re.search("mixed|true|engine", foreign):
+        raise _unknown("it is not a known spelling", foreign)
+    words = [text] if _meant(text) else re.findall(r"[a-z]*\d+(?:.?row)?|[a-z]+", text)
+    if not all(map(_meant, words)) and (advice := advice_on_quantized(text)):
         raise ValueError(advice)
-    raise _unknown("it is not a known spelling", nearest)
-
-
-def _is_quantized(text: str | None) -> bool:
-    if text is None:
-        return False
-    parts = _parse_text(text)
-    return parts.compute.is_scaled or parts.store in FROZEN
+    raise _respelt("it is not a known spelling", words)
 
 
 def _parse_slashes(text: str) -> Parts:
     words = [word.strip() for word in text.split("/")]
     if len(words) > 3 or not all(words):
-        raise _unknown("it needs two or three parts", _nearest_parts(filter(None, words)))
+        raise _respelt("it needs two or three parts", list(filter(None, words)))
     for word in words:
         if word not in _PRECISIONS:
-            raise _unknown(f"{word!r} is not a precision", _nearest_parts(words))
+            raise _respelt(f"{word!r} is not a precision", words)
     return make_parts(*(_PRECISIONS[word] for word in words))
 
 
@@ -211,9 +219,7 @@ def _parse_jmp(text: str) -> Parts:
         if value == "half":
             value = "bf16" if jax.default_backend() == "tpu" else "f16"
         if value != "full" and value not in _PRECISIONS:
-            raise _unknown(
-                f"{value!r} is not a precision", _respell(text, value, _nearest_precision(value))
-            )
+            raise _unknown(f"{value!r} is not a precision", _respell(text, value, _meant(value)))
         given[_JMP_KEYS[key]] = _PRECISIONS.get(value, Precision.FP32)
     store = given.get("params", Precision.FP32)
     compute = given.get("compute", store)
@@ -235,37 +241,32 @@ def _nearest(word: str, known: Iterable[str]) -> str | None:
 
 
 def _respell(text: str, wrong: str, right: str | None) -> str | None:
-    return re.sub(rf"\b{re.escape(wrong)}\b", right, text) if right else None
-
-
-def _nearest_precision(word: str) -> str | None:
-    if word in _PRECISIONS:
-        return _PRECISIONS[word].value
-    # Two swapped letters, as in "fb16", are as near to another format by edit distance.
-    swapped = (name for name in _PRECISIONS if sorted(name) == sorted(word))
-    nearest = _MEANT.get(word) or next(swapped, None) or _nearest(word, _PRECISIONS)
-    return _PRECISIONS[nearest].value if nearest else None
-
-
-def _nearest_parts(words: Iterable[str]) -> str | None:
-    names = [_nearest_precision(word) for word in words][:3]
-    if not names or None in names:
+    """`text` with one word put right, if that makes a policy of it."""
+    if not (wrong and right):
         return None
+    respelt = re.sub(rf"(?<!\w){re.escape(wrong)}(?!\w)", right, text)
+    with contextlib.suppress(ValueError):
+        if respelt != text and _parse_jmp(respelt):
+            return respelt
+    return None
+
+
+def _meant(word: str) -> str | None:
+    """Our name for the precision that a mistyped word, or another tool's, stands for."""
+    if word not in _PRECISIONS and _ANY_FP8.fullmatch(word):
+        return Precision.FP8.value
+    name = word if word in _PRECISIONS else _MEANT.get(word) or corrected(word, _PRECISIONS)
+    return _PRECISIONS[name].value if name else None
+
+
+def _respelt(reason: str, words: list[str]) -> ValueError:
+    """Suggests the policy of these words, or says why there is none. It replaces no part."""
+    names = list(map(_meant, words))
+    if not 1 <= len(names) <= 3 or None in names:
+        return _unknown(reason, None)
     compute, *rest = map(Precision, names)
-    if compute is Precision.NF4:
-        return "bf16/nf4"
-    stored = [part if part in STORABLE else Precision.FP32 for part in rest]
-    if rest and rest[0] in FROZEN:
-        stored[0] = rest[0]
-    return str(make_parts(compute, *(stored or [Precision.FP32])))
-
-
-def _nearest_policy(text: str) -> str | None:
-    # Lightning writes f16 as plain 16, and by letters "fp16-mixed" is nearer to "bf16-mixed".
-    foreign = _nearest(re.sub(r"^fp?(?=\d+.(mixed|true))", "", text), _FOREIGN)
-    if foreign and re.search("mixed|true|engine", foreign):
-        return foreign
-    words = re.findall(r"[a-z]*\d+(?:.?row)?|[a-z]+", text)
-    if len(words) == 1 and (name := _nearest_precision(words[0])) in _FOREIGN:
-        return _FOREIGN[name]
-    return _nearest_parts(words)
+    alone = Precision.FP64 if compute is Precision.FP64 else Precision.FP32
+    try:
+        return _unknown(reason, str(make_parts(compute, *(rest or [alone]))))
+    except ValueError as why_not:
+        return ValueError(f"{reason}, and {why_not}")

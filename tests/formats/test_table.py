@@ -93,6 +93,7 @@ def test_onnx_and_torch_names_need_neither_library():
 @pytest.mark.parametrize(
     ("find", "name", "error", "message"),
     [
+        (get_format, "float8_e3m4", ValueError, "e3m4'. The formats"),
         (get_format, "bflaot16", ValueError, "Did you mean 'bfloat16'"),
         (get_format, np.complex64, ValueError, "The formats are f64, f32"),
         (get_format, ml_dtypes.float8_e3m4, ValueError, "Unknown dtype"),

@@ -19,6 +19,8 @@ from mpjax.config import parse_policies
         "bf16/f32,state=int8,saved=int8",
         " BF16/F32 , Saved = INT8,state=int8, ",
         "mixed_bfloat16,state=int8,rounding=compensated,saved=int8",
+        "bf16/f32 state=int8 saved = int8",
+        "bf16 / f32; state=int8;saved=int8",
         "state=int8,p=f32,c=bf16,o=f32,saved=int8",
     ],
 )
@@ -37,7 +39,19 @@ def test_options_are_part_of_the_value_in_any_order_and_spelling(text):
         ("bf16/f32,stat=int8", "not an option. Did you mean 'state=int8'"),
         ("bf16/f32,state=in8", "Did you mean 'state=int8'"),
         ("p=f32,c=bf16,roundng=nearest", "Did you mean 'rounding=nearest'"),
-        ("bf16/f32,state", "Did you mean 'state="),
+        ("bf16/f32,state", "takes wide or bf16 or int8"),
+        ("bf16/bf16,optimizer=adamw_8bit", "Did you mean 'state=int8'"),
+        ("bf16/bf16,paged_adamw_8bit", "Did you mean 'state=int8'"),
+        ("bf16/f32,mu_dtype=bfloat16", "Did you mean 'state=bf16'"),
+        ("bf16/f32,gradient_dtype=bf16", "Did you mean 'grads=bf16'"),
+        ("bf16/bf16,stochastic_rounding=true", "Did you mean 'rounding=stochastic'"),
+        ("bf16/f32,fuse=true", "Did you mean 'fuse=on'"),
+        ("bf16/f32,state=fp32", "Did you mean 'state=wide'"),
+        ("bf16/f32,state=f16", "not 'f16'.$"),
+        ("bf16/f32,state=int4", "not 'int4'.$"),
+        ("bf16/f32,saved=fp8", "not 'fp8'.$"),
+        ("bf16/f32,kv_cache=int8", "not an option. There is fuse="),
+        ("f16/f32,loss_scale=0", "a keyword of mpjax.optimizer"),
         ("bf16/f32,state=int8,state=bf16", "twice"),
         ("state=int8", "Put a policy first"),
         ("bf16,state=int8", "Write 'bf16/f32'"),
@@ -63,8 +77,11 @@ def test_a_rule_cannot_set_an_option_of_the_optimizer():
         mpjax.wrap(nn.Dense(2), "bf16/f32", {"**": "bf16/bf16,state=int8"})
 
 
-def test_in_a_sweep_an_option_belongs_to_the_policy_before_it():
-    sweep = parse_policies("bf16/bf16,state=int8,f16/f32,p=f32,c=bf16,rounding=nearest")
+@pytest.mark.parametrize("space", [",", " ", "; "])
+def test_in_a_sweep_an_option_belongs_to_the_policy_before_it(space):
+    sweep = parse_policies(
+        f"bf16/bf16{space}state=int8,f16/f32,p=f32,c=bf16{space}rounding=nearest"
+    )
     assert list(map(str, sweep)) == [
         "bf16/bf16,state=int8",
         "f16/f32",

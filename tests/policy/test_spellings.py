@@ -110,6 +110,15 @@ def test_a_jmp_object_with_another_dtype_is_refused(dtype):
         ("bf16/fn4", "bf16/nf4"),
         ("f32/tf32", "tf32/f32"),
         ("bf16/f32/fp8", "bf16/f32"),
+        ("bfloat16/float8_e4m3fn", "bf16/int8"),
+        ("float8_e5m2/float32", "fp8/f32"),
+        ("float8_e4m3fn", "fp8/f32"),
+        ("bf16/fp4", "bf16/nf4"),
+        ("int4/f32", "nvfp4/f32"),
+        ("nvpf4/f32", "nvfp4/f32"),
+        ("int8_weight_only", "bf16/int8"),
+        ("load_in_4bit", "bf16/nf4"),
+        ("adamw_8bit", "bf16/f32,state=int8"),
         ("param=f32,c=bf16", "params=f32,c=bf16"),
         ("p=f32,c=bf61", "p=f32,c=bf16"),
         ("nanoo_fp8", "fp8/f32"),
@@ -133,6 +142,19 @@ def test_a_jmp_object_with_another_dtype_is_refused(dtype):
 def test_a_misspelling_raises_with_the_nearest_spelling(wrong, nearest):
     with pytest.raises(ValueError, match=re.escape(repr(wrong)) + ".*" + re.escape(repr(nearest))):
         get_policy(wrong)
+
+
+@pytest.mark.parametrize(
+    "foreign",
+    [
+        *("bfloat16/float8_e4m3fn", "mxfp6/f32", "fp6/f32", "f32/int16", "int32/f32", "f128/f64"),
+        *("mixed_float32", "8-mixed", "bf16/fp4", "bf16/f32/f16/f32", "p=e4m3,c=bf16"),
+    ],
+)
+def test_no_policy_of_other_bits_is_suggested(foreign):
+    with pytest.raises(ValueError) as refusal:
+        get_policy(foreign)
+    assert "Did you mean" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(

@@ -120,10 +120,6 @@ def _is_container(value: Any) -> bool:
     return type(value) in (list, dict, collections.OrderedDict, collections.defaultdict)
 
 
-def _is_flax_object(value: Any) -> bool:
-    return isinstance(value, _FLAX_OBJECTS)
-
-
 def _hides_tracers(value: Any, seen: set[int]) -> bool:
     """Whether `value` is a plain object, such as a dataclass, that holds a traced array."""
     is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
@@ -133,5 +129,5 @@ def _hides_tracers(value: Any, seen: set[int]) -> bool:
     attributes = list(getattr(value, "__dict__", {}).values())
     return any(
         isinstance(leaf, jax.core.Tracer) or _hides_tracers(leaf, seen)
-        for leaf in jax.tree.leaves(attributes, is_leaf=_is_flax_object)
+        for leaf in jax.tree.leaves(attributes, lambda node: isinstance(node, _FLAX_OBJECTS))
     )

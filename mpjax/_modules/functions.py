@@ -106,9 +106,10 @@ class Settings:
 
     def _finish(self, result: Any, returned: PolicyResult, given: Any) -> Any:
         policy = self.plan.policy
+        is_state = functools.partial(libraries.is_instance, library="equinox.nn", names="State")
 
         def finish(path: Any, leaf: Any) -> Any:
-            if libraries.is_equinox_state(leaf):
+            if is_state(leaf):
                 from mpjax._modules.equinox import state as equinox_state
 
                 return equinox_state.next_state(leaf, given)
@@ -118,7 +119,7 @@ class Settings:
             dtype = policy.wide_dtype(leaf.dtype) if is_wide else policy.output_dtype
             return returned.finish(leaf, dtype)
 
-        return jax.tree.map_with_path(finish, result, is_leaf=libraries.is_equinox_state)
+        return jax.tree.map_with_path(finish, result, is_leaf=is_state)
 
 
 def taken_apart(fn: Any) -> tuple[Settings, Callable[..., Any]] | None:

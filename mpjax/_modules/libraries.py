@@ -1,43 +1,68 @@
-"""Telling whose model something is. An optional library that is not imported has made none."""
+"""The libraries whose models `wrap` takes. An optional one that is not imported has made none."""
 
+import importlib
 import sys
-from typing import Any
+from typing import Any, Protocol
 
-from flax import linen, nnx
+from mpjax._modules.placement import Placement
+from mpjax._modules.rules import Plan
 
-HAIKU_KINDS = (
-    "Transformed",
-    "TransformedWithState",
-    "MultiTransformed",
-    "MultiTransformedWithState",
-)
+
+class Adapter(Protocol):
+    """What `module.py` in a library's folder provides.
+
+    Attributes:
+        FAMILY: The base class of the library's modules, whose subclasses a rule may name.
+    """
+
+    FAMILY: type
+
+    def wrap(self, model: Any, plan: Plan, /) -> Any:
+        """A copy of `model` that stores its parameters and runs each call as `plan` says."""
+
+    def placement_of(self, model: Any, /) -> Placement | None:
+        """Where `model` stands in a wrapped one, if it does."""
+
+
+# For each folder, the Python module with the classes of the library's models, and their names.
+_MODELS = {
+    "linen": ("flax.linen", "Module"),
+    "nnx": ("flax.nnx", "Module"),
+    "equinox": ("equinox", "Module"),
+    "haiku": (
+        "haiku",
+        "Transformed TransformedWithState MultiTransformed MultiTransformedWithState",
+    ),
+}
+
+
+def adapter_for(model: Any) -> Adapter | None:
+    name = next((name for name, own in _MODELS.items() if is_instance(model, *own)), None)
+    return None if name is None else importlib.import_module(f"mpjax._modules.{name}.module")
+
+
+def is_model_class(value: Any) -> bool:
+    return isinstance(value, type) and any(
+        issubclass(value, _classes(*m)) for m in _MODELS.values()
+    )
 
 
 def is_equinox(value: Any) -> bool:
-    return isinstance(value, _classes("equinox", "Module"))
-
-
-def is_equinox_state(value: Any) -> bool:
-    return isinstance(value, _classes("equinox.nn", "State"))
+    return is_instance(value, *_MODELS["equinox"])
 
 
 def is_haiku(value: Any) -> bool:
     """Whether `value` is a pair of `init` and `apply` from one of Haiku's transforms."""
-    return isinstance(value, _classes("haiku", *HAIKU_KINDS))
+    return is_instance(value, *_MODELS["haiku"])
 
 
-def is_haiku_module(value: Any) -> bool:
-    return isinstance(value, _classes("haiku", "Module"))
+def is_instance(value: Any, library: str, names: str) -> bool:
+    return isinstance(value, _classes(library, names))
 
 
 def is_in_use(library: str) -> bool:
     return sys.modules.get(library) is not None
 
 
-def module_classes() -> tuple[type, ...]:
-    """The base classes of the modules that `wrap` takes."""
-    return (linen.Module, nnx.Module, *_classes("equinox", "Module"))
-
-
-def _classes(library: str, *names: str) -> tuple[type, ...]:
-    return tuple(getattr(sys.modules[library], name) for name in names if is_in_use(library))
+def _classes(library: str, names: str) -> tuple[type, ...]:
+    return tuple(getattr(sys.modules[library], n) for n in names.split() if is_in_use(library))

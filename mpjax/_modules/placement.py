@@ -35,6 +35,11 @@ class Placement:
         return Placement(self.plan, path, self.plan.match([path], classes) or self.ruled)
 
 
+def is_root(placement: Placement | None) -> bool:
+    """Whether it is that of a module that `wrap` returned, as opposed to one inside it."""
+    return placement is not None and not placement.path
+
+
 @dataclasses.dataclass(frozen=True)
 class ModuleTag:
     """What a wrapped NNX module holds, or a wrapped Equinox module's class.

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mpjax._autocast import PolicyResult
+from mpjax._autocast import PolicyResult, suppress_trace_errors
 from mpjax._policy import frozen
 from mpjax._policy.leaves import cast, is_float_array, is_float_dtype, is_provisional, weakly_typed
 from mpjax._policy.policy import PrecisionPolicy
@@ -19,6 +19,17 @@ def widen(tree: Any, policy: PrecisionPolicy) -> Any:
         lambda leaf: cast(leaf, policy.wide_dtype(leaf.dtype)) if is_float_array(leaf) else leaf,
         tree,
     )
+
+
+def initialize(run: Callable[..., Any], inputs: Sequence[Any], policy: PrecisionPolicy) -> Any:
+    """Runs on wide inputs, or on those given if the code fixes a dtype that clashes.
+
+    It is not traced, so that parameters start from the very values that the original's do.
+    """
+    if has_changed(wide := widen(inputs, policy), inputs):
+        with suppress_trace_errors():
+            return run(*wide)
+    return run(*inputs)
 
 
 def finish_result(leaf: Any, policy: PrecisionPolicy, returned: PolicyResult) -> Any:

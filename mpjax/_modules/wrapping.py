@@ -3,11 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
-from flax import linen, nnx
-
 from mpjax._modules import libraries
-from mpjax._modules.linen import module as linen_module
-from mpjax._modules.nnx import module as nnx_module
+from mpjax._modules.placement import is_root
 from mpjax._modules.rules import Plan, make_plan
 from mpjax._policy.policy import PolicyLike
 
@@ -45,8 +42,8 @@ def wrap(
         ValueError: If a policy is misspelt, a rule matches nothing, or two rules tie. Paths in
             linen and Haiku are known only at `init`, so the last two are raised there.
     """
-    adapter, family = adapter_for(module) or _refuse(module)
-    return adapter.wrap(module, make_plan(policy, rules, family))
+    adapter = libraries.adapter_for(module) or _refuse(module)
+    return adapter.wrap(module, make_plan(policy, rules, adapter.FAMILY))
 
 
 def plan_of(module: Any) -> Plan | None:
@@ -54,35 +51,18 @@ def plan_of(module: Any) -> Plan | None:
 
     A submodule of a wrapped model gives None too, since the rules' paths do not start at it.
     """
-    found = adapter_for(module)
-    placement = found and found[0].placement_of(module)
-    return placement.plan if placement and not placement.path else None
-
-
-def adapter_for(model: Any) -> tuple[Any, type] | None:
-    """The Python module with `wrap` and `placement_of` for `model`, and its modules' base class."""
-    if isinstance(model, linen.Module):
-        return linen_module, linen.Module
-    if isinstance(model, nnx.Module):
-        return nnx_module, nnx.Module
-    if libraries.is_equinox(model):
-        from mpjax._modules.equinox import module as equinox_module
-
-        return equinox_module, equinox_module.FAMILY
-    if libraries.is_haiku(model):
-        from mpjax._modules.haiku import module as haiku_module
-
-        return haiku_module, haiku_module.FAMILY
-    return None
+    adapter = libraries.adapter_for(module)
+    placement = adapter.placement_of(module) if adapter else None
+    return placement.plan if placement and is_root(placement) else None
 
 
 def _refuse(model: Any) -> NoReturn:
-    if isinstance(model, type) and issubclass(model, libraries.module_classes()):
+    if libraries.is_model_class(model):
         raise TypeError(
             f"wrap takes a module, and got the class {model.__name__}. Write "
             f"mpjax.wrap({model.__name__}(...), policy)."
         )
-    if libraries.is_haiku_module(model):
+    if libraries.is_instance(model, "haiku", "Module"):
         remedy = "For Haiku, write mpjax.wrap(hk.transform(fn), policy), with the module in rules."
     elif callable(model):
         remedy = "For a function or another library's model, write mpjax.autocast(fn, policy)."

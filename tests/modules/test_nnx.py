@@ -84,16 +84,19 @@ class Tied(nnx.Module):
     def logits(self, x):
         return jnp.inner(x, self.embed.embedding[...])
 
-    def scores(self, tokens):
-        return self.embed(tokens) @ self.embed(tokens).T
 
-
-@pytest.mark.parametrize(("method", "x"), [(Tied.logits, X), (Tied.scores, jnp.arange(2))])
-def test_calling_the_original_class_method_warns_if_it_has_matmuls_of_its_own(method, x):
+def test_calling_the_original_class_method_warns_if_it_reads_a_parameter():
     model = mpjax.wrap(Tied(), "bf16/f32")
-    assert matmuls(getattr(model, method.__name__), x) == ["bf16"]
-    with pytest.warns(UserWarning, match=rf"stay in f32.*model\.{method.__name__}\("):
-        method(model, x)
+    assert matmuls(model.logits, X) == ["bf16"]
+    with pytest.warns(UserWarning, match=r"stay in f32.*model\.logits\("):
+        Tied.logits(model, X)
+
+
+def test_a_pickle_that_names_an_earlier_releases_modules_loads():
+    model = mpjax.wrap(Picklable(64), "bf16/int8")
+    stored = pickle.dumps(model, protocol=0)
+    old = stored.replace(b"_modules.nnx.", b"_modules.nnx_")
+    assert old != stored and nnx.graphdef(pickle.loads(old)) == nnx.graphdef(model)
 
 
 @pytest.mark.parametrize(
@@ -113,8 +116,8 @@ def test_copies_keep_the_policy(duplicate):
 class Picklable(nnx.Module):
     """Flax's own layers hold initialisers, which `pickle` cannot always store."""
 
-    def __init__(self):
-        self.kernel = nnx.Param(jnp.ones((8, 8)))
+    def __init__(self, width=8):
+        self.kernel = nnx.Param(jnp.ones((width, width)))
 
     def __call__(self, x):
         return x @ self.kernel[...]

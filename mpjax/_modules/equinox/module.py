@@ -17,32 +17,34 @@ from mpjax._autocast import Edge
 from mpjax._modules import values
 from mpjax._modules.containers import Arguments
 from mpjax._modules.equinox import state as equinox_state
-from mpjax._modules.equinox.paths import Layout, before_any_index, find_parameters, flatten
+from mpjax._modules.equinox.paths import (
+    EquinoxTree,
+    before_any_index,
+    find_parameters,
+    flatten,
+    tag_of,
+)
 from mpjax._modules.placement import ModuleTag, Placement, marked
 from mpjax._modules.pure_call import Finish, PureCall
-from mpjax._modules.rules import Path, Plan
+from mpjax._modules.rules import Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
 
 FAMILY = eqx.Module
+placement_of = EquinoxTree.placement_of
 
 
 def wrap(module: eqx.Module, plan: Plan) -> eqx.Module:
-    placement = Placement(plan, (), plan.match([()], [type(module)]))
-    layout = Layout(module, placement, _was_wrapped)
-    layout.check_all_rules_match()
-    (leaves, structure), parameters = flatten(module), list(layout.parameters())
+    leaves, structure = flatten(module)
+    tree = EquinoxTree(structure.unflatten(leaves), Placement(plan))
+    parameters = list(tree.parameters(module))
+    tree.check_all_rules_match({path: () for _, path, _ in parameters})
     stored = values.store([(path, leaves[i], policy) for i, path, policy in parameters])
     for (position, _, _), value in zip(parameters, stored, strict=True):
         leaves[position] = value
     model = values.unshared(structure.unflatten(leaves), module)
-    for submodule, own in Layout(model, placement, _was_wrapped).modules:
+    for submodule, own in EquinoxTree(model, Placement(plan)).modules():
         _set_tag(submodule, ModuleTag(own))
     return model
-
-
-def placement_of(module: Any) -> Placement | None:
-    tag = _tag_of(module)
-    return None if tag is None else tag.placement
 
 
 def for_conversion(model: eqx.Module, to: Any, tx: Any) -> tuple[eqx.Module, Any]:
@@ -52,26 +54,15 @@ def for_conversion(model: eqx.Module, to: Any, tx: Any) -> tuple[eqx.Module, Any
         # If they do not pair up, `convert` names the parameter at which they part.
         for own, other in zip(_modules_in(model), _modules_in(to), strict=False):
             if original_class(type(own)) is original_class(type(other)):
-                _set_tag(own, _tag_of(other))
+                _set_tag(own, tag_of(other))
     if tx is None:
         return model, None
     return model, tx._replace(init=lambda tree: tx.init(eqx.filter(tree, eqx.is_inexact_array)))
 
 
 def _modules_in(tree: Any) -> list[eqx.Module]:
-    inner = jax.tree.leaves(tree, lambda node: node is not tree and isinstance(node, eqx.Module))
-    found = [each for node in inner if isinstance(node, eqx.Module) for each in _modules_in(node)]
-    return [tree, *found] if isinstance(tree, eqx.Module) else found
-
-
-def _tag_of(node: Any) -> ModuleTag | None:
-    return getattr(type(node), "_mpjax_tag", None)
-
-
-def _was_wrapped(node: Any) -> bool:
-    """Whether `wrap` returned this module, as opposed to one around it."""
-    placement = placement_of(node)
-    return placement is not None and not placement.path
+    found = [each for _, child in EquinoxTree.children(tree) for each in _modules_in(child)]
+    return [tree, *found]
 
 
 def _set_tag(module: eqx.Module, tag: ModuleTag | None) -> None:
@@ -92,7 +83,7 @@ def _tagged_class(cls: Any, tag: ModuleTag) -> type:
 
 
 def _route(module: eqx.Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    tag: Any = _tag_of(module)
+    tag: Any = tag_of(module)
     if tag.is_traced:
 
         def marked_method(*args: Any, **kwargs: Any) -> Any:
@@ -123,7 +114,7 @@ class _EquinoxCall(PureCall):
         self, module: eqx.Module, method: Callable[..., Any], arguments: Arguments
     ) -> None:
         self._module, self._called, self._arguments = module, method, arguments
-        self._tag: Any = _tag_of(module)
+        self._tag: Any = tag_of(module)
         self._leaves, self._structure = flatten(module)
 
     def start(self) -> Any:
@@ -134,14 +125,15 @@ class _EquinoxCall(PureCall):
         self, coarsen: Any, edge: Edge | None, parameters: Any, state: Any, arguments: Arguments
     ) -> Any:
         copy = self._structure.unflatten(parameters.get(*leaf) for leaf in enumerate(self._leaves))
-        layout, prefix = Layout(copy, self._tag.placement, _was_wrapped), self._tag.prefix
-        for module, own in layout.modules:
+        tree, prefix = EquinoxTree(copy, self._tag.placement), self._tag.prefix
+        for module, own in tree.modules():
             if module is not copy:
                 path = coarsen(own.path) if coarsen else ("",)
                 own = dataclasses.replace(own, path=path)
             is_tagged = module is copy or coarsen or own.ruled
             _set_tag(module, ModuleTag(own, prefix, True, edge) if is_tagged else None)
-        _prefix_nested(layout, prefix)
+        for module, tag in tree.nested_tags(prefix):
+            _set_tag(module, tag)
         return _route(copy, self._called, *arguments)
 
     def leaving(self, node: Any, parameters: Any) -> Any:
@@ -150,7 +142,7 @@ class _EquinoxCall(PureCall):
         stored = {id(value): _Stored(position) for position, value in parameters.items()}
         node = jax.tree.map(lambda leaf: stored.get(id(leaf), leaf), node)
         for module in _modules_in(node):
-            if (tag := _tag_of(module)) and tag.placement.plan == self._tag.placement.plan:
+            if (tag := tag_of(module)) and tag.placement.plan == self._tag.placement.plan:
                 _set_tag(module, dataclasses.replace(self._tag, placement=tag.placement))
             elif tag and not tag.is_traced:
                 _set_tag(module, ModuleTag(tag.placement))
@@ -164,11 +156,3 @@ class _EquinoxCall(PureCall):
             lambda leaf: self._leaves[leaf.position] if isinstance(leaf, _Stored) else leaf,
             structure.unflatten(finish(children)),
         )
-
-
-def _prefix_nested(layout: Layout, prefix: Path) -> None:
-    for path, nested in layout.nested:
-        inner = Layout(nested, placement_of(nested), _was_wrapped)  # type: ignore[arg-type]
-        for module, placement in inner.modules:
-            _set_tag(module, ModuleTag(placement, prefix + path))
-        _prefix_nested(inner, prefix + path)

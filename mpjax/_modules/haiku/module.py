@@ -9,7 +9,7 @@ from typing import Any
 import haiku as hk
 import jax
 
-from mpjax._autocast import Edge, suppress_trace_errors
+from mpjax._autocast import Edge
 from mpjax._modules import caches, values
 from mpjax._modules.containers import Arguments
 from mpjax._modules.haiku.paths import PathRecorder, path_of
@@ -62,20 +62,13 @@ def next_state(new: Any, old: Any) -> Any:
 
 
 def _init(init: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs: Any) -> Any:
-    """Untraced, so that parameters start from the very values that the original's do."""
+    """Haiku's layers make their parameters and state in the dtype of their inputs."""
 
     def run(args: Any, kwargs: Any) -> tuple[PathRecorder, Any]:
         recorder = PathRecorder(plan, None)
         return recorder, recorder.call(init, *args, **kwargs)
 
-    def run_wide() -> tuple[PathRecorder, Any]:
-        # Haiku's layers make their parameters and state in the dtype of their inputs.
-        if values.has_changed(wide := values.widen((args, kwargs), plan.policy), (args, kwargs)):
-            with suppress_trace_errors():
-                return run(*wide)
-        return run(args, kwargs)
-
-    recorder, made = run_wide()
+    recorder, made = values.initialize(run, (args, kwargs), plan.policy)
     params, state = made if has_state else (made, None)
     recorder.check_all_rules_match(params)
     entries = _by_path(params)

@@ -8,13 +8,12 @@ import jax
 from flax import linen
 from flax.core import Scope
 
-from mpjax._autocast import Edge, PolicyResult, run_under, suppress_trace_errors
+from mpjax._autocast import Edge, PolicyResult, run_under
 from mpjax._autocast.frozen import placeholder
 from mpjax._modules import caches, values
 from mpjax._modules.linen.lift import Address, Lifted, by_address, is_bound, lifted_call
 from mpjax._modules.linen.paths import PathRecorder
 from mpjax._modules.placement import Placement, marked
-from mpjax._policy import PrecisionPolicy
 from mpjax._policy.frozen import is_part, thaw_all
 
 _WORDS_FOR_STATISTICS = frozenset({"stats", "statistics", "ema"})
@@ -77,8 +76,9 @@ def call_under_policy(
 
         inputs = (lifted.parameters, lifted.state, lifted.rngs, (module, arguments))
         if is_initializing and not is_rerun:
-            # Untraced, so that parameters start from the very values that the original's do.
-            returned = _initialize(functools.partial(on_wide, None), inputs, policy)
+            parameters = values.widen(thaw_all(lifted.parameters), policy)
+            start = functools.partial(on_wide, None, parameters, lifted.state)
+            returned = PolicyResult(values.initialize(start, inputs[2:], policy))
             if not placement.path and "params" not in module.variables:
                 paths = [lifted.path_of(a) for a in returned.result[1] if a[1] == "params"]
                 recorder.check_all_rules_match(paths, is_whole_model=is_whole_model)
@@ -93,16 +93,6 @@ def call_under_policy(
     if any(map(is_bound, jax.tree.leaves(result))):
         return _rerun_accessor(result, module, method, arguments)
     return jax.tree.map(lambda leaf: values.finish_result(leaf, policy, returned), result)
-
-
-def _initialize(run: Callable[..., Any], inputs: tuple, policy: PrecisionPolicy) -> PolicyResult:
-    """Runs on wide inputs, or on those given if the code fixes a dtype that clashes."""
-    parameters, state, *rest = inputs
-    parameters, wide = values.widen((thaw_all(parameters), rest), policy)
-    if values.has_changed(wide, rest):
-        with suppress_trace_errors():
-            return PolicyResult(run(parameters, state, *wide))
-    return PolicyResult(run(parameters, state, *rest))
 
 
 def store_new_parameters(

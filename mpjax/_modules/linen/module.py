@@ -18,9 +18,11 @@ from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.linen.call import call_under_policy, store_new_parameters
 from mpjax._modules.linen.lift import constructor_fields
 from mpjax._modules.linen.paths import PathRecorder, held_modules
-from mpjax._modules.placement import Placement
+from mpjax._modules.placement import Placement, is_root
 from mpjax._modules.rules import Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
+
+FAMILY = linen.Module
 
 
 def wrap(module: linen.Module, plan: Plan) -> linen.Module:
@@ -79,7 +81,7 @@ def _route(module: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> A
 def _call(module: Any, method: Callable[..., Any], arguments: Any, **options: Any) -> Any:
     def plain_class(bound: linen.Module) -> type:
         cls: Any = type(bound)
-        if placement_of(bound) is None or (bound is not module and _was_wrapped(bound)):
+        if placement_of(bound) is None or (bound is not module and is_root(placement_of(bound))):
             return cls
         is_users_subclass = original_class(cls) is cls
         return _placed_class(cls, None) if is_users_subclass else original_class(cls)
@@ -87,12 +89,6 @@ def _call(module: Any, method: Callable[..., Any], arguments: Any, **options: An
     placement = type(module)._mpjax_linen_placement
     call = functools.partial(call_under_policy, module, placement, plain_class, **options)
     return call_keeping_containers(call, method, arguments)
-
-
-def _was_wrapped(module: linen.Module) -> bool:
-    """Whether `wrap` returned this module, as opposed to one around it."""
-    placement = placement_of(module)
-    return placement is not None and not placement.path
 
 
 def _entry(method: Any, **options: bool) -> Any:
@@ -164,7 +160,7 @@ def _place_children(module: linen.Module) -> None:
     if (placement := placement_of(module)) is None:
         return
     for child in held_modules(module):
-        if child.parent is module and not _was_wrapped(child):
+        if child.parent is module and not is_root(placement_of(child)):
             _place(child, str(child.name), placement)
             _place_children(child)
 
@@ -173,7 +169,7 @@ def _with_placed_modules(fields: dict[str, Any], placement: Placement) -> dict[s
     """Wraps copies of the submodules in `fields`, which can be applied on their own."""
 
     def is_unplaced(leaf: Any) -> bool:
-        return isinstance(leaf, linen.Module) and not _was_wrapped(leaf)
+        return isinstance(leaf, linen.Module) and not is_root(placement_of(leaf))
 
     def placed(keys: Any, leaf: Any) -> Any:
         if not is_unplaced(leaf) or (leaf.scope is None and leaf.parent is not None):
@@ -189,7 +185,7 @@ def _with_placed_modules(fields: dict[str, Any], placement: Placement) -> dict[s
 
 
 def _place(child: linen.Module, name: str, parent: Placement) -> Placement:
-    cls, path = original_class(type(child)), (*parent.path, name)
-    placement = Placement(parent.plan, path, parent.plan.match([path], [cls]) or parent.ruled)
+    cls = original_class(type(child))
+    placement = parent.child(name, [cls])
     object.__setattr__(child, "__class__", _placed_class(cls, placement))
     return placement

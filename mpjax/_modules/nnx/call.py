@@ -11,8 +11,7 @@ from mpjax._autocast import Edge
 from mpjax._autocast.frozen import placeholder
 from mpjax._modules import values
 from mpjax._modules.nnx.changes import Changes, Snapshot, apply_changes
-from mpjax._modules.nnx.frozen import thaw_in
-from mpjax._modules.nnx.paths import is_node
+from mpjax._modules.nnx.frozen import is_node, thaw_in
 from mpjax._modules.rules import Plan
 
 

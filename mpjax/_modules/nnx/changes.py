@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from mpjax._modules import values
-from mpjax._modules.nnx.paths import is_node
+from mpjax._modules.nnx.frozen import is_node
 
 
 @jax.tree_util.register_dataclass

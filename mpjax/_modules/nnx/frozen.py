@@ -20,6 +20,11 @@ class FrozenParam(nnx.Pytree):
             setattr(self, name, part)
 
 
+def is_node(value: Any) -> bool:
+    """Whether NNX keeps `value` by reference."""
+    return isinstance(value, (nnx.Pytree, nnx.Variable))
+
+
 def parts_of(parameter: FrozenParam) -> dict[str, nnx.Variable]:
     return {name: part for name, part in vars(parameter).items() if frozen.is_part(name)}
 
@@ -66,10 +71,6 @@ def _names(value: Any) -> set[str]:
 
 def swap_in(nodes: Iterable[Any], new: Mapping[int, Any]) -> None:
     """Replaces the objects with these ids, wherever one of `nodes` holds them."""
-
-    def is_node(value: Any) -> bool:
-        return isinstance(value, nnx.Pytree | nnx.Variable)
-
     for node in nodes if new else ():
         for name, value in list(vars(node).items()) if isinstance(node, nnx.Pytree) else ():
             if any(id(leaf) in new for leaf in jax.tree.leaves(value, is_node)):

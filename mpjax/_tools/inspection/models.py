@@ -8,7 +8,7 @@ from typing import Any
 from mpjax._modules import libraries
 from mpjax._modules.functions import Settings, taken_apart
 from mpjax._modules.rules import Plan, make_plan
-from mpjax._modules.wrapping import adapter_for, plan_of, wrap
+from mpjax._modules.wrapping import plan_of, wrap
 from mpjax._policy.policy import PrecisionPolicy
 from mpjax._policy.roles import Fields
 
@@ -31,7 +31,7 @@ def _is_swapped(loss_fn: Any, model: Any) -> bool:
 
 
 def is_function(model: Any) -> bool:
-    return adapter_for(model) is None
+    return libraries.adapter_for(model) is None
 
 
 def read_plan(model: Any) -> Plan | None:

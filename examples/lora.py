@@ -12,7 +12,6 @@ import mpjax
 from examples import finetune, harness, sweep
 
 POLICIES = ["bf16/bf16", "bf16/int8", "bf16/nf4"]
-FROZEN = (mpjax.Precision.INT8, mpjax.Precision.NF4)
 RANK = 8
 
 
@@ -46,9 +45,8 @@ class Outcome(NamedTuple):
 
 def adapt(model, pretrained, training, held_out, precision, seed=0, quantize_head=False):
     rules = {"lora_*": "bf16/f32"}
-    if mpjax.get_policy(precision).store_precision in FROZEN and not quantize_head:
-        # The embedding is also the head, whose errors GPT-2's few huge features magnify.
-        rules["base/wte/embedding"] = "bf16/bf16"
+    if quantize_head:  # The embedding is also the head, so only a rule freezes it.
+        rules["base/wte/embedding"] = precision
     model = mpjax.wrap(Adapted(model), precision, rules)
 
     def init():

@@ -27,7 +27,7 @@ from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import runs_of_body
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, is_narrow, like, size
 from mpjax._jaxpr.matching import source
-from mpjax._jaxpr.record import Decision, Finding, Reason, Request, Rewrite
+from mpjax._jaxpr.record import Decision, Finding, Reason, Request, Rewrite, Role
 from mpjax._ops import thresholds
 from mpjax._ops.identities import FEWEST_NARROW_GRADIENTS, WithGradientOf
 from mpjax._ops.matmul import Matmul, spec_of
@@ -38,6 +38,12 @@ _REARRANGING = kinds.names("transpose reshape squeeze broadcast_in_dim")
 
 def assign_precision(graph: Graph, context: Context) -> Graph:
     return graph.splice(_Assignment(graph, context).replacement)
+
+
+def matmul_roles(graph: Graph, context: Context) -> dict[Node, tuple[Role, int | None]]:
+    """The role of each matmul, and which of its operands is the weight."""
+    assignment = _Assignment(graph, context)
+    return {node: (role, assignment._site(node).weight) for node, role in assignment._roles.items()}
 
 
 class _Assignment:

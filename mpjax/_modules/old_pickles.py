@@ -1,4 +1,4 @@
-"""What earlier releases' pickles of wrapped and frozen models name, under the paths that they use."""
+"""What earlier releases' pickles of wrapped and frozen models name, under their old paths."""
 
 import importlib
 import sys

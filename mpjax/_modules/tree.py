@@ -2,7 +2,7 @@
 
 import abc
 import collections
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 import jax
@@ -66,10 +66,11 @@ class ModuleTree(abc.ABC):
         """Those of the modules that hold a variable at these paths."""
         return {self._ruled(path[:-1]) or self.plan.policy for path in paths}
 
-    def check_all_rules_match(self, parameters: Mapping[Path, Collection[type]]) -> None:
+    @property
+    def classes(self) -> dict[Path, list[type]]:
+        """That of the module at each path. A plain container has none."""
         modules = self._modules.items()
-        classes = {path: [] if m is None else [original_class(type(m))] for path, m in modules}
-        self.plan.check_all_match(classes, parameters)
+        return {path: [] if m is None else [original_class(type(m))] for path, m in modules}
 
     def _visit(self, node: Any, path: Path, ancestors: set[int]) -> None:
         if id(node) in ancestors:

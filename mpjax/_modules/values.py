@@ -2,13 +2,15 @@
 
 import collections
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from mpjax._autocast import PolicyResult, suppress_trace_errors
+from mpjax._modules.rules import Path, Plan
+from mpjax._modules.sparing import Parameters, spared_among
 from mpjax._policy import frozen
 from mpjax._policy.leaves import cast, is_float_array, is_float_dtype, is_provisional, weakly_typed
 from mpjax._policy.policy import PrecisionPolicy
@@ -81,24 +83,26 @@ def rounded_like(new: Any, old: Any) -> Any:
     return next_state(new, old, is_statistic=False) if is_narrow else new
 
 
-def store(parameters: Sequence[tuple[Sequence[str], Any, PrecisionPolicy]]) -> list[Any]:
-    """Freezes each (path, value, policy), or casts it, in one call for each policy."""
-    stored: list[Any] = [None] * len(parameters)
-    groups = collections.defaultdict(list)
-    parameters = [(path, _storable(value, policy), policy) for path, value, policy in parameters]
-    for index, (path, value, policy) in enumerate(parameters):
+def store(
+    parameters: Parameters, plan: Plan, classes: Mapping[Path, Collection[type]], call: Any = None
+) -> dict[Any, Any]:
+    """Freezes each parameter, or casts it, in one call for each policy. See `spared_among`."""
+    parameters = {key: (path, _storable(x, to), to) for key, (path, x, to) in parameters.items()}
+    spared = spared_among(parameters, plan, classes, call)
+    stored, groups = dict.fromkeys(parameters), collections.defaultdict(list)
+    for key, (path, value, policy) in parameters.items():
         if frozen.is_frozen(value):
-            stored[index] = value
-        elif grid := frozen.grid_for(value, path, policy.store_precision):
+            stored[key] = value
+        elif key not in spared and (grid := frozen.grid_for(value, path, policy.store_precision)):
             name = f"The parameter {'/'.join(path)!r}"
-            stored[index] = frozen.freeze(value, policy.store_precision, grid, name)
+            stored[key] = frozen.freeze(value, policy.store_precision, grid, name)
         else:
-            groups[policy].append(index)
-    for policy, indices in groups.items():
-        values = policy.cast_to_param([parameters[index][1] for index in indices])
-        for index, value in zip(indices, _cast_abstract(values, policy), strict=True):
-            _check_fits(*parameters[index], value)
-            stored[index] = value
+            groups[policy].append(key)
+    for policy, keys in groups.items():
+        values = policy.cast_to_param([parameters[key][1] for key in keys])
+        for key, value in zip(keys, _cast_abstract(values, policy), strict=True):
+            _check_fits(*parameters[key], value)
+            stored[key] = value
     return stored
 
 

@@ -84,7 +84,7 @@ def loss_of(model):
     ],
 )
 def test_values_and_gradients(policy, budget):
-    model = mpjax.wrap(Language(), policy, ADAPTERS)
+    model = mpjax.wrap(Language(), policy, {**ADAPTERS, nn.Embed: policy})
     params = init(model, TOKENS)["params"]
     assert sum(map(is_frozen, jax.tree.leaves(params, is_frozen))) == 6
     state = mpjax.optimizer(optax.sgd(1.0), policy).init(params)
@@ -212,10 +212,14 @@ def nnx_original():
     return nnx.jit(lambda: NnxLanguage(nnx.Rngs(0)))()
 
 
-@pytest.mark.parametrize(("storage", "wrt"), [("int8", nnx.Param), ("nf4", nnx.LoRAParam)])
+@pytest.mark.parametrize(
+    ("storage", "wrt"),
+    [pytest.param("int8", nnx.Param, marks=pytest.mark.slow), ("nf4", nnx.LoRAParam)],
+)
 def test_nnx_lora(nnx_original, storage, wrt):
-    model = mpjax.wrap(nnx_original, f"bf16/{storage}", {nnx.LoRAParam: "bf16/f32"})
-    assert model.tied is model.table.embedding
+    policy = f"bf16/{storage}"
+    model = mpjax.wrap(nnx_original, policy, {nnx.LoRAParam: "bf16/f32", "tied": policy})
+    assert model.tied is model.table.embedding and not isinstance(model.tied, nnx.Param)
     assert dtypes(nnx.state(model, nnx.LoRAParam)) == {"float32"}
     reference = nnx.clone(nnx_original)
     nnx.update(reference, decoded(nnx.to_pure_dict(nnx.state(model))))

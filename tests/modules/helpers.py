@@ -7,7 +7,7 @@ import numpy as np
 from mpjax._jaxpr.control import read
 
 KEY = jax.random.key(0)
-X = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
+X = np.random.default_rng(0).normal(size=(4, 16)).astype(np.float32)
 
 _MATMUL = re.compile(r"stablehlo\.(?:dot_general|convolution).*: \(tensor<(?:\d+x)*(\w+)>")
 

@@ -4,8 +4,8 @@ import flax.linen as nn
 class Block(nn.Module):
     @nn.compact
     def __call__(self, x):
-        gate = nn.softmax(nn.Dense(8, name="router")(x))
-        return x + nn.Dense(8, name="mlp")(x * gate)
+        gate = nn.softmax(nn.Dense(16, name="router")(x))
+        return x + nn.Dense(16, name="mlp")(x * gate)
 
 
 class Stack(nn.Module):
@@ -23,8 +23,8 @@ class Autoencoder(nn.Module):
 
     def setup(self):
         self.encoder = Block()
-        self.decoders = [nn.Dense(8), nn.Dense(8)]
-        self.basis = self.param("basis", nn.initializers.orthogonal(), (8, 8))
+        self.decoders = [nn.Dense(16), nn.Dense(16)]
+        self.basis = self.param("basis", nn.initializers.orthogonal(), (16, 16))
 
     def encode(self, x):
         return self.encoder(x) @ self.basis
@@ -42,12 +42,12 @@ class Autoencoder(nn.Module):
 class Noisy(nn.Module):
     @nn.compact
     def __call__(self, x, train=True):
-        x = nn.BatchNorm(use_running_average=not train, momentum=0.99)(nn.Dense(8)(x))
+        x = nn.BatchNorm(use_running_average=not train, momentum=0.99)(nn.Dense(16)(x))
         self.sow("intermediates", "normalised", x)
-        return nn.Dense(8)(nn.Dropout(0.5, deterministic=not train)(x))
+        return nn.Dense(16)(nn.Dropout(0.5, deterministic=not train)(x))
 
 
 class Step(nn.Module):
     @nn.compact
     def __call__(self, carry, _):
-        return nn.tanh(nn.Dense(8)(carry)), None
+        return nn.tanh(nn.Dense(16)(carry)), None

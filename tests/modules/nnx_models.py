@@ -1,8 +1,8 @@
 from flax import nnx
 
 
-def linear(rngs, features=8):
-    return nnx.Linear(8, features, rngs=rngs)
+def linear(rngs, features=16):
+    return nnx.Linear(16, features, rngs=rngs)
 
 
 class Block(nnx.Module):
@@ -34,7 +34,7 @@ class Stack(nnx.Module):
 class Noisy(nnx.Module):
     def __init__(self, rngs):
         self.linear = linear(rngs)
-        self.norm = nnx.BatchNorm(8, momentum=0.99, rngs=rngs)
+        self.norm = nnx.BatchNorm(16, momentum=0.99, rngs=rngs)
         self.dropout = nnx.Dropout(0.5, rngs=rngs)
 
     def __call__(self, x, rngs=None):

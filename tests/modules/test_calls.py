@@ -143,9 +143,9 @@ def test_bad_policies_and_rules_are_refused_at_once(policy, rules, error, advice
 def test_a_parameter_that_overflows_its_storage_is_named():
     large = nn.initializers.constant(7e4)
     with pytest.raises(ValueError, match=r"'bias'.*float16.*rule"):
-        mpjax.wrap(nnx.Linear(8, 8, bias_init=large, rngs=nnx.Rngs(0)), "f32/f16")
+        mpjax.wrap(nnx.Linear(16, 16, bias_init=large, rngs=nnx.Rngs(0)), "f32/f16")
     with pytest.raises(ValueError, match=r"'bias'.*float16.*rule"):
-        mpjax.wrap(nn.Dense(8, bias_init=large), "f32/f16").init(KEY, X)
+        mpjax.wrap(nn.Dense(16, bias_init=large), "f32/f16").init(KEY, X)
 
 
 def test_reference_variables_are_refused_with_a_remedy_that_works():
@@ -161,14 +161,14 @@ class Residual(nn.Module):
 
     @nn.compact
     def __call__(self, x):
-        return x + nn.Dense(8, dtype=self.dtype)(x)
+        return x + nn.Dense(16, dtype=self.dtype)(x)
 
 
 @pytest.mark.parametrize("policy", ["bf16/f32", "bf16/bf16"])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, None])
-@pytest.mark.parametrize("trunk", [lambda dtype: nn.Dense(8, dtype=dtype), Residual])
+@pytest.mark.parametrize("trunk", [lambda dtype: nn.Dense(16, dtype=dtype), Residual])
 def test_a_head_outside_the_model_multiplies_as_it_did_unwrapped(trunk, dtype, policy):
-    x, head = X.astype(jnp.bfloat16), jnp.ones((8, 64), jnp.bfloat16)
+    x, head = X.astype(jnp.bfloat16), jnp.ones((16, 64), jnp.bfloat16)
 
     def dtypes(model):
         def features_and_logits(variables):

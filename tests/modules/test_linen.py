@@ -27,7 +27,7 @@ def test_parameters_are_the_originals_rounded_once():
 
 
 def test_the_original_is_left_as_it_was():
-    original = nn.Sequential([nn.Dense(8), nn.Dense(8)])
+    original = nn.Sequential([nn.Dense(16), nn.Dense(16)])
     wrapped = mpjax.wrap(original, "bf16/bf16")
     abstract_init(wrapped, X)
     variables = abstract_init(original, X)
@@ -112,7 +112,7 @@ def test_no_way_of_calling_runs_in_f32(call):
 
 
 def test_submodules_in_fields_are_covered_on_their_own():
-    original = nn.Sequential([nn.Sequential([nn.Dense(8)]), nn.Dense(8)])
+    original = nn.Sequential([nn.Sequential([nn.Dense(16)]), nn.Dense(16)])
     model = mpjax.wrap(original, "bf16/f32", {"layers_1": "f32/f32"})
 
     def calls(v):
@@ -184,7 +184,7 @@ class Tied(nn.Module):
 
 
 def test_tied_weights_stay_tied():
-    shared = nn.Dense(8)
+    shared = nn.Dense(16)
     original = Tied(shared, nn.Sequential([shared]))
     model = mpjax.wrap(original, "bf16/bf16")
     variables = abstract_init(model, X)
@@ -194,7 +194,7 @@ def test_tied_weights_stay_tied():
 
 def test_partitioning_metadata_is_kept():
     kernel_init = nn.with_partitioning(nn.initializers.normal(), (None, "model"))
-    original = nn.Dense(8, kernel_init=kernel_init)
+    original = nn.Dense(16, kernel_init=kernel_init)
     model = mpjax.wrap(original, "bf16/bf16")
     variables = abstract_init(model, X)
     assert nn.get_partition_spec(variables) == nn.get_partition_spec(abstract_init(original, X))
@@ -227,7 +227,7 @@ def test_it_is_a_static_argument_that_tells_policies_apart():
 
 
 def test_wrapping_again_replaces_policy_and_rules():
-    first = mpjax.wrap(nn.Sequential([nn.Dense(8), nn.Dense(8)]), "f16/f16", {"layers_0": "f32"})
+    first = mpjax.wrap(nn.Sequential([nn.Dense(16), nn.Dense(16)]), "f16/f16", {"layers_0": "f32"})
     model = mpjax.wrap(first, "bf16/f32")
     variables = abstract_init(model, X)
     assert dtypes(variables) == {"float32"}
@@ -257,7 +257,7 @@ class Unusual(Mixin, nn.Module, kw_only=True):
 
     @nn.compact
     def __call__(self, x):
-        return self.inner(x @ self.param("kernel", nn.initializers.normal(), (8, 8)))
+        return self.inner(x @ self.param("kernel", nn.initializers.normal(), (16, 16)))
 
 
 def test_unusual_classes():

@@ -51,12 +51,12 @@ def scan_around_class(wrap, x):
 
 
 def shared_with_the_host(wrap, x):
-    dense = wrap(nn.Dense(8))
-    return wrap(nn.Sequential([dense, nn.Dense(8)]))(dense(x))
+    dense = wrap(nn.Dense(16))
+    return wrap(nn.Sequential([dense, nn.Dense(16)]))(dense(x))
 
 
 MODELS = {
-    "inline": host(lambda wrap, x: wrap(nn.Dense(8))(wrap(nn.Dense(8))(x))),
+    "inline": host(lambda wrap, x: wrap(nn.Dense(16))(wrap(nn.Dense(16))(x))),
     "inline, called twice": host(lambda wrap, x: twice(wrap(Noisy()), x)),
     "inline, with the host's submodules": host(shared_with_the_host),
     "in setup": SetupHost,
@@ -69,7 +69,7 @@ MODELS = {
     "vmap around its class": lambda wrap: nn.vmap(type(wrap(Block())), **STACKED)(),
     "remat around": host(lambda wrap, x: nn.remat(lambda m, x: m(x))(wrap(Autoencoder()), x)),
     "jit around its class": lambda wrap: nn.jit(type(wrap(Autoencoder())))(),
-    "cell of an RNN": lambda wrap: nn.RNN(wrap(nn.SimpleCell(4, recurrent_kernel_init=nn.ones))),
+    "an RNN's cell": lambda wrap: nn.RNN(wrap(nn.SimpleCell(16, recurrent_kernel_init=nn.ones))),
 }
 
 
@@ -98,7 +98,7 @@ def test_under_f32_it_equals_the_original(build):
 
 
 def test_the_host_keeps_its_own_precision():
-    model = Host(lambda _, x: mpjax.wrap(nn.Dense(8), "bf16/bf16")(x) + nn.Dense(8)(x))
+    model = Host(lambda _, x: mpjax.wrap(nn.Dense(16), "bf16/bf16")(x) + nn.Dense(16)(x))
     variables = abstract_init(model, X)
     assert [dtypes(v) for v in variables["params"].values()] == [{"bfloat16"}, {"float32"}]
     assert matmuls(model.apply, variables, X) == ["bf16", "f32"]
@@ -118,7 +118,7 @@ def test_a_bound_module_as_an_argument():
         def __call__(self, x, embed):
             return embed.attend(x)
 
-    model = Host(lambda _, x: mpjax.wrap(Head(), "bf16/f32")(x, nn.Embed(5, 8)))
+    model = Host(lambda _, x: mpjax.wrap(Head(), "bf16/f32")(x, nn.Embed(5, 16)))
     assert matmuls(model.apply, abstract_init(model, X), X) == ["bf16"]
 
 
@@ -126,7 +126,7 @@ def test_rules_see_nothing_of_a_model_that_is_applied_inside():
     frozen = abstract_init(Block(), X)
 
     def loss(variables, frozen):
-        body = Host(lambda _, x: Block(parent=None).apply(frozen, nn.Dense(8, name="mlp")(x)))
+        body = Host(lambda _, x: Block(parent=None).apply(frozen, nn.Dense(16, name="mlp")(x)))
         return mpjax.wrap(body, "bf16/f32", {"mlp": "f32/f32"}).apply(variables, X)
 
     variables = {"params": {"mlp": frozen["params"]["mlp"]}}

@@ -79,7 +79,7 @@ def test_no_way_of_calling_runs_in_f32(way):
 
 class Tied(nnx.Module):
     def __init__(self):
-        self.embed = nnx.Embed(4, 8, rngs=nnx.Rngs(0))
+        self.embed = nnx.Embed(4, 16, rngs=nnx.Rngs(0))
 
     def logits(self, x):
         return jnp.inner(x, self.embed.embedding[...])
@@ -94,7 +94,7 @@ def test_calling_the_original_class_method_warns_if_it_reads_a_parameter():
 
 def test_a_pickle_that_names_an_earlier_releases_modules_loads():
     model = mpjax.wrap(Picklable(64), "bf16/int8")
-    stored = pickle.dumps(model, protocol=0)
+    stored = pickle.dumps(model)
     old = stored.replace(b"_modules.nnx.", b"_modules.nnx_")
     assert old != stored and nnx.graphdef(pickle.loads(old)) == nnx.graphdef(model)
 
@@ -116,7 +116,7 @@ def test_copies_keep_the_policy(duplicate):
 class Picklable(nnx.Module):
     """Flax's own layers hold initialisers, which `pickle` cannot always store."""
 
-    def __init__(self, width=8):
+    def __init__(self, width=16):
         self.kernel = nnx.Param(jnp.ones((width, width)))
 
     def __call__(self, x):
@@ -156,10 +156,10 @@ def test_a_model_that_jit_closes_over_keeps_no_tracer():
 
 def test_decode_cache():
     def decode(model):
-        model.init_cache((1, 2, 8))
+        model.init_cache((1, 2, 16))
         return [model(token[None, None]) for token in X[:2]], nnx.state(model, nnx.Cache)
 
-    original = nnx.MultiHeadAttention(2, 8, decode=True, rngs=nnx.Rngs(0))
+    original = nnx.MultiHeadAttention(2, 16, decode=True, rngs=nnx.Rngs(0))
     ys, cache = jax.jit(decode)(mpjax.wrap(original, "bf16/bf16"))
     assert dtypes(cache) == {"bfloat16", "int32"}
     assert_close((ys, cache), jax.jit(decode)(original), 0.03)
@@ -167,7 +167,7 @@ def test_decode_cache():
 
 class Restless(nnx.Module):
     def __init__(self):
-        self.scale = nnx.Param(jnp.ones(8))
+        self.scale = nnx.Param(jnp.ones(16))
         self.sizes = np.array([3])
         self.history = nnx.data([])
         self.calls = 0
@@ -208,7 +208,7 @@ def test_sharding_and_its_metadata_are_kept():
     mesh = jax.make_mesh((4,), ("model",), axis_types=(jax.sharding.AxisType.Auto,))
     with jax.set_mesh(mesh):
         ones = nnx.with_partitioning(nnx.initializers.ones, (None, "model"))
-        original = nnx.Linear(8, 8, kernel_init=ones, rngs=nnx.Rngs(0))
+        original = nnx.Linear(16, 16, kernel_init=ones, rngs=nnx.Rngs(0))
         for policy in ("bf16/bf16", "bf16/f32"):
             model = mpjax.wrap(original, policy)
             assert model.kernel.get_metadata() == original.kernel.get_metadata()
@@ -326,11 +326,11 @@ def test_a_copy_made_inside_a_call_is_wrapped_outside_it():
 def test_a_training_step_as_a_method_loses_no_update():
     class Trainable(Picklable):
         def step(self, optimizer):
-            optimizer.update(self, nnx.grad(lambda m: -m(jnp.eye(8)).sum())(self))
+            optimizer.update(self, nnx.grad(lambda m: -m(jnp.eye(16)).sum())(self))
 
     model = mpjax.wrap(Trainable(), "bf16/bf16")
     optimizer = nnx.Optimizer(model, mpjax.optimizer(optax.sgd(1e-3), "bf16/bf16"), wrt=nnx.Param)
     step = nnx.jit(lambda model, optimizer: model.step(optimizer))
     for _ in range(50):
         step(model, optimizer)
-    assert_close(model.kernel[...], np.full((8, 8), 1.05), 0.005)
+    assert_close(model.kernel[...], np.full((16, 16), 1.05), 0.005)

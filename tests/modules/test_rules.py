@@ -86,7 +86,7 @@ def test_a_tied_head_computes_under_its_own_rule():
     class Model(nn.Module):
         @nn.compact
         def __call__(self, x):
-            embed = nn.Embed(8, 8, name="embed")
+            embed = nn.Embed(16, 16, name="embed")
             return Head(embed, name="head")(embed.attend(x))
 
     model = mpjax.wrap(Model(), NARROW, {"head": WIDE})
@@ -146,7 +146,7 @@ def test_a_top_level_parameter_goes_by_its_name(key, expected):
     class Positions(nn.Module):
         @nn.compact
         def __call__(self, x):
-            return nn.Dense(2)(x + self.param("table", nn.initializers.zeros, 8))
+            return nn.Dense(2)(x + self.param("table", nn.initializers.zeros, 16))
 
     params = abstract_init(mpjax.wrap(Positions(), NARROW, {key: WIDE}), X)["params"]
     assert params["table"].dtype == expected

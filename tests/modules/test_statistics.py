@@ -38,7 +38,7 @@ def nnx_trainer(module, policy):
 
 NORMS = {
     "linen": lambda policy: linen_trainer(nn.BatchNorm(use_running_average=False), policy),
-    "nnx": lambda policy: nnx_trainer(nnx.BatchNorm(8, rngs=nnx.Rngs(0)), policy),
+    "nnx": lambda policy: nnx_trainer(nnx.BatchNorm(16, rngs=nnx.Rngs(0)), policy),
 }
 NETWORKS = {
     "linen": lambda policy: linen_trainer(linen_models.Noisy(), policy),
@@ -49,7 +49,7 @@ NETWORKS = {
 @pytest.mark.parametrize("family", NORMS)
 def test_a_running_mean_reaches_10_under_bf16_storage(family):
     step, statistics = NORMS[family]("bf16/bf16")
-    statistics, _ = jax.lax.scan(step, statistics, np.full((1500, 4, 8), 10, np.float32))
+    statistics, _ = jax.lax.scan(step, statistics, np.full((1500, 4, 16), 10, np.float32))
     mean, _ = jax.tree.leaves(statistics)
     assert dtypes(statistics) == {"float32"}
     np.testing.assert_allclose(mean, 10, atol=1e-3)

@@ -36,12 +36,10 @@ placement_of = EquinoxTree.placement_of
 def wrap(module: eqx.Module, plan: Plan) -> eqx.Module:
     leaves, structure = flatten(module)
     tree = EquinoxTree(structure.unflatten(leaves), Placement(plan))
-    parameters = list(tree.parameters(module))
-    tree.check_all_rules_match({path: () for _, path, _ in parameters})
-    stored = values.store([(path, leaves[i], policy) for i, path, policy in parameters])
-    for (position, _, _), value in zip(parameters, stored, strict=True):
-        leaves[position] = value
-    model = values.unshared(structure.unflatten(leaves), module)
+    parameters = {i: (path, leaves[i], policy) for i, path, policy in tree.parameters(module)}
+    plan.check_all_match(tree.classes, {path: () for path, _, _ in parameters.values()})
+    stored = values.store(parameters, plan, tree.classes)
+    model = values.unshared(structure.unflatten(stored.get(*x) for x in enumerate(leaves)), module)
     for submodule, own in EquinoxTree(model, Placement(plan)).modules():
         _set_tag(submodule, ModuleTag(own))
     return model

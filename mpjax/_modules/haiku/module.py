@@ -12,7 +12,7 @@ import jax
 from mpjax._autocast import Edge
 from mpjax._modules import caches, values
 from mpjax._modules.containers import Arguments
-from mpjax._modules.haiku.paths import PathRecorder, path_of
+from mpjax._modules.haiku.paths import PathRecorder, function_of, path_of
 from mpjax._modules.placement import Placement
 from mpjax._modules.pure_call import Finish, PureCall
 from mpjax._modules.rules import Path, Plan
@@ -71,9 +71,18 @@ def _init(init: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs: 
     recorder, made = values.initialize(run, (args, kwargs), plan.policy)
     params, state = made if has_state else (made, None)
     recorder.check_all_rules_match(params)
-    entries = _by_path(params)
-    stored = values.store([(p, x, recorder.storage_policy(*p)) for p, x in entries.items()])
-    params = _filled(params, dict(zip(entries, stored, strict=True)))
+
+    def rerun(entries: Any, state: Any, rng: Any, args: Any, kwargs: Any) -> Any:
+        apply = hk.transform_with_state(function_of(init)).apply
+        return apply(_filled(params, entries), state, rng, *args, **kwargs)[0]
+
+    pending = {
+        (module, name): ((*path_of(module), name), value, recorder.storage_policy(module, name))
+        for (module, name), value in _by_path(params).items()
+    }
+    others = {name: value for name, value in kwargs.items() if name != "rng"}
+    call = (rerun, state, jax.random.key(0), *values.widen((args[1:], others), plan.policy))
+    params = _filled(params, values.store(pending, plan, recorder.classes, call))
     return (params, _narrow_caches(state, recorder)) if has_state else params
 
 

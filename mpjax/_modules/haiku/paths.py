@@ -24,6 +24,11 @@ def path_of(name: str) -> Path:
     return () if name == "~" else tuple(name.split("/"))
 
 
+def function_of(init: Any) -> Callable[..., Any]:
+    """The function that a transform was given. Of `multi_transform`, Haiku keeps none."""
+    return init._original_fn
+
+
 class PathRecorder:
     """Marks and records the modules of one `apply` to `params`, or with None of one `init`.
 
@@ -36,7 +41,7 @@ class PathRecorder:
         self._own = [] if params is None else [(params, ())]
         self._lifted: list[tuple[Any, Path]] = []  # The latest first.
         self._lifting: list[Path] = []
-        self._classes: dict[Path, set[type]] = {(): set()}
+        self.classes: dict[Path, set[type]] = {(): set()}
         self._run: set[Path] = {()}
 
     def call(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -46,20 +51,20 @@ class PathRecorder:
     def placement_at(self, path: Path) -> Placement:
         if not path:
             return Placement(self._plan, (), self._plan.match([()], ()))
-        return self.placement_at(path[:-1]).child(path[-1], self._classes.get(path, ()))
+        return self.placement_at(path[:-1]).child(path[-1], self.classes.get(path, ()))
 
     def storage_policy(self, module: str, name: str) -> PrecisionPolicy:
         paths = {(*path_of(module), name), (*module.split("/"), name)}
         of_module = self.placement_at(path_of(module)).policy
-        return self._plan.storage_policy(paths, None, self._classes, of_module)
+        return self._plan.storage_policy(paths, None, self.classes, of_module)
 
     def check_all_rules_match(self, params: Mapping[str, Any]) -> None:
         owners = set(map(path_of, params))
-        known = {path[:n]: () for path in (*owners, *self._classes) for n in range(len(path) + 1)}
+        known = {path[:n]: () for path in (*owners, *self.classes) for n in range(len(path) + 1)}
         paths = [
             (*path, n) for m in params for path in (path_of(m), m.split("/")) for n in params[m]
         ]
-        self._plan.check_all_match({**known, **self._classes}, dict.fromkeys(paths, ()))
+        self._plan.check_all_match({**known, **self.classes}, dict.fromkeys(paths, ()))
         for path in sorted(owners - self._run):
             caller = next(path[:n] for n in reversed(range(len(path))) if path[:n] in self._run)
             own, around = (self.placement_at(each).policy for each in (path, caller))
@@ -91,7 +96,7 @@ class PathRecorder:
 
     def _record(self, module: hk.Module, prefix: Path) -> Path:
         path = prefix + path_of(module.module_name)
-        self._classes.setdefault(path, set()).add(type(module))
+        self.classes.setdefault(path, set()).add(type(module))
         return path
 
     def _lift(self, get_variables: Callable[[], Any], prefix: Path) -> Any:

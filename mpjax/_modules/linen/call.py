@@ -14,7 +14,7 @@ from mpjax._modules import caches, values
 from mpjax._modules.linen.lift import Address, Lifted, by_address, is_bound, lifted_call
 from mpjax._modules.linen.paths import PathRecorder
 from mpjax._modules.placement import Placement, marked
-from mpjax._policy.frozen import is_part, thaw_all
+from mpjax._policy.frozen import thaw_all
 
 _WORDS_FOR_STATISTICS = frozenset({"stats", "statistics", "ema"})
 
@@ -74,6 +74,11 @@ def call_under_policy(
             after = lifted.after(written | variables)
             return run_under(policy, [on_inputs], *after, *inputs[2:]).result
 
+        def rerun(parameters: dict[Address, Any], *rest: Any) -> Any:
+            with lifted.keeping_rng_counts():
+                given = (thaw_all(lifted.after(created | parameters)[0]), *rest)
+                return on_wide(None, *values.widen(given, policy))[0]
+
         inputs = (lifted.parameters, lifted.state, lifted.rngs, (module, arguments))
         if is_initializing and not is_rerun:
             parameters = values.widen(thaw_all(lifted.parameters), policy)
@@ -84,7 +89,14 @@ def call_under_policy(
                 recorder.check_all_rules_match(paths, is_whole_model=is_whole_model)
         else:
             returned = placement.plan.run([on_inputs], *inputs)
-        written = _settle(returned.result[1], lifted, recorder)
+        before, written = by_address(lifted.parameters) | state, returned.result[1]
+        created = {a: value for a, value in written.items() if a[1] == "params" and a not in before}
+        written = written | {
+            a: values.next_state(value, before[a], is_statistic=_is_statistic(a))
+            for a, value in written.items()
+            if a in before
+        }
+        written |= recorder.store(created, lifted.path_of, (rerun, lifted.state, *inputs[2:]))
         new = {a: value for a, value in written.items() if a not in state}
         return returned, written | _narrow_caches(new, lifted, recorder, next_call)
 
@@ -93,34 +105,6 @@ def call_under_policy(
     if any(map(is_bound, jax.tree.leaves(result))):
         return _rerun_accessor(result, module, method, arguments)
     return jax.tree.map(lambda leaf: values.finish_result(leaf, policy, returned), result)
-
-
-def store_new_parameters(
-    parameters: dict[Any, Any], paths: list[Any], recorder: PathRecorder
-) -> dict:
-    """Stores freshly initialised `parameters`, which lie at `paths`, as their policies say."""
-    pending = {
-        key: (tuple(map(str, path)), value, policy)
-        for (key, value), path in zip(parameters.items(), paths, strict=True)
-        if (policy := recorder.storage_policy(path)) and not is_part(path[-1])
-    }
-    return dict(zip(pending, values.store(list(pending.values())), strict=True))
-
-
-def _settle(
-    written: dict[Address, Any], lifted: Lifted, recorder: PathRecorder
-) -> dict[Address, Any]:
-    """Gives each written variable the dtype that it is kept in."""
-    if not written:
-        return written
-    before = by_address(lifted.parameters) | by_address(lifted.state)
-    updated = {
-        address: values.next_state(value, before[address], is_statistic=_is_statistic(address))
-        for address, value in written.items()
-        if address in before
-    }
-    new = {a: value for a, value in written.items() if a[1] == "params" and a not in before}
-    return written | updated | store_new_parameters(new, list(map(lifted.path_of, new)), recorder)
 
 
 def _narrow_caches(

@@ -15,7 +15,7 @@ from flax import linen
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from mpjax._modules.containers import call_keeping_containers
-from mpjax._modules.linen.call import call_under_policy, store_new_parameters
+from mpjax._modules.linen.call import call_under_policy
 from mpjax._modules.linen.lift import constructor_fields
 from mpjax._modules.linen.paths import PathRecorder, held_modules
 from mpjax._modules.placement import Placement, is_root
@@ -149,7 +149,7 @@ def _set_up(module: Any, setup: Callable[[Any], None]) -> None:
         setup(module)
     after = flatten_dict(module.variables.get("params", {}))
     new = {names: after[names] for names in after.keys() - before}
-    stored = store_new_parameters(new, [module.path + names for names in new], recorder)
+    stored = recorder.store(new, lambda names: module.path + names)
     for name, value in unflatten_dict(stored).items():
         module.put_variable("params", name, value)
     _place_children(module)

@@ -11,9 +11,10 @@ from flax.core import FrozenDict, Scope
 from mpjax._autocast import Edge
 from mpjax._jaxpr.name_stacks import recording
 from mpjax._jaxpr.record import Record
+from mpjax._modules import values
 from mpjax._modules.placement import Placement, marked
 from mpjax._modules.rules import Path
-from mpjax._policy.frozen import is_frozen
+from mpjax._policy.frozen import is_frozen, is_part
 from mpjax._policy.policy import PrecisionPolicy
 
 _FLAG = "mpjax"
@@ -116,11 +117,17 @@ class PathRecorder:
                 return self.ruled(owner) or self._placement.plan.policy
         return self._placement.policy
 
-    def storage_policy(self, variable_path: Path) -> PrecisionPolicy | None:
-        """As `module_policy`, but a rule for the parameter itself comes first."""
-        plan, of_module = self._placement.plan, self.module_policy(variable_path)
-        paths = [self.relative(variable_path)]
-        return of_module and plan.storage_policy(paths, None, self._paths, of_module)
+    def store(self, parameters: dict, path_of: Callable[[Any], Path], call: Any = None) -> dict:
+        """Those of the new `parameters` that are this model's, as their policies store them."""
+        plan, pending = self._placement.plan, {}
+        for key, value in parameters.items():
+            path = tuple(map(str, path_of(key)))
+            if (of_module := self.module_policy(path)) and not is_part(path[-1]):
+                path = self.relative(path)
+                policy = plan.storage_policy([path], None, self._paths, of_module)
+                pending[key] = (path, value, policy)
+        classes = {self.relative(path): own for path, own in self._classes.items()}
+        return values.store(pending, plan, classes, call) if pending else {}
 
     def check_all_rules_match(self, parameters: Iterable[Path], *, is_whole_model: bool) -> None:
         """Unless `is_whole_model`, a later call may yet run the submodules that this one left."""

@@ -17,7 +17,7 @@ from mpjax._autocast import Edge
 from mpjax._modules import caches, values
 from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.nnx.call import call_under_policy
-from mpjax._modules.nnx.frozen import FrozenParam, parts_of, swap_in, type_of
+from mpjax._modules.nnx.frozen import FrozenParam, parts_of, swap_in
 from mpjax._modules.nnx.paths import TAG, NnxTree, tag_of
 from mpjax._modules.placement import ModuleTag, Placement, marked
 from mpjax._modules.rules import Plan
@@ -46,8 +46,7 @@ def wrap(module: nnx.Module, plan: Plan) -> nnx.Module:
     _check_variables(module)
     model = nnx.clone(module, graph=True)
     tree = NnxTree(model, Placement(plan))
-    parameters = tree.each(nnx.Param, FrozenParam)
-    tree.check_all_rules_match({path: [type_of(p)] for p, paths in parameters for path in paths})
+    plan.check_all_match(tree.classes, tree.parameter_types)
     for submodule, tag in (
         *((m, ModuleTag(own)) for m, own in tree.modules()),
         *tree.nested_tags(),
@@ -75,7 +74,7 @@ def _routed_class(cls: Any) -> type:
 
 
 def _warning_of_bypass(read: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
-    """`Original.method(wrapped, x)` has no hook. It shows only when the method reads a parameter."""
+    """`Original.method(wrapped, x)` has no hook. It shows only when it reads a parameter."""
 
     def __getattribute__(module: Any, name: str) -> Any:
         value = read(module, name)
@@ -150,11 +149,16 @@ def _enter(
 
 def _store(tree: NnxTree, ids: Collection[int]) -> None:
     """Gives the parameters and caches with these ids the form in which they are kept."""
-    chosen, new = [entry for entry in tree.parameters() if id(entry[1]) in ids], {}
-    plain = [(path, parts_of(p) if isinstance(p, FrozenParam) else p, to) for path, p, to in chosen]
-    for (_, parameter, _), stored in zip(chosen, values.store(plain), strict=True):
+    chosen = {
+        id(p): (path, parts_of(p) if isinstance(p, FrozenParam) else p, policy)
+        for path, p, policy in tree.parameters()
+        if id(p) in ids
+    }
+    new = {}
+    for key, stored in values.store(chosen, tree.plan, tree.classes | tree.parameter_types).items():
+        parameter = tree.objects[key]
         if frozen.is_frozen(stored) or isinstance(parameter, FrozenParam):
-            new[id(parameter)] = FrozenParam(stored) if frozen.is_frozen(stored) else stored
+            new[key] = FrozenParam(stored) if frozen.is_frozen(stored) else stored
         else:
             parameter.set_raw_value(stored.get_raw_value())
     swap_in(tree.objects.values(), new)

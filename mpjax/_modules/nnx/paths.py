@@ -39,6 +39,11 @@ class NnxTree(ModuleTree):
         tag = tag_of(node)
         return None if tag is None else tag.placement
 
+    @property
+    def parameter_types(self) -> dict[Path, list[type]]:
+        parameters = self.each(nnx.Param, FrozenParam)
+        return {path: [type_of(parameter)] for parameter, paths in parameters for path in paths}
+
     def parameters(self) -> Iterator[tuple[Path, Any, PrecisionPolicy]]:
         """Each parameter once, with its path and its own rule's policy, or its widest module's."""
         for parameter, paths in self.each(nnx.Param, FrozenParam):

@@ -1,0 +1,79 @@
+"""The matrices of a model that are not frozen: its heads, tied embeddings and routers."""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from mpjax._autocast.frozen import find_weight_roles
+from mpjax._jaxpr.record import Role
+from mpjax._modules.rules import Path, Plan
+from mpjax._policy import frozen
+from mpjax._policy.policy import PrecisionPolicy
+from mpjax._policy.spared import find_spared
+
+Parameters = Mapping[Any, tuple[Path, Any, PrecisionPolicy]]  # Each one's path, value and policy.
+
+
+def spared_among(
+    parameters: Parameters,
+    plan: Plan,
+    classes: Mapping[Path, Collection[type]],
+    call: tuple[Callable[..., Any], *tuple[Any, ...]] | None = None,
+) -> set[Any]:
+    """The keys of those that their policies would freeze, but that are to stay in bf16.
+
+    Args:
+        parameters: Those about to be stored, with the paths that rules see.
+        plan: Their model's.
+        classes: The classes of its modules and variables, by which a rule may name them.
+        call: A function of their values that runs the model, and its other arguments.
+    """
+    matrices = {
+        key: path
+        for key, (path, value, policy) in parameters.items()
+        if frozen.grid_for(value, path, policy.store_precision)
+    }
+    if not matrices:
+        return set()
+    spared = matrices.keys() & _sensitive(parameters, call)
+    others = [path for key, path in matrices.items() if key not in spared]
+
+    def is_asked_for(key: Any) -> bool:
+        """A rule that covers no other matrix where it matches was written for this one."""
+        path, _, policy = parameters[key]
+        around = [path[:n] for n in range(len(path) + 1)]
+        for rule in (rule for rule in plan.rules if rule.policy == policy):
+            top = next((p for p in around if rule.matches([p], classes.get(p, ()))), None)
+            if top is not None and all(other[: len(top)] != top for other in others):
+                return True
+        return False
+
+    return {key for key in spared if not is_asked_for(key)}
+
+
+def _sensitive(parameters: Parameters, call: Any) -> set[Any]:
+    """Names and shapes decide only where the model's wiring cannot."""
+    values = {key: value for key, (_, value, _) in parameters.items()}
+    shapes = {path: _shape(value) for path, value, _ in parameters.values()}
+    named = find_spared(shapes)
+    by_name = {key for key, (path, _, _) in parameters.items() if path in named}
+    if call is None:
+        return by_name
+    try:
+        with warnings.catch_warnings(action="ignore"):  # `init` has given them.
+            roles = find_weight_roles(call[0], values, *call[1:])
+    except Exception:  # `init` is not traced, so it may read values that a trace cannot.
+        return by_name
+    found: set[Role] = set().union(*roles.values())
+    is_trunk = bool(found) and Role.HEAD not in found  # Another method may apply its head.
+    return {
+        key
+        for key, own in roles.items()
+        if own & {Role.HEAD, Role.ROUTER} or (is_trunk and not own and key in by_name)
+    }
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    if frozen.is_frozen(value):
+        return frozen.shape_of(value)
+    return getattr(frozen.unboxed(value), "shape", ())

@@ -79,8 +79,11 @@ def is_installed(target: str) -> bool:
 
 
 @functools.cache
-def devices(target: str) -> list[Any]:
-    """Stand-ins for the devices of "h100" or "v5e", four of each, good only for compiling."""
+def devices(target: str, capability: str = "9.0") -> list[Any]:
+    """Stand-ins for the devices of "h100" or "v5e", four of each, good only for compiling.
+
+    With another compute `capability`, the H100's figures describe a card of that generation.
+    """
     if not is_installed(target):
         raise RuntimeError(
             f"The {target} compiler is not installed. Run `make compilers`, or"
@@ -91,8 +94,15 @@ def devices(target: str) -> list[Any]:
     jax.devices()  # Registers the plugins.
     if target == "v5e":
         return topologies.get_topology_desc("v5e:2x2", "tpu").devices
+    card = H100_SXM
+    if capability != "9.0":
+        major, minor = map(int, capability.split("."))
+        features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
+        card = card.replace("major: 9 feature", f"major: {major} minor: {minor} feature")
+        card = card.replace("ACCELERATED_FEATURES", features)
+        card = card.replace("232448", "101376").replace("233472", "102400")  # Shared memory.
     return topologies.get_topology_desc(
-        "h100", "cuda", target_config=H100_SXM, topology="1x1x4"
+        f"sm{capability}", "cuda", target_config=card, topology="1x1x4"
     ).devices
 
 

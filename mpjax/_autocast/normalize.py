@@ -52,7 +52,7 @@ def normalize(graph: Graph, context: Context) -> Graph:
 
 
 def _opened(node: Node, opens_calls: bool, is_traced: bool) -> Graph | None:
-    if opens_calls and len(node.inputs) == 1 and _is_jaxs_softmax(node):
+    if opens_calls and _is_jaxs_softmax(node):
         return node.bodies[0].splice(_with_fixed_maximum)
     if is_plain_call(node):
         # One on integers, such as for random bits, has nothing to rewrite, and is lowered once.

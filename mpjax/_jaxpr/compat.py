@@ -13,6 +13,8 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 from jax.extend.core import primitives
+from jax.extend.sharding import GSPMDSharding, get_op_sharding_from_serialized_proto
+from jax.interpreters import mlir
 
 # Whether the CPU back end computes a bf16 dot with a bf16 result in f32, and leaves it unrounded.
 CPU_WIDENS_NARROW_RESULTS = jax.__version_info__ < (0, 11)
@@ -90,6 +92,42 @@ def varying_axes(aval: Any) -> frozenset[Any]:
 def is_unreduced(aval: Any) -> bool:
     """Whether each device holds only its own term of a sum."""
     return bool(aval.sharding.spec.unreduced)
+
+
+def is_export(context: Any) -> bool:
+    """Whether a lowering is for `jax.export`."""
+    return bool(context.module_context.lowering_parameters.for_export)
+
+
+def takes_custom_partitioning(context: Any) -> bool:
+    """A lowering does not in a `shard_map` that leaves an axis automatic, nor without Shardy."""
+    axes = context.module_context.axis_context
+    if isinstance(axes, mlir.ShardingContext):
+        return axes.num_devices == 1 or getattr(jax.config, "jax_use_shardy_partitioner", True)
+    return set(axes.manual_axes) == set(axes.mesh.axis_names)
+
+
+def with_numbered_devices(context: Any) -> Any:
+    """A lowering's context with numbers for the devices that `custom_partitioning` asks for.
+
+    JAX would name them only by refusing programs with an abstract mesh or with several meshes.
+    """
+    axes = context.module_context.axis_context
+    if not isinstance(axes, mlir.ShardingContext):
+        return context
+    numbered = mlir.ShardingContext(axes.num_devices, tuple(range(axes.num_devices)))  # type: ignore
+    return context.replace(module_context=context.module_context.replace(axis_context=numbered))
+
+
+def tiled_sharding(devices: np.ndarray) -> GSPMDSharding:
+    """From devices' numbers, with an axis for each of an array's, and a last one for its copies."""
+    *tiles, copies = devices.shape
+    proto: Any = get_op_sharding_from_serialized_proto(b"")
+    if copies < devices.size:
+        proto.type, proto.replicate_on_last_tile_dim = proto.Type.OTHER, copies > 1
+        proto.tile_assignment_dimensions = tiles + [copies] * (copies > 1)
+        proto.tile_assignment_devices = devices.ravel().tolist()
+    return GSPMDSharding(tuple(range(devices.size)), proto)  # type: ignore
 
 
 def holds_numpy_array(x: Any) -> bool:

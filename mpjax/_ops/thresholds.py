@@ -13,6 +13,7 @@ INT8_ELEMENTS = 2**12  # Of an activation that `saved=int8` encodes.
 TABLE_ELEMENTS = 2**18  # Of an embedding that is rounded before its rows are looked up.
 
 ATTENTION_LENGTH = 32  # With fewer queries or keys, the scores are no larger than the operands.
+CUDNN_BATCH = 65535  # With more examples or heads in one call, its kernels fail to launch.
 
 TILED_GROUPS = 3  # Of a ragged dot. Padding to tiles doubles the work at most.
 TILE_ROWS = 512  # Multiplying this many rows by a weight takes about as long as copying it.
@@ -28,12 +29,14 @@ class Blocking(NamedTuple):
     Attributes:
         fewest_scores: Below this many, it stays whole.
         fewest_rows: Of a block.
-        most_blocks: Each takes time to compile.
+        most_blocks: More would gain little.
+        most_shapes: Of the blocks. Each takes time to compile, and blocks of one share a loop.
     """
 
     fewest_scores: int
     fewest_rows: int
     most_blocks: int
+    most_shapes: int = 16
 
 
 class Chunk(NamedTuple):
@@ -45,7 +48,7 @@ class Chunk(NamedTuple):
 
 # On a GPU, blocks add traffic, so they are only for scores of a gibibyte or more in f32.
 BLOCKING: Mapping[str, Blocking] = {
-    **dict.fromkeys(("cuda", "rocm"), Blocking(2**28, 256, 8)),
+    **dict.fromkeys(("cuda", "rocm"), Blocking(2**28, 256, 8, 2)),
     "tpu": Blocking(2**24, 256, 8),
 }
 CPU_BLOCKING = Blocking(2**20, 128, 16)

@@ -4,6 +4,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from jax.ad_checkpoint import checkpoint_name
 
 import mpjax
 from mpjax._jaxpr.control import read
@@ -85,6 +87,39 @@ def mapped(q, k, v, bias, is_real):
     return jax.vmap(jax.vmap(one, 1, 1))(q, k, v)
 
 
+def causal_scores(q, k, fill=-1e30):
+    return jnp.where(distances(q, k) >= 0, scores(q, k), fill)
+
+
+def sink_as_a_column(q, k, v, bias, is_real):
+    logits = causal_scores(q, k)
+    sinks = jnp.broadcast_to(bias[:, :1, :1], (*logits.shape[:-1], 1))
+    logits = jnp.concatenate([logits, sinks], -1)
+    return mix(logits - logits.max(-1, keepdims=True), v, lambda weights: weights[..., :-1])
+
+
+def sink_in_the_denominator(q, k, v, bias, is_real):
+    logits, sinks = jnp.where(is_real[:, None, None], causal_scores(q, k), -1e30), bias[:, :1, :1]
+    peak = jnp.maximum(logits.max(-1, keepdims=True), sinks)
+    e = jnp.exp(logits - peak)
+    return jnp.einsum("bhqk,bkhd->bqhd", e / (e.sum(-1, keepdims=True) + jnp.exp(sinks - peak)), v)
+
+
+def softmax_where(q, k, v, bias, is_real):
+    weights = jax.nn.softmax(scores(q, k), where=(distances(q, k) >= 0) & is_real[:, None, None])
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
+def with_lengths(q, k, v, bias, is_real):
+    lengths = is_real.sum(-1, dtype=jnp.int32)
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, key_value_seq_lengths=lengths)
+
+
+def packed_window(q, k, v, bias, is_real):
+    same = is_real[:, None, :, None] == is_real[:, None, None, :]
+    return jax.nn.dot_product_attention(q, k, v, mask=same, local_window_size=(7, 0))
+
+
 def jaxs(**options):
     return lambda q, k, v, *_: jax.nn.dot_product_attention(q, k, v, **options)
 
@@ -104,7 +139,7 @@ FORMS = {
     "two-sided window": (jaxs(local_window_size=3), (-3, 3)),
     "grouped": (lambda q, k, v, *_: jaxs(is_causal=True)(q, k[:, :, :1], v[:, :, :1]), "causal"),
     "flax, padded": (flax_padded, "causal"),
-    "hugging face": (hugging_face, "all"),
+    "hugging face": (hugging_face, "causal"),
     "bert": (
         lambda q, k, v, _, real: mix(scores(q, k) + (1.0 - real[:, None, None]) * -1e9, v),
         "all",
@@ -134,9 +169,21 @@ FORMS = {
         ),
         "all",
     ),
+    "a sink as a column": (sink_as_a_column, "causal"),
+    "a sink in the denominator": (sink_in_the_denominator, "causal"),
+    "softmax with where": (softmax_where, "causal"),
+    "lengths": (with_lengths, "causal"),
+    "packed window": (packed_window, (-7, 0)),
+    "narrow values": (lambda q, k, v, *_: mix(causal_scores(q, k), v[..., :12]), "causal"),
+    "named scores": (lambda q, k, v, *_: mix(checkpoint_name(scores(q, k), "scores"), v), "all"),
+    "causal with a bias": (lambda q, k, v, bias, _: mix(causal_scores(q, k) + bias, v), "causal"),
     "in a scan": (in_a_scan, "causal"),
     "mapped": (mapped, "causal"),
 }
+
+
+def slow_but_for(quick, names):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def fused(fn, *args, policy="bf16/f32"):
@@ -153,3 +200,12 @@ def with_gradients(fn):
         return result, pullback(normal(*result.shape, seed=9))
 
     return run
+
+
+def assert_same(ours, exact, budget):
+    """Each leaf is finite just where f32's is, and within `budget` of it there, in norm."""
+    for found, wanted in zip(*map(jax.tree.leaves, (ours, exact)), strict=True):
+        is_finite = np.isfinite(wanted)
+        np.testing.assert_array_equal(np.isfinite(found), is_finite)
+        found, wanted = (np.asarray(x, np.float64)[is_finite] for x in (found, wanted))
+        assert np.linalg.norm(found - wanted) <= budget * np.linalg.norm(wanted) + 1e-4

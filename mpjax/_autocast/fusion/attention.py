@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._autocast.context import Context
-from mpjax._autocast.fusion import layouts
+from mpjax._autocast.fusion import layouts, sinks
 from mpjax._autocast.fusion.layouts import Layout, Rearrangement
 from mpjax._autocast.fusion.positions import Scope
 from mpjax._autocast.fusion.steps import StepReader
@@ -30,7 +30,8 @@ from mpjax._ops.quantized.axes import operand_axes
 from mpjax._policy import PrecisionPolicy
 
 _MOVES = kinds.names("transpose reshape squeeze broadcast_in_dim")
-_UNCHANGED = kinds.names("convert_element_type copy pvary")
+_UNCHANGED = kinds.names("convert_element_type copy name pvary reshard sharding_constraint")
+_SINK_COLUMN = kinds.names("concatenate pad")
 _STEPS = kinds.names("add sub mul div tanh select_n")
 _MATMULS = ("matmul", "dot_general")
 
@@ -110,9 +111,12 @@ def _is_narrow_attention(matmul: Node) -> bool:
 
 def _path_from_matmul(graph: Graph, atom: Atom, depth: int = 24) -> list[Node] | None:
     """The nodes from a matmul to `atom`, if there are only steps and moves between them."""
-    node = graph.producer(atom, *_MATMULS, *_MOVES, *_UNCHANGED, *_STEPS)
+    node = graph.producer(atom, *_MATMULS, *_MOVES, *_UNCHANGED, *_STEPS, *_SINK_COLUMN)
     if node is None or node.name in _MATMULS or depth == 0:
         return [node] if node and node.name in _MATMULS else None
+    if node.name in _SINK_COLUMN:
+        path = _path_from_matmul(graph, max(node.inputs, key=_known_size), depth - 1)
+        return path and [*path, node]
     for operand in filter(is_float, node.inputs):
         is_whole = node.name in _MOVES or shape_of(operand) == shape_of(atom)
         if is_whole and (path := _path_from_matmul(graph, operand, depth - 1)):
@@ -120,12 +124,16 @@ def _path_from_matmul(graph: Graph, atom: Atom, depth: int = 24) -> list[Node] |
     return None
 
 
+def _known_size(atom: Atom) -> int:
+    return math.prod(size for size in shape_of(atom) if isinstance(size, int))
+
+
 def _path_to_matmul(graph: Graph, node: Node) -> Iterator[Node]:
     while node.name not in _MATMULS:
         user, *others = graph.users[node.result]
         if user is None or others:
             raise _NotFused("its weights are read elsewhere too")
-        if user.name not in (*_MATMULS, *_MOVES, *_UNCHANGED, *_STEPS):
+        if user.name not in (*_MATMULS, *_MOVES, *_UNCHANGED, *_STEPS, "slice"):
             raise _NotFused(f"its weights pass through `{user.name}`")
         yield (node := user)
 
@@ -153,6 +161,9 @@ class _Match:
             others.remove(following)
             if not all(map(self._only_shifts, others)):
                 raise _NotFused("its scores are read elsewhere too")
+        self._sink = sinks.find(path, self._softmax, _UNCHANGED)
+        if self._sink is None and any(node.name in (*_SINK_COLUMN, "slice") for node in path):
+            raise _NotFused("its scores are joined to others, or its weights are sliced")
         # The axes of the scores are the first labels, and each new axis takes the next.
         self._sizes = dict(enumerate(shape_of(first.result)))
         self._layouts = self._follow()
@@ -173,9 +184,8 @@ class _Match:
                 if node.name in _MOVES
                 else found[-1]
             )
-            is_spread = node.name not in _MOVES and shape_of(node.result) != shape_of(
-                previous.result
-            )
+            may_resize = node.name in (*_MOVES, *_SINK_COLUMN, "slice")
+            is_spread = not may_resize and shape_of(node.result) != shape_of(previous.result)
             if layout is None or is_spread:
                 raise _NotFused("its scores are broadcast, or reshaped across their axes")
             found.append(layout)
@@ -200,7 +210,11 @@ class _Match:
         reader = StepReader(self._scope, self._sizes, row, column)
         before, after = self._steps(reader)
         queries, scale = self._unscaled(queries, reader)
-        spec = AttentionSpec(self._precision, dtype_of(last.result), scale + before, after)
+        at_softmax = self._layouts[self._path.index(self._softmax)]
+        sink = None if self._sink is None else reader.sink(self._sink, at_softmax)
+        if sink is not None and column in layouts.flat(reader.extras[sink].layout):
+            raise _NotFused("its sink is not one logit for each row")
+        spec = AttentionSpec(self._precision, dtype_of(last.result), scale + before, after, sink)
         leading = tuple((label,) for label in batch)
         rows = (*leading, *((label,) for label in own if label != row), (row,))
         pairs = [

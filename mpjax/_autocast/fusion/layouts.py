@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from mpjax._jaxpr.graph import Node, shape_of
+from mpjax._jaxpr.graph import Node, dtype_of, shape_of
 
 Layout = tuple[tuple[int, ...], ...]
 Sizes = Mapping[int, Any]
@@ -40,6 +40,8 @@ def of_operand(node: Node, layout: Layout, sizes: Sizes) -> Layout | None:
     """The layout of the operand of `node`, if that only rearranges or broadcasts it."""
     shape = shape_of(node.inputs[0])
     match node.name:
+        case "convert_element_type" if dtype_of(node.inputs[0]) == dtype_of(node.result):
+            return layout
         case "transpose":
             order = node.params["permutation"]
             return tuple(layout[order.index(axis)] for axis in range(len(order)))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import CONTROL
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, shape_of
 
@@ -39,7 +40,6 @@ _FUNCTIONS: Mapping[str, Callable] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "select_n": lambda which, *cases: np.choose(np.asarray(which, int), cases),
 }
-_IDENTITIES = ("copy", "pvary", "stop_gradient", "name", "sharding_constraint", "device_put")
 
 
 class Index(NamedTuple):
@@ -102,6 +102,11 @@ class Diagonals:
         """The one number that `atom` holds throughout, if it is known."""
         values = self.values(scope, atom, [Index(ANY)] * len(shape_of(atom)))
         return None if values is None else float(values[0])
+
+    def is_column(self, scope: Scope, atom: Atom, index: Sequence[Index]) -> bool:
+        """Whether `atom` holds each key's own position."""
+        found = self._profile(scope, atom, tuple(index))
+        return bool(found and found.slope == 1 and np.all(found.values == self._points[COLUMN]))
 
     def _profile(self, scope: Scope, atom: Atom, index: tuple[Index, ...]) -> Profile | None:
         index = tuple(
@@ -179,7 +184,7 @@ class Diagonals:
         self, scope: Scope, node: Node, index: tuple[Index, ...]
     ) -> tuple[Index, ...] | None:
         """Where `node` reads its first operand, if it only picks from that."""
-        if node.name in _IDENTITIES:
+        if node.name in kinds.ANNOTATIONS:
             return index
         match node.name:
             case "broadcast_in_dim":

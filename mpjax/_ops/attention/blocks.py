@@ -4,7 +4,9 @@ A block takes all the keys that it sees at once, so it needs no running maximum,
 very numbers that unfused attention does. The backward pass computes each block's weights again.
 """
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,50 +15,123 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._ops.attention.spec import AttentionSpec, Block, run_steps
+from mpjax._ops.attention.spec import Arrays, AttentionSpec, Band, Block, Span, run_steps
 from mpjax._ops.identities import backward_barrier
 from mpjax._ops.matmul import dot
 from mpjax._ops.softmax import softmax_derivative
 
 _F32 = np.dtype(np.float32)
-Arrays = Sequence[jax.Array]  # Queries, keys, values, and then the extras.
 
 
-def forward(spec: AttentionSpec, count: int, arrays: Arrays) -> jax.Array:
-    """The result, from `count` blocks."""
-    results: list[jax.Array] = []
-    for rows, columns in _blocks(spec, count, arrays):
-        if results:
-            results[-1], arrays = _in_turn(results[-1], arrays)
-        parts = _cut(arrays, rows, columns)
-        results.append(_attend(spec, rows, columns, count == 1, *parts))
-    return jnp.concatenate(results, axis=-2)
+@dataclasses.dataclass(frozen=True)
+class _Loop:
+    """`count` blocks of one shape, from the row `start` on."""
+
+    start: int
+    count: int
+    rows: int
+    columns: int
 
 
-def backward(
-    spec: AttentionSpec, count: int, arrays: Arrays, moving: Sequence[int], cotangent: jax.Array
-) -> list[jax.Array]:
-    """The gradients of the arrays at `moving`."""
-    if count == 1:
-        rows, columns = (range(x.shape[-2]) for x in arrays[:2])
-        attend: Any = functools.partial(_attend, spec, rows, columns, True)
-        return list(
-            jax.vjp(varying(attend, arrays, moving), *(arrays[i] for i in moving))[1](cotangent)
-        )
-    # Blocks share keys, so their gradients are summed, and wide. Each query is in one block.
-    totals = {i: jnp.zeros_like(arrays[i], _F32 if i else None) for i in moving}
-    for rows, columns in list(_blocks(spec, count, arrays))[::-1]:
-        (totals, cotangent), arrays = _in_turn((totals, cotangent), arrays)
-        parts, given = _cut(arrays, rows, columns), cotangent[..., rows.start : rows.stop, :]
-        attend = varying(functools.partial(_attend, spec, rows, columns, False), parts, moving)
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """A back end.
+
+    Attributes:
+        most_shapes: With more blocks than this, neighbours take one shape and run in a loop.
+        band: The keys outside it are skipped.
+    """
+
+    spec: AttentionSpec
+    count: int = 1
+    most_shapes: int = 1
+    band: Band | None = None
+
+    def forward(self, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
+        """The result, and zeros for the statistics that cuDNN would save."""
+        statistics = jnp.zeros_like(arrays[0][..., 0], _F32)
+        if self.count == 1:
+            return self._whole(*arrays), statistics
+        results: list[jax.Array] = []
+        for loop in self._loops(arrays):
+            if results:
+                results[-1], arrays = _in_turn(results[-1], arrays)
+            results.append(self._forward_loop(loop, arrays))
+        return jnp.concatenate(results, axis=-2), statistics
+
+    def backward(
+        self, arrays: Arrays, moving: Sequence[int], saved: Any, cotangent: jax.Array
+    ) -> list[jax.Array]:
+        """The gradients of the arrays at `moving`. Nothing that was `saved` is read."""
+        if self.count == 1:
+            attend = varying(self._whole, arrays, moving)
+            return list(jax.vjp(attend, *(arrays[i] for i in moving))[1](cotangent))
+        # Blocks share keys, so their gradients are summed, and wide. Each query is in one block.
+        totals = {i: jnp.zeros_like(arrays[i], _F32 if i else None) for i in moving}
+        for loop in list(self._loops(arrays))[::-1]:
+            (totals, cotangent), arrays = _in_turn((totals, cotangent), arrays)
+            add = functools.partial(self._add_gradients, loop, arrays, cotangent)
+            totals = add(0, totals) if loop.count == 1 else _repeat(loop.count, add, totals)
+        return [totals[i].astype(arrays[i].dtype) for i in moving]
+
+    def _whole(self, *arrays: jax.Array) -> jax.Array:
+        rows, columns, _ = Block.whole(arrays)
+        return _attend(self.spec, rows, columns, True, *arrays)
+
+    def _forward_loop(self, loop: _Loop, arrays: Arrays) -> jax.Array:
+        def attend(index: Any) -> jax.Array:
+            spans = self._spans(loop, index, arrays)
+            return _attend(self.spec, *spans, False, *_cut(arrays, *spans))
+
+        def write(index: Any, result: jax.Array) -> jax.Array:
+            return lax.dynamic_update_slice_in_dim(result, attend(index), index * loop.rows, -2)
+
+        if loop.count == 1:
+            return attend(0)
+        shape = (*arrays[0].shape[:-2], loop.count * loop.rows, arrays[2].shape[-1])
+        return _repeat(loop.count, write, jnp.zeros(shape, self.spec.out_dtype))
+
+    def _add_gradients(
+        self, loop: _Loop, arrays: Arrays, cotangent: jax.Array, index: Any, totals: Any
+    ) -> dict[int, jax.Array]:
+        spans, moving, sums = self._spans(loop, index, arrays), list(totals), {}
+        parts, (given,) = _cut(arrays, *spans), _cut([cotangent], *spans)
+        attend = varying(functools.partial(_attend, self.spec, *spans, False), parts, moving)
         wide = (parts[i].astype(totals[i].dtype) for i in moving)
         for i, gradient in zip(moving, jax.vjp(attend, *wide)[1](given), strict=True):
-            start = [window.start or 0 for window in _window(i, arrays[i], rows, columns)]
-            start = [0] * (gradient.ndim - 2) + start
+            starts = dict.fromkeys(range(-gradient.ndim, 0), 0)
+            starts.update((axis, span.start) for axis, span in _window(i, arrays[i], *spans))
+            start = [jnp.asarray(each, np.int32) for each in starts.values()]
             if i:
                 gradient += lax.dynamic_slice(totals[i], start, gradient.shape)
-            totals[i] = lax.dynamic_update_slice(totals[i], gradient, start)
-    return [totals[i].astype(arrays[i].dtype) for i in moving]
+            sums[i] = lax.dynamic_update_slice(totals[i], gradient, start)
+        return sums
+
+    def _loops(self, arrays: Arrays) -> Iterator[_Loop]:
+        rows, columns = arrays[0].shape[-2], arrays[1].shape[-2]
+        band, step = self.band or Band.whole(rows, columns), -(-rows // self.count)
+
+        def width(start: int) -> int:
+            return min(min(start + step, rows) + band.high, columns) - max(start + band.low, 0)
+
+        starts = range(0, rows - step + 1, step)
+        size = -(-len(starts) // self.most_shapes)
+        groups = [starts[i : i + size] for i in range(0, len(starts), size)]
+        loops = [_Loop(each[0], len(each), step, max(map(width, each))) for each in groups]
+        for _, alike in itertools.groupby(loops, lambda loop: loop.columns if size > 1 else loop):
+            first, *others = alike
+            yield dataclasses.replace(first, count=first.count + sum(each.count for each in others))
+        if rest := rows % step:
+            yield _Loop(rows - rest, 1, rest, width(rows - rest))
+
+    def _spans(self, loop: _Loop, index: Any, arrays: Arrays) -> tuple[Span, Span]:
+        """The rows and columns of one block of `loop`."""
+        row, room = loop.start + index * loop.rows, arrays[1].shape[-2] - loop.columns
+        column: Any = 0
+        if self.band and loop.start + (loop.count - 1) * loop.rows + self.band.low > 0:
+            first = row + self.band.low
+            column = min(max(first, 0), room) if loop.count == 1 else jnp.clip(first, 0, room)
+        return Span(row, loop.rows), Span(column, loop.columns)
 
 
 def varying(fn: Callable[..., Any], arrays: Arrays, moving: Sequence[int]) -> Callable[..., Any]:
@@ -69,26 +144,26 @@ def varying(fn: Callable[..., Any], arrays: Arrays, moving: Sequence[int]) -> Ca
     return call
 
 
-def _blocks(spec: AttentionSpec, count: int, arrays: Arrays) -> Iterator[tuple[range, range]]:
-    rows, columns = arrays[0].shape[-2], arrays[1].shape[-2]
-    band, step = spec.band(rows, columns), -(-rows // count)
-    for start in range(0, rows, step):
-        stop = min(start + step, rows)
-        seen = range(max(start + band.low, 0), min(stop + band.high, columns))
-        yield range(start, stop), seen if count > 1 else range(columns)
+def _repeat(count: int, step: Callable[[Any, Any], Any], carry: Any) -> Any:
+    return lax.fori_loop(np.int32(0), np.int32(count), step, carry)
 
 
-def _cut(arrays: Arrays, rows: range, columns: range) -> list[jax.Array]:
-    return [x[..., *_window(i, x, rows, columns)] for i, x in enumerate(arrays)]
+def _cut(arrays: Arrays, rows: Span, columns: Span) -> list[jax.Array]:
+    parts = []
+    for position, x in enumerate(arrays):
+        for axis, (start, size) in _window(position, x, rows, columns):
+            if isinstance(start, int):
+                x = lax.slice_in_dim(x, start, start + size, axis=axis)
+            else:
+                x = lax.dynamic_slice_in_dim(x, start, size, axis)
+        parts.append(x)
+    return parts
 
 
-def _window(position: int, x: jax.Array, rows: range, columns: range) -> list[slice]:
-    """The part of the last two axes of one of the arrays that a block reads."""
-    spans = [(rows, None), (columns, None), (columns, None), (rows, columns)][min(position, 3)]
-    return [
-        slice(None) if span is None or size == 1 else slice(span.start, span.stop)
-        for span, size in zip(spans, x.shape[-2:], strict=True)
-    ]
+def _window(position: int, x: jax.Array, rows: Span, columns: Span) -> list[tuple[int, Span]]:
+    """The axes of one of the arrays of which a block reads a part, each with that part."""
+    spans = [{-2: rows}, {-2: columns}, {-2: columns}, {-2: rows, -1: columns}][min(position, 3)]
+    return [(axis, span) for axis, span in spans.items() if x.shape[axis] != 1]
 
 
 def _in_turn(done: Any, arrays: Arrays) -> tuple[Any, Arrays]:
@@ -98,18 +173,37 @@ def _in_turn(done: Any, arrays: Arrays) -> tuple[Any, Arrays]:
 
 
 def _attend(
-    spec: AttentionSpec, rows: range, columns: range, is_whole: bool, *arrays: jax.Array
+    spec: AttentionSpec, rows: Span, columns: Span, is_whole: bool, *arrays: jax.Array
 ) -> jax.Array:
     queries, keys, values, *extras = arrays
     block, batch = Block(rows, columns, extras), tuple(range(keys.ndim - 2))
     last, depth = queries.ndim - 1, keys.ndim - 1
     scores = dot(queries, keys, (((last,), (depth,)), (batch, batch)), spec.precision, _F32)
     logits = run_steps(spec.before, scores, block)
-    weights = _softmax_from_rounded(logits, spec.dtype) if is_whole else _softmax(logits)
+    if spec.sink is not None:
+        weights, _ = _softmax_with_sink(logits, extras[spec.sink].astype(_F32))
+    else:
+        weights = _softmax_from_rounded(logits, spec.dtype) if is_whole else _softmax(logits)
     weights = run_steps(spec.after, weights, block)
     weights = weights.astype(spec.dtype) if is_whole else weights
     numbers = ((last,), (depth - 1,)), (batch, batch)
     return dot(weights, values, numbers, spec.precision, spec.out_dtype)
+
+
+@jax.custom_jvp
+def _softmax_with_sink(logits: jax.Array, sink: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The weights of the keys, and that of the sink."""
+    peak = jnp.maximum(logits.max(-1, keepdims=True), sink)
+    weights, rest = jnp.exp(logits - peak), jnp.exp(sink - peak)
+    total = weights.sum(-1, keepdims=True) + rest
+    return weights / total, rest / total
+
+
+@_softmax_with_sink.defjvp
+def _softmax_with_sink_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    weights, rest = _softmax_with_sink(*primals)
+    mean = (weights * tangents[0]).sum(-1, keepdims=True) + rest * tangents[1]
+    return (weights, rest), (weights * (tangents[0] - mean), rest * (tangents[1] - mean))
 
 
 @jax.custom_jvp

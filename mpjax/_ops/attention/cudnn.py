@@ -1,30 +1,23 @@
 """Attention through cuDNN's fused kernels, by way of `jax.nn.dot_product_attention`."""
 
+import dataclasses
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.experimental.custom_partitioning import custom_partitioning
 
 from mpjax._formats import Precision, devices
-from mpjax._ops.attention.blocks import Arrays, varying
-from mpjax._ops.attention.spec import AttentionSpec, Block, Cap, Mask, Scale, run_steps
+from mpjax._ops import thresholds
+from mpjax._ops.attention.axes import Signature, in_pieces
+from mpjax._ops.attention.blocks import varying
+from mpjax._ops.attention.cudnn_call import Call, Operands, Rest, padded_depth, scale
+from mpjax._ops.attention.spec import Arrays, AttentionSpec, Mask, Scale, is_bias
 
 _F32 = np.dtype(np.float32)
-_ABSORBING = -1e8  # Added to a logit, this leaves nothing of it in f32.
-_LOWEST_BIAS = -3e4  # It fits f16, and cuDNN mishandles far lower ones.
-
-
-class Call(NamedTuple):
-    """The arguments of `jax.nn.dot_product_attention`."""
-
-    arrays: tuple[jax.Array, ...]  # Queries, keys, values, and a bias if there is one.
-    options: dict[str, Any]
+_HIGHEST_SINK = 1e30  # It stays finite in the kernel's own units.
 
 
 def refusal(spec: AttentionSpec, avals: Sequence[Any]) -> str | None:
@@ -36,204 +29,151 @@ def refusal(spec: AttentionSpec, avals: Sequence[Any]) -> str | None:
         return "cuDNN needs an Ampere card or a later one"
     if reason := _unsupported(spec):
         return reason
-    if not all(isinstance(size, int) for aval in avals for size in aval.shape):
-        return "a size is symbolic"
+    if not all(isinstance(size, int) and size for aval in avals for size in aval.shape):
+        return "a size is symbolic or zero"
+    # JAX allows 256 on later cards too, where the backward kernel does not.
+    if padded_depth(avals) > (most := 256 if devices.is_hopper(device) else 128):
+        return f"cuDNN trains no heads above {most} on this card"
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-    if shapes[0].shape[-1] != shapes[2].shape[-1]:
-        return "its keys and values differ in size"
-    try:  # JAX knows the limits of this cuDNN and this card.
-        jax.eval_shape(lambda *arrays: forward(spec, arrays), *shapes)
+    try:  # JAX knows further limits of this cuDNN and this card.
+        jax.eval_shape(Cudnn(spec).forward, shapes)
     except NotImplementedError as error:
         return f"cuDNN refuses it ({str(error).rstrip('.')})"
     return None
 
 
 def _unsupported(spec: AttentionSpec) -> str | None:
-    if spec.after:
-        return "cuDNN cannot take the author's dropout"
-    for step in spec.before:
-        if isinstance(step, Cap) or getattr(step, "operation", None) in ("mul", "truediv"):
-            return "cuDNN takes no soft-cap or varying scale"
-        if isinstance(step, Mask) and not (step.is_added or step in spec.masks):
+    if spec.changes_weights:
+        return "cuDNN takes no dropout or other step after the softmax"
+    for step in spec.other_steps:
+        if isinstance(step, Mask) and not step.is_added:
             return "a mask's fill is too mild for cuDNN"
-    return None if _scale(spec) > 0 else "its scale is not positive"
+        if not (isinstance(step, Scale | Mask) or is_bias(step)):
+            return "cuDNN takes no soft-cap or varying scale"
+    return None if 0 < scale(spec) < np.inf else "its scale is not positive"
 
 
 @functools.cache
 def is_installed() -> bool:
     x = jax.ShapeDtypeStruct((1, 16, 1, 16), jnp.bfloat16)
     try:
-        jax.eval_shape(functools.partial(_attend, "cudnn", {}), x, x, x)
+        jax.eval_shape(_attend, x, x, x)
     except RuntimeError:
         return False
     return True
 
 
-@functools.cache
-def device_request() -> Any:
-    """A parameter that makes JAX name the devices at lowering, as cuDNN's partitioning needs.
+@dataclasses.dataclass(frozen=True)
+class Cudnn:
+    """A back end, for one card. It gives the keys that a hard mask strikes no weight."""
 
-    JAX does so only if it finds a partitioned call in the program, and it looks into parameters.
-    """
-    if not is_installed():
-        return None
-    identity = custom_partitioning(lambda x: x)
-    identity.def_partition(partition=None, sharding_rule="i -> i")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return jax.make_jaxpr(identity)(jax.ShapeDtypeStruct((1,), _F32))
+    spec: AttentionSpec
 
+    def forward(self, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
+        """The result, and the logarithm of each row's denominator."""
+        result, statistics = self._in_pieces(self._forward, arrays, None)
+        return result, statistics
 
-def forward(
-    spec: AttentionSpec, arrays: Arrays, implementation: Any = "cudnn"
-) -> tuple[jax.Array, jax.Array]:
-    """The result, and the statistics of the softmax that the backward kernel reads."""
-    call = arguments(spec, arrays)
-    result, pullback = jax.vjp(
-        functools.partial(_attend, implementation, call.options), *call.arrays
-    )
-    queries, statistics = arrays[0], _positions(pullback, call)[1]
-    if statistics is None:
-        rows = jnp.zeros_like(queries, _F32, shape=queries.shape[:-1])
-    else:
-        rows = jax.tree.leaves(pullback)[statistics][..., : queries.shape[-2]]
-    return _from_cudnn(result, queries.shape).astype(spec.out_dtype), rows.reshape(
-        queries.shape[:-1]
-    )
+    def backward(
+        self, arrays: Arrays, moving: Sequence[int], saved: Any, cotangent: jax.Array
+    ) -> list[jax.Array]:
+        compute = functools.partial(self._backward, moving)
+        return list(self._in_pieces(compute, arrays, moving, *saved, cotangent))
 
+    def _in_pieces(self, compute: Any, arrays: Arrays, moving: Any, *others: jax.Array) -> Any:
+        signature, groups = Signature.of(arrays, moving), Call(self.spec, arrays).axes
+        return in_pieces(compute, signature, groups, thresholds.CUDNN_BATCH, *arrays, *others)
 
-def backward(
-    spec: AttentionSpec,
-    arrays: Arrays,
-    moving: Sequence[int],
-    saved: tuple[jax.Array, jax.Array],
-    cotangent: jax.Array,
-    implementation: Any = "cudnn",
-) -> list[jax.Array]:
-    """The gradients of the arrays at `moving`, from what `forward` gave."""
-
-    def prepare(*arrays: jax.Array) -> tuple[Any, Any]:
-        call = arguments(spec, arrays)
-        statics.update({k: v for k, v in call.options.items() if not isinstance(v, jax.Array)})
-        return call.arrays, {k: v for k, v in call.options.items() if k not in statics}
-
-    def arrange(x: jax.Array) -> jax.Array:
-        return _to_cudnn(x.astype(spec.dtype), arrays[1].ndim - 2)
-
-    statics: dict[str, Any] = {}
-    moved = [arrays[i] for i in moving]
-    prepared, to_arrays, options = jax.vjp(varying(prepare, arrays, moving), *moved, has_aux=True)
-    call = Call(prepared, statics | options)
-    _, pullback = jax.vjp(functools.partial(_attend, implementation, call.options), *prepared)
-    # With the forward kernel's own results in their places, the one just traced is dropped.
-    leaves, structure = jax.tree.flatten(pullback)
-    result, statistics = _positions(pullback, call)
-    if result is not None and statistics is not None:
-        rows = saved[1].reshape(*leaves[statistics].shape[:2], -1)
-        leaves[result], leaves[statistics] = arrange(saved[0]), _pad_to_even(rows, 2)
-    return list(to_arrays(jax.tree.unflatten(structure, leaves)(arrange(cotangent))))
-
-
-def _attend(implementation: Any, options: dict[str, Any], *arrays: jax.Array) -> jax.Array:
-    return jax.nn.dot_product_attention(*arrays, **options, implementation=implementation)
-
-
-def _positions(pullback: Callable, call: Call) -> tuple[int | None, int | None]:
-    """Where the result and the statistics are among the leaves of cuDNN's pullback."""
-    queries, leaves = call.arrays[0], jax.tree.leaves(pullback)
-    batch, rows, heads, _ = queries.shape
-    made = {i: x for i, x in enumerate(leaves) if not any(x is given for given in call.arrays)}
-    found = [
-        [i for i, x in made.items() if (x.shape, x.dtype) == kind]
-        for kind in ((queries.shape, queries.dtype), ((batch, heads, rows), _F32))
-    ]
-    return (found[0][0], found[1][0]) if all(len(each) == 1 for each in found) else (None, None)
-
-
-def arguments(spec: AttentionSpec, arrays: Arrays) -> Call:
-    """What makes JAX's function compute `spec`. It trains only on even lengths, so these are."""
-    queries, keys, values, *extras = arrays
-    rows, columns, rank = queries.shape[-2], keys.shape[-2], keys.ndim - 2
-    block = Block(range(rows), range(columns), extras)
-    band, bias = spec.band(rows, columns), []
-    options: dict[str, Any] = {"scale": _scale(spec), "is_causal": band.high == 0}
-
-    def arrange(x: jax.Array, padding: Any) -> jax.Array:
-        return _pad_to_even(
-            _pad_to_even(_like_scores(x, queries.shape, rank, columns), 3, padding), 2, None
+    def _forward(self, *arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
+        call = Call(self.spec, arrays)
+        operands, rest = call.arguments(*arrays)
+        kernel = _Kernel(call, operands, rest)
+        result, statistics = (
+            call.result_from(kernel.result),
+            call.statistics_from(kernel.statistics),
         )
+        if self.spec.sink is not None:  # It takes its share from all keys alike.
+            sink = self._sink(arrays, rest)
+            result = result.astype(_F32) * jax.nn.sigmoid(statistics[..., None] - sink)
+            statistics = jnp.logaddexp(statistics, sink[..., 0])
+        elif rest.peak is not None and not self.spec.after:
+            result = jnp.where(rest.peak == -jnp.inf, jnp.nan, result)
+        return result.astype(self.spec.out_dtype), statistics
 
-    is_static = not extras and all(s in spec.masks for s in spec.before if isinstance(s, Mask))
-    is_banded = is_static and (band != (1 - rows, columns - 1) or not spec.masks)
-    if is_banded and band.high in (0, columns - 1) and band.low == 1 - rows:
-        pass
-    elif is_banded and band.high == 0 and rows == columns:
-        options["local_window_size"] = (-band.low, 0)
-    elif is_banded or spec.empty_row_fill is not None:
-        if (allowed := spec.allowed(block, queries.ndim)) is not None:
-            # cuDNN gives NaN for a row with no key, which is put right afterwards anyway.
-            options["mask"] = arrange(allowed | ~allowed.any(-1, keepdims=True), False)
-    else:
-        queries, offsets = _as_bias(spec, block, queries)
-        bias = [arrange(offsets, _LOWEST_BIAS).astype(spec.dtype)]
+    def _backward(self, moving: Sequence[int], *given: jax.Array) -> list[jax.Array]:
+        *arrays, result, statistics, cotangent = given
+        spec, call = self.spec, Call(self.spec, arrays)
+        prepare = varying(call.arguments, arrays, moving)
+        operands, to_arrays, rest = jax.vjp(prepare, *(arrays[i] for i in moving), has_aux=True)
+        has_bias_gradient = any(is_bias(s) and s.extra + 3 in moving for s in spec.before)  # type: ignore
+        kernel = _Kernel(call, operands, rest, has_bias_gradient)
+        # A row that was put right may hold NaN. If that matters, the gradients are replaced.
+        finite = result if rest.peak is None else jnp.where(jnp.isfinite(result), result, 0)
+        kernel.restore(call.like_queries(finite), call.like_statistics(statistics))
+        gradients = list(to_arrays(kernel.gradients(call.like_queries(cotangent))))
+        if spec.sink is not None and spec.sink + 3 in moving:
+            sink, place = arrays[spec.sink + 3], moving.index(spec.sink + 3)
+            weight = jnp.exp(self._sink(arrays, rest) - statistics[..., None])
+            rows = -weight * (cotangent.astype(_F32) * finite.astype(_F32)).sum(-1, keepdims=True)
+            shared = tuple(axis for axis, size in enumerate(sink.shape) if size == 1)
+            gradients[place] += rows.sum(shared, keepdims=True).astype(sink.dtype)
+        return gradients
 
-    queries, keys, values = (_to_cudnn(x, rank) for x in (queries, keys, values))
-    is_hidden = bias or "mask" in options or (options["is_causal"] and rows <= columns)
-    if columns % 2 and not is_hidden:
-        options["key_value_seq_lengths"] = jnp.full(len(keys), columns, np.int32)
-    return Call((queries, keys, values, *bias), options)
+    def _sink(self, arrays: Arrays, rest: Rest) -> jax.Array:
+        """Its logit, on the footing of those in the kernel."""
+        sink = arrays[3:][self.spec.sink or 0].astype(_F32)
+        return jnp.minimum(sink if rest.peak is None else sink - rest.peak, _HIGHEST_SINK)
 
 
-def _as_bias(spec: AttentionSpec, block: Block, queries: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """All steps but the scale as one bias, and the queries that go with it.
+class _Kernel:
+    """A traced call, whose saved arrays are found among the leaves of its pullback.
 
-    cuDNN takes the bias in 16 bits, so each row's largest entry is moved to zero, where rounding
-    is finest. A row that is masked throughout has lost its scores in f32, and so gets no query.
+    JAX gives out the statistics in 16 bits only, and has no backward call of its own. It writes a
+    gradient for any bias, but none for a mask, which it saves as a bias. So a bias that needs none
+    is traced as a mask, and then takes that one's place.
     """
-    shape = (*[1] * (queries.ndim - 2), len(block.rows), len(block.columns))
-    offsets = run_steps(spec.before, jnp.zeros(shape, _F32), block)
-    peak = lax.stop_gradient(offsets.max(-1, keepdims=True))
-    is_lost = peak <= _ABSORBING
-    for mask in spec.masks:
-        if not mask.is_added and (allowed := mask.allowed(block)) is not None:
-            is_lost |= ~lax.broadcast_to_rank(allowed, queries.ndim).any(-1, keepdims=True)
-    return jnp.where(is_lost, 0, queries), jnp.maximum(offsets - peak, _LOWEST_BIAS)
+
+    def __init__(
+        self, call: Call, operands: Operands, rest: Rest, has_bias_gradient: bool = True
+    ) -> None:
+        self._operands, self._lengths = operands, rest.lengths
+        hidden = None if has_bias_gradient else operands.bias
+        mask = rest.mask if hidden is None else hidden == 0
+        given = operands if hidden is None else operands._replace(bias=None)
+        options = {"mask": mask, "key_value_seq_lengths": rest.lengths, **call.options}
+        self.result, pullback = jax.vjp(functools.partial(_attend, **options), *given)
+        self._leaves, self._structure = jax.tree.flatten(pullback)
+        self._result = self._find(lambda x: x is self.result)
+        self._statistics = self._find(lambda x: x.ndim == 3 and x.dtype == _F32)
+        if hidden is not None:
+            known = (*given, self.result)
+            place = self._find(lambda x: x.ndim == 4 and not any(x is each for each in known))
+            self._leaves[place] = hidden
+
+    @property
+    def statistics(self) -> jax.Array:
+        return self._leaves[self._statistics]
+
+    def restore(self, result: jax.Array, statistics: jax.Array) -> None:
+        """With the forward pass's own results in their places, the traced call is dropped."""
+        self._leaves[self._result], self._leaves[self._statistics] = result, statistics
+
+    def gradients(self, cotangent: jax.Array) -> Operands:
+        found = Operands(*jax.tree.unflatten(self._structure, self._leaves)(cotangent))
+        if self._lengths is not None:  # cuDNN need not write those of the padding.
+            is_real = jnp.arange(found.keys.shape[1], dtype=np.int32)[None] < self._lengths[:, None]
+            keys, values = (jnp.where(is_real[..., None, None], x, 0) for x in found[1:3])
+            found = found._replace(keys=keys, values=values)
+        if found.bias is None and self._operands.bias is not None:
+            found = found._replace(bias=jnp.zeros_like(self._operands.bias))
+        return found
+
+    def _find(self, is_wanted: Any) -> int:
+        places = [place for place, x in enumerate(self._leaves) if is_wanted(x)]
+        if len(places) != 1:
+            raise NotImplementedError("this JAX saves other arrays for the backward kernel")
+        return places[0]
 
 
-def _scale(spec: AttentionSpec) -> float:
-    return math.prod(step.factor for step in spec.before if isinstance(step, Scale))
-
-
-def _split(shape: Sequence[int], batch_rank: int) -> tuple[Any, Any]:
-    """The leading axes that are cuDNN's batch, and those that are its heads."""
-    first_head = max(batch_rank - 1, 0)
-    return shape[:first_head], shape[first_head:-2]
-
-
-def _to_cudnn(x: jax.Array, batch_rank: int) -> jax.Array:
-    """As (batch, length, heads, depth)."""
-    x = x.reshape(*map(math.prod, _split(x.shape, batch_rank)), *x.shape[-2:])
-    return _pad_to_even(x.swapaxes(1, 2), 1)
-
-
-def _from_cudnn(x: jax.Array, shape: Sequence[int]) -> jax.Array:
-    return x[:, : shape[-2]].swapaxes(1, 2).reshape(shape)
-
-
-def _like_scores(x: jax.Array, shape: Sequence[int], batch_rank: int, columns: int) -> jax.Array:
-    """An extra as (batch or 1, heads or 1, rows, columns), for queries of `shape`."""
-    groups = [
-        own if math.prod(own) == 1 else whole
-        for own, whole in zip(_split(x.shape, batch_rank), _split(shape, batch_rank), strict=True)
-    ]
-    x = jnp.broadcast_to(x, (*groups[0], *groups[1], shape[-2], columns))
-    return x.reshape(*map(math.prod, groups), shape[-2], columns)
-
-
-def _pad_to_even(x: jax.Array, axis: int, value: Any = 0) -> jax.Array:
-    """With no `value`, the last entry is repeated."""
-    if x.shape[axis] % 2 == 0:
-        return x
-    widths = [(0, int(each == axis)) for each in range(x.ndim)]
-    return (
-        jnp.pad(x, widths, "edge") if value is None else jnp.pad(x, widths, constant_values=value)
-    )
+def _attend(*arrays: Any, **options: Any) -> jax.Array:
+    return jax.nn.dot_product_attention(*arrays, **options, implementation="cudnn")

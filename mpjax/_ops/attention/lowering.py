@@ -1,16 +1,26 @@
 """Which back end runs an attention on each platform."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+from jax import lax
+from jax.interpreters import mlir
+
+from mpjax._jaxpr import compat
 from mpjax._ops import thresholds
 from mpjax._ops.attention import cudnn
-from mpjax._ops.attention.spec import AttentionSpec
+from mpjax._ops.attention.axes import Compute, Signature
+from mpjax._ops.attention.blocks import Blocks
+from mpjax._ops.attention.partitioning import partitioned
+from mpjax._ops.attention.shortcuts import BackEnd, Checked, empty_row_logit
+from mpjax._ops.attention.spec import AttentionSpec, Band, Mask
 
 
 def block_count(avals: Sequence[Any], platform: str | None) -> int:
-    blocking = thresholds.BLOCKING.get(platform or "", thresholds.CPU_BLOCKING)
+    blocking = _blocking(platform)
     queries, keys = avals[0].shape, avals[1].shape
     scores = math.prod(size for size in (*queries[:-1], keys[-2]) if isinstance(size, int))
     if scores < blocking.fewest_scores:
@@ -24,8 +34,71 @@ def takes_cudnn(spec: AttentionSpec, avals: Sequence[Any], platform: str | None)
 
 def describe_back_end(spec: AttentionSpec, avals: Sequence[Any], platform: str) -> str:
     """In words, for a report."""
-    if takes_cudnn(spec, avals, platform):
+    reason = cudnn.refusal(spec, avals) if platform == "cuda" else ""
+    mesh = avals[0].sharding.mesh
+    if reason is None and mesh.manual_axes and len(mesh.manual_axes) < len(mesh.axis_names):
+        reason = "cuDNN cannot run in a shard_map that leaves an axis automatic"
+    if reason is None:
         return "cuDNN"
     count = block_count(avals, platform)
     blocks = f"{count} blocks in plain JAX" if count > 1 else "1 block in plain JAX"
-    return f"{blocks}, as {cudnn.refusal(spec, avals)}" if platform == "cuda" else blocks
+    return f"{blocks}, as {reason}" if reason else blocks
+
+
+def lower(
+    platform: str | None, context: Any, *operands: Any, spec: AttentionSpec, moving: Any = None
+) -> Any:
+    """The forward pass, or with `moving`, the backward pass."""
+    arrays = context.avals_in if moving is None else context.avals_in[:-3]
+    # cuDNN's calls are not among those that JAX promises to keep loading.
+    may_call_kernel = not compat.is_export(context) and compat.takes_custom_partitioning(context)
+    if may_call_kernel and takes_cudnn(spec, arrays, platform):
+        compute: Compute = functools.partial(run, Checked(spec, cudnn.Cudnn(spec)), moving)
+        has_band = any(isinstance(s, Mask) and s.condition.band for s in spec.before)
+        compute = partitioned(compute, Signature.of(arrays, moving), can_cut_rows=not has_band)
+        return lower_plainly(compute, compat.with_numbered_devices(context), *operands)
+    compute = functools.partial(run, _in_blocks(spec, arrays, platform), moving)
+    if platform == "cpu" and block_count(arrays, platform) > 1:
+        compute = functools.partial(_on_contiguous_operands, compute)
+    return lower_plainly(compute, context, *operands)
+
+
+def lower_plainly(compute: Compute, context: Any, *operands: Any) -> Any:
+    """With no sharding in any type. The primitives' own rules have typed their results."""
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in]
+        return mlir.lower_fun(compute)(context.replace(avals_in=avals), *operands)
+
+
+def run(back_end: BackEnd, moving: Any, *operands: jax.Array) -> Sequence[jax.Array]:
+    if moving is None:
+        return back_end.forward(operands)
+    return back_end.backward(operands[:-3], moving, operands[-3:-1], operands[-1])
+
+
+def exact_blocks(spec: AttentionSpec, avals: Sequence[Any], platform: str | None) -> Blocks:
+    """Blocks that skip no key."""
+    return Blocks(spec, block_count(avals, platform), _blocking(platform).most_shapes)
+
+
+def _in_blocks(spec: AttentionSpec, avals: Sequence[Any], platform: str | None) -> BackEnd:
+    exact, lengths = exact_blocks(spec, avals, platform), (avals[0].shape[-2], avals[1].shape[-2])
+    band, condition = spec.band(*lengths), spec.condition
+    # Padding often empties rows. With no formula for those, all would be computed twice.
+    is_wasted = (condition.extras or condition.lengths) and empty_row_logit(spec) is None
+    if exact.count == 1 or band == Band.whole(*lengths) or is_wasted:
+        return exact
+    return Checked(spec, Blocks(spec, exact.count, exact.most_shapes, band))
+
+
+def _on_contiguous_operands(compute: Compute, *operands: jax.Array) -> Sequence[jax.Array]:
+    """Left free, the CPU's compiler transposes the heads anew for each block that it cuts."""
+
+    def contiguous(x: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(x.reshape(*x.shape[:-2], -1)).reshape(x.shape)
+
+    return compute(*map(contiguous, operands[:3]), *operands[3:])
+
+
+def _blocking(platform: str | None) -> thresholds.Blocking:
+    return thresholds.BLOCKING.get(platform or "", thresholds.CPU_BLOCKING)

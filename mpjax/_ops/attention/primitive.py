@@ -20,12 +20,13 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
+from mpjax._jaxpr.compat import varying_axes
 from mpjax._jaxpr.graph import Graph, Node
 from mpjax._jaxpr.tracing import trace_in_place_of
 from mpjax._ops import taylor
-from mpjax._ops.attention import blocks, cudnn
-from mpjax._ops.attention.lowering import block_count, takes_cudnn
-from mpjax._ops.attention.spec import AttentionSpec, Block
+from mpjax._ops.attention import lowering
+from mpjax._ops.attention.blocks import Blocks, varying
+from mpjax._ops.attention.spec import AttentionSpec
 from mpjax._ops.matmul import PLATFORMS, checkable
 from mpjax._ops.remat import split_like
 
@@ -45,35 +46,18 @@ def attention(spec: AttentionSpec, *arrays: jax.Array) -> jax.Array:
     chex.assert_equal_shape_prefix([queries, keys], keys.ndim - 2)
     chex.assert_equal_shape_suffix([queries, keys], 1)
     chex.assert_equal_rank([queries, *extras])
-    result, _ = attention_p.bind(*arrays, spec=spec, devices=cudnn.device_request())
-    return _with_empty_rows(spec, arrays, checkable(result))
+    result, _ = attention_p.bind(*arrays, spec=spec)
+    return checkable(result)
 
 
 def _varying_alike(arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
     """Under `shard_map`, a gradient varies over each axis that any operand does."""
-    varying = [jax.typeof(x).mat.varying for x in arrays]
-    every = frozenset().union(*varying)
+    axes = [varying_axes(jax.typeof(x)) for x in arrays]
+    every = frozenset().union(*axes)
     return tuple(
         lax.pcast(x, tuple(every - own), to="varying") if every - own else x
-        for x, own in zip(arrays, varying, strict=True)
+        for x, own in zip(arrays, axes, strict=True)
     )
-
-
-def _with_empty_rows(spec: AttentionSpec, arrays: Sequence[jax.Array], result: Any) -> jax.Array:
-    queries, keys, values, *extras = arrays
-    rows, columns, fill = queries.shape[-2], keys.shape[-2], spec.empty_row_fill
-    has_each_row = spec.band(rows, columns) != (1 - rows, columns - 1) and not extras
-    if fill is None or has_each_row:
-        return result
-    allowed = spec.allowed(Block(range(rows), range(columns), extras), queries.ndim)
-    if allowed is None:
-        return result
-    mean = values.mean(-2, _F32, keepdims=True)
-    mean = jnp.expand_dims(mean, tuple(range(keys.ndim - 2, queries.ndim - 2)))
-    has_key = allowed.any(-1, keepdims=True)
-    if not np.isfinite(fill):  # A factor of NaN reaches the gradient, so only where a row is empty.
-        mean *= jnp.where(has_key.all(-2, keepdims=True), 1, jnp.nan)
-    return jnp.where(has_key, result, mean.astype(result.dtype))
 
 
 def _split(primitive: core.Primitive, operands: Sequence[Any], moving: Sequence[int]) -> Any:
@@ -84,65 +68,35 @@ def _split(primitive: core.Primitive, operands: Sequence[Any], moving: Sequence[
     return operands[: linear - 2], operands[linear - 2 : linear], operands[linear:]
 
 
-def _in_blocks(
-    primitive: core.Primitive, count: int, *operands: Any, spec: AttentionSpec, moving: Any = ()
-) -> list[jax.Array]:
-    arrays, _, linear = _split(primitive, operands, moving)
-    if primitive is _gradient_p:
-        return blocks.backward(spec, count, arrays, moving, *linear)
-    if primitive is _tangent_p:
-        of_moving = blocks.varying(lambda *xs: blocks.forward(spec, count, xs), arrays, moving)
-        return [jax.jvp(of_moving, [arrays[i] for i in moving], list(linear))[1]]
-    return [blocks.forward(spec, count, arrays), jnp.zeros_like(arrays[0][..., 0], _F32)]
-
-
-def _in_contiguous_blocks(
-    primitive: core.Primitive, count: int, *operands: Any, **params: Any
-) -> list[jax.Array]:
-    """Left free, the CPU's compiler transposes the heads anew for each block that it cuts."""
-
-    def contiguous(x: jax.Array) -> jax.Array:
-        return lax.optimization_barrier(x.reshape(*x.shape[:-2], -1)).reshape(x.shape)
-
-    return _in_blocks(primitive, count, *map(contiguous, operands[:3]), *operands[3:], **params)
-
-
-def _as_one_block(primitive: core.Primitive, *operands: Any, devices: Any, **params: Any) -> Any:
-    return _in_blocks(primitive, 1, *operands, **params)
-
-
-def _through_cudnn(
-    primitive: core.Primitive, *operands: Any, spec: AttentionSpec, moving: Any = ()
+def _in_one_block(
+    primitive: core.Primitive, *operands: Any, spec: AttentionSpec, moving: Any = None
 ) -> Sequence[jax.Array]:
-    arrays, saved, linear = _split(primitive, operands, moving)
-    if primitive is attention_p:
-        return cudnn.forward(spec, arrays)
-    return cudnn.backward(spec, arrays, moving, saved, *linear)
+    if primitive is _tangent_p:
+        return _tangent(Blocks(spec), moving, *operands)
+    return lowering.run(Blocks(spec), moving, *operands)
+
+
+def _tangent(blocks: Blocks, moving: Sequence[int], *operands: Any) -> list[jax.Array]:
+    arrays, _, linear = _split(_tangent_p, operands, moving)
+    of_moving = varying(lambda *xs: blocks.forward(xs)[0], arrays, moving)
+    return [jax.jvp(of_moving, [arrays[i] for i in moving], list(linear))[1]]
 
 
 def _lower(
     primitive: core.Primitive, platform: str | None, context: Any, *operands: Any, **params: Any
 ) -> Any:
-    has_devices = params.pop("devices") is not None
-    avals = _split(primitive, context.avals_in, params.get("moving", ()))[0]
-    # cuDNN's calls are not among those that JAX promises to keep loading.
-    is_open = has_devices and not context.module_context.lowering_parameters.for_export
-    compute: Callable[..., Any]
-    if is_open and primitive is not _tangent_p and takes_cudnn(params["spec"], avals, platform):
-        compute = functools.partial(_through_cudnn, primitive, **params)
-    else:
-        count = block_count(avals, platform)
-        run = _in_contiguous_blocks if platform == "cpu" and count > 1 else _in_blocks
-        compute = functools.partial(run, primitive, count, **params)
-    return mlir.lower_fun(compute, multiple_results=True)(context, *operands)
+    if primitive is not _tangent_p:
+        return lowering.lower(platform, context, *operands, **params)
+    blocks = lowering.exact_blocks(params["spec"], context.avals_in, platform)
+    compute = functools.partial(_tangent, blocks, params["moving"])
+    return lowering.lower_plainly(compute, context, *operands)
 
 
 def unfused(node: Node) -> Graph | None:
     """The matmuls and the steps that `node` stands for, if it is one of these primitives."""
     if node.op not in (attention_p, _tangent_p, _gradient_p):
         return None
-    params = {name: value for name, value in node.params.items() if name != "devices"}
-    return trace_in_place_of(node, functools.partial(_in_blocks, node.op, 1, **params))
+    return trace_in_place_of(node, functools.partial(_in_one_block, node.op, **node.params))
 
 
 def _abstract_eval(
@@ -181,9 +135,8 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
 
 def _higher_jvp(primitive: core.Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
     """The blocks read nothing that was saved, so this counts every path once."""
-    del params["devices"]
     moved = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    compute = blocks.varying(functools.partial(_in_blocks, primitive, 1, **params), primals, moved)
+    compute = varying(functools.partial(_in_one_block, primitive, **params), primals, moved)
     return jax.jvp(compute, [primals[i] for i in moved], [tangents[i] for i in moved])
 
 
@@ -242,4 +195,4 @@ for _primitive in (_tangent_p, _gradient_p):
 ad.primitive_jvps[attention_p] = _jvp
 pe.partial_eval_jaxpr_custom_rules[attention_p] = split_like(_as_a_dot)
 for _primitive in (attention_p, _tangent_p, _gradient_p):
-    taylor.define_as(_primitive, functools.partial(_as_one_block, _primitive))
+    taylor.define_as(_primitive, functools.partial(_in_one_block, _primitive))

@@ -6,9 +6,10 @@ such as a bias or a mask, has the axes of the scores, with size 1 where it is th
 
 import dataclasses
 import functools
+import math
 import operator
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,29 @@ from jax import lax
 
 from mpjax._formats import Precision
 
-HARD_FILL = -1e4  # A logit this low has no weight. The mildest fill in common use.
+HARD_FILL = -1e4  # The mildest fill in common use that is meant to leave a key no weight.
+ABSORBING = -1e9  # Added to a logit, this leaves nothing of it in f32.
+
+Arrays = Sequence[jax.Array]  # Queries, keys, values, and then the extras.
+
+
+class Span(NamedTuple):
+    """Some rows or columns. In a loop, `start` is traced."""
+
+    start: Any
+    size: int
+
+
+class Block(NamedTuple):
+    """Some rows and columns of the scores, with the extras cut to them."""
+
+    rows: Span
+    columns: Span
+    extras: Sequence[jax.Array]
+
+    @classmethod
+    def whole(cls, arrays: Arrays) -> "Block":
+        return cls(Span(0, arrays[0].shape[-2]), Span(0, arrays[1].shape[-2]), arrays[3:])
 
 
 class Band(NamedTuple):
@@ -26,29 +49,29 @@ class Band(NamedTuple):
     low: int
     high: int
 
+    @classmethod
+    def whole(cls, rows: int, columns: int) -> "Band":
+        return cls(1 - rows, columns - 1)
+
     def __and__(self, other: "Band") -> "Band":
         return Band(max(self.low, other.low), min(self.high, other.high))
 
-    def dense(self, rows: range, columns: range) -> jax.Array | None:
-        """As booleans over a block of the scores, or None if it covers that."""
-        shape = len(rows), len(columns)
+    def reaches_each_row(self, rows: int, columns: int) -> bool:
+        return self.low <= min(self.high, columns - rows) and self.high >= 0
+
+    def dense(self, rows: Span, columns: Span) -> jax.Array | None:
+        """As booleans over a block of the scores, or None if it is known to cover that."""
+        shape, shift = (rows.size, columns.size), columns.start - rows.start
         offset = lax.broadcasted_iota(np.int32, shape, 1) - lax.broadcasted_iota(np.int32, shape, 0)
-        offset += columns.start - rows.start
-        bounds = [offset >= self.low] if columns[0] - rows[-1] < self.low else []
-        bounds += [offset <= self.high] if columns[-1] - rows[0] > self.high else []
-        return functools.reduce(operator.and_, bounds) if bounds else None
-
-
-class Block(NamedTuple):
-    """Some rows and columns of the scores, with the extras cut to them."""
-
-    rows: range
-    columns: range
-    extras: Sequence[jax.Array]
+        offset += shift
+        is_traced = not isinstance(shift, int)
+        bounds = [offset >= self.low] if is_traced or shift - rows.size + 1 < self.low else []
+        bounds += [offset <= self.high] if is_traced or shift + columns.size - 1 > self.high else []
+        return all_of(bounds)
 
 
 class Step(Protocol):
-    """One elementwise step on the logits or the weights."""
+    """One elementwise step on the logits or the weights. Each is monotonic."""
 
     def __call__(self, x: jax.Array, block: Block) -> jax.Array: ...
 
@@ -79,23 +102,41 @@ class Arithmetic:
 
 
 @dataclasses.dataclass(frozen=True)
-class Mask:
-    """Where the band or any of some boolean extras is false, sets `fill`, or else adds it."""
+class Condition:
+    """Which keys each query may see. All of its parts must hold.
 
-    band: Band | None
-    extras: tuple[int, ...]
+    Attributes:
+        extras: The positions of boolean extras.
+        lengths: Those of integer extras, which say how many keys come before the padding.
+    """
+
+    band: Band | None = None
+    extras: tuple[int, ...] = ()
+    lengths: tuple[int, ...] = ()
+
+    def __and__(self, other: "Condition") -> "Condition":
+        band = self.band & other.band if self.band and other.band else self.band or other.band
+        return Condition(band, self.extras + other.extras, self.lengths + other.lengths)
+
+    def dense(self, block: Block) -> jax.Array | None:
+        """As booleans over `block`, or None if it is known to hold throughout."""
+        terms = [block.extras[i] for i in self.extras]
+        for lengths in (block.extras[i] for i in self.lengths):
+            columns = block.columns.start + lax.iota(np.int32, block.columns.size)
+            terms.append(lax.broadcast_to_rank(columns, lengths.ndim) < lengths)
+        return all_of([*terms, self.band and self.band.dense(block.rows, block.columns)])
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """Where the condition is false, sets `fill`, or else adds it."""
+
+    condition: Condition
     fill: float
     is_added: bool = False
 
-    def allowed(self, block: Block) -> jax.Array | None:
-        band = self.band and self.band.dense(block.rows, block.columns)
-        terms = [block.extras[i] for i in self.extras]
-        if band is not None:
-            terms.append(band.reshape((1,) * (terms[0].ndim - 2) + band.shape) if terms else band)
-        return functools.reduce(operator.and_, terms) if terms else None
-
     def __call__(self, x: jax.Array, block: Block) -> jax.Array:
-        if (allowed := self.allowed(block)) is None:
+        if (allowed := self.condition.dense(block)) is None:
             return x
         allowed = lax.broadcast_to_rank(allowed, x.ndim)
         return jnp.where(allowed, x, x + self.fill if self.is_added else self.fill)
@@ -109,78 +150,76 @@ class AttentionSpec:
         precision: That of both matmuls: bf16 or f16.
         before: The steps from the scores to the softmax.
         after: Those from the softmax to the values, such as dropout.
+        sink: The position of an extra that is one more logit of each row, and has no value.
     """
 
     precision: Precision
     out_dtype: np.dtype
     before: tuple[Step, ...] = ()
     after: tuple[Step, ...] = ()
+    sink: int | None = None
 
     @property
     def dtype(self) -> np.dtype:
         return self.precision.jax_dtype
 
     @functools.cached_property
-    def masks(self) -> dict[Mask, float]:
-        """The masks whose logits reach the softmax with no weight, each with its final fill."""
-        fills: dict[Mask, float] = {}
-        for step in self.before:
-            if isinstance(step, Mask):
-                fills[step] = step.fill
-            elif isinstance(step, Scale):
-                fills = {mask: fill * step.factor for mask, fill in fills.items()}
-            elif not _is_bias(step):
+    def fills(self) -> dict[int, float]:
+        """The *hard* masks by their place in `before`, each with the fill that reaches the softmax.
+
+        A back end may skip the keys that these strike. `shortcuts` makes up for that.
+        """
+        fills: dict[int, float] = {}
+        has_bias = any(map(is_bias, self.before))
+        for place, step in enumerate(self.before):
+            if isinstance(step, Scale) and 0 < step.factor < math.inf:
+                fills = {earlier: fill * step.factor for earlier, fill in fills.items()}
+            elif isinstance(step, Mask) and step.fill <= HARD_FILL:
+                # With no band to skip, an added fill is better taken for the bias that it is.
+                is_absorbing = step.fill <= ABSORBING and not has_bias
+                if not step.is_added or step.condition.band or is_absorbing:
+                    fills[place] = step.fill
+            elif not (is_bias(step) or (isinstance(step, Mask) and step.is_added)):
                 fills = {}
-        return {mask: fill for mask, fill in fills.items() if fill <= HARD_FILL}
+        is_overwritten = any(
+            isinstance(step, Mask) and not step.is_added and fill > HARD_FILL
+            for step, fill in ((self.before[place], fill) for place, fill in fills.items())
+        )
+        return {} if is_overwritten else {p: fill for p, fill in fills.items() if fill <= HARD_FILL}
+
+    @property
+    def hard_masks(self) -> list[Mask]:
+        return [s for p, s in enumerate(self.before) if p in self.fills and isinstance(s, Mask)]
+
+    @property
+    def other_steps(self) -> list[Step]:
+        """What the logits of the keys that no hard mask strikes go through."""
+        return [step for place, step in enumerate(self.before) if place not in self.fills]
 
     @property
     def has_bias(self) -> bool:
-        return any(map(_is_bias, self.before))
+        """Whether anything but the hard masks moves some logits apart from others."""
+        return any(is_bias(step) or isinstance(step, Mask) for step in self.other_steps)
 
     @property
-    def empty_row_fill(self) -> float | None:
-        """The one logit of a row that its masks leave no key, if they alone decide that.
+    def condition(self) -> Condition:
+        """That of all hard masks."""
+        return functools.reduce(operator.and_, (m.condition for m in self.hard_masks), Condition())
 
-        Such a row is the mean of the values, which is put right after the fused operation.
-        """
-        fills = set(self.masks.values())
-        is_plain = all(
-            isinstance(s, Scale) or s in self.masks for s in self.before[self._first_mask :]
-        )
-        is_set = not (self.has_bias or self.after or any(mask.is_added for mask in self.masks))
-        return fills.pop() if len(fills) == 1 and is_plain and is_set else None
+    @property
+    def changes_weights(self) -> bool:
+        """Whether `after` does more than to clear what a hard mask struck, as `where=` does."""
+        return not {Mask(mask.condition, 0.0) for mask in self.hard_masks} >= set(self.after)
 
     def band(self, rows: int, columns: int) -> Band:
-        """The band outside which no score needs computing.
-
-        A row with no key in the band spreads its weight over all columns. So a band counts only
-        where there is no such row, or that row is put right afterwards.
-        """
-        whole = Band(1 - rows, columns - 1)
-        if not all(map(_keeps_zero, self.after)):
-            return whole
-        band = functools.reduce(operator.and_, filter(None, (m.band for m in self.masks)), whole)
-        reaches_each_row = band.low <= band.high and band.high >= 0 and band.low <= columns - rows
-        is_static = not any(
-            isinstance(s, Arithmetic) or getattr(s, "extras", ()) for s in self.before
-        )
-        is_static &= all(step in self.masks for step in self.before if isinstance(step, Mask))
-        return (
-            band if reaches_each_row and (is_static or self.empty_row_fill is not None) else whole
-        )
-
-    def allowed(self, block: Block, rank: int) -> jax.Array | None:
-        """Where no hard mask strikes."""
-        terms = [term for mask in self.masks if (term := mask.allowed(block)) is not None]
-        terms = [lax.broadcast_to_rank(term, rank) for term in terms]
-        return functools.reduce(operator.and_, terms) if terms else None
-
-    @property
-    def _first_mask(self) -> int:
-        return next((i for i, step in enumerate(self.before) if isinstance(step, Mask)), 0)
+        """The band of the hard masks, if each row has a key in it and no weight leaves it."""
+        whole = Band.whole(rows, columns)
+        band = whole & (self.condition.band or whole)
+        is_enough = band.reaches_each_row(rows, columns) and all(map(_keeps_zero, self.after))
+        return band if is_enough else whole
 
     def __repr__(self) -> str:
-        steps = (*self.before, "softmax", *self.after)
+        steps = (*self.before, "softmax" if self.sink is None else "sink softmax", *self.after)
         names = (
             s if isinstance(s, str) else getattr(s, "operation", type(s).__name__) for s in steps
         )
@@ -188,11 +227,21 @@ class AttentionSpec:
 
 
 def _keeps_zero(step: Step) -> bool:
-    return isinstance(step, Scale | Cap) or (isinstance(step, Mask) and step.fill == 0)
+    if isinstance(step, Scale):
+        return math.isfinite(step.factor)
+    return isinstance(step, Cap) or (isinstance(step, Mask) and step.fill == 0)
 
 
-def _is_bias(step: Step) -> bool:
+def is_bias(step: Step) -> bool:
     return isinstance(step, Arithmetic) and step.operation in ("add", "sub")
+
+
+def all_of(terms: Iterable[jax.Array | None]) -> jax.Array | None:
+    """The conjunction of masks whose last axes line up. None stands for true throughout."""
+    given = [term for term in terms if term is not None]
+    rank = max((term.ndim for term in given), default=0)
+    given = [lax.broadcast_to_rank(term, rank) for term in given]
+    return functools.reduce(operator.and_, given) if given else None
 
 
 def run_steps(steps: Sequence[Step], x: jax.Array, block: Block) -> jax.Array:

@@ -1,0 +1,172 @@
+"""The arguments with which `jax.nn.dot_product_attention` computes an attention in cuDNN."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mpjax._ops.attention.spec import (
+    ABSORBING,
+    AttentionSpec,
+    Band,
+    Block,
+    Scale,
+    run_steps,
+)
+
+_F32 = np.dtype(np.float32)
+_LOWEST_BIAS = {"bfloat16": -(2.0**40), "float16": -3e4}  # cuDNN mishandles far lower ones.
+
+
+class Operands(NamedTuple):
+    """Those with a gradient, as (batch, length, heads, depth) and (batch, heads, rows, columns)."""
+
+    queries: jax.Array
+    keys: jax.Array
+    values: jax.Array
+    bias: jax.Array | None
+
+
+class Rest(NamedTuple):
+    """The arrays with no gradient.
+
+    Attributes:
+        peak: What was taken off each row of the bias, with the axes of the scores.
+    """
+
+    mask: jax.Array | None
+    lengths: jax.Array | None
+    peak: jax.Array | None
+
+
+class Call:
+    """How the masks of an attention reach cuDNN: as flags, as lengths, or else written out."""
+
+    def __init__(self, spec: AttentionSpec, arrays: Sequence[Any]) -> None:
+        self._spec, self._shape = spec, arrays[0].shape
+        self._rank, self._width = arrays[1].ndim - 2, arrays[2].shape[-1]
+        rows, columns, extras = self._shape[-2], arrays[1].shape[-2], arrays[3:]
+        whole, band, condition = Band.whole(rows, columns), spec.band(rows, columns), spec.condition
+        # A mask that is the same for all keys only empties rows, which are put right afterwards.
+        masks = tuple(i for i in condition.extras if extras[i].shape[-1] != 1)
+        self._condition = dataclasses.replace(condition, extras=masks)
+
+        flagged = whole._replace(high=0) if band.high == 0 else whole
+        is_plain = not (masks or condition.lengths or spec.has_bias)
+        if band.high == 0 and rows <= columns and (is_plain or _takes_a_window_beside_a_bias()):
+            flagged = band
+        is_flagged = flagged == whole & (condition.band or whole)
+        # cuDNN takes one length for each example. Beside a window, that may leave a row no key.
+        varied = [a for i in condition.lengths for a, n in enumerate(extras[i].shape) if n != 1]
+        has_only_lengths = is_flagged and not (masks or spec.has_bias) and flagged.low == whole.low
+        self._takes_lengths = has_only_lengths and max(varied, default=-1) < self._rank
+        self._is_dense = spec.has_bias or not (is_flagged and (is_plain or self._takes_lengths))
+
+        is_by_head = self._takes_lengths and self._rank - 1 in varied
+        first_head = self._rank if is_by_head else max(self._rank - 1, 0)
+        self.axes = range(first_head), range(first_head, len(self._shape) - 2)  # Batch and heads.
+        self.options: dict[str, Any] = {"scale": scale(spec), "is_causal": flagged.high == 0}
+        if flagged.low != whole.low:
+            self.options["local_window_size"] = (-flagged.low, 0)
+
+        self.depth = padded_depth(arrays)
+        self._rows, self._columns = rows, columns
+        if self._is_dense:  # With a bias, JAX trains only on even lengths.
+            self._rows, self._columns = rows + rows % 2, columns + columns % 2
+            # At these lengths, Hopper's backward kernel gives NaN for a row of low logits.
+            self._columns += 64 * (self._columns % 128 == 64)
+
+    def arguments(self, *arrays: jax.Array) -> tuple[Operands, Rest]:
+        queries, keys, values, *extras = arrays
+        block, columns = Block.whole(arrays), keys.shape[-2]
+        bias = mask = lengths = peak = None
+        allowed = self._condition.dense(block) if self._is_dense else None
+        if self._spec.has_bias:
+            offsets, peak = self._offsets(block, allowed)
+            lowest = _LOWEST_BIAS[self._spec.dtype.name]
+            offsets = jnp.maximum(offsets, lowest).astype(self._spec.dtype)
+            bias = self._like_scores(offsets, columns, lowest)
+            queries = jnp.where(peak <= ABSORBING, 0, queries)  # Such a row has lost its scores.
+        elif allowed is not None:
+            # cuDNN gives NaN for a row with no key, which is put right afterwards anyway.
+            allowed = lax.broadcast_to_rank(allowed, queries.ndim)
+            mask = self._like_scores(allowed | ~allowed.any(-1, keepdims=True), columns, False)
+        elif self._condition.lengths:
+            least = functools.reduce(jnp.minimum, (extras[i] for i in self._condition.lengths))
+            shape = (*self._shape[: len(self.axes[0])], *[1] * (len(self.axes[1]) + 2))
+            lengths = jnp.broadcast_to(jnp.clip(least, 1, columns), shape).reshape(-1)
+        keys, values = (self._to_cudnn(x, self._columns) for x in (keys, values))
+        return Operands(self.like_queries(queries), keys, values, bias), Rest(mask, lengths, peak)
+
+    def like_queries(self, x: jax.Array) -> jax.Array:
+        return self._to_cudnn(x.astype(self._spec.dtype), self._rows)
+
+    def result_from(self, x: jax.Array) -> jax.Array:
+        x = x[:, : self._shape[-2], :, : self._width]
+        return x.swapaxes(1, 2).reshape(*self._shape[:-1], self._width)
+
+    def statistics_from(self, x: jax.Array) -> jax.Array:
+        return x[..., : self._shape[-2]].reshape(self._shape[:-1])
+
+    def like_statistics(self, x: jax.Array) -> jax.Array:
+        return _padded(x.reshape(*self._sizes(self._shape), -1), {2: self._rows})
+
+    def _offsets(self, block: Block, allowed: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        """All steps but the scale as one bias, less each row's largest entry, and that entry.
+
+        cuDNN takes the bias in 16 bits, whose rounding is finest at zero.
+        """
+        offsets = run_steps(self._spec.other_steps, jnp.zeros((1,) * len(self._shape), _F32), block)
+        if allowed is not None:
+            offsets = jnp.where(lax.broadcast_to_rank(allowed, offsets.ndim), offsets, -jnp.inf)
+        peak = lax.stop_gradient(offsets.max(-1, keepdims=True))
+        return jnp.where(peak == -jnp.inf, 0, offsets - peak), peak
+
+    def _sizes(self, shape: Sequence[int]) -> tuple[int, int]:
+        first_head = len(self.axes[0])
+        return math.prod(shape[:first_head]), math.prod(shape[first_head:-2])
+
+    def _to_cudnn(self, x: jax.Array, length: int) -> jax.Array:
+        x = x.reshape(*self._sizes(x.shape), *x.shape[-2:]).swapaxes(1, 2)
+        return _padded(x, {1: length, 3: self.depth})
+
+    def _like_scores(self, x: jax.Array, columns: int, masked: Any) -> jax.Array:
+        """As (batch or 1, heads or 1, rows, columns). An added row may see the real keys."""
+        shape = [
+            self._shape[axis] if size != 1 else 1
+            for axes, size in zip(self.axes, self._sizes(x.shape), strict=True)
+            for axis in axes
+        ]
+        x = jnp.broadcast_to(x, (*shape, self._shape[-2], columns))
+        x = _padded(x.reshape(*self._sizes(x.shape), -1, columns), {3: self._columns}, masked)
+        return _padded(x, {2: self._rows}, not masked)
+
+
+def scale(spec: AttentionSpec) -> float:
+    return math.prod(step.factor for step in spec.before if isinstance(step, Scale))
+
+
+def padded_depth(arrays: Sequence[Any]) -> int:
+    """JAX takes keys and values of one size, and cuDNN a multiple of 8. Zeros change nothing."""
+    depth = -(-max(x.shape[-1] for x in arrays[:3]) // 8) * 8
+    return int(depth)
+
+
+def _padded(x: jax.Array, sizes: dict[int, int], value: Any = 0) -> jax.Array:
+    widths = [(0, sizes.get(axis, size) - size, 0) for axis, size in enumerate(x.shape)]
+    return lax.pad(x, np.asarray(value, x.dtype), widths) if np.any(widths) else x
+
+
+@functools.cache
+def _takes_a_window_beside_a_bias() -> bool:
+    """cuDNN does from 9.10.2 on. JAX does not tell its version, so it is that of its package."""
+    names = ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+    found = (each.version for name in names for each in importlib.metadata.distributions(name=name))
+    return min((tuple(map(int, v.split(".")[:3])) for v in found), default=()) >= (9, 10, 2)

@@ -1,0 +1,113 @@
+"""Sharding a kernel that XLA cannot look into, once the compiler has chosen the shardings.
+
+All operands are cut alike along the batch and the heads. Cards that share out anything else, such
+as the sequence, take a share of those in its place where they divide. The rest is gathered.
+
+Cards are known here only by their number in the program. So nothing needs a mesh or a device, and
+a card's share may be one that no mesh can name, as when four cards hold two heads.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+
+from mpjax._jaxpr import compat
+from mpjax._ops.attention.axes import Axes, Compute, Signature
+
+_CARDS = "mpjax_cards"
+
+
+def partitioned(compute: Compute, signature: Signature, can_cut_rows: bool) -> Compute:
+    """`compute` as a call that each card makes on its share."""
+
+    def partition(_: Any, operands: Any, results: Any) -> Any:
+        candidates = zip(
+            (*operands, *results), (*signature.operands, *signature.results), strict=True
+        )
+        grids = (_grid(x, axes, operands[0].shape, can_cut_rows) for x, axes in candidates)
+        grid = min(grids, key=lambda grid: grid.shape[-1])
+        return (
+            jax.sharding.Mesh(np.arange(grid.size), (_CARDS,)),
+            functools.partial(_on_one_card, compute, signature, grid),
+            tuple(_sharding(grid, axes) for axes in signature.results),
+            tuple(_sharding(grid, axes) for axes in signature.operands),
+        )
+
+    call: Any = custom_partitioning(lambda *operands: tuple(compute(*operands)))
+    call.def_partition(partition, decode_shardings=False, sharding_rule=_rule(signature))
+    return call
+
+
+def _rule(signature: Signature) -> SdyShardingRule:
+    def mapping(name: str, axes: Axes) -> ArrayMapping:
+        return ArrayMapping(
+            *(f"{name}_{i}" if axis is None else f"scores_{axis}" for i, axis in enumerate(axes))
+        )
+
+    return SdyShardingRule(
+        tuple(mapping(f"operand_{i}", axes) for i, axes in enumerate(signature.operands)),
+        tuple(mapping(f"result_{i}", axes) for i, axes in enumerate(signature.results)),
+    )
+
+
+def _grid(x: Any, axes: Axes, queries: Sequence[int], can_cut_rows: bool) -> np.ndarray:
+    """The cards, with an axis for each but the last of the scores, and one for equal shares.
+
+    It is as close to the sharding of `x` as the kernel allows.
+    """
+    count = x.sharding.num_devices
+    shares = x.sharding.devices_indices_map((count,) * x.ndim)
+    starts = {card: tuple(span.start or 0 for span in share) for card, share in shares.items()}
+    tiles = [len(set(along)) for along in zip(*starts.values(), strict=True)]
+    cards = np.array(sorted(starts, key=lambda card: (starts[card], card)))
+
+    rows = len(queries) - 2
+    room = [*queries[:rows], queries[rows] if can_cut_rows else 1]
+    pieces = [(axis, prime) for axis, n in zip(axes, tiles, strict=True) for prime in _primes(n)]
+    targets = [rows + 1] * (len(pieces) + 1)
+    for is_moved in (False, True):
+        for i, (own, prime) in enumerate(pieces):
+            wanted = [*range(rows)[::-1], rows] if is_moved else [own] * (own not in (None, rows))
+            for axis in wanted:
+                if targets[i] > rows and axis is not None and room[axis] % prime == 0:
+                    targets[i], room[axis] = axis, room[axis] // prime
+    cards = cards.reshape(*(prime for _, prime in pieces), -1)
+    # A share that is moved to an axis cuts each of the shares that were there already.
+    stays = [own == target for (own, _), target in zip(pieces, targets, strict=False)] + [False]
+    order = sorted(range(cards.ndim), key=lambda i: (targets[i], not stays[i]))
+    shape = [
+        math.prod(size for size, target in zip(cards.shape, targets, strict=True) if target == axis)
+        for axis in range(rows + 2)
+    ]
+    return cards.transpose(order).reshape(shape)
+
+
+def _primes(number: int) -> list[int]:
+    prime = next((n for n in range(2, number + 1) if number % n == 0), None)
+    return [prime, *_primes(number // prime)] if prime else []
+
+
+def _sharding(grid: np.ndarray, axes: Axes) -> jax.sharding.Sharding:
+    own = [axis for axis in axes if axis is not None]
+    tiles = [1 if axis is None else grid.shape[axis] for axis in axes]
+    return compat.tiled_sharding(np.moveaxis(grid, own, range(len(own))).reshape(*tiles, -1))
+
+
+def _on_one_card(
+    compute: Compute, signature: Signature, grid: np.ndarray, *operands: jax.Array
+) -> tuple[jax.Array, ...]:
+    def summed(x: jax.Array, axes: Axes) -> jax.Array:
+        lacking = [axis for axis in range(grid.ndim - 1) if axis not in axes]
+        size = math.prod(grid.shape[axis] for axis in lacking)
+        if size == 1:
+            return x
+        groups = np.moveaxis(grid, lacking, range(-len(lacking), 0)).reshape(-1, size).tolist()
+        return lax.psum(x.astype(np.float32), _CARDS, axis_index_groups=groups).astype(x.dtype)
+
+    return tuple(map(summed, compute(*operands), signature.results))

@@ -14,7 +14,7 @@ from mpjax._tools.check import fused, matmuls, speed, storage
 from mpjax._tools.check.comparison import Outcome
 
 _HALVES = (Precision.BF16, Precision.FP16)
-_CHECKS = (("check", 28), ("back end", 22), ("values", 7), ("grads", 7), ("limit", 7), ("", 11))
+_CHECKS = (("check", 30), ("back end", 22), ("values", 7), ("grads", 7), ("limit", 7), ("", 11))
 _STEPS = (("train step", 28), ("ms", 8), ("of f32", 6), ("temporary MiB", 13))
 
 
@@ -41,8 +41,8 @@ def checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
         yield f"{precision} long sum", bound(matmuls.long_sum, precision)
     for half in _HALVES:
         yield f"{half} convolution", bound(matmuls.convolution, half)
-        for kind in fused.STEPS:
-            yield f"{half} attention, {kind}", bound(fused.attention, kind, half)
+        for name, form in fused.forms():
+            yield f"{half} attention, {name}", bound(fused.attention, form, half)
         yield f"{half} head and loss", bound(fused.chunked_loss, half)
         for rounding in ("compensated", "stochastic"):
             yield f"{half} weights, {rounding}", bound(storage.small_updates, half, rounding)

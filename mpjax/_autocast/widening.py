@@ -165,7 +165,8 @@ class Traceable:
                 if hasattr(found, "mpjax_is_users"):  # A wrapped model inside has tried already.
                     raise found
                 plain = self._try(plainest, is_strict=False)
-                if isinstance(plain, Exception) and not _is_about_dtypes(plain):
+                is_same = _DTYPE.sub("", str(plain)) == _DTYPE.sub("", str(found))
+                if isinstance(plain, Exception) and (is_same or not _is_about_dtypes(plain)):
                     vars(plain)["mpjax_is_users"] = True
                     raise plain
         raise self._tried[plainest]  # type: ignore[misc]

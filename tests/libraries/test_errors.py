@@ -63,6 +63,7 @@ WAYS = [in_linen, in_nnx, in_equinox, in_haiku, in_function, in_two_policies]
 BUGS = {
     "matmul": lambda w, x: x[:, :5] @ w,
     "carry": lambda w, x: jax.lax.scan(lambda x, _: (x[1:] @ w, None), x, length=2)[0],
+    "mixed dtypes": lambda w, x: jax.vmap(jnp.add)(x[1:], (x @ w).astype("float32")),
 }
 
 
@@ -78,7 +79,7 @@ def test_a_shape_bug_is_raised_after_at_most_two_runs(way, bug, is_differentiate
 
     model, state = way(broken), mpjax.optimizer(optax.sgd(1.0), POLICY).init(W)
     step = mpjax.value_and_grad(lambda x: model(x).sum(), state) if is_differentiated else model
-    with pytest.raises(TypeError, match="shape") as caught:
+    with pytest.raises((TypeError, ValueError), match=r"shape|sizes") as caught:
         jax.eval_shape(lambda x: step(x), W)
     assert len(runs) <= 2 and "same rules" not in str(getattr(caught.value, "__notes__", ""))
     assert "broken" in [frame.name for frame in traceback.extract_tb(caught.tb)]

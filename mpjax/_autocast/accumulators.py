@@ -8,7 +8,7 @@ import enum
 from collections.abc import Collection
 
 from mpjax._jaxpr import flow, kinds
-from mpjax._jaxpr.graph import Graph, Node, is_float, is_narrow, shape_of
+from mpjax._jaxpr.graph import Graph, Lifted, Node, is_float, is_narrow, shape_of
 
 
 class Use(enum.Enum):
@@ -23,15 +23,30 @@ class Use(enum.Enum):
 Uses = frozenset[tuple[int, Use]]
 
 _OTHER = (-1, Use.READ)  # Stands for the arguments that are not followed, and for any weights.
-_COPIES = kinds.COPIES | kinds.names("convert_element_type select_n")
 _CHANGES = kinds.names("mul div neg max min clamp sqrt square integer_pow")
 _SUMS = kinds.names("add add_any sub scatter-add scatter-sub")
 
 
 def find_uses(graph: Graph, arguments: Collection[int]) -> tuple[Uses, ...]:
     """For each output, how it derives from those of the inputs that are at these positions."""
-    seeds = [{(i, Use.COPY) if i in arguments else _OTHER} for i in range(len(graph.inputs))]
-    return flow.forward(graph, list(map(frozenset, seeds)), frozenset(), _step).of(graph.outputs)
+    return _follow(graph, arguments).of(graph.outputs)
+
+
+def find_caches(graph: Graph, arguments: Collection[int]) -> dict[int, list[int]]:
+    """Those inputs that are only written into and multiplied, each with its output, if it has one.
+
+    A second output that holds one is a result, of which the caller may read every digit.
+    """
+    uses, caches = _follow(graph, arguments), {}
+    readers = (node for node, _ in graph.walk() if not (_is_copy(node) or node.bodies))
+    read_wide = uses.union(x for node in readers if not _rounds(node) for x in node.inputs)
+    for i in (i for i in arguments if (i, Use.COPY) not in read_wide):
+        held = [p for p, atom in enumerate(graph.outputs) if (i, Use.COPY) in uses[atom]]
+        alike = (atom for atom in graph.outputs if shape_of(atom) == shape_of(graph.inputs[i]))
+        is_recurrent = not held and (i, Use.READ) in uses.union(alike)
+        if len(held) <= 1 and not is_recurrent:
+            caches[i] = held
+    return caches
 
 
 def find_accumulators(graph: Graph, parameters: Collection[int]) -> tuple[set[int], set[int]]:
@@ -66,9 +81,26 @@ def find_accumulators(graph: Graph, parameters: Collection[int]) -> tuple[set[in
     return wide, {p for p, i in sums if is_narrow(state[i]) and is_statistic(p, i)} - wide
 
 
+def _is_copy(node: Node) -> bool:
+    is_copy = kinds.is_copy(node) or node.name in ("convert_element_type", "select_n")
+    return is_copy and any(map(is_float, node.outputs))
+
+
+def _rounds(node: Node) -> bool:
+    """Whether it takes its operands in 16 bits under a narrow policy."""
+    if node.name in kinds.MATMULS:
+        return node.params.get("precision") is None or all(map(is_narrow, node.inputs[:2]))
+    return isinstance(node.op, Lifted) or kinds.is_kernel(node)
+
+
+def _follow(graph: Graph, arguments: Collection[int]) -> flow.Facts[Uses]:
+    seeds = [{(i, Use.COPY) if i in arguments else _OTHER} for i in range(len(graph.inputs))]
+    return flow.forward(graph, list(map(frozenset, seeds)), frozenset(), _step)
+
+
 def _step(node: Node, uses: flow.Facts[Uses]) -> Uses:
     joined = uses.union(node.inputs)
-    if node.name in _COPIES and any(map(is_float, node.outputs)):
+    if _is_copy(node):
         return joined
     if node.name not in _CHANGES | _SUMS:
         weights = {_OTHER} if node.name == "dot_general" else set()

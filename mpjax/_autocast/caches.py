@@ -47,7 +47,9 @@ def roundings_of(graph: Graph, inputs: Collection[Var]) -> Mapping[Var, set[Any]
 def _is_copy(node: Node) -> bool:
     """A step that passes on several arrays side by side would mix a cache with the others."""
     is_single = len(node.inputs) == 1 or len(node.outputs) == 1
-    return is_single and node.name in kinds.COPIES - {"optimization_barrier"} | {"select_n"}
+    return node.name == "select_n" or (
+        is_single and kinds.is_copy(node) and node.name != "optimization_barrier"
+    )
 
 
 def _copies_of(graph: Graph, sources: Collection[Var]) -> flow.Facts[frozenset[Var]]:
@@ -64,11 +66,11 @@ def _copies_of(graph: Graph, sources: Collection[Var]) -> flow.Facts[frozenset[V
 def _uses(graph: Graph, copies: flow.Facts[frozenset[Var]]) -> Mapping[Var, set[Any]]:
     uses: dict[Var, set[Any]] = collections.defaultdict(set)
     for node, _ in graph.walk():
-        # The last of these reads only a derivative from its wide operand.
-        is_passed_on = _is_copy(node) or node.name == "with_gradient_of"
-        if not (is_passed_on or node.bodies):
+        if not (_is_copy(node) or node.bodies):
             is_rounding = kinds.is_narrowing(node) and is_narrow(node.result)
-            for source in copies.union(node.inputs):
+            # This one reads only a derivative from its second operand.
+            read = node.inputs[:1] if node.name == "with_gradient_of" else node.inputs
+            for source in copies.union(read):
                 uses[source].add(dtype_of(node.result) if is_rounding else None)
     return uses
 

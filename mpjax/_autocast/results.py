@@ -6,14 +6,14 @@ from collections.abc import Collection
 import jax.numpy as jnp
 from jax import lax
 
-from mpjax._autocast.accumulators import Use, find_accumulators, find_uses
+from mpjax._autocast.accumulators import find_accumulators, find_caches
 from mpjax._autocast.widening import Traceable, Traced
 from mpjax._jaxpr.graph import dtype_of, is_float, is_narrow, like, shape_of
 from mpjax._policy.leaves import is_provisional
 
 
 def trace_with_caches(call: Traceable) -> tuple[Traceable, Traced]:
-    """Keeps a provisional cache in 16 bits if the call only writes into it, and else widens it."""
+    """Keeps a provisional cache in 16 bits if the call only fills and multiplies it."""
     dtypes = {i: call.arrays[i].dtype for i in call.state if is_provisional(call.arrays[i])}
     while True:
         arrays = [
@@ -26,23 +26,14 @@ def trace_with_caches(call: Traceable) -> tuple[Traceable, Traced]:
         traced = tried.trace_wide()
         if not dtypes:
             return tried, traced
-        graph, uses = traced.graph, find_uses(traced.graph, dtypes)
-        copies = {p: i for p, own in enumerate(uses) for i, use in own if use is Use.COPY}
-        changed = {
-            i
-            for atom, own in zip(graph.outputs, uses, strict=True)
-            for i, use in own
-            if i in dtypes and shape_of(atom) == arrays[i].shape
-            if use is not Use.READ or i not in copies.values()
-            if use is not Use.COPY
-        }
-        if not changed:
+        caches = find_caches(traced.graph, dtypes)
+        if caches.keys() == dtypes.keys():
             break
-        dtypes = {i: dtype for i, dtype in dtypes.items() if i not in changed}
+        dtypes = {i: dtypes[i] for i in caches}
 
     # Rounded inside the graph, so that the passes see that.
-    outputs, casts = list(graph.outputs), []
-    for position, i in copies.items():
+    graph, outputs, casts = traced.graph, list(traced.graph.outputs), []
+    for i, position in ((i, p) for i, held in caches.items() for p in held):
         if (node := graph.producer(outputs[position])) and not is_narrow(outputs[position]):
             casts.append(node.cast(outputs[position], like(outputs[position], dtypes[i])))
             outputs[position] = casts[-1].result

@@ -73,6 +73,11 @@ def is_cheap(node: Node) -> bool:
     return node.name in _CHEAP
 
 
+def is_copy(node: Node) -> bool:
+    """Whether it is one of `COPIES`. The scatter of `x.at[i].apply(fn)` computes, and is not."""
+    return node.name in COPIES and node.params.get("update_jaxpr") is None
+
+
 def is_widening(node: Node) -> bool:
     return _is_float_cast(node) and _width(node.inputs[0]) < _width(node.result)
 

@@ -122,6 +122,32 @@ UPDATES = {
 }
 
 
+@pytest.mark.parametrize(
+    ("read", "dtype"),
+    [
+        (lambda k, x: x @ k.T, "bfloat16"),
+        (lambda k, x: jnp.sin(k), "float32"),
+        (lambda k, x: k[0], "float32"),
+        (lambda k, x: jnp.dot(x, k.T, precision="highest"), "float32"),
+        (lambda k, x: x @ k.at[1].apply(jnp.sin).T, "float32"),
+    ],
+    ids=["matmul", "sin", "returned", "wide matmul", "apply"],
+)
+def test_nnx_keeps_a_cache_narrow_only_for_matmuls(read, dtype):
+    class Reader(nnx.Module):
+        def __init__(self):
+            self.k, self.v = (nnx.Cache(jnp.zeros((4, 16))) for _ in "kv")
+
+        def __call__(self, x):
+            self.k.set_value(self.k[...].at[0].set(x[0].astype(self.k.dtype)))
+            return read(self.k[...], x)
+
+    def step(model):
+        return model(TOKENS[0, 0]), model.k.get_raw_value()
+
+    assert nnx.eval_shape(lambda: step(mpjax.wrap(Reader(), "bf16/f32")))[1].dtype == dtype
+
+
 def nnx_sums(update):
     class Sums(nnx.Module):
         def __init__(self):

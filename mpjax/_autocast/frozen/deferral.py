@@ -7,10 +7,9 @@ dequantized a layer at a time, and an embedding only in the rows that are looked
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 from jax import lax
 
 from mpjax._autocast.context import Context
@@ -21,6 +20,7 @@ from mpjax._jaxpr.compat import scan_layout
 from mpjax._jaxpr.graph import Graph, Node, Op, Var, is_float
 from mpjax._jaxpr.inlining import is_plain_call
 from mpjax._jaxpr.record import BLANK
+from mpjax._jaxpr.reentry import can_reenter, reenter
 from mpjax._jaxpr.replay import apply, replay
 
 
@@ -76,25 +76,18 @@ def _apply(node: Node, operands: list[Any]) -> Sequence[Any]:
         spec = kinds.matmul_spec(node)
         if is_float(node.inputs[1 - places[0]]):
             return [multiply(node, spec, functools.partial(apply, node), operands, places[0])]
-    if is_plain_call(node):
-        return _run(node.bodies[0], *operands)
-    if node.name in _CONTROL:
-        return _CONTROL[node.name](node, operands)
-    return apply(node, _wide(operands))
-
-
-def _scan(node: Node, operands: list[Any]) -> list[Any]:
-    (body,), (start, count) = node.bodies, scan_layout(node.params, node.inputs)
-    consts, end = operands[:start], start + count
-
-    def step(carry: list[Any], layer: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = _run(body, *consts, *carry, *layer)
-        return _wide(results[:count]), _wide(results[count:])
-
-    options = {name: node.params[name] for name in ("length", "reverse", "unroll")}
-    layers = list(map(_by_layer, operands[end:]))
-    carry, stacked = lax.scan(step, _wide(operands[start:end]), layers, **options)
-    return [*carry, *stacked]
+    if is_plain_call(node) or node.name == "remat2":
+        return reenter(node, operands, _run)
+    if node.name == "scan":
+        start, count = scan_layout(node.params, node.inputs)
+        carry, layers = operands[start : start + count], operands[start + count :]
+        operands = [*operands[:start], *_wide(carry), *map(_by_layer, layers)]
+    elif node.name == "while":
+        start = len(operands) - len(node.outputs)
+        operands = [*operands[:start], *_wide(operands[start:])]
+    elif not (node.name == "cond" and can_reenter(node)):
+        return apply(node, _wide(operands))
+    return reenter(node, operands, _run_wide)
 
 
 def _by_layer(stack: Any) -> Any:
@@ -108,34 +101,3 @@ def _by_layer(stack: Any) -> Any:
         stacklevel=2,
     )
     return stack.wide()
-
-
-def _while(node: Node, operands: list[Any]) -> list[Any]:
-    (test, body), middle = node.bodies, node.params["cond_nconsts"]
-    start = middle + node.params["body_nconsts"]
-    return lax.while_loop(
-        lambda carry: _run(test, *operands[:middle], *carry)[0],
-        lambda carry: _run_wide(body, *operands[middle:start], *carry),
-        _wide(operands[start:]),
-    )
-
-
-def _cond(node: Node, operands: list[Any]) -> list[Any]:
-    if node.params.get("branches_platforms") is not None:  # Only its own primitive can choose.
-        return list(apply(node, _wide(operands)))
-    branches = [functools.partial(_run_wide, body) for body in node.bodies]
-    return lax.switch(operands[0], branches, *operands[1:])
-
-
-def _checkpoint(node: Node, operands: list[Any]) -> list[Any]:
-    prevent_cse = any(jax.tree.leaves(node.params["prevent_cse"]))
-    body = functools.partial(_run, node.bodies[0])
-    return jax.checkpoint(body, prevent_cse=prevent_cse, policy=node.params["policy"])(*operands)
-
-
-_CONTROL: dict[str, Callable[[Node, list[Any]], list[Any]]] = {
-    "scan": _scan,
-    "while": _while,
-    "cond": _cond,
-    "remat2": _checkpoint,
-}

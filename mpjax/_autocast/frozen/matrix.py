@@ -163,6 +163,8 @@ def _takes_codes(spec: Any, operands: list[Any], side: int) -> bool:
         return False
     if any(step.name not in _CASTS | _HINTS | {"transpose", "pvary"} for step in matrix.steps):
         return False
+    if any(dtype_of(step.result).itemsize < 2 for step in matrix.steps):  # Its author's rounding.
+        return False
     grid = jax.eval_shape(lambda scales: _moved(scales, matrix.steps), matrix.scales).shape
     shape = jax.eval_shape(lambda codes: _moved(codes, matrix.steps), matrix.codes).shape
     summed = spec.params["dimension_numbers"][0][side]

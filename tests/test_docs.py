@@ -25,7 +25,7 @@ README, MANUAL = ROOT / "README.md", ROOT / "docs"
 PAGES = [README, *sorted(MANUAL.glob("*.md"))]
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 SHELLS = ("sh", "bash", "console")
-OPTIONAL = re.compile(r"^(?:from|import) (transformers|diffrax)\b", re.MULTILINE)
+OPTIONAL = re.compile(r"^(?:from|import) (transformers|diffrax|keras)\b", re.MULTILINE)
 
 
 def blocks(page, *languages):
@@ -73,7 +73,14 @@ def sandbox(tmp_path, monkeypatch):
             jax.config.update(name, value)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=pytest.mark.slow if page.stem == "recipes" else ())
+        for page in PAGES
+        if blocks(page, "python")
+    ],
+)
 def test_python_blocks_run(page, monkeypatch):
     # Dataclasses and pickle look a class's module up by name.
     module = types.ModuleType("page")

@@ -1,4 +1,4 @@
-"""The recipes that need a package which the tests do not install. Each runs where it is there."""
+"""The recipes that need a large package. Each runs where that is installed, as Keras always is."""
 
 import importlib.util
 
@@ -18,7 +18,8 @@ RECIPES = [
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Theirs, of JAX's old names.
 @pytest.mark.parametrize(("package", "code"), RECIPES)
-def test_the_recipe_runs(package, code):
+def test_the_recipe_runs(package, code, monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))  # Keras writes its settings there.
     if importlib.util.find_spec(package) is None:
         pytest.skip(f"{package} is not installed")
     if package == "transformers" and not importlib.import_module(package).__version__ < "5":

@@ -13,6 +13,21 @@ from examples import finetune, gpt2
 WIDTH, HEADS, VOCABULARY, POSITIONS = 16, 2, 256, 32
 
 
+def save_byte_tokenizer(folder):
+    # One token a byte. GPT-2 spells the 68 unprintable bytes with the characters from 256 up.
+    alphabet = [*range(33, 127), *range(161, 173), *range(174, 256 + 68)]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    vocab = {chr(code): token for token, code in enumerate(alphabet)}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
 @pytest.fixture(scope="module")
 def tensors():
     """A one-layer GPT-2, named and shaped as in distilgpt2's file."""
@@ -41,19 +56,7 @@ def folder(tensors, tmp_path_factory):
     (folder / "config.json").write_text(json.dumps(config))
     named = {f"transformer.{name}": value.astype(np.float32) for name, value in tensors.items()}
     save_file(named, folder / "model.safetensors")
-
-    # One token a byte. GPT-2 spells the 68 unprintable bytes with the characters from 256 up.
-    alphabet = [*range(33, 127), *range(161, 173), *range(174, 256 + 68)]
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    vocab = {chr(code): token for token, code in enumerate(alphabet)}
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [],
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocab, "merges": []},
-    }
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    save_byte_tokenizer(folder)
     return folder
 
 

@@ -9,13 +9,17 @@ import numpy as np
 import pytest
 
 import mpjax
+from mpjax._formats import tiles
 from mpjax._ops import thresholds
+from tests.frozen.reference import decoded, is_frozen
 from tests.random_programs import reference, subject
+from tests.random_programs.drawing import WIDTH
+from tests.random_programs.entries import is_cache
 
 # An error may be this many times the root mean square of those of the rounded references.
 SPREADS = 6
 # A few runs clear most programs. Only many can convict one.
-RUNS = (2, 32)
+RUNS = (3, 8, 32)
 
 
 @contextlib.contextmanager
@@ -27,7 +31,7 @@ def small_thresholds(blocks):
         "TABLE_ELEMENTS": 1024,
         "ATTENTION_LENGTH": 8,
         "PICKED_LOGITS": 1024,
-        "CHUNKED_LOGITS": 2048,
+        "CHUNKED_LOGITS": 1024,
         "CHUNKED_CLASSES": 128,
         "TILE_ROWS": 4,
         "CPU_BLOCKING": blocking,
@@ -38,15 +42,15 @@ def small_thresholds(blocks):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in lowered.items():
             patch.setattr(thresholds, name, value)
+        patch.setattr(tiles, "BLOCK", WIDTH)  # Narrower matrices are not frozen.
         yield
 
 
 def faults(program):
     """What is wrong with mpjax's answer, as a line for each leaf."""
     policy = mpjax.get_policy(program.policy)
-    stored = jax.tree.map(lambda w: w.astype(policy.param_dtype), program.arrays("weights"))
-    weights, state = jax.tree.map(np.float32, stored), program.arrays("state")
-    inputs, calls = program.arrays("inputs"), 2 if jax.tree.leaves(state) else 1
+    state, inputs = program.arrays("state"), program.arrays("inputs")
+    calls = 2 if jax.tree.leaves(state) else 1
 
     def run(step, weights, state, **kwargs):
         results = []
@@ -60,9 +64,12 @@ def faults(program):
     with small_thresholds(program.blocks), jax.enable_x64(is_f64), warnings.catch_warnings():
         warnings.simplefilter("error")
         warnings.filterwarnings("ignore", ".* matmuls are emulated")
-        warnings.filterwarnings("ignore", category=DeprecationWarning, module="flax|optax")
-        step, first_state = subject.under_mpjax(program, stored)
+        warnings.filterwarnings(
+            "ignore", category=DeprecationWarning, module="flax|optax|equinox|haiku"
+        )
+        step, stored, first_state = subject.under_mpjax(program)
         actual = run(step, stored, first_state)
+    weights = decoded(stored)
     if program.policy == "f32/f32":
         plain = run(subject.without_mpjax(program), weights, state)
         changed = [k for k in plain if not np.array_equal(actual[k], plain[k], equal_nan=True)]
@@ -71,15 +78,19 @@ def faults(program):
 
     step = reference.traced(program, weights, program.x, state, inputs)
     expected = run(step, weights, state, round=lambda _, x: x)
+    for path, leaf in jax.tree.leaves_with_path(stored, is_leaf=is_frozen):
+        for call in range(calls if is_frozen(leaf) else 0):  # It has no gradient.
+            expected.pop(f"call [{call}]['derivatives'][0]{jax.tree_util.keystr(path)}", None)
     if found := list(_of_finiteness(actual, expected)):
         return found
-    formats, rng = reference.roundings(policy, program.entry), np.random.default_rng(program.seed)
+    formats, rng = reference.roundings(program), np.random.default_rng(program.seed)
     rounded = (
         run(step, weights, state, round=lambda place, x: formats[place](x, rng))
         for _ in itertools.count()
     )
+    samples = []
     for count in RUNS:
-        samples = list(itertools.islice(rounded, count))
+        samples += itertools.islice(rounded, count - len(samples))
         if not (found := list(_of_size(policy, actual, expected, samples))):
             break
     return found
@@ -121,7 +132,7 @@ def _of_size(policy, actual, expected, samples):
 
 def _own_rounding(policy, name, leaf):
     """A leaf may be as coarse as its dtype, unless it is state that accumulates."""
-    if "'state'" in name and not subject.is_cache(name):
+    if "'state'" in name and not is_cache(name):
         return 0
     is_narrowed = "derivatives" in name and "grads" in policy.options
     return 2.0**-8 if is_narrowed else float(jax.numpy.finfo(leaf.dtype).eps)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests.random_programs.drawing import BATCH
@@ -49,11 +49,22 @@ def _map(fn):
     return run
 
 
+def _mesh():
+    return Mesh(np.array(jax.devices()[:BATCH]), ("batch",))
+
+
 def _shard_map(fn):
-    mesh = Mesh(np.array(jax.devices()[:BATCH]), ("batch",))
-    return jax.shard_map(
-        fn, mesh=mesh, in_specs=(P("batch"), P(), P("batch")), out_specs=P("batch")
-    )
+    specs = P("batch"), P(), P("batch")
+    return jax.shard_map(fn, mesh=_mesh(), in_specs=specs, out_specs=P("batch"))
+
+
+def _sharded(fn):
+    """The compiler partitions it."""
+
+    def split(carry):
+        return lax.with_sharding_constraint(carry, NamedSharding(_mesh(), P("batch")))
+
+    return lambda carry, *arrays: fn(split(carry), *arrays)
 
 
 CONTAINERS = {
@@ -69,9 +80,15 @@ CONTAINERS = {
     "vmap": lambda fn: jax.vmap(fn, (0, None, 0)),
     "map": _map,
     "shard_map": _shard_map,
+    "a mesh": _sharded,
 }
 MAPS = {"vmap", "map", "shard_map"}
+MESHES = {"shard_map", "a mesh"}
 LOOPS = {"scan", "scan over weights", "while"}
+
+
+def contain(name, fn):
+    return CONTAINERS[name](fn)
 
 
 def written_out(name, fn):

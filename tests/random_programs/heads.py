@@ -30,6 +30,31 @@ def _with_banned_classes(logits, labels):
     return _picked(jnp.where(np.arange(HIDDEN) < HIDDEN - 8, logits, -jnp.inf), labels // 2)
 
 
+def _distilled(logits, labels):
+    teacher = jax.nn.softmax(jax.lax.stop_gradient(logits[..., ::-1]) / 2)
+    return optax.softmax_cross_entropy(logits, teacher)
+
+
+def _flattened(logits, labels):
+    rows, labels_in_a_row = logits.reshape(-1, HIDDEN), labels.ravel()
+    picked = jax.nn.log_softmax(rows)[jnp.arange(len(rows)), labels_in_a_row]
+    return -picked.reshape(labels.shape)
+
+
+def _with_a_rule(backward):
+    """A cross-entropy whose rule maps the logits' gradient for a cotangent of one, and its own."""
+
+    def term(logits, labels):
+        fn = jax.custom_vjp(lambda z, y: optax.softmax_cross_entropy(z, y))
+        fn.defvjp(
+            lambda z, y: (optax.softmax_cross_entropy(z, y), jax.nn.softmax(z) - y),
+            lambda slope, g: (backward(slope, g[..., None]), None),
+        )
+        return fn(logits, jax.nn.one_hot(labels, HIDDEN, dtype=logits.dtype))
+
+    return term
+
+
 # Each gives a term for each token.
 TERMS = {
     "integer labels": _cross_entropy,
@@ -48,7 +73,16 @@ TERMS = {
     "softmax over tokens": lambda z, y: (jax.nn.log_softmax(z, -2) * jax.nn.one_hot(y, HIDDEN)).sum(
         -1
     ),
+    "distilled": _distilled,
+    "flattened": _flattened,
+    "labels out of range": lambda z, y: jnp.where(y < 100, _picked(z, y + 200 * (y >= 100)), 0),
+    "margin": lambda z, y: _picked(z, y) * jax.lax.stop_gradient(z.max(-1) - z.min(-1)) / 4,
+    "against the next token": lambda z, y: _picked(z + jnp.roll(z, 1, -2) / 2, y),
     "summed along tokens": lambda z, y: _cross_entropy(z.cumsum(z.ndim - 2) / 4, y),
+}
+WITH_A_BACKWARD_RULE = {
+    "a rule that doubles": _with_a_rule(lambda slope, g: 2 * slope * g),
+    "a rule with a term of its own": _with_a_rule(lambda slope, g: slope * (g + 1 / 32)),
 }
 TOTALS = {
     "mean": lambda t: t.mean(),
@@ -72,19 +106,24 @@ class Ending(NamedTuple):
     total: Callable
 
 
-def ending(draw):
-    if not draw.chance("head", 0.6 if "none" in draw.traits else 0.3):
-        cotangent = draw.input(draw.normal(BATCH, draw.length, WIDTH) / 32)
-        return Ending(lambda h, _: h, lambda h, _: h, lambda h, a: (h * a[cotangent]).sum())
+def projection(draw):
+    cotangent = draw.input(draw.normal(BATCH, draw.length, WIDTH) / 32)
+    return Ending(lambda h, _: h, lambda h, _: h, lambda h, a: (h * a[cotangent]).sum())
+
+
+def head(draw, is_contained):
+    """Logits that leave a container, or a model that only scores, are never chunked."""
     w, bias = draw.weight(WIDTH, HIDDEN), draw.weight(HIDDEN)
     has_bias, is_turned = draw.chance("bias"), draw.chance("transposed", 0.3)
     if is_turned:
         draw.weights[w] = draw.weights[w].T
     labels = draw.input(draw.rng.integers(HIDDEN, size=(BATCH, draw.length), dtype=np.int32))
-    term, total = draw.choice("term", TERMS), draw.choice("total", TOTALS)
-    is_inside = draw.chance("terms inside the model", 0.7 if "none" in draw.traits else 0.3)
+    term = draw.choice("term", TERMS if "jvp" in draw.traits else TERMS | WITH_A_BACKWARD_RULE)
+    total, has_outer_loss = draw.choice("total", TOTALS), "autocast" in draw.traits
+    should_be_inside = is_contained or ("none" in draw.traits and not has_outer_loss)
+    is_inside = draw.chance("terms inside the model", 0.85 if should_be_inside else 0.3)
 
-    def head(h, a):
+    def last_step(h, a):
         logits = h @ (a[w].T if is_turned else a[w])
         logits = logits + a[bias] if has_bias else logits
         return term(logits, a[labels]) if is_inside else logits
@@ -92,4 +131,4 @@ def ending(draw):
     def terms(result, a):
         return result if is_inside else term(result, a[labels])
 
-    return Ending(head, terms, lambda terms, _: total(terms))
+    return Ending(last_step, terms, lambda terms, _: total(terms))

@@ -8,6 +8,7 @@ import numpy as np
 
 from tests.random_programs import containers, heads
 from tests.random_programs.drawing import BATCH, HIDDEN, WIDTH, Draw, Step
+from tests.random_programs.entries import FROZEN
 from tests.random_programs.steps import STEPS
 
 # Each with its share of the programs.
@@ -18,13 +19,19 @@ POLICIES = {
     **{"bf16/f32": 14, "bf16/bf16": 5, "f16/f32": 10, "f16/f16": 2},
     **{"f32/f32": 2, "f32/bf16": 1, "tf32/f32": 1, "f64/f64": 1},
     **QUANTIZED,
+    **dict.fromkeys(FROZEN, 0.7),
 }
 OPTIONS = {"saved=int8": 0.3, "fuse=off": 0.1, "grads=bf16": 0.1, "stream=bf16": 0.15}
-ENTRIES = {"autocast": 2, "linen": 1, "nnx": 1}
-DERIVATIVES = {"mpjax.value_and_grad": 10, "jax.value_and_grad": 6, "jvp": 1, "none": 3}
+ENTRIES = {"autocast": 8, "linen": 4, "nnx": 4, "equinox": 1, "haiku": 1}
+OF_FROZEN_WEIGHTS = {"mpjax.value_and_grad": 10, "none": 3}
+DERIVATIVES = {**OF_FROZEN_WEIGHTS, "jax.value_and_grad": 6, "jvp": 1, "a gradient penalty": 1}
 CONTAINERS = {**dict.fromkeys(containers.CONTAINERS, 1), "checkpoint": 6, "while": 4}
-AROUND = {None: 15, "checkpoint": 1, "cond": 1, "vmap": 1, "map": 1, "shard_map": 1}
-AROUND_A_HEAD = {None: 6, "jit": 1, "checkpoint": 1, "map": 2, "shard_map": 2}
+AROUND = {
+    None: 18,
+    "autocast": 2,
+    **dict.fromkeys(["checkpoint", "cond", "vmap", "map", "shard_map", "a mesh"], 1),
+}
+AROUND_A_HEAD = {"jit": 1, "checkpoint": 2, "vmap": 1, "map": 3, "shard_map": 3, "a mesh": 1}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,21 +112,28 @@ def _pick(rng, shares):
 
 def generate(seed):
     rng = np.random.default_rng(seed)
-    policy, entry, derivative = (_pick(rng, each) for each in (POLICIES, ENTRIES, DERIVATIVES))
+    policy = _pick(rng, POLICIES)
+    entry = "linen" if policy in FROZEN else _pick(rng, ENTRIES)
+    derivative = _pick(rng, OF_FROZEN_WEIGHTS if policy in FROZEN else DERIVATIVES)
     around, length = _pick(rng, _allowed(AROUND, set())), _pick(rng, {12: 3, 17: 1, WIDTH: 1})
     options = [option for option, chance in OPTIONS.items() if rng.random() < chance]
     options = [] if policy == "f32/f32" else options
-    traits = {derivative, around, policy, *options}
-    traits = frozenset(traits | ({"quantized"} if policy in QUANTIZED else set()))
+    if derivative == "a gradient penalty" and "saved=int8" in options:  # It is refused.
+        options.remove("saved=int8")
+    is_quantized = policy in (*QUANTIZED, "int8/int8")
+    traits = frozenset({derivative, around, policy, *options, is_quantized and "quantized"})
 
     x = rng.standard_normal((BATCH, length, WIDTH), np.float32)
     layers = [_first_layer(Draw(rng, length, traits))]
     # Short programs find as much for each second of compiling, and are easier to read.
-    sizes = _pick(rng, {(1,): 1} if policy in QUANTIZED else {(1,): 6, (2,): 1, (1, 1): 1})
+    is_slow = is_quantized or derivative == "a gradient penalty"
+    sizes = _pick(rng, {(1,): 1} if is_slow else {(1,): 6, (2,): 1, (1, 1): 1})
     layers += [_layer(rng, length, traits, size) for size in sizes]
-    ending = heads.ending(last := Draw(rng, length, traits))
-    inside = _pick(rng, _allowed(AROUND_A_HEAD, traits)) if "head" in last.words else None
-    layers.append(Layer(last, [Step(ending.head)], [inside] if inside else []))
+    has_head = rng.random() < (0.7 if derivative == "none" else 0.3)
+    inside = _containers(rng, AROUND_A_HEAD, traits) if has_head else []
+    last = Draw(rng, length, traits | set(inside))
+    ending = heads.head(last, is_contained=bool(inside)) if has_head else heads.projection(last)
+    layers.append(Layer(last, [Step(ending.head)], inside))
     blocks, policy = _pick(rng, {1: 2, 2: 3, 3: 1}), ",".join([policy, *options])
     return Program(seed, policy, entry, derivative, around, blocks, x, layers, ending)
 
@@ -139,17 +153,22 @@ def _first_layer(draw):
 def _allowed(shares, traits):
     """The containers that go with these traits."""
     barred = set(traits) - {None}
-    for kind in (containers.LOOPS, containers.MAPS):
+    for kind in (containers.LOOPS, containers.MAPS, containers.MESHES):
         barred |= kind if barred & kind else set()
     barred |= set() if traits & {"none", "jvp"} else {"while"}  # It has no transpose.
-    barred |= {"shard_map"} if len(jax.devices()) < BATCH else set()
+    barred |= containers.MESHES if len(jax.devices()) < BATCH else set()
     return {name: share for name, share in shares.items() if name not in barred}
 
 
-def _layer(rng, length, traits, size):
+def _containers(rng, shares, traits):
     names = []
     for _ in range(_pick(rng, {0: 4, 1: 5, 2: 1})):
-        names.append(_pick(rng, _allowed(CONTAINERS, {*names, *traits})))
+        names.append(_pick(rng, _allowed(shares, {*names, *traits})))
+    return names
+
+
+def _layer(rng, length, traits, size):
+    names = _containers(rng, CONTAINERS, traits)
     stack = (containers.ROUNDS,) if "scan over weights" in names else ()
     draw = Draw(rng, length, traits | set(names), stack)
     shares = {k: row.share for k, row in STEPS.items() if not draw.traits & set(row.never_with)}

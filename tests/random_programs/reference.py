@@ -6,7 +6,7 @@ grid that is shifted at random, so that a few runs show the error's size in each
 """
 
 import functools
-import string
+import math
 from typing import NamedTuple
 
 import jax
@@ -15,7 +15,8 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
-from tests.random_programs import containers, subject
+import mpjax
+from tests.random_programs import containers, entries, subject
 from tests.random_programs.drawing import WIDTH
 
 
@@ -55,15 +56,18 @@ OF_DTYPE = {"float64": F32, "float32": F32, "bfloat16": BF16, "float16": F16}
 SAVED_IN_INT8 = Rounding(6, 250)
 
 
-def roundings(policy, entry):
+def roundings(program):
     """The format of each kind of place."""
+    policy = mpjax.get_policy(program.policy)
+    output = OF_DTYPE[policy.output_dtype.name]
     plain = OF_DTYPE[policy.compute_dtype.name]
     return {
         "operand": OPERANDS[str(policy).split("/")[0]],
         "product": plain,
         "stream": BF16 if "stream" in policy.options else lambda x, _: x,
         "saved": SAVED_IN_INT8 if "saved" in policy.options and plain != F32 else plain,
-        "result": OF_DTYPE[policy.output_dtype.name] if entry == "autocast" else F32,
+        "result": output if "autocast" in (program.entry, program.around) else F32,
+        "wide": F32,
     }
 
 
@@ -83,13 +87,15 @@ def _as_saved(tree):
 
 
 def _step(program, weights, x, state, inputs):
-    plain = subject.as_function(program.functions(containers.written_out))
+    plain = entries.as_function(program.functions(containers.written_out))
 
     def model(*args):
         result, state = plain(*args)
         return _both_ways("result")(result), state
 
-    fn = functools.partial(subject.loss_function(program, model), state=state, inputs=inputs)
+    mark = _both_ways("result") if program.around == "autocast" else lambda x: x
+    loss = subject.loss_function(program, model, mark=mark, saved=_as_saved)
+    fn = functools.partial(loss, state=state, inputs=inputs)
     if program.derivative == "none":
         (value, aux), derivatives = fn(weights, x), ()
     elif program.derivative == "jvp":
@@ -132,8 +138,9 @@ def _interpret(closed, args, round):
         elif name == "reduce_precision":
             results = [round("result", *operands)]
         elif name in ("dot_general", "conv_general_dilated", "ragged_dot_general"):
-            results = _apply(eqn, [round("operand", x) for x in operands])
-            results = [round("product", np.asarray(results[0]))]
+            is_wide = eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
+            results = _apply(eqn, [round("wide" if is_wide else "operand", x) for x in operands])
+            results = [round("wide" if is_wide else "product", np.asarray(results[0]))]
         else:
             results = _apply(eqn, operands)
         if name in _ON_THE_STREAM and _is_like_the_stream(eqn.outvars[0].aval.shape):
@@ -167,12 +174,15 @@ def _in_jax(primitive, **params):
 
 
 def _dot(lhs, rhs, dimension_numbers, **_):
-    (summed, summed_too), (batch, batch_too) = dimension_numbers
-    left, right = list(string.ascii_lowercase[: lhs.ndim]), list(string.ascii_uppercase[: rhs.ndim])
-    for i, j in zip((*summed, *batch), (*summed_too, *batch_too), strict=True):
-        right[j] = left[i]
-    out = [left[i] for i in batch] + [c for c in left + right if (c in left) != (c in right)]
-    return np.einsum(f"{''.join(left)},{''.join(right)}->{''.join(out)}", lhs, rhs)
+    def as_matrices(x, summed, batch):
+        free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
+        sizes = [[x.shape[axis] for axis in axes] for axes in (batch, free, summed)]
+        return x.transpose([*batch, *free, *summed]).reshape(list(map(math.prod, sizes))), sizes
+
+    (left, (batch, rows, _)), (right, (_, columns, _)) = map(
+        as_matrices, (lhs, rhs), *dimension_numbers
+    )
+    return (left @ right.mT).reshape([*batch, *rows, *columns])
 
 
 def _broadcast(x, shape, broadcast_dimensions, **_):
@@ -207,6 +217,10 @@ _WITH_PARAMETERS = {
     "slice": lambda x, start_indices, limit_indices, strides: x[
         tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))
     ],
+    "rev": lambda x, dimensions: np.flip(x, dimensions),
+    "cumsum": lambda x, axis, reverse: (
+        np.flip(np.flip(x, axis).cumsum(axis), axis) if reverse else x.cumsum(axis)
+    ),
     "integer_pow": lambda x, y: x**y,
     "reduce_sum": lambda x, axes, **_: x.sum(tuple(axes)),
     "reduce_max": lambda x, axes, **_: x.max(tuple(axes)),

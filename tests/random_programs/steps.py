@@ -61,6 +61,12 @@ SMOOTH = {
     "offset norm": lambda h, w: layer_norm(h + 100) @ w,
     "offset logits": lambda h, w: 4 * jax.nn.softmax(jnp.tanh(h) @ w - 90) @ w,
     "peaked": lambda h, w: jax.nn.softmax(jnp.tanh(h) + 10 * np.eye(h.shape[-2], WIDTH)) @ w,
+    "softmax and its log": lambda h, w: (
+        (p := jax.nn.softmax(10 * jnp.tanh(h))) @ w + jnp.log(p).mean(-1, keepdims=True) / 8
+    ),
+    "weight on the left": lambda h, w: jnp.tanh(w @ h.mT).mT,
+    "normalized weight": lambda h, w: h @ (w / jnp.linalg.norm(w, axis=0)),
+    "a part of the weight": lambda h, w: h[..., :16] @ w[8:24] + h @ w[::-1],
     "asked for f32": lambda h, w: jnp.matmul(jnp.tanh(h @ w), w, precision="highest"),
     "convolution": lambda h, w: lax.conv_general_dilated(
         jnp.tanh(h).reshape(-1, *h.shape[-2:]),
@@ -92,9 +98,9 @@ def pattern(draw):
 
 def marker(draw):
     """A missing value has a marker, which the layer looks for."""
-    missing = draw.choice("marker", [0.0, -999.0, 0.1, np.nan])
+    missing = draw.choice("marker", [0.0, -999.0, 0.1, np.nan, np.inf])
     is_missing = draw.input(draw.rng.random((BATCH, draw.length, WIDTH)) < 0.4)
-    has_norm = not np.isnan(missing) and draw.chance("norm")
+    has_norm = np.isfinite(missing) and draw.chance("norm")
     w = draw.weight(WIDTH, WIDTH)
 
     def run(h, a):
@@ -105,6 +111,13 @@ def marker(draw):
 
     return Step(run, lambda h, a: jnp.where(a[is_missing], missing, 2 + jnp.tanh(h)))
 
+
+@jax.custom_jvp
+def _spike(u):
+    return jnp.tanh(u)
+
+
+_spike.defjvps(lambda t, _, u: jnp.where(u > 0, t, 0))
 
 # Of a value, and the offset that it is near.
 JUMPS = {
@@ -120,6 +133,11 @@ JUMPS = {
     "clip": lambda h, offset: jnp.clip(h, offset - 1, offset + 1) - offset,
     "abs": lambda h, offset: abs(h - offset),
     "fast sine": lambda h, offset: jnp.sin(50 * h),
+    "shifted ReLU": lambda h, offset: jax.nn.relu(h + -offset),
+    "steep tanh": lambda h, offset: jnp.tanh(200 * (h + -offset)),
+    "steep sigmoid": lambda h, offset: jax.nn.sigmoid(h * np.full(WIDTH, 200.0) - 200 * offset),
+    "bell": lambda h, offset: 1 / (1 + (500 * (h + -offset)) ** 2),
+    "a rule that compares": lambda h, offset: _spike(h + -offset),
 }
 
 
@@ -135,6 +153,69 @@ def jump(draw):
         return (norm(h) @ a[w]) * fn(h, offset)
 
     return Step(run, lambda h, a: a[name] + jnp.tanh(h) / 2048)
+
+
+# Of values that differ by too little for 16 bits.
+CHOICES = {
+    "argmax": lambda h: jax.nn.one_hot(h.argmax(-1), WIDTH),
+    "the largest": lambda h: (h == h.max(-1, keepdims=True)).astype(h.dtype),
+    "row's maximum": lambda h: h.max(-1, keepdims=True),
+    "top k": lambda h: jnp.tile(lax.top_k(h, 4)[0], WIDTH // 4),
+    "sort": jnp.sort,
+    "larger neighbour": lambda h: jnp.maximum(h, h[..., ::-1]),
+    "pooling": lambda h: lax.reduce_window(
+        h, -np.inf, lax.max, (1,) * (h.ndim - 1) + (2,), (1,) * h.ndim, "SAME"
+    ),
+}
+
+
+def choice(draw):
+    order = draw.rng.random((BATCH, draw.length, WIDTH)).argsort(-1)
+    name, w = draw.input(np.float32(1 + order / 1024)), draw.weight(WIDTH, WIDTH)
+    fn, is_multiplied = draw.choice("choice", CHOICES), draw.chance("multiplied")
+
+    def run(h, a):
+        chosen = jnp.broadcast_to(fn(h), h.shape)
+        return (chosen + h) @ a[w] / 2 if is_multiplied else (h @ a[w]) * chosen
+
+    return Step(run, lambda h, a: a[name] + jnp.tanh(h) / 4096)
+
+
+# Each takes an offset of 100 from a value.
+CANCELLATIONS = {
+    "subtracted": lambda h: h - 100,
+    "added": lambda h: h + np.full(WIDTH, -100, np.float32),
+    "scaled first": lambda h: h * np.full(WIDTH, 0.5, np.float32) - 50,
+    "neighbours": lambda h: h - h[..., ::-1],
+    "a stencil": lambda h: h + h[..., ::-1] + -2 * jnp.roll(h, 1, -1),
+    "centred": centred,
+    "centred over tokens": lambda h: h + -h.mean(-2, keepdims=True),
+    "a ratio": lambda h: 100 * (h / 100 + -1),
+    "a log": lambda h: 100 * jnp.log(h / 100),
+    "a norm": layer_norm,
+}
+
+
+def offset(draw):
+    """The layer's input is far from zero, and only its last digits count."""
+    fn, (first, second) = draw.choice("cancelled", CANCELLATIONS), _two_weights(draw)
+    return Step(lambda h, a: jnp.tanh(fn(h) @ a[first]) @ a[second], lambda h, _: h + 100)
+
+
+def extreme(draw):
+    """The layer's input is out of f16's range, until the layer brings it back."""
+    size, (first, second) = draw.choice("size", [1e-8, 1e-5, 1e5, 1e8]), _two_weights(draw)
+    forms = {
+        "scaled": lambda h: h / size,
+        "RMS": lambda h: h * lax.rsqrt((h * h).mean(-1, keepdims=True) + size**2 / 100),
+        "layer": lambda h: centred(h) * lax.rsqrt(h.var(-1, keepdims=True) + size**2 / 100),
+        "ReLU": lambda h: jax.nn.relu(h) / size,
+    }
+    fn = draw.choice("brought back", forms)
+    return Step(
+        lambda h, a: jnp.tanh(fn(h) @ a[first]) @ a[second],
+        lambda h, _: size * (2 + jnp.tanh(h)) * (-1) ** np.arange(WIDTH, dtype=np.float32),
+    )
 
 
 KINKS = {
@@ -203,6 +284,11 @@ def _two_weights(draw):
 UPDATES = {
     "sum": lambda old, new: old + new,
     "average": lambda old, new: 0.999 * old + 0.001 * new,
+    "interpolated": lambda old, new: old + (new - old) / 1000,
+    "unless it is the first": lambda old, new: jnp.where(old == 0, new, old + new),
+    "root of squares": lambda old, new: jnp.sqrt(old * old + 100 * new * new),
+    "log of a sum": lambda old, new: jnp.logaddexp(old, 297 + new),
+    "product": lambda old, new: old * (1 + new / 1000),
     "scatter-add": lambda old, new: old.at[..., ::2].add(new[..., ::2]),
     "written back": lambda old, new: old.at[..., :8].set(old[..., :8] + new[..., :8]),
 }
@@ -254,6 +340,9 @@ STEPS = {
     # A stream that is rounded on request loses a marker, and crosses a jump.
     "marker": Row(marker, 3, ("stream=bf16",)),
     "jump": Row(jump, 3, ("stream=bf16",)),
+    "choice": Row(choice, 1, ("stream=bf16",)),
+    "offset": Row(offset, 2, ("stream=bf16",)),
+    "extreme": Row(extreme, 1),
     # A scale that a quiet unit shares with loud ones silences it.
     "quiet units": Row(quiet_units, 3, ("quantized",)),
     "custom_vjp": Row(custom_vjp, 2, ("jvp",)),

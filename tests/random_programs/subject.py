@@ -2,14 +2,13 @@
 
 import functools
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 
 import mpjax
-from tests.random_programs.containers import CONTAINERS
+from tests.random_programs.containers import contain
+from tests.random_programs.entries import ENTRIES, as_function
 
 LOSS_SCALE = 256.0
 
@@ -34,121 +33,15 @@ def compiled(fn):
     return jax.jit(fn, compiler_options=_compiler_options())
 
 
-def is_cache(path):
-    return "cached" in str(path)
-
-
-def contain(name, fn):
-    return CONTAINERS[name](fn)
-
-
-def as_function(layers):
-    """A model maps its input and state, its weights and its other inputs to a result and state."""
-
-    def model(carry, weights, inputs):
-        h, state = carry[0], {}
-        for name, layer in layers.items():
-            h, state[name] = layer((h, carry[1][name]), weights[name], inputs[name])
-        return h, state
-
-    return model
-
-
-def _by_autocast(program, weights, state):
-    dtype = mpjax.get_policy(program.policy).compute_dtype
-    state = jax.tree.map_with_path(lambda p, x: x.astype(dtype) if is_cache(p) else x, state)
-    return mpjax.autocast(as_function(program.functions(contain)), program.policy), state
-
-
-def _by_linen(program, weights, state):
-    layers = program.functions(contain)
-
-    class Layer(nn.Module):
-        @nn.compact
-        def __call__(self, h, inputs):
-            own = {
-                k: self.param(k, lambda _, w=w: jnp.asarray(w))
-                for k, w in weights[self.name].items()
-            }
-            held = {k: self.variable("cache", k, jnp.array, v) for k, v in state[self.name].items()}
-            h, new = layers[self.name]((h, {k: v.value for k, v in held.items()}), own, inputs)
-            for name, value in () if self.is_initializing() else new.items():
-                held[name].value = value
-            return h
-
-    class Model(nn.Module):
-        @nn.compact
-        def __call__(self, h, inputs):
-            for name in layers:
-                h = Layer(name=name)(h, inputs[name])
-            return h
-
-    wrapped = mpjax.wrap(Model(), program.policy)
-
-    def model(carry, weights, inputs):
-        variables = {"params": weights, "cache": carry[1]}
-        h, new = wrapped.apply(variables, carry[0], inputs, mutable="cache")
-        return h, new["cache"]
-
-    if not jax.tree.leaves(state):
-        return model, state
-    made = jax.eval_shape(wrapped.init, jax.random.key(0), program.x, program.arrays("inputs"))
-    dtypes = {name: made["cache"].get(name, {}) for name in state}
-    return model, jax.tree.map(lambda value, like: value.astype(like.dtype), state, dtypes)
-
-
-def _by_nnx(program, weights, state):
-    layers = program.functions(contain)
-
-    class Layer(nnx.Module):
-        def __init__(self, name):
-            self.name = name
-            for kind, arrays in ((nnx.Param, weights), (nnx.Cache, state)):
-                for key, value in arrays[name].items():
-                    setattr(self, key, kind(jnp.asarray(value)))
-
-        def __call__(self, h, inputs):
-            own, held = ({k: getattr(self, k)[...] for k in t[self.name]} for t in (weights, state))
-            h, new = layers[self.name]((h, held), own, inputs)
-            for key, value in new.items():
-                getattr(self, key).set_value(value)
-            return h
-
-    class Model(nnx.Module):
-        def __init__(self):
-            for name in layers:
-                setattr(self, name, Layer(name))
-
-        def __call__(self, h, inputs):
-            for name in layers:
-                h = getattr(self, name)(h, inputs[name])
-            return h
-
-    def state_of(module):
-        return {n: {k: getattr(getattr(module, n), k)[...] for k in state[n]} for n in state}
-
-    wrapped = mpjax.wrap(Model(), program.policy)
-
-    def model(carry, weights, inputs):
-        module = nnx.clone(wrapped)
-        for name in layers:
-            for key, value in (weights[name] | carry[1][name]).items():
-                getattr(getattr(module, name), key).set_value(value)
-        return module(carry[0], inputs), state_of(module)
-
-    return model, state_of(wrapped)
-
-
-_ENTRIES = {"autocast": _by_autocast, "linen": _by_linen, "nnx": _by_nnx}
-
-
 @functools.cache
 def _optimizer_state(policy):
     scale = LOSS_SCALE if mpjax.get_policy(policy).needs_loss_scaling else None
     return mpjax.optimizer(optax.sgd(1.0), policy, loss_scale=scale).init(jnp.zeros(1))
 
 
-def loss_function(program, model, around=None):
+def loss_function(program, model, around=None, mark=lambda x: x, saved=lambda x: x):
+    """The reference may `mark` the terms, and what is `saved` for an inner gradient."""
+
     def terms(carry, weights, inputs):
         result, state = model(carry, weights, inputs)
         wide = result.astype(jnp.promote_types(result.dtype, jnp.float32))
@@ -161,11 +54,20 @@ def loss_function(program, model, around=None):
         args = (x, state), weights, inputs
         if around == "cond":
             result, state = jax.lax.cond(x.sum() < jnp.inf, terms, zeros, *args)
+        elif around == "autocast":
+            result, state = mpjax.autocast(terms, program.policy)(*args)
+            result = result.astype(jnp.promote_types(result.dtype, jnp.float32))
         else:
             result, state = (contain(around, terms) if around else terms)(*args)
+        result = mark(result)
         return program.ending.total(result, inputs[max(inputs)]), {"result": result, "state": state}
 
-    return loss
+    def with_penalty(weights, x, state, inputs):
+        value, pullback, aux = jax.vjp(lambda x: loss(weights, x, state, inputs), x, has_aux=True)
+        (slope,) = saved(pullback)(jnp.ones_like(value))
+        return value + 4 * (slope * slope).sum(), aux
+
+    return with_penalty if program.derivative == "a gradient penalty" else loss
 
 
 def tangents(weights, x):
@@ -189,14 +91,15 @@ def _step(program, model, value_and_grad):
     return compiled(step)
 
 
-def under_mpjax(program, weights):
-    """The compiled step, and the state that it starts from."""
-    model, state = _ENTRIES[program.entry](program, weights, program.arrays("state"))
+def under_mpjax(program):
+    """The compiled step, the weights as they are stored, and the state that it starts from."""
+    arrays = map(program.arrays, ("weights", "state"))
+    model, weights, state = ENTRIES[program.entry](program, *arrays)
     value_and_grad = jax.value_and_grad
-    if program.derivative == "mpjax.value_and_grad":
+    if program.derivative in ("mpjax.value_and_grad", "a gradient penalty"):
         opt_state = _optimizer_state(program.policy)
         value_and_grad = functools.partial(mpjax.value_and_grad, opt_state=opt_state)
-    return _step(program, model, value_and_grad), state
+    return _step(program, model, value_and_grad), weights, state
 
 
 def without_mpjax(program):

@@ -33,6 +33,8 @@ LAYERS = {
     "a threshold": (lambda x, w: (x > 300) * (x @ w), X + 300),
     "integers": (lambda x, w: (x.astype(int) % 2) * (x @ w), X + 300),
     "floor": (lambda x, w: (jnp.floor(64 * (n := centred_norm(x))) % 2) * (n @ w), X),
+    "an offset that is added": (lambda x, w: (x + np.float32(-300)) @ w, X + 300),
+    "scaled, then centred": (lambda x, w: (x * W[0] + -(x.mean(0) * W[0])) @ w, X + 300 * X[0]),
     "a fast sine": (lambda x, w: jnp.sin(300 * centred_norm(x)) @ w, X),
 }
 

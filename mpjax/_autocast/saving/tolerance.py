@@ -2,16 +2,17 @@
 
 It can if each step that the copy reaches is known to be smooth, or to read only a sign that the
 copy keeps. Any other, such as a comparison, a cast to an integer or a sine, must see what the
-forward pass saw.
+forward pass saw. So must all that reads a wide value with an offset taken from it.
 """
 
 import enum
+import functools
 
 import numpy as np
 
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import has_rule
-from mpjax._jaxpr.graph import Graph, Node, Var, dtype_of, is_float
+from mpjax._jaxpr.graph import Graph, Node, Var, dtype_of, is_float, is_narrow
 from mpjax._jaxpr.matching import constant
 
 
@@ -22,6 +23,7 @@ class _Error(enum.Flag):
     RELATIVE = enum.auto()  # By a small factor, so signs and zeros are kept.
     ABSOLUTE = enum.auto()  # By a small term, which may be all of a small value.
     MIXED = enum.auto()  # As a matmul's or a norm's result does from rounding its operands.
+    CANCELLED = enum.auto()  # By a term that may be far larger than the value.
 
 
 _SCALING = kinds.COPIES | kinds.names(
@@ -29,7 +31,9 @@ _SCALING = kinds.COPIES | kinds.names(
     "with_gradient_of round_cotangent"
 )
 _SHIFTING = kinds.names("add add_any sub logistic erfc cumsum reduce_window_sum")
-_MIXING = kinds.MATMULS | kinds.names("norm reduce_sum psum psum_invariant scatter-add")
+_LAYERS = kinds.MATMULS | kinds.names("norm attention")
+_MIXING = _LAYERS | kinds.names("reduce_sum psum psum_invariant scatter-add")
+_CANCELLING = (_SHIFTING | _MIXING | {"log"}) - _LAYERS - kinds.names("logistic erfc")
 _STEEP = kinds.names("log sqrt rsqrt cbrt pow")  # Near zero.
 _KINKED = kinds.names("abs sign relu max min lt le gt ge")  # At zero, or where two operands meet.
 _NEED_DIGITS = kinds.names("exp exp2 expm1 log1p softmax clamp is_finite")
@@ -40,7 +44,8 @@ def tolerates_copy(graph: Graph, var: Var, *, is_centred: bool, is_int8: bool) -
     """Whether all that `graph` computes from its input `var` bears a copy of this kind."""
     first = _Error.ABSOLUTE if is_centred else _Error.RELATIVE
     seeds = [first if each is var else _Error.NONE for each in graph.inputs]
-    errors = flow.forward(graph, seeds, _Error.NONE, _error_of_result)
+    step = functools.partial(_error_of_result, not is_narrow(var))
+    errors = flow.forward(graph, seeds, _Error.NONE, step)
 
     def bears(graph: Graph) -> bool:
         for node in graph.nodes:
@@ -59,14 +64,18 @@ def tolerates_copy(graph: Graph, var: Var, *, is_centred: bool, is_int8: bool) -
     return bears(graph)
 
 
-def _error_of_result(node: Node, errors: flow.Facts[_Error]) -> _Error:
+def _error_of_result(is_of_wide: bool, node: Node, errors: flow.Facts[_Error]) -> _Error:
     error = errors.union(node.inputs)
-    if not error:
+    if not error or _Error.CANCELLED in error:
         return error
-    if node.name in _MIXING or node.name == "attention":
+    # A layer's result that cancels the value has an error of the copy's size already.
+    has_layer = _Error.MIXED in errors.of(node.inputs)
+    if is_of_wide and node.name in _CANCELLING and not has_layer:
+        return _Error.CANCELLED
+    if node.name in _MIXING:
         return _Error.MIXED
     if node.name in _SHIFTING or node.name == "log":
-        return _Error.MIXED if _Error.MIXED in errors.of(node.inputs) else _Error.ABSOLUTE
+        return _Error.MIXED if has_layer else _Error.ABSOLUTE
     return error
 
 
@@ -76,6 +85,8 @@ def _is_safe(graph: Graph, node: Node, errors: flow.Facts[_Error], is_int8: bool
         return False
     if name == "convert_element_type" and not is_float(node.result):
         return error == _Error.RELATIVE
+    if _Error.CANCELLED in error:
+        return name in kinds.LINEAR
     if name == "attention":  # It may compare a mask with zero.
         return errors.union(node.inputs[3:]) in _Error.MIXED
     divisors = node.inputs[1:] if name == "div" else node.inputs * (node.params.get("y", 0) < 0)

@@ -23,8 +23,8 @@ RUNS = (3, 8, 32)
 
 
 @contextlib.contextmanager
-def small_thresholds(blocks):
-    blocking, chunk = thresholds.Blocking(1, 4, blocks), thresholds.Chunk(1, 6)
+def small_thresholds(blocks, shapes):
+    blocking, chunk = thresholds.Blocking(1, 4, blocks, shapes), thresholds.Chunk(1, 6)
     lowered = {
         "RECOMPUTED_ELEMENTS": 128,
         "INT8_ELEMENTS": 128,
@@ -61,7 +61,7 @@ def faults(program):
         return {"call " + jax.tree_util.keystr(path): np.asarray(x) for path, x in leaves}
 
     is_f64 = policy.compute_dtype == np.float64
-    with small_thresholds(program.blocks), jax.enable_x64(is_f64), warnings.catch_warnings():
+    with small_thresholds(*program.blocks), jax.enable_x64(is_f64), warnings.catch_warnings():
         warnings.simplefilter("error")
         warnings.filterwarnings("ignore", ".* matmuls are emulated")
         warnings.filterwarnings(

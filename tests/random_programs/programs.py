@@ -74,7 +74,7 @@ class Program:
 
     Attributes:
         around: The container that the model and the terms of its loss are in, outside mpjax.
-        blocks: How many blocks an attention is cut into.
+        blocks: How many blocks an attention is cut into, and how many shapes they may have.
     """
 
     seed: int
@@ -82,7 +82,7 @@ class Program:
     entry: str
     derivative: str
     around: str | None
-    blocks: int
+    blocks: tuple[int, int]
     x: np.ndarray
     layers: list[Layer]
     ending: heads.Ending
@@ -134,7 +134,8 @@ def generate(seed):
     last = Draw(rng, length, traits | set(inside))
     ending = heads.head(last, is_contained=bool(inside)) if has_head else heads.projection(last)
     layers.append(Layer(last, [Step(ending.head)], inside))
-    blocks, policy = _pick(rng, {1: 2, 2: 3, 3: 1}), ",".join([policy, *options])
+    blocks = _pick(rng, {(1, 1): 4, (2, 2): 4, (2, 1): 1, (3, 1): 2, (3, 3): 1})
+    policy = ",".join([policy, *options])
     return Program(seed, policy, entry, derivative, around, blocks, x, layers, ending)
 
 
@@ -171,7 +172,7 @@ def _layer(rng, length, traits, size):
     names = _containers(rng, CONTAINERS, traits)
     stack = (containers.ROUNDS,) if "scan over weights" in names else ()
     draw = Draw(rng, length, traits | set(names), stack)
-    shares = {k: row.share for k, row in STEPS.items() if not draw.traits & set(row.never_with)}
+    shares = {name: row.share_among(draw.traits) for name, row in STEPS.items()}
     steps, residuals = [], 0.9 if "stream=bf16" in traits else 0.4
     for _ in range(size):
         draw.words.append((name := _pick(rng, shares)).upper())

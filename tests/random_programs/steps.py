@@ -297,7 +297,9 @@ UPDATES = {
 def running_state(draw):
     """It starts as after many calls, where a 16-bit one has stalled."""
     names = draw.choice("names", [("sum_k", "sum_v"), ("mean", "var"), ("key", "value")])
-    names = [draw.variable(name, 300 + draw.normal(BATCH, 1, WIDTH)) for name in names]
+    # Sixteen bits hold these, since `wrap` rounds what is named as a KV cache until it is called.
+    starts = 300 + 2 * draw.rng.integers(-2, 3, (2, BATCH, 1, WIDTH))
+    names = list(map(draw.variable, names, starts))
     update, (first, second) = draw.choice("update", UPDATES), _two_weights(draw)
 
     def run(h, a):
@@ -323,12 +325,21 @@ def experts(draw):
 
 
 class Row(NamedTuple):
-    """How to draw a step, how often, and the traits with which it is never drawn."""
+    """How to draw a step, how often, and the traits with which it is never or more often drawn."""
 
     build: Callable
     share: int
     never_with: tuple[str, ...] = ()
+    often_with: tuple[str, ...] = ()
 
+    def share_among(self, traits):
+        if traits.intersection(self.never_with):
+            return 0
+        return self.share * (3 if traits.intersection(self.often_with) else 1)
+
+
+# A stream that is rounded on request loses a marker, crosses a jump, and cancels to nothing.
+_NEEDS_EVERY_DIGIT = ("stream=bf16",), ("checkpoint", "checkpoint of dots")
 
 STEPS = {
     "attention": Row(attention.attention, 10),
@@ -337,17 +348,16 @@ STEPS = {
     "MLP": Row(mlp, 2),
     "smooth": Row(smooth, 3),
     "pattern": Row(pattern, 2),
-    # A stream that is rounded on request loses a marker, and crosses a jump.
-    "marker": Row(marker, 3, ("stream=bf16",)),
-    "jump": Row(jump, 3, ("stream=bf16",)),
-    "choice": Row(choice, 1, ("stream=bf16",)),
-    "offset": Row(offset, 2, ("stream=bf16",)),
-    "extreme": Row(extreme, 1),
+    "marker": Row(marker, 1, *_NEEDS_EVERY_DIGIT),
+    "jump": Row(jump, 2, *_NEEDS_EVERY_DIGIT),
+    "choice": Row(choice, 1, *_NEEDS_EVERY_DIGIT),
+    "offset": Row(offset, 1, *_NEEDS_EVERY_DIGIT),
+    "extreme": Row(extreme, 1, often_with=("f16/f32",)),
     # A scale that a quiet unit shares with loud ones silences it.
-    "quiet units": Row(quiet_units, 3, ("quantized",)),
-    "custom_vjp": Row(custom_vjp, 2, ("jvp",)),
+    "quiet units": Row(quiet_units, 2, ("quantized",), ("saved=int8",)),
+    "custom_vjp": Row(custom_vjp, 1, ("jvp",), ("f16/f32", "f16/f16")),
     "custom_vjp layer": Row(custom_vjp_layer, 1, ("jvp", *MAPS)),
     "custom_jvp": Row(custom_jvp, 1),
-    "running state": Row(running_state, 2),
-    "experts": Row(experts, 1, (*MAPS,)),
+    "running state": Row(running_state, 2, often_with=("bf16/bf16", "f16/f16")),
+    "experts": Row(experts, 1, (*MAPS,), ("quantized",)),
 }

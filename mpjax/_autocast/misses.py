@@ -25,8 +25,8 @@ _MESSAGES = {
     ),
     Rewrite.HEAD: (
         "The head in {place} is not chunked, as {refusal}. Its {count:,} logits take {memory} in "
-        "f32. Reduce them token by token, return only what they reduce to, and inside a loop or a "
-        "shard_map put jax.checkpoint around the head and its loss."
+        "f32. Reduce them token by token, in the same loop or shard_map as the head, and return "
+        "only what they reduce to."
     ),
 }
 

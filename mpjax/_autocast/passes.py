@@ -6,6 +6,7 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.experts import tile_wide_experts
 from mpjax._autocast.frozen import defer_dequantization
 from mpjax._autocast.fusion import FUSIONS
+from mpjax._autocast.heads import chunk_scoring
 from mpjax._autocast.misses import warn_of_attention, warn_of_matmuls
 from mpjax._autocast.normalize import normalize
 from mpjax._autocast.patterns import recognize
@@ -27,6 +28,7 @@ PASSES = (
     plan_saved,
     tile_wide_experts,
     defer_dequantization,
+    chunk_scoring,
 )
 
 

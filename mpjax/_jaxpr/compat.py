@@ -78,6 +78,11 @@ def frames_of(traceback: Any) -> list[tuple[CodeType, int]]:
     return list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
 
 
+def lines_of(traceback: Any) -> Iterator[tuple[str, int]]:
+    """The file and the line of each of those frames."""
+    return ((frame.file_name, frame.line_num) for frame in (traceback.frames if traceback else ()))
+
+
 def defined_at(body: Any) -> tuple[str, str]:
     """The file and the name of the function that a jaxpr was traced from."""
     info = split_consts(body)[0].debug_info
@@ -151,6 +156,11 @@ def open_traces() -> Iterator[Any]:
 
 def is_vmap(trace: Any) -> bool:
     return type(trace).__name__ == "BatchTrace"
+
+
+def mesh_axis_of(axis: Any) -> Any:
+    """The `spmd_axis_name` of the `vmap` whose axis a batching rule is given."""
+    return axis.spmd_name
 
 
 def checkpoint(fn: Callable[..., Any], *, prevent_cse: bool) -> Callable[..., Any]:

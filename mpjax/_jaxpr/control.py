@@ -6,10 +6,13 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from jax.extend.core import primitives
+
 from mpjax._jaxpr.compat import in_classic_form, scan_layout, split_consts
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, renamed
 from mpjax._jaxpr.name_stacks import read_record
 from mpjax._jaxpr.record import BLANK, Record
+from mpjax._jaxpr.shortcut import shortcut_p
 
 Link = tuple[Atom, Var]  # A value, and a variable that it is passed on to.
 
@@ -129,6 +132,8 @@ def read(body: Any, outer: Record = BLANK) -> Graph:
     inputs, nodes = fresh(jaxpr.invars), []
     for eqn in jaxpr.eqns:
         primitive, params = in_classic_form(eqn)
+        if primitive is shortcut_p:
+            primitive, params = primitives.closed_call_p, {"call_jaxpr": params["call_jaxpr"]}
         held = body_params(primitive.name, params).values()
         inner = [each for one in held for each in (one if isinstance(one, tuple) else [one])]
         record, lift = read_record(eqn.source_info, outer), getattr(primitive, "lift", None)

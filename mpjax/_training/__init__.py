@@ -2,5 +2,6 @@
 
 from mpjax._training.gradients import grad, gradient_dtype, value_and_grad
 from mpjax._training.passes import rewrite_step
+from mpjax._training.whole_step import with_checkpointed_tails
 
-__all__ = ["grad", "gradient_dtype", "rewrite_step", "value_and_grad"]
+__all__ = ["grad", "gradient_dtype", "rewrite_step", "value_and_grad", "with_checkpointed_tails"]

@@ -67,7 +67,7 @@ def value_and_grad(
         is_compiled = any(isinstance(x, jax.core.Tracer) for x in arrays)
         wide = jnp.promote_types(state.wide.dtype, jnp.float32)
 
-        def step(scale: jax.Array | None, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        def step(fn: Any, scale: jax.Array | None, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
             @functools.wraps(fn)  # NNX reads the signature, to place keyword arguments.
             def scaled_fn(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
                 result = fn(*args, **kwargs)
@@ -92,7 +92,9 @@ def value_and_grad(
                 return grads
             return jax.tree.map(lambda g: g.astype(gradient_dtype(g, state.wide.dtype)), grads)
 
-        grads, result = run_step(step, scale, args, kwargs, has_nnx=is_nnx, is_compiled=is_compiled)
+        grads, result = run_step(
+            step, fn, scale, (args, kwargs), has_nnx=is_nnx, is_compiled=is_compiled
+        )
         if scale is not None:
             grads = rounded(jax.tree.map(lambda leaf: _unscale(leaf, scale), grads))
         return result, grads

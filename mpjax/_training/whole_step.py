@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mpjax._autocast.heads import has_chunks
+from mpjax._autocast.heads import checkpoint_tails, has_chunks, saves_logits
 from mpjax._autocast.misses import missed_rewrites
 from mpjax._jaxpr.compat import split_consts
 from mpjax._jaxpr.graph import Graph, Node, Var
 from mpjax._jaxpr.record import Rewrite
 from mpjax._jaxpr.replay import apply, bind, replay
 from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
-from mpjax._modules.containers import call_keeping_containers
+from mpjax._modules.containers import Arguments, call_keeping_containers
 from mpjax._modules.nnx.call import Flattened
 from mpjax._modules.nnx.changes import apply_changes
 from mpjax._training.passes import rewrite_step
@@ -24,56 +24,89 @@ from mpjax._training.rescaling import with_true_cotangents
 
 def run_step(
     step: Callable[..., Any],
+    loss_fn: Callable[..., Any],
     scale: jax.Array | None,
-    args: Any,
-    kwargs: Any,
+    arguments: Arguments,
     *,
     has_nnx: bool,
     is_compiled: bool,
 ) -> Any:
-    """The scaled gradients and the result that `step(scale, *args, **kwargs)` gives.
+    """The scaled gradients and the result that `step(loss_fn, scale, *args, **kwargs)` gives.
 
     A step that reads the values of its arrays is simply called.
     """
+    args, kwargs = arguments
     if jax.config.jax_disable_jit or not (is_compiled or scale is not None):
-        return step(scale, *args, **kwargs)
+        return step(loss_fn, scale, *args, **kwargs)
     gradients: list[Any] = []  # They go past the containers, to be the trace's first outputs.
 
-    def without_gradients(*args: Any, **kwargs: Any) -> Any:
-        grads, result = step(*args, **kwargs)
+    def without_gradients(given: tuple[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
+        grads, result = step(*given, *args, **kwargs)
         gradients[:] = [grads]
         return result
 
-    def run_traced(fn: Callable[[Any], Any]) -> Any:
-        def with_gradients(scale: Any) -> tuple[Any, Any]:
-            result = fn(scale)
-            return gradients[0], result
+    def run_traced(call: Callable[[Any], Any]) -> Any:
+        def trace_with(loss_fn: Callable[..., Any]) -> tuple[Graph, Any]:
+            def with_gradients(scale: Any) -> tuple[Any, Any]:
+                result = call((loss_fn, scale))
+                return gradients[0], result
 
-        graph, rebuild = trace(with_gradients, [scale], keeps_ambient_precision=True)
+            return trace(with_gradients, [scale], keeps_ambient_precision=True)
+
+        graph, rebuild = trace_with(loss_fn)
+        if is_compiled and saves_logits(graph):
+            graph, rebuild = trace_with(with_checkpointed_tails(loss_fn, has_nnx=has_nnx))
         graph, inputs = graph.pruned(), [] if scale is None else [scale]
         if scale is not None:
             graph = with_true_cotangents(graph, len(jax.tree.leaves(gradients)))
         outputs = _run_rewritten(graph, inputs) if is_compiled else replay(graph, inputs, _apply)
-        gradients[0], result = rebuild(
-            [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs]
-        )
+        gradients[0], result = rebuild(_as_arrays(outputs))
         return result
 
-    def call(method: Callable[[Any, Any], Any], arguments: Any) -> Any:
+    try:
+        result = _on_copies(run_traced, without_gradients, arguments, has_nnx)
+        return gradients[0], result
+    except NEEDS_A_VALUE:
+        pass
+    return step(loss_fn, scale, *args, **kwargs)
+
+
+def with_checkpointed_tails(loss_fn: Callable[..., Any], *, has_nnx: bool) -> Callable[..., Any]:
+    """`loss_fn`, with a checkpoint around each head and its loss in a loop or a `shard_map`."""
+
+    def run_traced(call: Callable[[Any], Any]) -> Any:
+        graph, rebuild = trace(call, [None], keeps_ambient_precision=True)
+        return rebuild(_as_arrays(replay(checkpoint_tails(graph), [], _apply)))
+
+    @functools.wraps(loss_fn)
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        def method(_: None, /, *args: Any, **kwargs: Any) -> Any:
+            return loss_fn(*args, **kwargs)
+
+        return _on_copies(run_traced, method, (args, kwargs), has_nnx)
+
+    return checkpointed
+
+
+def _on_copies(
+    run: Callable[[Any], Any], method: Callable[..., Any], arguments: Arguments, has_nnx: bool
+) -> Any:
+    """`run` traces `lambda first: method(first, *args, **kwargs)`. What that changes is kept."""
+
+    def call(boxed: Callable[[Any, Any], Any], tree: Any) -> Any:
         if not has_nnx:
-            return run_traced(lambda scale: method(scale, arguments))
-        flat = Flattened(None, arguments)
-        packed = run_traced(lambda scale: flat.call(lambda _, tree: method(scale, tree), {}))
+            return run(lambda first: boxed(first, tree))
+        flat = Flattened(None, tree)
+        packed = run(lambda first: flat.call(lambda _, copy: boxed(first, copy), {}))
         result, changes = flat.unpack(packed)
         apply_changes(changes, flat.objects)
         return result
 
-    try:
-        result = call_keeping_containers(call, without_gradients, (args, kwargs))
-        return gradients[0], result
-    except NEEDS_A_VALUE:
-        pass
-    return step(scale, *args, **kwargs)
+    return call_keeping_containers(call, method, arguments)
+
+
+def _as_arrays(outputs: list[Any]) -> list[jax.Array]:
+    return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs]
 
 
 def _run_rewritten(graph: Graph, inputs: list[Any]) -> list[Any]:

@@ -26,7 +26,7 @@ from mpjax._ops import thresholds
 from mpjax._ops.chunked import Chunked
 from mpjax._policy import PrecisionPolicy
 
-_CONTAINERS = kinds.names("scan while cond remat2 shard_map jit")
+CONTAINERS = kinds.names("scan while cond remat2 shard_map jit")
 _RULES = kinds.names("custom_jvp_call custom_vjp_call")
 
 
@@ -35,16 +35,21 @@ def chunk_heads(graph: Graph) -> Graph:
 
     If it has loops, it may have lost custom derivatives, which only a second derivative would use.
     """
+    policy = policy_of(graph)
+    return graph if policy is None else chunk_under(fuse_labels(graph), policy)
+
+
+def policy_of(graph: Graph) -> PrecisionPolicy | None:
+    """The first in `graph` that allows rewrites. It stands for a head outside any wrapped model."""
     policies = (node.record.written_under for node, _ in graph.walk())
-    policy = next((each for each in policies if each and not changes_no_bit(each)), None)
-    return graph if policy is None else _chunked(fuse_labels(graph), policy, None)
+    return next((each for each in policies if each and not changes_no_bit(each)), None)
 
 
 def has_chunks(graph: Graph) -> bool:
     return any(isinstance(node.op, Chunked) for node, _ in graph.walk())
 
 
-def _chunked(graph: Graph, policy: PrecisionPolicy, around: Node | None) -> Graph:
+def chunk_under(graph: Graph, policy: PrecisionPolicy, around: Node | None = None) -> Graph:
     if not any(as_head(node, 0) or as_head(node, 1) for node, _ in graph.walk()):
         return graph
     is_pure = not any(node.has_effects for node in graph.nodes)
@@ -54,7 +59,8 @@ def _chunked(graph: Graph, policy: PrecisionPolicy, around: Node | None) -> Grap
     misses: dict[Var, Finding] = {}
     while heads:
         group = [heads.pop(0)]
-        is_off = (group[0].node.record.policy or policy).options.get("fuse") == "off"
+        record = group[0].node.record
+        is_off = (record.rule or record.written_under or policy).options.get("fuse") == "off"
         try:
             region = _shared_region(opened, group, heads)
             if is_off:
@@ -63,10 +69,10 @@ def _chunked(graph: Graph, policy: PrecisionPolicy, around: Node | None) -> Grap
             continue
         except NotChunked as error:
             refusal = _where_logits_go(around) if isinstance(error, LogitsLeave) else str(error)
-            reported = (head.node for head in group if _may_be_head(head.node))
+            reported = (head.node for head in group if may_be_head(head.node))
             misses |= {node.result: _finding(node, refusal, is_off) for node in reported}
             continue
-        findings = tuple(_finding(head.node) for head in group if _may_be_head(head.node))
+        findings = tuple(_finding(head.node) for head in group if may_be_head(head.node))
         opened = in_loops(_with_rounded_weights(share_statistics(region), group), findings)
         heads = [head for head in heads if head.node in opened.positions]
 
@@ -76,9 +82,9 @@ def _chunked(graph: Graph, policy: PrecisionPolicy, around: Node | None) -> Grap
         return node
 
     def inside(node: Node) -> Node:
-        if node.name not in _CONTAINERS:
+        if node.name not in CONTAINERS:
             return node
-        return map_bodies(node, lambda body: _chunked(body, policy, node))
+        return map_bodies(node, lambda body: chunk_under(body, policy, node))
 
     opened = opened.replace(nodes=tuple(map_nodes(inside(n), with_findings) for n in opened.nodes))
     if has_chunks(opened):
@@ -98,7 +104,7 @@ def _finding(head: Node, refusal: str | None = None, is_turned_off: bool = False
     return Finding(Rewrite.HEAD, head.record.module, size(head.result), refusal, is_turned_off)
 
 
-def _may_be_head(node: Node) -> bool:
+def may_be_head(node: Node) -> bool:
     """A matmul outside the wrapped model has no role."""
     return node.record.decision is None or node.record.decision.role is Role.HEAD
 
@@ -106,7 +112,7 @@ def _may_be_head(node: Node) -> bool:
 def _where_logits_go(around: Node | None) -> str:
     if around is None:
         return "its logits are returned"
-    return f"its logits leave the `{around.name}` around it, if only for the backward pass"
+    return f"its logits leave the `{around.name}` around it"
 
 
 def _heads(graph: Graph) -> list[Head]:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._autocast import OwnDtypeWarning, PerformanceWarning
+from mpjax._autocast.heads import saves_logits
 from mpjax._jaxpr.control import read
 from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.tracing import is_traced
@@ -16,6 +17,7 @@ from mpjax._policy.frozen import is_in_frozen
 from mpjax._policy.policy import PrecisionPolicy
 from mpjax._tools.inspection.opening import open_attention
 from mpjax._tools.inspection.owners import owners_by_use, split
+from mpjax._training import with_checkpointed_tails
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,25 +69,31 @@ class Subject:
             prepare: Turns the model into the one that the loss function gets.
         """
 
-        def scaled_loss(parameters: Any, inputs: Any, scale: jax.Array) -> tuple[Any, Any]:
+        def loss_of(parameters: Any, inputs: Any) -> jax.Array:
             model, args = self._rebuild(parameters, inputs)
-            loss = widen(_checked(self._loss_fn(prepare(model), *args)))
+            return widen(_checked(self._loss_fn(prepare(model), *args)))
+
+        def scaled(loss: jax.Array, scale: jax.Array) -> tuple[Any, Any]:
             return loss * scale.astype(loss.dtype), loss
 
         def widen(x: jax.Array) -> jax.Array:
             return x.astype(policy.wide_dtype(x.dtype)) if jnp.isrealobj(x) else x
 
-        def both_passes(parameters: Any, inputs: Any, scale: jax.Array) -> Any:
+        def both_passes(fn: Any, parameters: Any, inputs: Any, scale: jax.Array) -> Any:
             wide = [widen(parameter) for parameter in parameters]
-            gradients, loss = jax.grad(scaled_loss, has_aux=True)(wide, inputs, scale)
+            gradients, loss = jax.grad(lambda w: scaled(fn(w, inputs), scale), has_aux=True)(wide)
             return loss, [gradient / scale.astype(gradient.dtype) for gradient in gradients]
 
-        scale = jax.ShapeDtypeStruct((), jnp.float32)
+        def trace_with(fn: Any) -> Graph:
+            args = self.parameters, self.inputs, jax.ShapeDtypeStruct((), jnp.float32)
+            return read(jax.make_jaxpr(both_passes, static_argnums=0)(fn, *args))
+
         with warnings.catch_warnings():
             for category in (OwnDtypeWarning, PerformanceWarning):  # The report says as much.
                 warnings.simplefilter("ignore", category)
-            traced = jax.make_jaxpr(both_passes)(self.parameters, self.inputs, scale)
-        return read(traced)
+            if saves_logits(step := trace_with(loss_of)):
+                step = trace_with(with_checkpointed_tails(loss_of, has_nnx=False))
+        return step
 
 
 def read_subject(loss_fn: Any, model: Any, args: tuple[Any, ...]) -> Subject:

@@ -1,0 +1,55 @@
+"""A call with two bodies of the same values. The second runs only if nothing differentiates it.
+
+Reading a jaxpr gives the plain call of the first, so no pass or report meets the shortcut.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from mpjax._jaxpr.compat import mesh_axis_of
+
+shortcut_p = core.Primitive("mpjax_shortcut")
+Body = Callable[..., Sequence[Any]]
+
+
+def with_shortcut(whole: Body, shortcut: Body, operands: Sequence[Any]) -> list[Any]:
+    """`whole(*operands)`. Neither function may close over a traced value."""
+    bodies = [jax.make_jaxpr(fn)(*operands) for fn in (whole, shortcut)]
+    return list(shortcut_p.bind(*operands, call_jaxpr=bodies[0], shortcut=bodies[1]))
+
+
+def _jvp(primals: Any, tangents: Any, *, call_jaxpr: Any, shortcut: Any) -> Any:
+    moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+
+    def of_moving(moved: dict[int, Any]) -> Any:
+        return core.jaxpr_as_fun(call_jaxpr)(*(moved.get(i, x) for i, x in enumerate(primals)))
+
+    return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+
+
+def _batch(axis: Any, operands: Any, dims: Any, **bodies: Any) -> Any:
+    if all(dim is None for dim in dims):
+        results = shortcut_p.bind(*operands, **bodies)
+        return results, [None] * len(results)
+    whole, shortcut = (
+        jax.vmap(core.jaxpr_as_fun(bodies[name]), tuple(dims), spmd_axis_name=mesh_axis_of(axis))
+        for name in ("call_jaxpr", "shortcut")
+    )
+    results = with_shortcut(whole, shortcut, operands)
+    return results, [0] * len(results)
+
+
+def _lower(context: Any, *operands: Any, call_jaxpr: Any, shortcut: Any) -> Any:
+    return mlir.lower_fun(core.jaxpr_as_fun(shortcut), multiple_results=True)(context, *operands)
+
+
+shortcut_p.multiple_results = True
+shortcut_p.def_impl(lambda *operands, call_jaxpr, **_: core.jaxpr_as_fun(call_jaxpr)(*operands))
+shortcut_p.def_abstract_eval(lambda *avals, call_jaxpr, **_: call_jaxpr.out_avals)
+ad.primitive_jvps[shortcut_p] = _jvp
+batching.fancy_primitive_batchers[shortcut_p] = _batch
+mlir.register_lowering(shortcut_p, _lower)

@@ -47,3 +47,13 @@ def pytest_runtest_setup(item):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def flag(request):
+    """Turns on the JAX option that the test is parametrized with."""
+    if not hasattr(jax.config, request.param):
+        pytest.skip("this JAX has no such flag")
+    jax.config.update(request.param, True)
+    yield
+    jax.config.update(request.param, False)

@@ -59,15 +59,6 @@ def reference():
     return params, strict(jax.grad(loss_of(Transformer())))(params)
 
 
-@pytest.fixture
-def flag(request):
-    if not hasattr(jax.config, request.param):
-        pytest.skip("this JAX has no such flag")
-    jax.config.update(request.param, True)
-    yield
-    jax.config.update(request.param, False)
-
-
 @pytest.mark.parametrize("flag", FLAGS, indirect=True)
 def test_a_transformer_trains_narrow_fused_and_chunked(reference, flag, monkeypatch):
     monkeypatch.setattr(thresholds, "CHUNKED_LOGITS", 2**13)

@@ -5,7 +5,7 @@ import os
 import sys
 import sysconfig
 
-from mpjax._jaxpr import kinds
+from mpjax._jaxpr import compat, kinds
 from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import Graph, Node, map_bodies, map_nodes
 from mpjax._jaxpr.name_stacks import scopes_of
@@ -69,11 +69,11 @@ def _scopes_of(node: Node) -> Path:
 
 def _line_of(node: Node) -> Path:
     """The innermost line of the user's. There is none in a function that is all a library's."""
-    for frame in node.traceback.frames if node.traceback else ():
-        if frame.file_name.startswith(_OURS):
+    for file, line in compat.lines_of(node.traceback):
+        if file.startswith(_OURS):
             break
-        if not _is_in_a_library(frame.file_name):
-            return (f"{os.path.basename(frame.file_name)}:{frame.line_num}",)
+        if not _is_in_a_library(file):
+            return (f"{os.path.basename(file)}:{line}",)
     return ()
 
 

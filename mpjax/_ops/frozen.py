@@ -16,6 +16,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from mpjax._formats import frozen
+from mpjax._jaxpr.compat import mesh_axis_of
 from mpjax._ops import taylor
 
 _dequantize_p = core.Primitive("mpjax_dequantize")
@@ -88,7 +89,9 @@ def _transpose(cotangent: Any, x: Any, *matrix: Any, jaxpr: Any) -> list[Any]:
 def _batch(axis: Any, operands: Any, dims: Any, *, jaxpr: Any) -> tuple[jax.Array, Any]:
     if all(dim is None for dim in dims):
         return _linear_p.bind(*operands, jaxpr=jaxpr), None
-    mapped = jax.vmap(lambda *args: _run(jaxpr, *args), tuple(dims), spmd_axis_name=axis.spmd_name)
+    mapped = jax.vmap(
+        lambda *args: _run(jaxpr, *args), tuple(dims), spmd_axis_name=mesh_axis_of(axis)
+    )
     return _bind(mapped, *operands), 0
 
 

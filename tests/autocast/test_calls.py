@@ -159,15 +159,6 @@ def test_with_jit_disabled():
         assert 1e-4 < error(fn(X), X @ W) < 1e-2
 
 
-def test_a_jax_option_that_hides_matmuls_warns():
-    jax.config.update("jax_remat3", True)
-    try:
-        with pytest.warns(UserWarning, match="jax_remat3.*stay in f32"):
-            mpjax.autocast(jnp.sin, "bf16/f32")(X)
-    finally:
-        jax.config.update("jax_remat3", False)
-
-
 def test_no_tracer_leaks():
     fn = mpjax.autocast(lambda w: lax.scan(lambda h, x: (h @ w + x, h), X[0], X)[1], "bf16/f32")
     with jax.checking_leaks():

@@ -1,0 +1,97 @@
+"""The names that an author chooses decide nothing, and a profile shows theirs alone."""
+
+import re
+import statistics
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import mpjax
+from mpjax._jaxpr import kinds
+from mpjax._jaxpr.control import read
+
+KEY = jax.random.key(0)
+# What JAX, Flax or mpjax call something of their own.
+NAMES = [
+    "transpose",
+    "jvp",
+    "rematted_computation",
+    "checkpoint",
+    "softmax",
+    "relu",
+    "promote_dtype",
+]
+
+
+def steps(fn, *args):
+    """Each operation, with its precision if it is a matmul of ours."""
+    nodes = (node for node, _ in read(jax.make_jaxpr(fn)(*args)).walk())
+    return [(n.name, (spec := kinds.matmul_spec(n)) and str(spec.precision)) for n in nodes]
+
+
+class Net(nn.Module):
+    last: str
+
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.relu(nn.Dense(64)(nn.Embed(1024, 64)(tokens)))
+        return nn.Dense(1024, name=self.last)(x)
+
+
+def training_steps(last):
+    model, tokens = mpjax.wrap(Net(last), "int8/f32"), jax.ShapeDtypeStruct((4096,), jnp.int32)
+    params = jax.eval_shape(model.init, KEY, tokens)
+    state = jax.eval_shape(mpjax.optimizer(optax.sgd(1.0), "int8/f32").init, params)
+
+    def loss(params, y):
+        return optax.softmax_cross_entropy_with_integer_labels(model.apply(params, y), y).mean()
+
+    return steps(lambda p, state, y: mpjax.grad(loss, state)(p, y), params, state, tokens)
+
+
+@pytest.mark.parametrize("name", NAMES[:3])
+def test_a_layer_is_quantized_and_chunked_whatever_its_name(name):
+    found = training_steps(name)
+    assert found == training_steps("head")
+    assert {("mpjax_chunked", None), ("matmul", "int8")} <= set(found)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("staged", [lambda fn: fn, jax.jit], ids=["direct", "jitted"])
+def test_a_cast_counts_whatever_its_helper_is_called(name, staged):
+    def helper(x):
+        return x.astype(jnp.float32)
+
+    helper.__name__ = helper.__qualname__ = name
+    helper.__code__ = helper.__code__.replace(co_name=name, co_qualname=name)
+    fn = mpjax.autocast(lambda w, x: staged(helper)(jnp.tanh(x @ w)) @ w, "bf16/f32")
+    found = steps(fn, jnp.ones((64, 64)), jnp.ones((8, 64)))
+    assert [step for step in found if step[0] in kinds.MATMULS] == [
+        ("matmul", "bf16"),
+        ("dot_general", None),
+    ]
+
+
+class Transformer(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        for layer in range(2):
+            x += nn.MultiHeadAttention(2, name=f"attention{layer}")(nn.LayerNorm()(x))
+            x += nn.Dense(32, name=f"down{layer}")(nn.gelu(nn.Dense(64, name=f"up{layer}")(x)))
+        return x
+
+
+def test_a_profile_names_each_operation_briefly_and_after_one_layer():
+    def names_in(model):
+        gradient = jax.jit(jax.grad(lambda p, x: (model.apply(p, x) ** 2).sum()))
+        return re.findall(r'op_name="([^"]*)"', gradient.lower(params, x).compile().as_text())
+
+    x = jax.ShapeDtypeStruct((2, 64, 32), jnp.float32)
+    params = jax.eval_shape(Transformer().init, KEY, x)
+    ours, plain = names_in(mpjax.wrap(Transformer(), "bf16/f32")), names_in(Transformer())
+    layers = [set(re.findall(r"(?:attention|up|down)\d", name)) for name in ours]
+    assert max(map(len, layers)) == 1
+    assert statistics.median(map(len, ours)) <= 2 * statistics.median(map(len, plain))

@@ -6,31 +6,31 @@ exclude_docs: |
   __pycache__/
 
 nav:
-  - Tour: index.md
-  - choosing.md
-  - Guide:
-      - policies.md
+  - Start:
+      - index.md
+      - choosing.md
+      - migrating.md
+      - examples.md
+  - Guides:
       - models.md
       - libraries.md
-      - autocast.md
+      - optimizer.md
       - attention.md
       - memory.md
-      - optimizer.md
       - storage.md
       - eight-bit.md
       - inspect.md
-      - configuration.md
-  - Help:
       - recipes.md
       - troubleshooting.md
-      - migrating.md
-  - Results:
-      - examples.md
-      - convergence.md
-      - benchmarks.md
   - Reference:
+      - policies.md
+      - autocast.md
+      - configuration.md
       - formats.md
       - api.md
+      - benchmarks.md
+      - convergence.md
+  - Contributing:
       - architecture.md
 
 theme:

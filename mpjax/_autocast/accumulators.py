@@ -7,6 +7,7 @@ less than half of its last place.
 import enum
 from collections.abc import Collection
 
+from mpjax._autocast.matmul_rules import DEFAULTS
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Graph, Lifted, Node, is_float, is_narrow, shape_of
 
@@ -23,7 +24,7 @@ class Use(enum.Enum):
 Uses = frozenset[tuple[int, Use]]
 
 _OTHER = (-1, Use.READ)  # Stands for the arguments that are not followed, and for any weights.
-_CHANGES = kinds.names("mul div neg max min clamp sqrt square integer_pow")
+_CHANGES = kinds.names("mul div neg max min clamp abs rem sqrt square integer_pow pow")
 _SUMS = kinds.names("add add_any sub scatter-add scatter-sub")
 
 
@@ -89,7 +90,7 @@ def _is_copy(node: Node) -> bool:
 def _rounds(node: Node) -> bool:
     """Whether it takes its operands in 16 bits under a narrow policy."""
     if node.name in kinds.MATMULS:
-        return node.params.get("precision") is None or all(map(is_narrow, node.inputs[:2]))
+        return node.params.get("precision") in DEFAULTS or all(map(is_narrow, node.inputs[:2]))
     return isinstance(node.op, Lifted) or kinds.is_kernel(node)
 
 
@@ -99,7 +100,7 @@ def _follow(graph: Graph, arguments: Collection[int]) -> flow.Facts[Uses]:
 
 
 def _step(node: Node, uses: flow.Facts[Uses]) -> Uses:
-    joined = uses.union(node.inputs)
+    joined = uses.union(node.inputs[1:] if node.name == "select_n" else node.inputs)
     if _is_copy(node):
         return joined
     if node.name not in _CHANGES | _SUMS:

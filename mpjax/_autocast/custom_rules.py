@@ -20,9 +20,7 @@ from mpjax._jaxpr import compat, kinds
 from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import Node, Op, shape_of
 from mpjax._jaxpr.replay import bind, replay
-from mpjax._jaxpr.tracing import trace
-
-Body = Callable[..., list[Any]]
+from mpjax._jaxpr.tracing import trace, varying
 
 
 def may_multiply(node: Node) -> bool:
@@ -53,14 +51,8 @@ class _Ruled(Op):
         context = self.context.replace(origins=tuple(origins), demands=tuple(demands))
         return rebuild(replay(context.passes(graph, context), leaves))
 
-    def _varying(self, args: Sequence[Any], moving: list[int]) -> Callable:
-        """The original as a function of the arguments at `moving` alone."""
-
-        def call(*moved: Any) -> list[Any]:
-            changed = dict(zip(moving, moved, strict=True))
-            return bind(self.original, [changed.get(i, arg) for i, arg in enumerate(args)])
-
-        return call
+    def _bind(self, *args: Any) -> list[Any]:
+        return bind(self.original, args)
 
 
 class _Jvp(_Ruled):
@@ -76,7 +68,7 @@ class _Jvp(_Ruled):
 
         def original(primals: Sequence[Any], tangents: list[Any]) -> Any:
             moved = [primals[i] for i in moving]
-            results, derivatives = jax.jvp(self._varying(primals, moving), moved, tangents)
+            results, derivatives = jax.jvp(varying(self._bind, primals, moving), moved, tangents)
             return results, [d if _is_inexact(d) else None for d in derivatives]
 
         origins, demands = self.context.origins, self.context.demands
@@ -104,7 +96,7 @@ class _Vjp(_Ruled):
         moving = [i for i, primal in enumerate(primals) if primal.perturbed]
 
         def original(*values: Any) -> Any:
-            return jax.vjp(self._varying(values, moving), *(values[i] for i in moving))
+            return jax.vjp(varying(self._bind, values, moving), *(values[i] for i in moving))
 
         values = [primal.value for primal in primals]
         results, pullback = self._run(original, values, self.context.origins, self.context.demands)
@@ -142,7 +134,7 @@ class _Vmap(_Ruled):
 
     def _rule(self, size: int, is_batched: Sequence[bool], *args: Any) -> tuple[Any, Any]:
         axes = tuple(0 if yes else None for yes in is_batched)
-        original = jax.vmap(lambda *args: bind(self.original, args), axes, axis_size=size)
+        original = jax.vmap(self._bind, axes, axis_size=size)
         results = self._run(original, args, self.context.origins, self.context.demands)
         return results, [True] * len(results)
 

@@ -26,7 +26,7 @@ FEWEST_CHANNELS = 8  # That a convolution writes from each group of its input.
 MOST_CHOICES = 1024  # Of a router. A language model's head has more.
 MOST_CODES = 16384  # Of a codebook.
 
-_DEFAULT = (None, (lax.Precision.DEFAULT,) * 2, lax.DotAlgorithmPreset.DEFAULT)
+DEFAULTS = (None, (lax.Precision.DEFAULT,) * 2, lax.DotAlgorithmPreset.DEFAULT)
 # What a narrow matmul does anyway. JAX's attention asks for these.
 _ALGORITHMS = {
     "bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32,
@@ -129,7 +129,7 @@ class Site:
     def choose(self, is_requested_wide: bool = False) -> Kept | Narrowed:
         node, policy, asked = self.node, self.policy, self.node.params["precision"]
         operands = node.inputs[:2]
-        if asked not in (*_DEFAULT, _ALGORITHMS.get(policy.compute_dtype.name)):
+        if asked not in (*DEFAULTS, _ALGORITHMS.get(policy.compute_dtype.name)):
             return Kept(Reason.ASKED_PRECISION, asked)
         if node.params.get("reduction_order") is not None:
             return Kept(Reason.ASKED_ORDER, HIGHEST)

@@ -34,16 +34,16 @@ class _State(enum.IntFlag):
 
 
 @dataclasses.dataclass(frozen=True)
-class Edge:
+class BoundaryCast:
     """Narrows what enters and leaves each module, so that one f32 table hides no later cast.
 
     Attributes:
-        keeps_carries: Whether a result takes back the dtype of an argument of its shape, as a loop
-            around the module may need.
+        preserves_carry_dtype: Whether a result takes back the dtype of an argument of its shape, as
+            a loop around the module may need.
     """
 
     dtype: Any
-    keeps_carries: bool
+    preserves_carry_dtype: bool
 
     def call(self, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         carried: dict[Any, Any] = {}
@@ -53,7 +53,9 @@ class Edge:
             return x.astype(self.dtype)
 
         def leave(x: jax.Array) -> jax.Array:
-            return x.astype(carried.get(x.shape, self.dtype) if self.keeps_carries else self.dtype)
+            return x.astype(
+                carried.get(x.shape, self.dtype) if self.preserves_carry_dtype else self.dtype
+            )
 
         with recording(Record(boundary=Boundary.ENTERING)):
             args, values = _map_floats(enter, (tuple(args), tuple(kwargs.values())))

@@ -13,7 +13,7 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.facts import RETURNED, Origin
 from mpjax._autocast.matmul_rules import ambient_precision
 from mpjax._autocast.passes import run_passes
-from mpjax._autocast.requests import Edge
+from mpjax._autocast.requests import BoundaryCast
 from mpjax._autocast.widening import Traceable
 from mpjax._jaxpr.compat import holds_numpy_array
 from mpjax._jaxpr.graph import Graph
@@ -67,7 +67,7 @@ def run_function(
 ) -> PolicyResult:
     """Runs `fn(*args, **kwargs)` under `policy`, with what `mark` adds to each trace of it."""
 
-    def call(_: Edge | None, parameters: Any, state: Any, args: Any, kwargs: Any) -> Any:
+    def call(_: BoundaryCast | None, parameters: Any, state: Any, args: Any, kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
     return _run(policy, [call], ((), (), args, kwargs), roles, mark)
@@ -76,9 +76,9 @@ def run_function(
 def run_under(
     policy: PrecisionPolicy, variants: Sequence[Callable], parameters: Any, state: Any, *args: Any
 ) -> PolicyResult:
-    """Runs the first `variant(edge, parameters, state, *args)` that traces, under `policy`.
+    """Runs the first `variant(boundary, parameters, state, *args)` that traces, under `policy`.
 
-    It may be traced several times. If there is an `edge`, each module is to be called through it.
+    It may be traced several times. Each module is to be called through `boundary`, if it is given.
     """
     return _run(policy, variants, (parameters, state, *args), None, lambda graph: graph)
 
@@ -92,10 +92,10 @@ def _run(
     paths = [path for path, leaf in leaves if is_traced(leaf)]
     arrays = [_as_array(leaf) for _, leaf in leaves if is_traced(leaf)]
 
-    def on_arrays(fn: Callable, arrays: Sequence[Any], edge: Edge | None) -> Any:
+    def on_arrays(fn: Callable, arrays: Sequence[Any], boundary: BoundaryCast | None) -> Any:
         remaining = iter(arrays)
         given = [next(remaining) if is_traced(leaf) else leaf for _, leaf in leaves]
-        return fn(edge, *jax.tree.unflatten(structure, given))
+        return fn(boundary, *jax.tree.unflatten(structure, given))
 
     parameters, state = (frozenset(i for i, p in enumerate(paths) if p[0].idx == n) for n in (0, 1))
     fields = frozenset(i for i, p in enumerate(paths) if roles is not None and roles.keeps_wide(p))

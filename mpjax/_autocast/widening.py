@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpjax._autocast.buffers import find_buffers
-from mpjax._autocast.requests import Edge
+from mpjax._autocast.requests import BoundaryCast
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, dtype_of
 from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
@@ -21,7 +21,7 @@ from mpjax._policy import PrecisionPolicy
 from mpjax._policy.leaves import is_float_array
 
 Positions = frozenset[int]
-Variant = Callable[[Sequence[Any], Edge | None], Any]
+Variant = Callable[[Sequence[Any], BoundaryCast | None], Any]
 
 _DTYPE = re.compile(r"(dtype=)?\b(b?float\d+|b?fp?(?:16|32|64))\b(\[)?")
 
@@ -82,7 +82,7 @@ class Traceable:
 
     Attributes:
         variants: Its forms, from the preferred one to the one that is closest to the original.
-            Each takes the arrays, and the edge to put around each module, if any.
+            Each takes the arrays, and the boundary to put around each module, if any.
         parameters: The positions of a model's parameters.
         state: Those of its other variables.
         fields: Those of the fields with a role.
@@ -147,10 +147,10 @@ class Traceable:
             else jax.typeof(x)
             for i, x in enumerate(self.arrays)
         ]
-        edges = [Edge(dtype, False), Edge(dtype, True)] if has_modules else []
-        for edge in (*edges, None):
+        boundaries = [BoundaryCast(dtype, False), BoundaryCast(dtype, True)] if has_modules else []
+        for boundary in (*boundaries, None):
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-                return trace(lambda *arrays, edge=edge: variant(arrays, edge), avals)[0]
+                return trace(lambda *arrays, boundary=boundary: variant(arrays, boundary), avals)[0]
         return None
 
     def _first_fit(self, attempts: Sequence[Attempt], plainest: Attempt) -> Traced:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from mpjax._formats import devices, rounding, table
 from mpjax._formats.listing import PartlyListed
+from mpjax._formats.precision import Precision
 from mpjax._formats.typos import corrected
 
 
@@ -263,6 +264,8 @@ def get_format(name_or_dtype: Any, device: Any = None) -> Format:
     """
     if isinstance(name_or_dtype, Format):
         return name_or_dtype
+    if isinstance(name_or_dtype, Precision):
+        return Format.TF32 if name_or_dtype is Precision.TF32 else _BY_DTYPE[name_or_dtype.dtype]
     if isinstance(name_or_dtype, str):
         name = table.normalize(name_or_dtype)
         if name in ("fp8", "f8", "float8"):

@@ -58,6 +58,15 @@ class Encoding(NamedTuple):
         return 2**self.sign_shift - (self.specials == "fn")
 
 
+def bits_of(value: Any) -> jax.Array:
+    """For a positive f32 these grow as its logarithm does, and in straight pieces."""
+    return lax.bitcast_convert_type(value, np.int32)
+
+
+def from_bits(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, np.float32)
+
+
 class _Carrier:
     """The f32 or f64 that holds a format's values."""
 

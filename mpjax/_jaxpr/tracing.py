@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -67,6 +67,16 @@ def trace(
                 advice = vars(error)["mpjax_advice"] = _advice(error)
                 error.args = (f"{advice}\n\n{error}",)
             raise
+
+
+def varying(fn: Callable[..., Any], args: Sequence[Any], moving: Collection[int]) -> Callable:
+    """`fn(*args)` as a function of those at `moving` alone."""
+
+    def call(*moved: Any) -> Any:
+        changed = dict(zip(moving, moved, strict=True))
+        return fn(*(changed.get(i, x) for i, x in enumerate(args)))
+
+    return call
 
 
 def trace_in_place_of(node: Node, fn: Callable) -> Graph:

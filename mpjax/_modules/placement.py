@@ -1,10 +1,11 @@
 """Where a module stands in a wrapped model, and the marks that its calls leave in a trace."""
 
-import contextlib
 import dataclasses
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
 
-from mpjax._autocast import Edge
+from mpjax._autocast import BoundaryCast
 from mpjax._jaxpr.name_stacks import recording
 from mpjax._jaxpr.record import Record
 from mpjax._modules.rules import Path, Plan
@@ -48,16 +49,29 @@ class ModuleTag:
         placement: Its place in the model that `wrap` was given.
         prefix: That model's own path, if it is part of a larger wrapped one.
         is_traced: Whether it is a copy inside a call, which is under the policy already.
-        edge: What to call such a copy through, if anything.
+        boundary: What to call such a copy through, if anything.
     """
 
     placement: Placement
     prefix: Path = ()
     is_traced: bool = False
-    edge: Edge | None = None
+    boundary: BoundaryCast | None = None
+
+    def call(self, method: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        path = tuple(filter(None, self.prefix + self.placement.path))
+        bound = functools.partial(method, module)
+        return call_marked(path, self.placement.ruled, self.boundary, bound, args, kwargs)
 
 
-def marked(path: Path, ruled: PrecisionPolicy | None) -> contextlib.AbstractContextManager:
+def call_marked(
+    path: Path,
+    ruled: PrecisionPolicy | None,
+    boundary: BoundaryCast | None,
+    method: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+) -> Any:
     """Records what is traced as a module's work. With no rule, it follows its caller's policy."""
     module = "/".join(path)
-    return recording(Record(module, ruled, module if ruled else None))
+    with recording(Record(module, ruled, module if ruled else None)):
+        return boundary.call(method, args, kwargs) if boundary else method(*args, **kwargs)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from mpjax._autocast import Edge
+from mpjax._autocast import BoundaryCast
 from mpjax._autocast.frozen import placeholder
 from mpjax._modules import values
 from mpjax._modules.containers import Arguments, call_keeping_containers
@@ -28,7 +28,12 @@ class PureCall:
     variants: tuple[Any, ...] = (None,)
 
     def traced(
-        self, variant: Any, edge: Edge | None, parameters: Any, state: Any, arguments: Arguments
+        self,
+        variant: Any,
+        boundary: BoundaryCast | None,
+        parameters: Any,
+        state: Any,
+        arguments: Arguments,
     ) -> Any:
         """Runs the model, on wide parameters of which none is frozen."""
         raise NotImplementedError
@@ -50,10 +55,10 @@ class PureCall:
 
     def _call(self, plan: Plan, parameters: Any, state: Any, method: Callable, tree: Any) -> Any:
         def on_inputs(
-            variant: Any, edge: Edge | None, parameters: Any, state: Any, tree: Any
+            variant: Any, boundary: BoundaryCast | None, parameters: Any, state: Any, tree: Any
         ) -> Any:
             wide = thaw_all(parameters, placeholder)
-            result = method((variant, edge, wide, state), tree)
+            result = method((variant, boundary, wide, state), tree)
             return self._map(lambda node: self.leaving(node, wide), lambda leaf: leaf, result)
 
         def finish(tree: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from mpjax._formats.rounding import bits_of, from_bits
 from mpjax._jaxpr.graph import Op
 from mpjax._ops.identities import materialize
 
@@ -89,19 +90,10 @@ class Restore(Op):
         return [self.copy.restore(jax.tree.unflatten(self.structure, operands), self.aval)]
 
 
-def _bits(x: Any) -> jax.Array:
-    """For a positive f32 these grow as its logarithm does, and in straight pieces."""
-    return lax.bitcast_convert_type(x, np.int32)
-
-
-def _value(bits: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(bits, np.float32)
-
-
 def _range(typical: jax.Array, largest: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A row's offset and the bits between its codes, from the upper halves of two f32s."""
-    offset, top = (_value(half.astype(np.int32) << 16) for half in (typical, largest))
-    span = jnp.maximum(_bits(offset + top) - _bits(offset), 1)
+    offset, top = (from_bits(half.astype(np.int32) << 16) for half in (typical, largest))
+    span = jnp.maximum(bits_of(offset + top) - bits_of(offset), 1)
     return offset, span.astype(np.float32) / _LEVELS
 
 
@@ -113,13 +105,13 @@ def _codes(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """
     x = x.astype(np.float32)
     size = jnp.where(jnp.isfinite(x), jnp.minimum(jnp.abs(x), _LARGEST), 0)
-    largest = _bits(size.max(-1, keepdims=True))
+    largest = bits_of(size.max(-1, keepdims=True))
     count = (size > 0).sum(-1, np.float32, keepdims=True)
-    mean = _bits(size).sum(-1, np.float32, keepdims=True) / jnp.maximum(count, 1)
-    typical = jnp.maximum(mean.astype(np.int32), largest - 20 * _OCTAVE).clip(_bits(_SMALLEST))
+    mean = bits_of(size).sum(-1, np.float32, keepdims=True) / jnp.maximum(count, 1)
+    typical = jnp.maximum(mean.astype(np.int32), largest - 20 * _OCTAVE).clip(bits_of(_SMALLEST))
     scales = (typical >> 16).astype(np.int16), ((largest + 0xFFFF) >> 16).astype(np.int16)
     offset, step = _range(*scales)
-    level = jnp.round((_bits(offset + size) - _bits(offset)).astype(np.float32) / step)
+    level = jnp.round((bits_of(offset + size) - bits_of(offset)).astype(np.float32) / step)
     level = jnp.where(jnp.isinf(x), _INFINITY, jnp.where((level == 0) & (x != 0), _TINY, level))
     codes = jnp.where(jnp.isnan(x), _NAN, jnp.where(x < 0, -level, level))
     return materialize(codes.astype(INT8)), *scales
@@ -129,7 +121,7 @@ def _codes(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 def _decode(tiny: jax.Array, codes: jax.Array, *scales: jax.Array) -> jax.Array:
     offset, step = _range(*scales)
     level = jnp.abs(codes.astype(np.float32))
-    size = _value(_bits(offset) + (level * step).astype(np.int32)) - offset
+    size = from_bits(bits_of(offset) + (level * step).astype(np.int32)) - offset
     size = jnp.where(level == _TINY, tiny, jnp.maximum(size, jnp.where(level > 0, tiny, 0)))
     size = jnp.where(level == _INFINITY, np.float32(np.inf), size)
     return jnp.where(codes == _NAN, np.float32(np.nan), jnp.where(codes < 0, -size, size))

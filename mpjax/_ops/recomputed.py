@@ -18,6 +18,7 @@ from mpjax._jaxpr import compat, flow
 from mpjax._jaxpr.graph import Graph, Node, Op, Var, is_inexact
 from mpjax._jaxpr.replay import apply, as_function, replay, replaying, with_records
 from mpjax._jaxpr.structure import Structure
+from mpjax._jaxpr.tracing import varying
 from mpjax._ops import thresholds
 from mpjax._ops.copies import Copy
 from mpjax._ops.identities import backward_barrier, with_gradient_of
@@ -99,11 +100,8 @@ class Recomputed(Op):
                     return [with_gradient_of(known[node.result], results[0])]
                 return results
 
-            def of_moving(moving: dict[int, Any]) -> list[Any]:
-                operands = [moving.get(i, x) for i, x in enumerate(args)]
-                return as_function(region, with_known_sums)(*operands)
-
-            _, results = jax.jvp(of_moving, ({i: args[i] for i in tangents},), (tangents,))
+            of_moving = varying(as_function(region, with_known_sums), args, tangents)
+            _, results = jax.jvp(of_moving, [args[i] for i in tangents], [*tangents.values()])
             moves = _moving_outputs(region, [i in tangents for i in range(len(args))])
             return [t if is_moving else None for t, is_moving in zip(results, moves, strict=True)]
 

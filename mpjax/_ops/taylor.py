@@ -17,7 +17,7 @@ from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import Graph, Node
 from mpjax._jaxpr.inlining import inline
 from mpjax._jaxpr.replay import replay
-from mpjax._jaxpr.tracing import trace
+from mpjax._jaxpr.tracing import trace, varying
 
 Series = Sequence[Sequence[jax.Array]]  # For each operand, its Taylor coefficients from the first.
 
@@ -92,11 +92,7 @@ def define_as(primitive: core.Primitive, compute: Callable[..., Any]) -> None:
 
     def rule(primals: Sequence[Any], series: Series, **params: Any) -> tuple[Any, Any]:
         moving = [i for i, x in enumerate(primals) if jnp.issubdtype(x.dtype, jnp.inexact)]
-
-        def of_moving(*moved: Any) -> Any:
-            changed = dict(zip(moving, moved, strict=True))
-            return compute(*(changed.get(i, x) for i, x in enumerate(primals)), **params)
-
+        of_moving = varying(functools.partial(compute, **params), primals, moving)
         given = [primals[i] for i in moving], [list(series[i]) for i in moving]
         return jet.jet(lambda *moved: run_opened(of_moving, moved), *given, factorial_scaled=False)
 

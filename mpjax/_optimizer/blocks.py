@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from mpjax._optimizer.grid import bits_of, from_bits
+from mpjax._formats.rounding import bits_of, from_bits
 from mpjax._optimizer.noise import random_bits
 
 Shape = tuple[int, ...]

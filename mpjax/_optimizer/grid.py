@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mpjax._formats.rounding import bits_of, from_bits
 from mpjax._optimizer.noise import random_bits
 
 FRACTION_BITS = 16
@@ -27,14 +28,6 @@ _F16_SPARE_BITS = 3  # f16 drops 13 bits of an f32, and a position has room for 
 
 def is_16_bit(dtype: Any) -> bool:
     return dtype in (jnp.bfloat16, jnp.float16)
-
-
-def bits_of(value: Any) -> jax.Array:
-    return jax.lax.bitcast_convert_type(value, jnp.int32)
-
-
-def from_bits(bits: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(bits, jnp.float32)
 
 
 def position_of(value: jax.Array, dtype: Any) -> jax.Array:

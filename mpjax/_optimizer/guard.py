@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mpjax._jaxpr.compat import varying_axes
 from mpjax._optimizer.state import Tree
 from mpjax._optimizer.weights import widen
 
@@ -27,14 +28,11 @@ def any_anywhere(flags: Iterable[jax.Array], like: jax.Array, axis_name: Hashabl
         return jnp.zeros_like(like, bool)
     flag = functools.reduce(jnp.logical_or, flags)
     if axis_name is None:
-        axis_name = tuple(sorted(_varying_axes(flag) - _varying_axes(like), key=str))
+        axes = varying_axes(jax.typeof(flag)) - varying_axes(jax.typeof(like))
+        axis_name = tuple(sorted(axes, key=str))
     if axis_name == ():
         return flag
     return jax.lax.psum(flag.astype(jnp.int32), axis_name) > 0
-
-
-def _varying_axes(value: jax.Array) -> frozenset[Hashable]:
-    return jax.typeof(value).manual_axis_type.varying
 
 
 def all_finite(tree: Tree, like: jax.Array, axis_name: Hashable) -> jax.Array:

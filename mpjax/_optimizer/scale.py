@@ -122,12 +122,15 @@ def _gradient_dtype(policy: PrecisionPolicy) -> np.dtype:
     return jnp.dtype(jnp.bfloat16) if "grads" in policy.options and wide == jnp.float32 else wide
 
 
+def first_scale(scaling: Scaling) -> float:
+    return scaling.initial if isinstance(scaling, LossScale) else scaling or 1.0
+
+
 def init_scale(scaling: Scaling, policy: PrecisionPolicy) -> ScaleState:
-    initial = scaling.initial if isinstance(scaling, LossScale) else scaling or 1.0
     state = ScaleState(
         version=jnp.full((), FORMAT_VERSION, jnp.int32),
         wide=jnp.zeros((), _gradient_dtype(policy)),
-        loss_scale=jnp.full((), initial, jnp.float32),
+        loss_scale=jnp.full((), first_scale(scaling), jnp.float32),
     )
     # Each leaf is an array of its own, since a buffer cannot be donated twice.
     if scaling is not None:

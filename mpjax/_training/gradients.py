@@ -6,15 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from mpjax._ops.identities import FEWEST_NARROW_GRADIENTS
 from mpjax._optimizer.guard import is_inexact
 from mpjax._optimizer.search import check_arrangement, find_state
 from mpjax._optimizer.state import Tree, scale_state
 from mpjax._optimizer.weights import widen
-from mpjax._training.frozen import passing_over_frozen
-from mpjax._training.nnx_arguments import Argnums, needs_nnx, widened
+from mpjax._training.nnx_arguments import Argnums, needs_nnx, nnx_grad, widened
 from mpjax._training.other_leaves import without_other_leaves
 from mpjax._training.whole_step import run_step
 
@@ -77,7 +75,7 @@ def value_and_grad(
                     loss = loss * scale.astype(loss.dtype)
                 return loss, result
 
-            differentiate: Any = passing_over_frozen(nnx.grad if is_nnx else jax.grad)
+            differentiate: Any = nnx_grad if is_nnx else jax.grad
             loss_fn, moving = (
                 (scaled_fn, args) if is_nnx else without_other_leaves(scaled_fn, argnums, args)
             )

@@ -1,13 +1,16 @@
 """Widens the arguments that are differentiated, NNX objects among them."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 
+from mpjax._modules.nnx.frozen import is_node
+from mpjax._optimizer.guard import is_inexact
 from mpjax._optimizer.weights import widen
+from mpjax._policy.frozen import is_in_frozen
 from mpjax._policy.leaves import is_float_array
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
@@ -15,10 +18,6 @@ Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 
 def _is_object(node: object) -> bool:
     return isinstance(node, nnx.Pytree)
-
-
-def _is_reference(node: object) -> bool:
-    return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
 def _entries(argnums: Argnums) -> Sequence[int | nnx.DiffState]:
@@ -34,6 +33,19 @@ def needs_nnx(argnums: Argnums, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     )
 
 
+def nnx_grad(fn: Callable[..., Any], **options: Any) -> Callable[..., tuple[Any, Any]]:
+    """`nnx.grad` with `has_aux`, which gives None for integers and for frozen matrices."""
+
+    def kept(path: Any, gradient: Any) -> Any:
+        return gradient if is_inexact(gradient) and not is_in_frozen(path) else None
+
+    def grad_fn(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        grads, aux = nnx.grad(fn, **options, allow_int=True)(*args, **kwargs)
+        return jax.tree.map_with_path(kept, grads), aux
+
+    return grad_fn
+
+
 @contextlib.contextmanager
 def widened(
     argnums: Argnums, args: tuple[Any, ...], at_least: Any, *, by_reference: bool
@@ -46,7 +58,7 @@ def widened(
     swapped: list[tuple[nnx.Variable, Any]] = []
 
     def widen_node(node: Any, wanted: Any) -> Any:
-        if not _is_reference(node):
+        if not is_node(node):
             return widen(node, at_least)
         is_wanted = nnx.filterlib.to_predicate(wanted if _is_object(node) else ...)
         for path, variable in nnx.iter_graph(node, graph=True):
@@ -72,7 +84,7 @@ def widened(
                 wide_args[index] = jax.tree.map(
                     lambda node, wanted=wanted: widen_node(node, wanted),
                     args[index],
-                    is_leaf=_is_reference if by_reference else None,
+                    is_leaf=is_node if by_reference else None,
                 )
         yield wide_args
     finally:

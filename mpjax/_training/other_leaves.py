@@ -7,7 +7,7 @@ import jax
 
 from mpjax._modules.libraries import is_equinox
 from mpjax._optimizer.guard import is_inexact
-from mpjax._policy.frozen import is_in_frozen
+from mpjax._policy.frozen import holds_frozen, is_in_frozen
 
 
 def without_other_leaves(
@@ -18,7 +18,9 @@ def without_other_leaves(
     positions = {n % len(args) for n in entries if -len(args) <= n < len(args)}
     flags = {position: _has_gradient(args[position]) for position in positions}
     # For an argument with nothing to differentiate, JAX has the error.
-    flags = {position: own for position, own in flags.items() if any(own) and not all(own)}
+    flags = {
+        i: own for i, own in flags.items() if not all(own) and (any(own) or holds_frozen(args[i]))
+    }
 
     def refilled(position: int, moving: Any) -> Any:
         structure: Any
@@ -39,13 +41,11 @@ def without_other_leaves(
 
 
 def _has_gradient(tree: Any) -> list[bool]:
-    """A Python float has one, as for `jax.grad`, but not in a module, as for Equinox's own.
-
-    Frozen matrices are left whole, for `passing_over_frozen`.
-    """
+    """A Python float has one, as for `jax.grad`, but not in a module, as for Equinox's own."""
     return [
-        is_in_frozen((*path, *inner))
-        or (is_inexact(leaf) and (hasattr(leaf, "dtype") or not is_equinox(node)))
+        is_inexact(leaf)
+        and not is_in_frozen((*path, *inner))
+        and (hasattr(leaf, "dtype") or not is_equinox(node))
         for path, node in jax.tree.leaves_with_path(tree, is_equinox)
         for inner, leaf in jax.tree.leaves_with_path(node)
     ]

@@ -108,6 +108,7 @@ UPDATES = {
     "sum": lambda total, y: total + y.sum(0),
     "average": lambda mean, y: 0.99 * mean + 0.01 * y.mean(0),
     "step": lambda mean, y: mean - 0.01 * (mean - y.mean(0)),
+    "phase": lambda phase, y: (phase + y[0] / 1024) % 1,
     "branch": lambda total, y: lax.cond(y.sum() > 0, lambda: total + y[0], lambda: total),
     "loop": lambda total, y: lax.scan(lambda total, row: (total + row, None), total, y)[0],
 }

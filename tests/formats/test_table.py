@@ -136,4 +136,5 @@ def test_c_literals_compile_to_the_right_values(tmp_path):
 def test_a_precision_serves_as_a_dtype():
     policy = get_policy("bf16/f16")
     assert jnp.zeros(2, policy.store_precision).dtype == np.float16
+    assert get_format(policy.store_precision) is Format.FP16
     assert np.ones(2).astype(policy.compute_precision).dtype == jnp.bfloat16

@@ -257,8 +257,15 @@ def test_nnx_wraps_again_and_takes_an_adapter_later():
     assert np.asarray(grads["lora_b"][...]).any()
 
 
-@each_format
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize(
+    ("storage", "kind"),
+    [
+        ("int8", "Auto"),
+        ("nf4", "Explicit"),
+        pytest.param("nf4", "Auto", marks=pytest.mark.slow),
+        pytest.param("int8", "Explicit", marks=pytest.mark.slow),
+    ],
+)
 def test_sharding_metadata_reaches_codes_and_scales(storage, kind):
     mesh = make_mesh((2, 2), ("x", "y"), axis_types=(getattr(jax.sharding.AxisType, kind),) * 2)
     names = ("x", "y") if kind == "Auto" else (None, "y")

@@ -27,6 +27,7 @@ def find_weight_roles(
     A layer that follows no other parameter is no network's head.
     """
     keys = [key for key, value in parameters.items() for _ in jax.tree.leaves(value)]
+    structure: Any
     leaves, structure = jax.tree.flatten((list(parameters.values()), inputs))
 
     def on_arrays(*arrays: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from mpjax._autocast import Edge
+from mpjax._autocast import BoundaryCast
 from mpjax._modules import values
 from mpjax._modules.containers import Arguments
 from mpjax._modules.equinox import state as equinox_state
@@ -24,7 +24,8 @@ from mpjax._modules.equinox.paths import (
     flatten,
     tag_of,
 )
-from mpjax._modules.placement import ModuleTag, Placement, marked
+from mpjax._modules.libraries import Split
+from mpjax._modules.placement import ModuleTag, Placement
 from mpjax._modules.pure_call import Finish, PureCall
 from mpjax._modules.rules import Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
@@ -43,6 +44,16 @@ def wrap(module: eqx.Module, plan: Plan) -> eqx.Module:
     for submodule, own in EquinoxTree(model, Placement(plan)).modules():
         _set_tag(submodule, ModuleTag(own))
     return model
+
+
+def split(model: eqx.Module, args: tuple[Any, ...]) -> Split:
+    (leaves, structure), paths = flatten(model), find_parameters(model)
+
+    def owner(keys: Any) -> str | None:
+        path = None if keys[0].idx else paths.get(keys[1].idx)
+        return None if path is None else "/".join(path[:-1])
+
+    return Split((leaves, args), lambda tree: (structure.unflatten(tree[0]), tree[1]), owner)
 
 
 def for_conversion(model: eqx.Module, to: Any, tx: Any) -> tuple[eqx.Module, Any]:
@@ -83,14 +94,7 @@ def _tagged_class(cls: Any, tag: ModuleTag) -> type:
 def _route(module: eqx.Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     tag: Any = tag_of(module)
     if tag.is_traced:
-
-        def marked_method(*args: Any, **kwargs: Any) -> Any:
-            with marked(tuple(filter(None, tag.prefix + tag.placement.path)), tag.placement.ruled):
-                return method(module, *args, **kwargs)
-
-        if tag.edge is None:
-            return marked_method(*args, **kwargs)
-        return tag.edge.call(marked_method, args, kwargs)
+        return tag.call(method, module, *args, **kwargs)
     return _EquinoxCall(module, method, (args, kwargs)).start()
 
 
@@ -120,7 +124,12 @@ class _EquinoxCall(PureCall):
         return self.run(self._tag.placement.plan, parameters, (), self._arguments)
 
     def traced(
-        self, coarsen: Any, edge: Edge | None, parameters: Any, state: Any, arguments: Arguments
+        self,
+        coarsen: Any,
+        boundary: BoundaryCast | None,
+        parameters: Any,
+        state: Any,
+        arguments: Arguments,
     ) -> Any:
         copy = self._structure.unflatten(parameters.get(*leaf) for leaf in enumerate(self._leaves))
         tree, prefix = EquinoxTree(copy, self._tag.placement), self._tag.prefix
@@ -129,7 +138,7 @@ class _EquinoxCall(PureCall):
                 path = coarsen(own.path) if coarsen else ("",)
                 own = dataclasses.replace(own, path=path)
             is_tagged = module is copy or coarsen or own.ruled
-            _set_tag(module, ModuleTag(own, prefix, True, edge) if is_tagged else None)
+            _set_tag(module, ModuleTag(own, prefix, True, boundary) if is_tagged else None)
         for module, tag in tree.nested_tags(prefix):
             _set_tag(module, tag)
         return _route(copy, self._called, *arguments)

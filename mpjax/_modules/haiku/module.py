@@ -9,10 +9,11 @@ from typing import Any
 import haiku as hk
 import jax
 
-from mpjax._autocast import Edge
+from mpjax._autocast import BoundaryCast
 from mpjax._modules import caches, values
 from mpjax._modules.containers import Arguments
 from mpjax._modules.haiku.paths import PathRecorder, function_of, path_of
+from mpjax._modules.libraries import Split, check_first_argument, owner_of
 from mpjax._modules.placement import Placement
 from mpjax._modules.pure_call import Finish, PureCall
 from mpjax._modules.rules import Path, Plan
@@ -46,6 +47,14 @@ def wrap(model: Any, plan: Plan) -> Any:
 def placement_of(model: Any) -> Placement | None:
     plan = getattr(model.init, "_mpjax_plan", None)
     return None if plan is None else Placement(plan)
+
+
+def split(model: Any, args: tuple[Any, ...]) -> Split:
+    def owner(keys: Any) -> str | None:
+        return None if keys[0].idx else "/".join(path_of(owner_of(keys)))
+
+    check_first_argument(args, "Haiku", "params")
+    return Split(args, lambda args: (model, args), owner)
 
 
 def takes_state(fn: Any) -> bool:
@@ -121,9 +130,14 @@ class _HaikuCall(PureCall):
     objects = (_Written,)
 
     def traced(
-        self, _: None, edge: Edge | None, parameters: Any, state: Any, arguments: Arguments
+        self,
+        _: None,
+        boundary: BoundaryCast | None,
+        parameters: Any,
+        state: Any,
+        arguments: Arguments,
     ) -> Any:
-        recorder, (args, kwargs) = PathRecorder(self.plan, parameters or {}, edge), arguments
+        recorder, (args, kwargs) = PathRecorder(self.plan, parameters or {}, boundary), arguments
         result = recorder.call(self.apply, parameters, *state, *args, **kwargs)
         return (result[0], _Written(result[1])) if state else result
 

@@ -11,10 +11,10 @@ from typing import Any
 import haiku as hk
 import jax
 
-from mpjax._autocast import Edge
+from mpjax._autocast import BoundaryCast
 from mpjax._jaxpr.name_stacks import recording
 from mpjax._jaxpr.record import Record
-from mpjax._modules.placement import Placement, marked
+from mpjax._modules.placement import Placement, call_marked
 from mpjax._modules.rules import Path, Plan
 from mpjax._policy.policy import PrecisionPolicy
 
@@ -36,8 +36,8 @@ class PathRecorder:
     told by the parameters that it runs on, and so is a module of another model altogether.
     """
 
-    def __init__(self, plan: Plan, params: Any, edge: Edge | None = None) -> None:
-        self._plan, self._edge = plan, edge
+    def __init__(self, plan: Plan, params: Any, boundary: BoundaryCast | None = None) -> None:
+        self._plan, self._boundary = plan, boundary
         self._own = [] if params is None else [(params, ())]
         self._lifted: list[tuple[Any, Path]] = []  # The latest first.
         self._lifting: list[Path] = []
@@ -45,8 +45,8 @@ class PathRecorder:
         self._run: set[Path] = {()}
 
     def call(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with hk.intercept_methods(self._intercept), marked((), self.placement_at(()).ruled):
-            return fn(*args, **kwargs)
+        with hk.intercept_methods(self._intercept):
+            return call_marked((), self.placement_at(()).ruled, None, fn, args, kwargs)
 
     def placement_at(self, path: Path) -> Placement:
         if not path:
@@ -91,8 +91,9 @@ class PathRecorder:
             return self._lift(functools.partial(method, *args, **kwargs), inside)
         path = self._record(module, prefix)
         self._run.add(path)
-        with marked(path, self.placement_at(path).ruled):
-            return self._edge.call(method, args, kwargs) if self._edge else method(*args, **kwargs)
+        return call_marked(
+            path, self.placement_at(path).ruled, self._boundary, method, args, kwargs
+        )
 
     def _record(self, module: hk.Module, prefix: Path) -> Path:
         path = prefix + path_of(module.module_name)

@@ -8,12 +8,12 @@ import jax
 from flax import linen
 from flax.core import Scope
 
-from mpjax._autocast import Edge, PolicyResult, run_under
+from mpjax._autocast import BoundaryCast, PolicyResult, run_under
 from mpjax._autocast.frozen import placeholder
 from mpjax._modules import caches, values
 from mpjax._modules.linen.lift import Address, Lifted, by_address, is_bound, lifted_call
 from mpjax._modules.linen.paths import PathRecorder
-from mpjax._modules.placement import Placement, marked
+from mpjax._modules.placement import Placement, call_marked
 from mpjax._policy.frozen import thaw_all
 
 _WORDS_FOR_STATISTICS = frozenset({"stats", "statistics", "ema"})
@@ -51,11 +51,11 @@ def call_under_policy(
         )
         recorder, state = new_recorder(), by_address(lifted.state)
 
-        def on_inputs(edge: Edge | None, parameters: Any, *rest: Any) -> Any:
-            return on_wide(edge, thaw_all(parameters, placeholder), *rest)
+        def on_inputs(boundary: BoundaryCast | None, parameters: Any, *rest: Any) -> Any:
+            return on_wide(boundary, thaw_all(parameters, placeholder), *rest)
 
-        def on_wide(edge: Edge | None, *inputs: Any) -> Any:
-            own = recorder if edge is None else new_recorder(edge=edge)
+        def on_wide(boundary: BoundaryCast | None, *inputs: Any) -> Any:
+            own = recorder if boundary is None else new_recorder(boundary=boundary)
 
             def copy_module(bound: linen.Module, fields: Any, scope: Scope) -> linen.Module:
                 copy = plain_class(bound)(**fields, parent=scope)
@@ -63,9 +63,8 @@ def call_under_policy(
                 return copy
 
             def body(call: Any) -> Any:
-                path = module.path
-                with linen.intercept_methods(own.intercept), marked(path, own.ruled(path)):
-                    return method(*call)
+                with linen.intercept_methods(own.intercept):
+                    return call_marked(module.path, own.ruled(module.path), None, method, call, {})
 
             result, written = lifted.run(body, inputs, copy_module)
             return result, {a: values.rounded_like(v, state.get(a)) for a, v in written.items()}

@@ -8,11 +8,11 @@ from typing import Any
 from flax import linen
 from flax.core import FrozenDict, Scope
 
-from mpjax._autocast import Edge
+from mpjax._autocast import BoundaryCast
 from mpjax._jaxpr.name_stacks import recording
 from mpjax._jaxpr.record import Record
 from mpjax._modules import values
-from mpjax._modules.placement import Placement, marked
+from mpjax._modules.placement import Placement, call_marked
 from mpjax._modules.rules import Path
 from mpjax._policy.frozen import is_frozen, is_part
 from mpjax._policy.policy import PrecisionPolicy
@@ -34,14 +34,16 @@ class PathRecorder:
         placement: Placement,
         *,
         is_initializing: bool,
-        edge: Edge | None = None,
+        boundary: BoundaryCast | None = None,
     ) -> None:
-        self._edge = edge
+        self._boundary = boundary
         self._placement = placement
         self._root_path = root.path
         # `linen.jit` keys its cache on the flags, and a cached trace would hide its submodules
         # from an initialisation, which must see them all.
-        self._token = uuid.uuid4().int if is_initializing else hash((type(root), root.path, edge))
+        self._token = (
+            uuid.uuid4().int if is_initializing else hash((type(root), root.path, boundary))
+        )
         self._classes: dict[Path, set[type]] = collections.defaultdict(set)
         self._paths: set[Path] = set()  # Those of `_classes`, as rules see them.
         self._run: set[Path] = set()
@@ -73,10 +75,9 @@ class PathRecorder:
         self._claim_held(module)
         if context.method_name != "setup":
             self._run.add(module.path)
-        with marked(module.path, self.ruled(module.path)):
-            result = (
-                self._edge.call(method, args, kwargs) if self._edge else method(*args, **kwargs)
-            )
+        result = call_marked(
+            module.path, self.ruled(module.path), self._boundary, method, args, kwargs
+        )
         if context.method_name == "setup":
             self._claim_held(module)
         return result

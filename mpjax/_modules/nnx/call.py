@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from mpjax._autocast import Edge
+from mpjax._autocast import BoundaryCast
 from mpjax._autocast.frozen import placeholder
 from mpjax._modules import values
 from mpjax._modules.nnx.changes import Changes, Snapshot, apply_changes
@@ -77,7 +77,7 @@ class Flattened:
 def call_under_policy(
     module: nnx.Module,
     plan: Plan,
-    enters: Sequence[Callable[[nnx.Module, list[Any], Edge | None], None]],
+    enters: Sequence[Callable[[nnx.Module, list[Any], BoundaryCast | None], None]],
     leave: Callable[[list[Any]], None],
     method: Callable[[nnx.Module, Any], Any],
     arguments: Any,
@@ -102,10 +102,12 @@ def call_under_policy(
         elif position >= flat.ends[0]:  # A module's plain arrays stay constants, as NumPy needs.
             inputs[position] = leaf
 
-    def on_inputs(enter: Any, edge: Edge | None, parameters: Any, state: Any, inputs: Any) -> Any:
+    def on_inputs(
+        enter: Any, boundary: BoundaryCast | None, parameters: Any, state: Any, inputs: Any
+    ) -> Any:
         def prepare(trees: Sequence[Any], copies: Mapping[int, Any]) -> None:
             thaw_in(copies.values(), placeholder)
-            enter(trees[0], [copies[index] for index in range(flat.counts[0])], edge)
+            enter(trees[0], [copies[index] for index in range(flat.counts[0])], boundary)
 
         return flat.call(method, parameters | state | inputs, prepare, rounded)
 

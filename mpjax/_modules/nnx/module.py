@@ -13,13 +13,14 @@ from typing import Any
 
 from flax import nnx
 
-from mpjax._autocast import Edge
+from mpjax._autocast import BoundaryCast
 from mpjax._modules import caches, values
 from mpjax._modules.containers import call_keeping_containers
+from mpjax._modules.libraries import Split, owner_of
 from mpjax._modules.nnx.call import call_under_policy
 from mpjax._modules.nnx.frozen import FrozenParam, parts_of, swap_in
 from mpjax._modules.nnx.paths import TAG, NnxTree, tag_of
-from mpjax._modules.placement import ModuleTag, Placement, marked
+from mpjax._modules.placement import ModuleTag, Placement
 from mpjax._modules.rules import Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
 from mpjax._policy import frozen
@@ -39,7 +40,7 @@ class _PathlessTag(ModuleTag):
 
     @property
     def _policies(self) -> tuple[Any, ...]:
-        return self.placement.plan, self.placement.ruled, self.edge
+        return self.placement.plan, self.placement.ruled, self.boundary
 
 
 def wrap(module: nnx.Module, plan: Plan) -> nnx.Module:
@@ -55,6 +56,15 @@ def wrap(module: nnx.Module, plan: Plan) -> nnx.Module:
     _store(tree, tree.objects.keys())
     nnx.update(model, values.unshared(*(nnx.state(m, graph=True) for m in (model, module))))
     return model
+
+
+def split(model: nnx.Module, args: tuple[Any, ...]) -> Split:
+    graph, *states = nnx.split(model, nnx.Param, ..., graph=True)
+    return Split(
+        (*states, args),
+        lambda tree: (nnx.merge(graph, *tree[:-1]), tree[-1]),
+        lambda keys: None if keys[0].idx else owner_of(keys),
+    )
 
 
 def _set_tag(module: nnx.Module, tag: ModuleTag) -> None:
@@ -99,15 +109,8 @@ def _route(module: nnx.Module, method: Callable[..., Any], args: Any, kwargs: An
     tag = tag_of(module)
     if tag is None:
         return method(module, *args, **kwargs)
-
-    def marked_method(module: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
-        with marked(tag.prefix + tag.placement.path, tag.placement.ruled):
-            return method(module, *args, **kwargs)
-
-    if tag.edge is not None:
-        return tag.edge.call(functools.partial(marked_method, module), args, kwargs)
     if tag.is_traced:
-        return marked_method(module, *args, **kwargs)
+        return tag.call(method, module, *args, **kwargs)
     if any(isinstance(argument, nnx.Optimizer) for argument in (*args, *kwargs.values())):
         # A training step: the optimizer must see the stored parameters, not widened copies.
         return method(module, *args, **kwargs)
@@ -116,7 +119,7 @@ def _route(module: nnx.Module, method: Callable[..., Any], args: Any, kwargs: An
     enters = [functools.partial(_enter, tag, tag_type) for tag_type in (ModuleTag, _PathlessTag)]
     leave = functools.partial(_leave, tag, module)
     call = functools.partial(call_under_policy, module, tag.placement.plan, enters, leave)
-    return call_keeping_containers(call, marked_method, (args, kwargs))
+    return call_keeping_containers(call, functools.partial(tag.call, method), (args, kwargs))
 
 
 def _leave(tag: ModuleTag, module: nnx.Module, created: list[Any]) -> None:
@@ -133,18 +136,18 @@ def _enter(
     tag_type: type[ModuleTag],
     copy: nnx.Module,
     nodes: Iterable[Any],
-    edge: Edge | None,
+    boundary: BoundaryCast | None,
 ) -> None:
     """Tells the copies of a model's modules that they are inside its call."""
     tags = [(node, tag_of(node)) for node in nodes if isinstance(node, nnx.Module)]
     model = (tag.placement.plan, tag.prefix)
     for node, own in tags:
         if own is not None and (own.placement.plan, own.prefix) == model:
-            vars(node)[TAG] = tag_type(own.placement, own.prefix, is_traced=True, edge=edge)
+            vars(node)[TAG] = tag_type(own.placement, own.prefix, is_traced=True, boundary=boundary)
     if any(own is None for _, own in tags):  # Some were attached after `wrap`.
         for node, placement in NnxTree(copy, tag.placement).modules():
             if tag_of(node) is None:
-                _set_tag(node, tag_type(placement, tag.prefix, is_traced=True, edge=edge))
+                _set_tag(node, tag_type(placement, tag.prefix, is_traced=True, boundary=boundary))
 
 
 def _store(tree: NnxTree, ids: Collection[int]) -> None:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mpjax._jaxpr.tracing import varying
 from mpjax._ops.attention.spec import Arrays, AttentionSpec, Band, Block, Span, run_steps
 from mpjax._ops.identities import backward_barrier
 from mpjax._ops.matmul import dot
@@ -132,16 +133,6 @@ class Blocks:
             first = row + self.band.low
             column = min(max(first, 0), room) if loop.count == 1 else jnp.clip(first, 0, room)
         return Span(row, loop.rows), Span(column, loop.columns)
-
-
-def varying(fn: Callable[..., Any], arrays: Arrays, moving: Sequence[int]) -> Callable[..., Any]:
-    """`fn(*arrays)` as a function of those at `moving` alone."""
-
-    def call(*moved: jax.Array) -> Any:
-        changed = dict(zip(moving, moved, strict=True))
-        return fn(*(changed.get(i, x) for i, x in enumerate(arrays)))
-
-    return call
 
 
 def _repeat(count: int, step: Callable[[Any, Any], Any], carry: Any) -> Any:

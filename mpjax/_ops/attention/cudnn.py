@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpjax._formats import Precision, devices
+from mpjax._jaxpr.tracing import varying
 from mpjax._ops import thresholds
 from mpjax._ops.attention.axes import Signature, in_pieces
-from mpjax._ops.attention.blocks import varying
 from mpjax._ops.attention.cudnn_call import Call, Operands, Rest, padded_depth, scale
 from mpjax._ops.attention.spec import Arrays, AttentionSpec, Mask, Scale, is_bias
 

@@ -22,10 +22,10 @@ from jax.interpreters import partial_eval as pe
 
 from mpjax._jaxpr.compat import varying_axes
 from mpjax._jaxpr.graph import Graph, Node
-from mpjax._jaxpr.tracing import trace_in_place_of
+from mpjax._jaxpr.tracing import trace_in_place_of, varying
 from mpjax._ops import taylor
 from mpjax._ops.attention import lowering
-from mpjax._ops.attention.blocks import Blocks, varying
+from mpjax._ops.attention.blocks import Blocks
 from mpjax._ops.attention.spec import AttentionSpec
 from mpjax._ops.matmul import PLATFORMS, checkable
 from mpjax._ops.remat import split_like

@@ -13,7 +13,7 @@ import numpy as np
 
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, Node
-from mpjax._optimizer.scale import LossScale, Scaling
+from mpjax._optimizer.scale import LossScale, Scaling, first_scale
 from mpjax._tools.inspection import unrounded
 from mpjax._tools.inspection.counting import count_exponents, count_flushed
 from mpjax._tools.inspection.matmul_index import RESULT, MatmulIndex
@@ -56,7 +56,7 @@ class Reference:
         cls, subject: Subject, traced: Graph, index: MatmulIndex, scaling: Scaling
     ) -> "Reference":
         program, histograms = probed(traced, index)
-        scale = np.float32(_first_scale(scaling))
+        scale = np.float32(first_scale(scaling))
         loss, *gradients = jax.block_until_ready(
             program(*subject.parameters, *subject.inputs, scale)
         )
@@ -64,7 +64,7 @@ class Reference:
         return cls(float(loss), gradients, histograms, scaling)
 
     def scale(self, shift: int) -> float:
-        return math.ldexp(_first_scale(self.scaling), shift)
+        return math.ldexp(first_scale(self.scaling), shift)
 
     @property
     def lowest_shift(self) -> int:
@@ -128,10 +128,6 @@ def probed(traced: Graph, index: MatmulIndex) -> tuple[Any, list[Histogram]]:
 
     program = jax.jit(lambda *args: unrounded.run(traced, args, multiply))
     return program, [histogram for group in histograms.values() for histogram in group]
-
-
-def _first_scale(scaling: Scaling) -> float:
-    return scaling.initial if isinstance(scaling, LossScale) else scaling or 1.0
 
 
 @jax.jit

@@ -98,9 +98,9 @@ class Subject:
 
 def read_subject(loss_fn: Any, model: Any, args: tuple[Any, ...]) -> Subject:
     """Takes a call apart. Whatever is no array is passed on as it is."""
-    held, others, join, owner = split(model, args)
+    tree, join, owner = split(model, args)
     structure: Any
-    leaves, structure = jax.tree.flatten_with_path((held, others))
+    leaves, structure = jax.tree.flatten_with_path(tree)
     values = [leaf for _, leaf in leaves]
     arrays = [
         i for i, x in enumerate(values) if is_traced(x) or isinstance(x, jax.ShapeDtypeStruct)
@@ -110,16 +110,16 @@ def read_subject(loss_fn: Any, model: Any, args: tuple[Any, ...]) -> Subject:
             "inspect and tune read values, so they cannot run under jax.jit or another transform. "
             "Call them outside it: they compile what they need."
         )
-    owners = {i: owner(leaves[i][0][1:]) for i in arrays if leaves[i][0][0].idx == 0}
+    owners = {i: path for i in arrays if (path := owner(leaves[i][0])) is not None}
     floating = (i for i in owners if jnp.issubdtype(values[i].dtype, jnp.inexact))
     moving = [i for i in floating if not is_in_frozen(leaves[i][0])]
-    still = sorted(set(arrays) - set(moving))
+    still = sorted(set(arrays) - set(moving), key=lambda i: (i not in owners, i))
     if not moving:
         raise ValueError("The model has no floating parameters, so it has no gradient to measure.")
 
     def rebuild(parameters: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
         given = dict(zip([*moving, *still], [*parameters, *inputs], strict=True))
-        return join(*structure.unflatten(given.get(i, value) for i, value in enumerate(values)))
+        return join(structure.unflatten(given.get(i, value) for i, value in enumerate(values)))
 
     return Subject(
         [values[i] for i in moving],

@@ -77,6 +77,8 @@ def _explain(error: Exception) -> str:
         cause = f"{error.context} {error.problem}"
         hint = "".join(hint for sign, hint in _YAML_HINTS.items() if sign in cause)
         return f"line {error.problem_mark.line + 1}: {error.problem}.{hint}"
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error}. JSON has no comments, no comma after a last item and no ``` fence."
     return " ".join(str(error).split())
 
 
@@ -97,7 +99,7 @@ def _parse_yaml(text: str) -> Any:
 
 
 def _parse_json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_unique)
+    return json.loads(text, object_pairs_hook=_unique) if text.strip() else None
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {

@@ -138,6 +138,8 @@ def test_load_reads_yaml_numbers_and_merges_and_leaves_values_alone(tmp_path):
         ("a.toml", b"", "expected keys"),
         ("a.yaml", b"precision:bf16/f32", "expected keys"),
         ("a.json", b'{"precision": ', "line 1"),
+        ("a.json", b'{"precision": "off",}', "no comma after a last item"),
+        ("a.json", b"", "expected keys"),
         ("a.ini", b"", "must end in .yaml"),
     ],
 )

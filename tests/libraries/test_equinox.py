@@ -225,9 +225,9 @@ def test_tables_and_numpy_scalars_are_not_stored_narrow_and_results_keep_their_o
 @pytest.mark.parametrize("enter", [mpjax.wrap, mpjax.autocast])
 def test_a_running_mean_arrives_and_outlives_a_first_batch_that_overflows(mode, enter):
     def make():
-        identity = eqx.tree_at(
-            lambda m: m.weight, eqx.nn.Linear(64, 64, False, key=KEY), jnp.eye(64)
-        )
+        layer = eqx.nn.Linear(64, 64, False, key=KEY)
+        weight = jnp.eye(64) + 1e-6 * layer.weight  # An exact identity is a table, and stays wide.
+        identity = eqx.tree_at(lambda m: m.weight, layer, weight)
         return eqx.nn.Sequential([identity, eqx.nn.BatchNorm(64, "batch", mode=mode)])
 
     def run(model, state, batches):

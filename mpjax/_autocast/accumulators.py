@@ -76,6 +76,8 @@ def find_accumulators(graph: Graph, parameters: Collection[int]) -> tuple[set[in
         return bool(is_layer) and len(shape_of(graph.outputs[position])) == 1
 
     sums = pairs(Use.SUM)
+    if sum(map(is_float, graph.outputs)) > 1:  # Beside a result: a running product or maximum.
+        sums += [(p, i) for p, i in pairs(Use.CHANGED) if any(j != i for j, _ in uses[p])]
     wide = {p for p, i in sums if not is_narrow(state[i])}
     if wide:
         wide |= {p for p, i in pairs(Use.COPY) if not is_narrow(state[i])}

@@ -110,6 +110,7 @@ UPDATES = {
     "step": lambda mean, y: mean - 0.01 * (mean - y.mean(0)),
     "phase": lambda phase, y: (phase + y[0] / 1024) % 1,
     "branch": lambda total, y: lax.cond(y.sum() > 0, lambda: total + y[0], lambda: total),
+    "maximum": lambda peak, y: jnp.maximum(peak, y[0] + 0.001),
     "loop": lambda total, y: lax.scan(lambda total, row: (total + row, None), total, y)[0],
 }
 
@@ -128,6 +129,12 @@ def test_running_statistics_do_not_stall(update, dtype):
     run = jax.jit(train, static_argnums=0, compiler_options={"xla_allow_excess_precision": False})
     y, state = run(mpjax.autocast(layer, "f32/bf16"))
     assert y.dtype == BF16 and error(state, run(layer)[1]) < 1e-5
+
+
+def test_a_running_product_does_not_stall():
+    layer = mpjax.autocast(lambda x, wealth: (x @ W, wealth * (1 + x[0] / 1024)), "bf16/bf16")
+    y, wealth = layer(jnp.ones((2, 32)), jnp.ones(32))
+    assert y.dtype == BF16 and wealth.dtype == jnp.float32 and (wealth == 1 + 1 / 1024).all()
 
 
 @pytest.mark.parametrize("policy", ["bf16/bf16", "bf16/f32/bf16"])

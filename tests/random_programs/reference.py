@@ -68,6 +68,8 @@ def roundings(program):
         "saved": SAVED_IN_INT8 if "saved" in policy.options and plain != F32 else plain,
         "result": output if "autocast" in (program.entry, program.around) else F32,
         "wide": F32,
+        # Its last bit depends on the compiler. Beside a narrow matmul, that never shows.
+        "arithmetic": Rounding(24) if plain == F32 else lambda x, _: x,
     }
 
 
@@ -143,13 +145,15 @@ def _interpret(closed, args, round):
             results = [round("wide" if is_wide else "product", np.asarray(results[0]))]
         else:
             results = _apply(eqn, operands)
+        if name in ("add", "mul"):
+            results = [round("arithmetic", np.asarray(results[0]))]
         if name in _ON_THE_STREAM and _is_like_the_stream(eqn.outvars[0].aval.shape):
             results = [round("stream", np.asarray(results[0]))]
         values |= zip(eqn.outvars, results, strict=True)
     return list(map(read, jaxpr.outvars))
 
 
-_ON_THE_STREAM = {"add", "add_any", "concatenate", "dot_general"}
+_ON_THE_STREAM = {"add", "add_any", "mul", "div", "concatenate", "dot_general"}
 
 
 def _is_like_the_stream(shape):

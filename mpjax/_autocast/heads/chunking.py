@@ -127,7 +127,9 @@ def _heads(graph: Graph) -> list[Head]:
             return node.record.decision.weight
         return int(is_activation.of(node.inputs) != (False, True))
 
-    return list(filter(None, (as_head(node, weight_of(node)) for node in graph.nodes)))
+    # What a checkpoint runs again of an MLP ends at its widest layer, as a network does at a head.
+    nodes = (node for node in graph.nodes if may_be_head(node) or not node.record.is_recomputed)
+    return list(filter(None, (as_head(node, weight_of(node)) for node in nodes)))
 
 
 def _shared_region(graph: Graph, group: list[Head], others: list[Head]) -> Region:

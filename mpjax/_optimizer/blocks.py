@@ -136,7 +136,7 @@ def encode(
     chance = random_bits(key, values.shape, _NOISE_BITS).astype(jnp.float32) * 2.0**-_NOISE_BITS
     code = jnp.where(units - low > chance * (high - low), below + 1, below)
     if is_signed:
-        code = jnp.where(values < 0, -code, code)
+        code = jnp.where(jnp.signbit(values), -code, code)
     else:
         # Optimizers divide by a second moment, so one rounded to zero would make a huge step.
         code = jnp.where(size_bits > 0, jnp.maximum(code, 1), code)

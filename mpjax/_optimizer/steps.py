@@ -25,7 +25,7 @@ from mpjax._optimizer.state import (
     structure_of,
 )
 from mpjax._optimizer.trainable import Trainable
-from mpjax._optimizer.weights import exact_weight, round_step, widen
+from mpjax._optimizer.weights import exact_weight, round_step, saturates, widen
 from mpjax._optimizer.widening import APPLY_WITH_OPTAX, WideningWatch
 from mpjax._policy import PrecisionPolicy
 
@@ -132,10 +132,15 @@ class Steps:
             )
         else:
             steps, new = step()
+        pairs = zip(
+            jax.tree.leaves(weights), structure_of(weights).flatten_up_to(steps), strict=True
+        )
+        at_limit = (saturates(w, u) for w, u in pairs if jnp.result_type(w) == jnp.float16)
+        saturated = guard.any_anywhere(at_limit, state.saturated, self.axis_name)
         steps = jax.tree.map(
             lambda param, step: guard.no_update(param) if is_absent(step) else step, params, steps
         )
-        return steps, new._replace(scaling=scaling)
+        return steps, new._replace(scaling=scaling, saturated=saturated)
 
     def _step(
         self, grads: Tree, state: OptimizerState, weights: Tree, residual: Tree, extra_args: Any
@@ -150,10 +155,9 @@ class Steps:
         key = noise.step_key(self.seed, state.rounding_step)
         if self.moment_kind is not None:
             inner_state = moments.narrow(inner_state, state.inner_state, noise.fork(key, 0))
-        steps, residual, flags = self._round(weights, residual, exact, steps, noise.fork(key, 1))
+        steps, residual = self._round(weights, residual, exact, steps, noise.fork(key, 1))
         new = state._replace(
             rounding_step=state.rounding_step + jnp.uint32(1),
-            saturated=guard.any_anywhere(flags, state.saturated, self.axis_name),
             residual=None if state.residual is None else residual,
             inner_state=inner_state,
         )
@@ -224,21 +228,18 @@ class Steps:
 
     def _round(
         self, weights: Tree, residual: Tree, exact: Tree, steps: Tree, key: jax.Array
-    ) -> tuple[Tree, Tree, list[jax.Array]]:
-        """The updates to emit, the new residual, and each f16 leaf's saturation flag."""
+    ) -> tuple[Tree, Tree]:
+        """The updates to emit, and the new residual."""
         leaves, structure = jax.tree.leaves(weights), structure_of(weights)
         kept, values, emitted = map(structure.flatten_up_to, (residual, exact, steps))
-        saturated = []
         for index, weight in enumerate(leaves):
             if not is_16_bit(jnp.result_type(weight)):
                 continue
             target = values[index] + emitted[index].astype(values[index].dtype)
-            emitted[index], kept[index], at_limit = round_step(
+            emitted[index], kept[index] = round_step(
                 weight, kept[index], target, noise.fork(key, index), self.rounding
             )
-            if at_limit is not None:
-                saturated.append(at_limit)
-        return structure.unflatten(emitted), structure.unflatten(kept), saturated
+        return structure.unflatten(emitted), structure.unflatten(kept)
 
 
 def _count_bf16(tree: Tree) -> int:

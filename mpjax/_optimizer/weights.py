@@ -19,12 +19,10 @@ class Rounded(NamedTuple):
     Attributes:
         update: The wide difference that takes the stored weight to its chosen value.
         residual: What that value leaves out, or `ABSENT`.
-        saturated: Whether some f16 weight is at the end of the range. None for bf16.
     """
 
     update: jax.Array
     residual: Any
-    saturated: jax.Array | None
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
@@ -46,16 +44,25 @@ def round_step(
     else:
         position, residual = grid.round_to_even(position), ABSENT
     chosen = grid.value_at(position, weight.dtype).astype(target.dtype)
-    # An infinite weight, such as a forbidden transition's, stays so, even under weight decay.
-    is_fixed = jnp.isinf(weight)
-    saturated = None
-    if weight.dtype == jnp.float16:
-        saturated = ((jnp.abs(chosen) == float(jnp.finfo(jnp.float16).max)) & ~is_fixed).any()
     # A run that diverged unguarded must show it, as it would in f32, not hide at the range's end.
     chosen = grid.straight_through(jnp.where(jnp.isfinite(target), chosen, target), target)
-    return Rounded(
-        jnp.where(is_fixed, 0, chosen - weight.astype(target.dtype)), residual, saturated
-    )
+    # An infinite weight, such as a forbidden transition's, stays so, even under weight decay.
+    # With +0.0, a GPU's compiler would read the zeros from memory, where a scan's gradients start.
+    update = jnp.where(jnp.isinf(weight), -0.0, chosen - weight.astype(target.dtype))
+    return Rounded(update, residual)
+
+
+@jax.jit
+def saturates(weight: jax.Array, update: jax.Array) -> jax.Array:
+    """Whether some f16 weight ends its step at the end of the range.
+
+    It reads the new weight as `optax.apply_updates` stores it. A GPU's compiler would otherwise cut
+    the update in two around this search, and pass wide values between the halves.
+    """
+    new = jax.lax.stop_gradient((weight.astype(update.dtype) + update).astype(weight.dtype))
+    held = dict.fromkeys(("cuda", "rocm"), jax.lax.optimization_barrier)
+    new = jax.lax.platform_dependent(new, default=lambda x: x, **held)
+    return (jnp.abs(new) == jnp.finfo(jnp.float16).max).any()
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

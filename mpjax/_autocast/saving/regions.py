@@ -101,6 +101,7 @@ class _Planner:
                     self._compute(node.inputs[:1])
                 self._waiting.update(dict.fromkeys(node.outputs, node))
             else:
+                self._compute(_weights(node))  # They are no part of their activations' region.
                 self._compute(node.inputs)
                 self._nodes.append(node if has_rule(node) else map_bodies(node, self._planned_body))
         self._compute(self._graph.outputs)
@@ -205,6 +206,11 @@ class _Planner:
             (not shape_of(bias) or _is_bias(self._graph, bias, atom)) and self._is_from_narrow(term)
             for term, bias in ((first, second), (second, first))
         )
+
+
+def _weights(node: Node) -> list[Atom]:
+    decision = node.record.decision if node.name == "matmul" else None
+    return [] if decision is None or decision.weight is None else [node.inputs[decision.weight]]
 
 
 def _tolerate(nodes: list[Node], var: Var, is_int8: bool) -> bool:

@@ -19,6 +19,7 @@ INT8_MAX = 127
 _F32 = np.finfo(np.float32)
 _F32_MANTISSA = 23
 _F32_EXPONENT_MASK = 0xFF << _F32_MANTISSA
+_BF16_MAGNITUDE, _BF16_INFINITY = 0x7FFF, 0x7F80
 
 
 class Quantized(NamedTuple):
@@ -51,10 +52,14 @@ class Quantizer(NamedTuple):
     def __call__(self, x: jax.Array, shared: Shared) -> Quantized:
         return self.function(x, shared, self.dtype)
 
+    def peak(self, x: jax.Array, shared: tuple[int, ...]) -> jax.Array:
+        """The largest magnitudes, from which a format with no blocks takes its scales."""
+        return _peak(x, shared, self.dtype)
+
 
 def to_int8(x: jax.Array, shared: Shared, dtype: Any) -> Quantized:
     """Scales each largest magnitude to 127, and rounds to whole numbers."""
-    largest = _largest_magnitude(x, shared, if_not_finite=np.inf)
+    largest = _peak(x, shared, dtype)
     scale = jnp.maximum(largest * (1 / INT8_MAX), _F32.smallest_normal)
     # Ratios of bf16 values often tie. The nudge sends them away from zero, where otherwise each
     # platform's error in division would choose, and is too small to move any other.
@@ -67,8 +72,7 @@ def to_float(x: jax.Array, shared: Shared, dtype: Any) -> Quantized:
     A power of two costs a float format no precision, and multiplying by it is exact in any dtype
     and any order. So every platform gets the same values, wherever it applies the scale.
     """
-    # One bad example should not spoil the others that share its scale, but fp4 has no NaN.
-    largest = _largest_magnitude(x, shared, np.inf if dtype == jnp.float4_e2m1fn else 0.0)
+    largest = _peak(x, shared, dtype)
     one, limit = (int(np.float32(value).view(np.int32)) for value in (1, jnp.finfo(dtype).max))
     exponent = (_bits(largest) - limit + (1 << _F32_MANTISSA) - 1) >> _F32_MANTISSA
     exponent = jnp.maximum(exponent, -126) << _F32_MANTISSA
@@ -118,14 +122,28 @@ def _ratio(x: jax.Array, scale: jax.Array) -> jax.Array:
     return lax.reduce_precision(x / scale, exponent_bits=8, mantissa_bits=18)
 
 
+def _peak(x: jax.Array, shared: Shared, dtype: Any) -> jax.Array:
+    """One bad example should not spoil the others that share its scale, if `dtype` has a NaN."""
+    return _largest_magnitude(x, shared, np.inf if dtype in (jnp.int8, jnp.float4_e2m1fn) else 0.0)
+
+
 def _largest_magnitude(x: jax.Array, shared: Shared, if_not_finite: float) -> jax.Array:
     # The CPU's maximum drops NaN in some releases. It stores `magnitude`, so that stays narrow.
-    bits = lax.bitcast_convert_type(x, np.uint16) & 0x7FFF
-    infinity, instead = (np.array(v, jnp.bfloat16).view(np.uint16) for v in (np.inf, if_not_finite))
-    magnitude = lax.bitcast_convert_type(jnp.where(bits < infinity, bits, instead), jnp.bfloat16)
+    bits = lax.bitcast_convert_type(x, np.uint16) & _BF16_MAGNITUDE
+    instead = np.array(if_not_finite, jnp.bfloat16).view(np.uint16)
+    bits = jnp.where(bits < _BF16_INFINITY, bits, instead)
+    magnitude = lax.bitcast_convert_type(bits, jnp.bfloat16)
     if callable(shared):
         return shared(magnitude.astype(np.float32))
     return magnitude.max(shared, keepdims=True, initial=0).astype(np.float32)
+
+
+def clipped(x: jax.Array, limit: jax.Array) -> jax.Array:
+    """bf16 values, with those that are finite held within `limit`. On the bits, as `widen` is."""
+    bits, most = (lax.bitcast_convert_type(v.astype(x.dtype), np.uint16) for v in (x, limit))
+    size = bits & _BF16_MAGNITUDE
+    is_past = (size > most) & (size < _BF16_INFINITY)
+    return lax.bitcast_convert_type(jnp.where(is_past, bits - size + most, bits), x.dtype)
 
 
 def widen(x: jax.Array) -> jax.Array:

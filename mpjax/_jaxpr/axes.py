@@ -25,9 +25,9 @@ _ALONG = {
 
 
 def dot_numbers(node: Node) -> Any:
-    """The dimension numbers of a dot, JAX's or ours. Anything else has none."""
+    """The dimension numbers of a dot of two operands, JAX's or ours. Anything else has none."""
     name, params = kinds.as_jaxs_own(node)
-    return params["dimension_numbers"] if name == "dot_general" else None
+    return params["dimension_numbers"] if name == "dot_general" and len(node.inputs) == 2 else None
 
 
 def axis_labels(node: Node) -> list[Labels] | None:

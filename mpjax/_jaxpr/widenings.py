@@ -6,6 +6,8 @@ No compiler fuses across that edge: a stack of weights that is widened before a 
 from collections.abc import Iterable
 from typing import Any
 
+from jax import lax
+
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.compat import scan_layout
 from mpjax._jaxpr.control import CONTROL
@@ -109,6 +111,35 @@ def narrow_inside(graph: Graph) -> Graph:
         return [node.replace(outputs=tuple(results), bodies=(body,)), *casts] if casts else None
 
     return graph.splice(narrowed)
+
+
+def widen_apart(graph: Graph) -> Graph:
+    """Keeps the compiler from merging a wide matmul's cast of a weight with the optimizer's.
+
+    It would hold the wide copy until the update. Negating before and after the cast is exact.
+    """
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        is_weight = kinds.is_widening(node) and not graph.consts.keys().isdisjoint(
+            variables(node.inputs)
+        )
+        if is_weight and is_narrow(node.inputs[0]) and _is_multiplied_wide(graph, node.result):
+            narrow, wide = Var(node.inputs[0].aval), Var(node.result.aval)
+            nodes.append(node.beside(lax.neg_p, node.inputs, [narrow]))
+            nodes.append(node.replace(inputs=(narrow,), outputs=(wide,)))
+            node = node.beside(lax.neg_p, [wide], node.outputs)
+        nodes.append(node)
+    return _with_nodes(graph, nodes)
+
+
+def _is_multiplied_wide(graph: Graph, var: Var) -> bool:
+    for user in filter(None, graph.users[var]):
+        spec = kinds.matmul_spec(user)
+        if user.name in kinds.MATMULS and user.record.written_under:
+            return spec is None or spec.operand_dtype.itemsize >= 4
+        if user.name in kinds.MOVES and _is_multiplied_wide(graph, user.result):
+            return True
+    return False
 
 
 def _roundings(graph: Graph, var: Var) -> set[Any]:

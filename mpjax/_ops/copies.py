@@ -11,7 +11,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from mpjax._formats.rounding import bits_of, from_bits
-from mpjax._jaxpr.graph import Op
+from mpjax._jaxpr.graph import Node, Op, dtype_of
 from mpjax._ops.identities import materialize
 
 INT8 = np.dtype(np.int8)
@@ -90,6 +90,12 @@ class Restore(Op):
         return [self.copy.restore(jax.tree.unflatten(self.structure, operands), self.aval)]
 
 
+def is_encoding(node: Node) -> bool:
+    """Whether `node`, in a differentiated step, makes codes and then their scales."""
+    is_ours = node.name == "custom_jvp_call" and node.record.written_under is not None
+    return is_ours and list(map(dtype_of, node.outputs)) == [INT8, np.int16, np.int16]
+
+
 def _range(typical: jax.Array, largest: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A row's offset and the bits between its codes, from the upper halves of two f32s."""
     offset, top = (from_bits(half.astype(np.int32) << 16) for half in (typical, largest))
@@ -114,7 +120,7 @@ def _codes(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     level = jnp.round((bits_of(offset + size) - bits_of(offset)).astype(np.float32) / step)
     level = jnp.where(jnp.isinf(x), _INFINITY, jnp.where((level == 0) & (x != 0), _TINY, level))
     codes = jnp.where(jnp.isnan(x), _NAN, jnp.where(x < 0, -level, level))
-    return materialize(codes.astype(INT8)), *scales
+    return lax.optimization_barrier(codes.astype(INT8)), *scales
 
 
 @jax.jit

@@ -25,6 +25,11 @@ def split_like(stand_in: StandIn) -> Callable[..., tuple]:
     return functools.partial(_split, stand_in)
 
 
+def always_saved(_: Any, *args: Any) -> tuple:
+    """The rule for a result that is small and takes a pass over memory, whatever the policy."""
+    return _split(lambda eqn: (eqn.primitive, (), {}), lambda _: True, *args)
+
+
 def _split(
     stand_in: StandIn,
     policy: Callable[..., Any],

@@ -70,8 +70,8 @@ def define_constant(primitive: core.Primitive) -> None:
     _define(primitive, rule)
 
 
-def define_bilinear(primitive: core.Primitive, widened: Callable[..., dict[str, Any]]) -> None:
-    """It is linear in each of its first two operands. `widened` has it give a wide result."""
+def define_bilinear(primitive: core.Primitive, product: Callable[..., jax.Array]) -> None:
+    """It is linear in each of its first two operands. `product` is it, with a wide result."""
 
     def rule(primals: Sequence[Any], series: Series, **params: Any) -> tuple[Any, Any]:
         result = primitive.bind(*primals, **params)
@@ -79,7 +79,7 @@ def define_bilinear(primitive: core.Primitive, widened: Callable[..., dict[str, 
 
         def coefficient(order: int) -> jax.Array:
             pairs = zip(lhs[: order + 1], rhs[order::-1], strict=True)
-            terms = (primitive.bind(*pair, *primals[2:], **widened(**params)) for pair in pairs)
+            terms = (product(*pair, *primals[2:], **params) for pair in pairs)
             return functools.reduce(jnp.add, terms).astype(result.dtype)
 
         return result, [coefficient(order) for order in range(1, len(lhs))]

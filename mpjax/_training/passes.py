@@ -4,14 +4,22 @@ import functools
 
 from mpjax._autocast.heads import chunk_heads
 from mpjax._jaxpr.graph import Graph
-from mpjax._jaxpr.widenings import narrow_inside, widen_inside, widen_outside
+from mpjax._jaxpr.widenings import narrow_inside, widen_apart, widen_inside, widen_outside
+from mpjax._training.codes import share_codes
+from mpjax._training.decoding import delay_decoding
+from mpjax._training.stacks import stack_codes, unstack_weights
 
 STEP_PASSES = (
     # The weights that were widened to be differentiated pass through scans in 16 bits.
     functools.partial(widen_inside, has_gradients_to_come=False),
     widen_outside,
     narrow_inside,
+    unstack_weights,
+    delay_decoding,
+    widen_apart,
     chunk_heads,
+    share_codes,
+    stack_codes,
 )
 
 

@@ -18,6 +18,7 @@ from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
 from mpjax._modules.containers import Arguments, call_keeping_containers
 from mpjax._modules.nnx.call import Flattened
 from mpjax._modules.nnx.changes import apply_changes
+from mpjax._training.codes import has_codes
 from mpjax._training.passes import rewrite_step
 from mpjax._training.rescaling import with_true_cotangents
 
@@ -113,9 +114,10 @@ def _run_rewritten(graph: Graph, inputs: list[Any]) -> list[Any]:
     rewritten = rewrite_step(graph)
     for warning in missed_rewrites(rewritten, Rewrite.HEAD):
         warnings.warn(warning, stacklevel=2)
-    if not has_chunks(rewritten) or any(node.has_effects for node in graph.nodes):
+    keeps_derivatives = not (has_chunks(rewritten) or has_codes(rewritten))
+    if keeps_derivatives or any(node.has_effects for node in graph.nodes):
         return replay(rewritten, inputs, _apply)
-    # The rewrite has opened custom derivatives, so the step's own derivative is the original's.
+    # The rewrite has dropped derivatives, so the step's own derivative is the original's.
     traced = {var: x for var, x in graph.consts.items() if isinstance(x, jax.core.Tracer)}
     run = jax.custom_jvp(functools.partial(_run, rewritten, list(traced)))
     original = functools.partial(_run, graph, list(traced))

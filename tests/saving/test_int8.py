@@ -13,9 +13,11 @@ from jax import P
 from jax.sharding import AxisType
 
 import mpjax
+from benchmarks.models import Transformer, Workload
+from benchmarks.variants import build
 from tests.autocast.checks import error, strict
 from tests.devices import make_mesh
-from tests.saving.models import KEY, MODELS, TARGET, X, loss_of, saved_bytes, step
+from tests.saving.models import KEY, MODELS, TARGET, Gated, Stack, X, loss_of, saved_bytes, step
 
 LEAN = "bf16/f32,saved=int8"
 
@@ -36,6 +38,26 @@ def test_the_loss_is_the_same_and_the_gradients_nearly_as_good_in_less_memory(na
     assert same == loss
     assert error(lean, exact) < min(1.5 * error(plain, exact), 0.015)
     assert saved_bytes(model, LEAN, variables) < 0.6 * saved_bytes(model, "bf16/f32", variables)
+
+
+def test_the_other_options_save_no_more():
+    model = Stack(Gated, is_scanned=True)
+    variables = jax.eval_shape(model.init, KEY, X)
+    alone, joined = (
+        saved_bytes(model, LEAN + others, variables) for others in ("", ",grads=bf16,stream=bf16")
+    )
+    assert joined <= alone
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_a_cpu_decodes_late_enough_to_need_less_memory():
+    def temporary_bytes(policy):
+        training = build(Workload(Transformer(64, 2, 4, 64), (32, 16)), policy)
+        compiled = training.step.lower(*training.abstract_arguments()).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(LEAN) < temporary_bytes("bf16/f32")
 
 
 def test_outlier_channels_and_zero_rows_keep_the_other_gradients():

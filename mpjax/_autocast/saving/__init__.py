@@ -1,8 +1,9 @@
-"""The last pass: plans what the backward pass keeps."""
+"""The pass that plans what the backward pass keeps."""
 
 from mpjax._autocast.context import Context
 from mpjax._autocast.saving.checkpoints import with_narrow_checkpoints
 from mpjax._autocast.saving.compression import in_8_bits
+from mpjax._autocast.saving.peaks import with_peaks
 from mpjax._autocast.saving.regions import in_regions
 from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.widenings import widen_inside
@@ -13,4 +14,4 @@ def plan_saved(graph: Graph, context: Context) -> Graph:
     if not context.is_traced:
         return graph
     graph = with_narrow_checkpoints(graph, context)
-    return in_8_bits(in_regions(graph, context), context)
+    return in_8_bits(with_peaks(in_regions(graph, context)), context)

@@ -119,7 +119,9 @@ def _quantized(spec: MatmulSpec, platform: str | None, context: Any, *operands: 
         "out_dtype": spec.out_dtype,
         "platform": platform,
     }
-    lhs, rhs, *rest = operands
+    (lhs, rhs, *rest), peaks = spec.split(operands)
+    if spec.peaks:
+        options["peaks"] = peaks.get(0), peaks.get(1)
     if numbers := spec.params.get("ragged_dot_dimension_numbers"):
         warn_if_mx_is_unused(spec.precision, platform, "in a ragged dot")
         options["is_partitioned"] = _is_partitioned(context)
@@ -127,7 +129,8 @@ def _quantized(spec: MatmulSpec, platform: str | None, context: Any, *operands: 
     if is_sharded := _device_count(context) > 1:
         warn_if_mx_is_unused(spec.precision, platform, "on several devices")
     numbers = spec.params["dimension_numbers"]
-    return quantized_dot(lhs, rhs, numbers, is_sharded=is_sharded, **options)
+    is_export = context.module_context.lowering_parameters.for_export
+    return quantized_dot(lhs, rhs, numbers, is_sharded=is_sharded, is_export=is_export, **options)
 
 
 def _device_count(context: Any) -> int:

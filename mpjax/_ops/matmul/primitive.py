@@ -7,7 +7,7 @@ Its transpose and batching rules are JAX's own, traced, with their matmuls swapp
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import chex
@@ -27,6 +27,7 @@ from mpjax._jaxpr.tracing import trace
 from mpjax._ops import taylor
 from mpjax._ops.matmul import lowering
 from mpjax._ops.matmul.spec import MatmulSpec, dot_spec, in_f32, spec_of
+from mpjax._ops.quantized.steps import is_codes, peak_type, stacked
 from mpjax._ops.remat import split_like
 
 matmul_p = core.Primitive("mpjax_matmul")
@@ -69,20 +70,24 @@ def checkable(result: jax.Array) -> jax.Array:
     return lax.mul(result, np.ones((), result.dtype))
 
 
-def _bind(spec: MatmulSpec, *operands: Any) -> jax.Array:
-    return matmul_p.bind(*operands, spec=spec)
+def _bind(spec: MatmulSpec, *operands: Any, peaks: Mapping[int, Any] | None = None) -> jax.Array:
+    peaks = peaks or {}
+    if spec.peaks != tuple(peaks):
+        spec = dataclasses.replace(spec, peaks=tuple(peaks))
+    return matmul_p.bind(*operands, *peaks.values(), spec=spec)
 
 
 @matmul_p.def_effectful_abstract_eval
 def _abstract_eval(*avals: Any, spec: MatmulSpec) -> tuple[Any, Any]:
-    chex.assert_scalar_in(len(avals), 2, 3)  # A ragged dot's third operand is its group sizes.
-    aval, effects = spec.base.abstract_eval(*in_f32(avals), **spec.params)
+    operands, _ = spec.split(avals)
+    chex.assert_scalar_in(len(operands), 2, 3)  # A ragged dot's third is its group sizes.
+    aval, effects = spec.base.abstract_eval(*in_f32(operands), **spec.params)
     return aval.update(dtype=spec.out_dtype), effects
 
 
 @functools.partial(jax.jit, static_argnames="spec")
 def _compiled(*operands: Any, spec: MatmulSpec) -> jax.Array:
-    return _bind(spec, *operands)
+    return matmul_p.bind(*operands, spec=spec)
 
 
 @matmul_p.def_impl
@@ -95,27 +100,31 @@ def _jvp(primals: Any, tangents: Any, *, spec: MatmulSpec) -> tuple[jax.Array, j
     # Rounding here keeps a 16-bit copy of a wide weight for the backward pass, while its
     # tangent, and so its gradient, stays wide.
     lhs, rhs = (jnp.asarray(x).astype(spec.operand_dtype) for x in primals[:2])
-    rest = primals[2:]
-    terms = []
-    if not isinstance(tangents[0], ad.Zero):
-        terms.append(_bind(spec, tangents[0], rhs, *rest))
-    if not isinstance(tangents[1], ad.Zero):
-        terms.append(_bind(spec, lhs, tangents[1], *rest))
+    (_, _, *rest), peaks = spec.split(primals)
+    terms = [
+        _bind(spec, *pair, *rest, peaks={i: peak for i, peak in peaks.items() if i != slot})
+        for slot, pair in enumerate([(tangents[0], rhs), (lhs, tangents[1])])
+        if not isinstance(tangents[slot], ad.Zero)
+    ]
     # With one rounding for both passes, a sharded weight is gathered once.
     factors = primals[:2] if spec.precision.is_scaled else (lhs, rhs)
-    return _bind(spec, *factors, *rest), functools.reduce(ad.add_tangents, terms)
+    result = _bind(spec, *factors, *rest, peaks=peaks)
+    zero = ad.Zero(jax.typeof(result).to_tangent_aval())
+    return result, functools.reduce(ad.add_tangents, terms, zero)
 
 
-def _transpose(cotangent: Any, *operands: Any, spec: MatmulSpec) -> list[Any]:
-    results: list[Any] = [None] * len(operands)
+def _transpose(cotangent: Any, *args: Any, spec: MatmulSpec) -> list[Any]:
+    results: list[Any] = [None] * len(args)
     if isinstance(cotangent, ad.Zero):
         return results
+    operands, peaks = spec.split(args)
     linear = 0 if ad.is_undefined_primal(operands[0]) else 1
     aval = operands[linear].aval
     known = [x for i, x in enumerate(operands) if i != linear]
     avals = in_f32([aval if i == linear else jax.typeof(x) for i, x in enumerate(operands)])
     rule = _transposed(spec, linear, avals, in_f32([jax.typeof(cotangent)])[0])
-    results[linear] = checkable(_run_rule(rule, spec, aval.dtype, [cotangent, *known], gradient=0))
+    given = [(operands[slot], peak) for slot, peak in peaks.items()]
+    results[linear] = checkable(_run_rule(rule, spec, aval.dtype, [cotangent, *known], 0, given))
     return results
 
 
@@ -151,25 +160,39 @@ def _without_final_transpose(rule: Graph) -> Graph:
     return rule.replace(nodes=(swapped,))
 
 
-def _batch(axis: Any, operands: Any, dims: Any, *, spec: MatmulSpec) -> tuple[jax.Array, Any]:
+def _batch(axis: Any, args: Any, arg_dims: Any, *, spec: MatmulSpec) -> tuple[jax.Array, Any]:
+    (operands, peaks), (dims, peak_dims) = spec.split(args), spec.split(arg_dims)
+    given, out_dims = [], []
+    for slot, peak in peaks.items():
+        pair, pair_dims = (operands[slot], peak), (dims[slot], peak_dims[slot])
+        if pair_dims == (None, None):
+            given.append(pair)
+        elif is_codes(pair[0]):  # Any other operand has one peak found for its whole batch.
+            given.append(stacked(axis, pair, pair_dims))
+            operands[slot], dims[slot] = given[-1][0], 0
     if all(dim is None for dim in dims):
-        return _bind(spec, *operands), None
-    out_dims = []
+        return _bind(
+            spec, *operands, peaks={i: peaks[i] for i in peaks if peak_dims[i] is None}
+        ), None
 
     def rule(*args: Any) -> Any:
         base_rule = batching.fancy_primitive_batchers[spec.base]
-        result, out_dim = base_rule(axis, args, dims, **spec.params)
+        result, out_dim = base_rule(axis, args, tuple(dims), **spec.params)
         out_dims.append(out_dim)
         return result
 
     graph, _ = trace(rule, in_f32([jax.typeof(x) for x in operands]))
-    return _run_rule(graph, spec, spec.out_dtype, operands, spec.gradient_operand), out_dims[0]
+    result = _run_rule(graph, spec, spec.out_dtype, operands, spec.gradient_operand, given)
+    return result, out_dims[0]
 
 
 def _run_rule(
-    rule: Graph, spec: MatmulSpec, out_dtype: Any, args: Any, gradient: int | None
+    rule: Graph, spec: MatmulSpec, out_dtype: Any, args: Any, gradient: int | None, peaks: Any
 ) -> jax.Array:
-    """Runs a traced rule of JAX's on `args`, of which the one at `gradient` is a cotangent."""
+    """Runs a traced rule of JAX's on `args`, of which the one at `gradient` is a cotangent.
+
+    `peaks` has pairs of an argument and its peak, which is kept if the same values share a scale.
+    """
     seeds = [position == gradient for position in range(len(args))]
     is_cotangent = flow.forward(rule, seeds, False, lambda node, facts: facts.union(node.inputs))
 
@@ -179,22 +202,36 @@ def _run_rule(
         marked = is_cotangent.of(node.inputs)
         position = marked.index(True) if any(marked) else None
         swapped = spec_of(node, spec.precision, out_dtype)
-        return [_bind(dataclasses.replace(swapped, gradient_operand=position), *operands)]
+        swapped = dataclasses.replace(swapped, gradient_operand=position)
+        kept = {
+            slot: peak
+            for slot, axes in enumerate(swapped.scaled_axes([jnp.ndim(x) for x in operands]))
+            for x, peak in peaks
+            if x is operands[slot]
+            and (is_codes(x) or jnp.shape(peak) == peak_type(jax.typeof(x), axes).shape)
+        }
+        return [_bind(swapped, *operands, peaks=kept)]
 
     return replay(rule, args, swap)[0].astype(out_dtype)
 
 
+def _wide_term(*operands: Any, spec: MatmulSpec) -> jax.Array:
+    return _bind(
+        dataclasses.replace(spec, out_dtype=np.dtype(np.float32)), *spec.split(operands)[0]
+    )
+
+
 def _as_jaxs_own(eqn: core.JaxprEqn) -> tuple[core.Primitive, Sequence[Any], dict[str, Any]]:
     spec = eqn.params["spec"]
-    return spec.base, [atom.aval for atom in eqn.invars], spec.params
+    return spec.base, spec.split([atom.aval for atom in eqn.invars])[0], spec.params
 
 
 def _is_high(*avals: Any, spec: MatmulSpec) -> bool:
     """JAX 0.12 cannot lower a dot with an unreduced result, and rewrites it beforehand."""
-    return spec.base.is_high(*avals, **spec.params)
+    return spec.base.is_high(*spec.split(avals)[0], **spec.params)
 
 
-def _to_lojax(lhs: Any, rhs: Any, *, spec: MatmulSpec) -> jax.Array:
+def _to_lojax(lhs: Any, rhs: Any, *_: Any, spec: MatmulSpec) -> jax.Array:
     if spec.precision.is_scaled or spec.precision is Precision.TF32:
         raise NotImplementedError(
             f"A {spec.precision} matmul cannot leave its result unreduced. Use bf16 or f16 for "
@@ -213,6 +250,4 @@ batching.fancy_primitive_batchers[matmul_p] = _batch
 for _platform in lowering.PLATFORMS:
     _rule = functools.partial(lowering.lower, platform=_platform)
     mlir.register_lowering(matmul_p, _rule, platform=_platform)
-taylor.define_bilinear(
-    matmul_p, lambda spec: {"spec": dataclasses.replace(spec, out_dtype=np.dtype(np.float32))}
-)
+taylor.define_bilinear(matmul_p, _wide_term)

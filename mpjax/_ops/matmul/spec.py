@@ -16,6 +16,8 @@ from mpjax._formats import Precision
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Node, shape_of
 from mpjax._jaxpr.tracing import trace
+from mpjax._ops.quantized.axes import operand_axes
+from mpjax._ops.quantized.support import quantizers_of
 
 HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
 
@@ -27,6 +29,7 @@ class MatmulSpec:
     Attributes:
         base: JAX's own primitive.
         gradient_operand: Which operand is a cotangent. fp8 gives it more range.
+        peaks: The operands of a quantized dot whose peaks follow them as further operands.
     """
 
     base: core.Primitive
@@ -34,6 +37,7 @@ class MatmulSpec:
     precision: Precision
     out_dtype: np.dtype
     gradient_operand: int | None = None
+    peaks: tuple[int, ...] = ()
 
     @property
     def params(self) -> dict[str, Any]:
@@ -48,6 +52,19 @@ class MatmulSpec:
         """Whether it rounds nothing. Such a matmul is ours only to be lowered in tiles."""
         return self.precision in (Precision.FP32, Precision.FP64)
 
+    def split(self, operands: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
+        """The operands of `base`, and the peaks by their operands' places."""
+        count = len(operands) - len(self.peaks)
+        return list(operands[:count]), dict(zip(self.peaks, operands[count:], strict=True))
+
+    def scaled_axes(self, ranks: Sequence[int]) -> list[tuple[int, ...]]:
+        """For each operand, the axes that share a scale. Empty unless it can be handed peaks."""
+        if self.base is not lax.dot_general_p or not self.precision.is_scaled:
+            return []
+        quantizer = quantizers_of(self.precision, None, None)[0]
+        both = operand_axes(ranks[0], ranks[1], self.params["dimension_numbers"])
+        return [] if quantizer.block else [axes.scaled_by(quantizer) for axes in both]
+
     def bind_base(self, *operands: Any, **changes: Any) -> jax.Array:
         return self.base.bind(*operands, **{**self.params, **changes})
 
@@ -55,7 +72,7 @@ class MatmulSpec:
         """The result with nothing rounded, in true f32 or wider."""
         dtype = jnp.result_type(np.float32, lhs, rhs)
         lhs, rhs = (jnp.asarray(x).astype(dtype) for x in (lhs, rhs))
-        result = self.bind_base(lhs, rhs, *rest, precision=HIGHEST)
+        result = self.bind_base(*self.split([lhs, rhs, *rest])[0], precision=HIGHEST)
         return result.astype(jnp.promote_types(self.out_dtype, np.float32))
 
     def __repr__(self) -> str:

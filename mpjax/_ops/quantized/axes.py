@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from mpjax._formats.quantizers import Quantizer
+
 
 class Axes(NamedTuple):
     """One operand's axes by role."""
@@ -17,6 +19,10 @@ class Axes(NamedTuple):
     batch: tuple[int, ...]
     free: tuple[int, ...]
     contracting: tuple[int, ...]
+
+    def scaled_by(self, quantizer: Quantizer) -> tuple[int, ...]:
+        """Those that share a scale. In order, so that a compiler sees two searches to be one."""
+        return tuple(sorted(self.contracting + (() if quantizer.by_row else self.free)))
 
 
 Operand = tuple[jax.Array, Axes]

@@ -1,5 +1,7 @@
 """One matmul in a quantized format, as each platform runs it best."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +20,7 @@ from mpjax._ops.quantized.axes import (
     spread_over_result,
 )
 from mpjax._ops.quantized.integer import int8_dot
+from mpjax._ops.quantized.steps import by_rows, under_peak
 from mpjax._ops.quantized.support import GPUS, may_have_blocks, quantizers_of
 
 
@@ -31,6 +34,8 @@ def quantized_dot(
     out_dtype: DTypeLike,
     platform: str | None,
     is_sharded: bool = False,
+    is_export: bool = False,
+    peaks: Sequence[jax.Array | None] = (None, None),
 ) -> jax.Array:
     """`lax.dot_general` on operands quantized with scales taken from their own values.
 
@@ -43,12 +48,16 @@ def quantized_dot(
         out_dtype: The result's dtype. The sum is always wide.
         platform: The platform being compiled for. It changes the operations, not the numbers.
         is_sharded: Whether the program runs on several devices. That too changes no number.
+        is_export: Whether it is lowered for `jax.export`, which takes no layouts.
+        peaks: Those of each operand, if they are known. It may then be codes.
     """
     left, right = operand_axes(lhs.ndim, rhs.ndim, dimension_numbers)
     quantizers = quantizers_of(precision, gradient_operand, platform)
     operands = [
-        _quantized(_rotated(x, axes, quantizer, platform), axes, quantizer)
-        for x, axes, quantizer in zip((lhs, rhs), (left, right), quantizers, strict=True)
+        _quantized(_rotated(x, axes, quantizer, platform), axes, quantizer, peak)
+        for x, axes, quantizer, peak in zip(
+            (lhs, rhs), (left, right), quantizers, peaks, strict=True
+        )
     ]
     rotated = _rotated_block(lhs, left, quantizers[0])
     # bf16 has f32's range, so rounding to it commutes with scaling by a power of two.
@@ -59,17 +68,18 @@ def quantized_dot(
     is_native = may_have_blocks(precision, platform) and not is_sharded
     if is_native and all(map(blocks.fit_scaled_dot, (a, b), quantizers)):
         product = blocks.scaled_dot(operands, quantizers, dtype)
-    elif a.values.dtype == np.int8:
-        product = int8_dot((a.values, left), (b.values, right), platform)
     elif quantizers[0].block:
         lhs, rhs = (blocks.multiplied_out(x, platform) for x in (a, b))
         product = contract((lhs, left), (rhs, right), dtype)
     else:
         lhs, rhs = (
-            x.values.astype(quantizer.dtype) if platform in (*GPUS, "tpu") else x.values
+            _for_the_kernel(x.values, quantizer, platform, is_export)
             for x, quantizer in zip((a, b), quantizers, strict=True)
         )
-        product = contract((lhs, left), (rhs, right), dtype, fp8_sum_precision(platform))
+        if lhs.dtype == np.int8:
+            product = int8_dot((lhs, left), (rhs, right), platform)
+        else:
+            product = contract((lhs, left), (rhs, right), dtype, fp8_sum_precision(platform))
     lhs_scale, rhs_scale = spread_over_result(a.scale, b.scale, left, right)
     product = product.astype(np.float32) * lhs_scale * rhs_scale
     return rotation.rescaled(product, rotated).astype(out_dtype)
@@ -87,22 +97,37 @@ def count_lost(
     return ((x != 0) & (values == 0)).sum(dtype=np.uint32)
 
 
+def _for_the_kernel(
+    values: jax.Array, quantizer: Quantizer, platform: str | None, is_export: bool
+) -> jax.Array:
+    if platform not in (*GPUS, "tpu") and quantizer.dtype != np.int8:
+        return values.astype(np.float32)
+    is_shared = (
+        values.dtype == quantizer.dtype != np.int8
+    )  # Codes, which all must read as they are.
+    return values if is_shared else by_rows(values.astype(quantizer.dtype), platform, is_export)
+
+
 def _rotated_block(x: jax.Array, axes: Axes, quantizer: Quantizer) -> int:
     return rotation.block_size(quantizer, x.shape[axes.contracting[-1]] if axes.contracting else 1)
 
 
 def _rotated(x: jax.Array, axes: Axes, quantizer: Quantizer, platform: str | None) -> jax.Array:
     block = _rotated_block(x, axes, quantizer)
-    x = x if x.dtype == np.int8 else x.astype(jnp.bfloat16)
+    x = x if x.dtype.itemsize == 1 else x.astype(jnp.bfloat16)
     return x if block == 1 else rotation.rotate(x, axes.contracting[-1], block, platform)
 
 
-def _quantized(x: jax.Array, axes: Axes, quantizer: Quantizer) -> tuple[Quantized, Axes]:
+def _quantized(
+    x: jax.Array, axes: Axes, quantizer: Quantizer, peak: jax.Array | None = None
+) -> tuple[Quantized, Axes]:
+    if peak is not None:
+        return under_peak(x, peak, quantizer), axes
     if x.dtype == np.int8:  # The codes of a frozen matrix.
         return Quantized(x, jnp.ones((1,) * x.ndim, np.float32)), axes
     if quantizer.block:
         return blocks.quantize(x, axes, quantizer)
-    return quantizer(x, axes.contracting + (() if quantizer.by_row else axes.free)), axes
+    return quantizer(x, axes.scaled_by(quantizer)), axes
 
 
 def fp8_sum_precision(platform: str | None) -> lax.Precision | lax.DotAlgorithmPreset:

@@ -95,8 +95,7 @@ class _Recipe:
             values = blocks.multiplied_out(quantized, self.platform)
             values = values[..., : size_of(x.shape, axes.contracting)]
             return jnp.moveaxis(values, -1, axes.contracting[0]), quantized.scale
-        shared = (row or axes.contracting) if quantizer.by_row else axes.contracting + axes.free
-        values, scale, _ = quantizer(x, shared)
+        values, scale, _ = quantizer(x, (quantizer.by_row and row) or axes.scaled_by(quantizer))
         return values.astype(quantizer.dtype) if self._is_accelerator else values, scale
 
     def _narrow_dot(self, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, numbers: Any) -> Any:

@@ -1,0 +1,60 @@
+"""Finding the peaks of a quantized matmul's operands in steps of their own.
+
+All that read a value then share one search, and the backward pass is handed its result: a weight's
+scale is found once a step, under a scan and a checkpoint too.
+"""
+
+import dataclasses
+
+from mpjax._autocast.frozen.matrix import placeholder_p
+from mpjax._jaxpr import flow, kinds
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, shape_of, size
+from mpjax._jaxpr.matching import source
+from mpjax._jaxpr.record import Role
+from mpjax._ops import thresholds
+from mpjax._ops.matmul import Matmul
+from mpjax._ops.quantized.steps import Peak, peak_type
+
+
+def with_peaks(graph: Graph) -> Graph:
+    if not any(_scaled_axes(node) for node, _ in graph.walk()):
+        return graph
+    # A frozen matrix stays codes up to its matmul.
+    is_frozen = flow.forward(graph, [False] * len(graph.inputs), False, _is_frozen)
+    found: dict[tuple[Atom, Peak], Var] = {}
+
+    def replacement(node: Node, around: Graph) -> list[Node] | None:
+        nodes, peaks = [], {}
+        for slot, axes in enumerate(_scaled_axes(node)):
+            value = source(around, node.inputs[slot], ["with_gradient_of"])
+            if not isinstance(value, Var) or is_frozen[value] or not is_float(value):
+                continue
+            key = value, Peak(node.op.spec.precision, axes)
+            if key not in found:
+                found[key] = Var(peak_type(value.aval, axes))
+                nodes.append(node.beside(key[1], [value], [found[key]]))
+            peaks[slot] = found[key]
+        if not peaks:
+            return None
+        op = Matmul(dataclasses.replace(node.op.spec, peaks=tuple(peaks)))
+        return [*nodes, node.replace(op=op, inputs=(*node.inputs, *peaks.values()))]
+
+    return graph.splice(replacement)
+
+
+def _scaled_axes(node: Node) -> list[tuple[int, ...]]:
+    """A head has no peaks, since it may be cut into chunks."""
+    spec, decision = kinds.matmul_spec(node), node.record.decision
+    if spec is None or (decision and decision.role is Role.HEAD and _may_be_cut(node)):
+        return []
+    return spec.scaled_axes([len(shape_of(atom)) for atom in node.inputs])
+
+
+def _may_be_cut(head: Node) -> bool:
+    return 2 * size(head.result) >= thresholds.CHUNKED_LOGITS
+
+
+def _is_frozen(node: Node, is_frozen: flow.Facts[bool]) -> bool:
+    if node.name in kinds.MATMULS:
+        return False
+    return node.op is placeholder_p or is_frozen.union(node.inputs)

@@ -1,0 +1,146 @@
+"""The two steps of quantizing, as operations of a program, so that matmuls can share them.
+
+An operand's *peak* is the largest magnitude that shares each scale, and its *codes* are its values
+under that scale. A matmul that is handed neither finds them for itself, with the same result.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from mpjax._formats import Precision
+from mpjax._formats.quantizers import Quantized, Quantizer, clipped
+from mpjax._jaxpr.graph import Lifted
+from mpjax._ops import taylor
+from mpjax._ops.quantized.support import GPUS, quantizers_of
+from mpjax._ops.remat import always_saved
+
+_peak_p = core.Primitive("mpjax_peak")
+_encode_p = core.Primitive("mpjax_encode")
+
+
+@dataclasses.dataclass(frozen=True)
+class Peak(Lifted):
+    """The peaks of its operand, which keep `axes` at size 1. A checkpoint saves them."""
+
+    precision: Precision
+    axes: tuple[int, ...]
+    name = "peak"
+    primitive = _peak_p
+
+
+@dataclasses.dataclass(frozen=True)
+class Encode(Lifted):
+    """The codes of its first operand under its second, a peak. They have no derivative.
+
+    Attributes:
+        is_saved: Whether the backward pass reads them. The compiler may then not make them again.
+    """
+
+    precision: Precision
+    is_saved: bool
+    name = "encode"
+    primitive = _encode_p
+
+
+def has_one_scale(precision: Precision) -> bool:
+    """Only then do a matmul and its gradients, which sum over other axes, have the same codes."""
+    quantizer = quantizers_of(precision, None, None)[0]
+    return not (quantizer.by_row or quantizer.block)
+
+
+def peak_type(aval: Any, axes: tuple[int, ...]) -> Any:
+    shape = tuple(1 if axis in axes else n for axis, n in enumerate(aval.shape))
+    spec = (None if axis in axes else name for axis, name in enumerate(aval.sharding.spec))
+    sharding = aval.sharding.update(spec=jax.P(*spec))
+    return aval.update(shape=shape, dtype=np.dtype(np.float32), weak_type=False, sharding=sharding)
+
+
+def is_codes(x: Any) -> bool:
+    """Of an operand that has a peak."""
+    return bool(jax.typeof(x).dtype.itemsize == 1)
+
+
+def stacked(axis: Any, operands: Any, dims: Any) -> tuple[Any, ...]:
+    """For a batching rule: all with the mapped axis first, even those that lacked it."""
+    return jax.vmap(lambda *each: each, tuple(dims), spmd_axis_name=axis.spmd_name)(*operands)
+
+
+def under_peak(x: jax.Array, peak: jax.Array, quantizer: Quantizer) -> Quantized:
+    """Quantizes bf16 values, or takes codes as they are.
+
+    A value that was computed again from a rounded copy may pass the forward pass's peak a little.
+    """
+    if is_codes(x):
+        scale = quantizer(peak.astype(jnp.bfloat16), lambda _: peak).scale
+        return Quantized(lax.bitcast_convert_type(x, quantizer.dtype), scale)
+    return quantizer(clipped(x, peak), lambda _: peak)
+
+
+def by_rows(codes: jax.Array, platform: str | None, is_export: bool) -> jax.Array:
+    """Holds a GPU's compiler to the plain layout. An exported program can have no such step.
+
+    Its 8-bit kernels want the summed axis last. Left free, that layout spreads back to a scanned
+    stack of weights, which it then transposes whole.
+    """
+    if platform not in GPUS or is_export:
+        return codes
+    return with_layout_constraint(codes, Layout(tuple(range(codes.ndim))))
+
+
+def _peak(x: jax.Array, *, precision: Precision, axes: tuple[int, ...]) -> jax.Array:
+    return quantizers_of(precision, None, None)[0].peak(x.astype(jnp.bfloat16), axes)
+
+
+def _encode(
+    x: Any, peak: Any, *, precision: Precision, is_saved: bool, platform: Any, is_export: bool
+) -> jax.Array:
+    """Where a device's own format is another, its bits travel in the precision's dtype."""
+    quantizer = quantizers_of(precision, None, platform)[0]
+    codes = under_peak(x.astype(jnp.bfloat16), peak, quantizer).values.astype(quantizer.dtype)
+    codes = by_rows(lax.bitcast_convert_type(codes, precision.jax_dtype), platform, is_export)
+    return lax.optimization_barrier(codes) if is_saved else codes
+
+
+def _lower_encode(platform: str | None, context: Any, *operands: Any, **params: Any) -> Any:
+    is_export = context.module_context.lowering_parameters.for_export
+    encode = functools.partial(_encode, **params, platform=platform, is_export=is_export)
+    return mlir.lower_fun(encode, multiple_results=False)(context, *operands)
+
+
+def _batch_peak(operands: Any, dims: Any, *, precision: Precision, axes: Any) -> tuple[Any, int]:
+    moved = tuple(axis + (axis >= dims[0]) for axis in axes)
+    return _peak_p.bind(*operands, precision=precision, axes=moved), dims[0]
+
+
+def _batch_encode(axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
+    if all(dim is None for dim in dims):
+        return _encode_p.bind(*operands, **params), None
+    return _encode_p.bind(*stacked(axis, operands, dims), **params), 0
+
+
+_peak_p.def_impl(_peak)
+_peak_p.def_abstract_eval(lambda x, *, precision, axes: peak_type(x, axes))
+mlir.register_lowering(_peak_p, mlir.lower_fun(_peak, multiple_results=False))
+ad.defjvp(_peak_p, None)
+batching.primitive_batchers[_peak_p] = _batch_peak
+pe.partial_eval_jaxpr_custom_rules[_peak_p] = always_saved
+taylor.define_constant(_peak_p)
+
+_encode_p.def_impl(functools.partial(_encode, platform=None, is_export=False))
+_encode_p.def_abstract_eval(
+    lambda x, _, *, precision, is_saved: x.update(dtype=precision.jax_dtype, weak_type=False)
+)
+for _platform in (*GPUS, None):
+    _rule = functools.partial(_lower_encode, _platform)
+    mlir.register_lowering(_encode_p, _rule, platform=_platform)
+batching.fancy_primitive_batchers[_encode_p] = _batch_encode

@@ -7,6 +7,7 @@ import pytest
 
 import mpjax
 from tests.autocast.checks import W, error, normal, strict
+from tests.devices import make_mesh
 
 X, TARGET = normal(128, 32, seed=1), normal(128, 32, seed=2)
 
@@ -50,6 +51,18 @@ def test_a_checkpoint_sees_what_its_forward_pass_saw(name, policy):
         return (jax.checkpoint(layer)(x + 0 * (X @ w), w) * TARGET).sum() / 1e3
 
     assert error(*gradients(loss, policy, W, x)) < 0.02
+
+
+@pytest.mark.parametrize("policy", ["bf16/f32", "bf16/f32,saved=int8"])
+def test_a_copy_varies_over_the_axes_of_a_shard_map(policy):
+    mesh, rows = make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,)), jax.P("data")
+    layer = jax.shard_map(
+        jax.checkpoint(lambda x, w: jnp.tanh(x @ w)),
+        mesh=mesh,
+        in_specs=(rows, jax.P()),
+        out_specs=rows,
+    )
+    assert error(*gradients(lambda w: (layer(X + X @ w, w) * TARGET).sum(), policy, W)) < 0.04
 
 
 def test_a_comparison_after_a_norm_sees_what_the_forward_pass_saw():

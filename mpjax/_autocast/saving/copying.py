@@ -9,6 +9,7 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.facts import Origin
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Graph, Node, Var, shape_of, size
+from mpjax._jaxpr.tracing import trace_in_place_of
 from mpjax._ops import thresholds
 from mpjax._ops.copies import INT8, Copy, Restore, Save
 from mpjax._policy import PrecisionPolicy
@@ -49,7 +50,12 @@ class Saved:
 
     @classmethod
     def of(cls, var: Var, copy: Copy, reader: Node) -> "Saved":
-        with reader.context.manager:
-            traced, tree = jax.make_jaxpr(copy.save, return_shape=True)(var.aval)
-        node = reader.beside(Save(copy), [var], map(Var, traced.out_avals))
-        return cls(node, Restore(copy, jax.tree.structure(tree), var.aval))
+        structures = []
+
+        def save(x: jax.Array) -> Any:
+            structures.append(jax.tree.structure(saved := copy.save(x)))
+            return saved
+
+        node = reader.beside(Save(copy), [var], [])
+        parts = tuple(Var(part.aval) for part in trace_in_place_of(node, save).outputs)
+        return cls(node.replace(outputs=parts), Restore(copy, structures[0], var.aval))

@@ -163,7 +163,7 @@ def _allowed(shares, traits):
 
 def _containers(rng, shares, traits):
     names = []
-    for _ in range(_pick(rng, {0: 4, 1: 5, 2: 1})):
+    for _ in range(_pick(rng, {0: 3, 1: 5, 2: 2})):
         names.append(_pick(rng, _allowed(shares, {*names, *traits})))
     return names
 

@@ -19,15 +19,17 @@ from mpjax._ops.quantized.steps import Peak, peak_type
 def with_peaks(graph: Graph) -> Graph:
     if not any(_scaled_axes(node) for node, _ in graph.walk()):
         return graph
-    # A frozen matrix stays codes up to its matmul.
+    # A frozen matrix stays codes up to its matmul, which runs on tangents too.
     is_frozen = flow.forward(graph, [False] * len(graph.inputs), False, _is_frozen)
     found: dict[tuple[Atom, Peak], Var] = {}
 
     def replacement(node: Node, around: Graph) -> list[Node] | None:
+        if is_frozen.union(node.inputs):
+            return None
         nodes, peaks = [], {}
         for slot, axes in enumerate(_scaled_axes(node)):
             value = source(around, node.inputs[slot], ["with_gradient_of"])
-            if not isinstance(value, Var) or is_frozen[value] or not is_float(value):
+            if not isinstance(value, Var) or not is_float(value):
                 continue
             key = value, Peak(node.op.spec.precision, axes)
             if key not in found:

@@ -9,6 +9,7 @@ from jax import lax
 import mpjax
 from mpjax._formats import devices
 from tests.autocast.checks import W, X, error, matmul_dtypes, matmuls, normal, rounded
+from tests.devices import make_mesh
 
 
 def matmul(x, w):
@@ -167,3 +168,14 @@ def test_a_cpu_with_bf16_gets_its_kernel_for_every_dot(monkeypatch):
     assert " dot(" not in entry  # One that is not in a library fusion runs in f32.
     assert [operands[name][:4] for name in dots] == ["bf16"] * 6
     assert error(step(x, w), jax.jit(jax.grad(loss, (0, 1)))(x, w)) < 1e-2
+
+
+def test_a_loop_over_sharded_examples_has_a_kernel_for_its_gradient():
+    def loss(w, x):
+        return lax.map(lambda x: jnp.tanh(x @ w.T).sum(), x[:, None]).sum()
+
+    mesh = make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    w, x = normal(128, 32) / 8, normal(2, 12, 32, seed=1)
+    sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
+    gradient = jax.jit(jax.grad(mpjax.autocast(loss, "bf16/f32")))(w, sharded)
+    assert 1e-4 < error(gradient, jax.jit(jax.grad(loss))(w, x)) < 0.01

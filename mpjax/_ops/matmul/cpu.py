@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from mpjax._formats import Precision
+from mpjax._formats import Format, Precision
 from mpjax._jaxpr.compat import CPU_TAKES_TRANSPOSED_BF16, CPU_WIDENS_NARROW_RESULTS
 from mpjax._ops.matmul.spec import MatmulSpec
 from mpjax._ops.quantized.axes import Axes, operand_axes
@@ -25,12 +25,11 @@ def multiply(
         prefers_f32 = not has_bf16 and CPU_WIDENS_NARROW_RESULTS
         if prefers_f32 and spec.out_dtype == spec.operand_dtype:
             written = spec.operand_dtype  # XLA then runs f32's kernel, and not an emulation.
-        # Merging a sharded axis into another would gather it, which f32's kernel is not worth.
-        elif (
-            (has_bf16 or (prefers_f32 and not is_sharded))
-            and _can_be_flattened(lhs)
-            and _can_be_flattened(rhs)
-        ):
+        # Merging a sharded axis into another would gather it. Left in bf16, the operands may end
+        # in a form for which XLA has no kernel.
+        elif prefers_f32 and is_sharded:
+            lhs, rhs = (Format.BF16.round(x.astype(_F32)) for x in (lhs, rhs))
+        elif (has_bf16 or prefers_f32) and _can_be_flattened(lhs) and _can_be_flattened(rhs):
             return _matrix_dot(spec, has_bf16, lhs, rhs).astype(spec.out_dtype)
     result = spec.bind_base(lhs, rhs, *rest, preferred_element_type=written)
     return result.astype(spec.out_dtype)

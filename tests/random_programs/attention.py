@@ -114,6 +114,14 @@ def _sometimes(draw, what, table, probability):
     return draw.choice(what, table) if draw.rng.random() < probability else lambda x, _: x
 
 
+def _with_padding(draw, step):
+    """Sometimes a second mask, with a fill of its own. It may strike all that the first left."""
+    if "f64/f64" in draw.traits or not draw.chance("a second mask", 0.15):
+        return step
+    masking, fill = draw.choice("masking", MASKINGS), draw.choice("fill", FILLS[2:6])
+    return lambda s, learned: masking(step(s, learned), jnp.arange(s.shape[-1]) >= 2, fill)
+
+
 def _projections(draw, value_depth=DEPTH):
     """A function that gives q, k and v as `(..., length, heads, depth)`, and one for the result."""
     groups = 1 if draw.chance("grouped", 0.25) else HEADS
@@ -137,7 +145,7 @@ def attention(draw):
         if mask:
             masking = draw.choice("masking", MASKINGS, ["where"])
             fill = draw.choice("fill", FILLS, [-np.inf, -1e9])
-        between = _sometimes(draw, "after the mask", ON_SCORES, 0.15)
+        between = _with_padding(draw, _sometimes(draw, "after the mask", ON_SCORES, 0.15))
         softmax = draw.choice("softmax", SOFTMAXES, [None])
     after = _sometimes(draw, "after the softmax", ON_WEIGHTS, 0.45)
 

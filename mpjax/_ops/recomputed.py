@@ -34,6 +34,7 @@ class Recomputed(Op):
         copies: For each input of `restore`, the copy to save in its place, if any.
         takes_int8: For each of them, whether `saved=int8` asks for codes and all steps bear them.
         waits: Whether a barrier keeps the recomputation back until its cotangent is there.
+        is_apart: Whether a barrier keeps the compiler from merging it with the first computation.
         twin: An op of the same structure, whose traced derivative this one shares.
     """
 
@@ -42,6 +43,7 @@ class Recomputed(Op):
     copies: tuple[Copy | None, ...]
     takes_int8: tuple[bool, ...] = ()
     waits: bool = False
+    is_apart: bool = True
     twin: "Recomputed | None" = dataclasses.field(default=None, compare=False)
     name = "recomputed"
 
@@ -87,7 +89,7 @@ class Recomputed(Op):
         copies, summed = self.copies, self._sums
 
         def derivative(saved: list[Any], sums: list[Any], tangents: dict[int, Any]) -> list[Any]:
-            saved = jax.tree.map(_read_again, saved)
+            saved = jax.tree.map(_read_again, saved) if self.is_apart else saved
             kept = [
                 x if copy is None else copy.restore(x, var.aval)
                 for x, copy, var in zip(saved, copies, restore.inputs, strict=True)
@@ -111,7 +113,7 @@ class Recomputed(Op):
 def sharing_traces(op: Recomputed, twins: dict[Hashable, Recomputed]) -> Recomputed:
     """`op`, with the first in `twins` that has its structure as its twin."""
     structures = (Structure(with_records(graph, None)).key for graph in (op.region, op.restore))
-    twin = twins.setdefault((*structures, op.copies, op.waits), op)
+    twin = twins.setdefault((*structures, op.copies, op.waits, op.is_apart), op)
     return op if twin is op else dataclasses.replace(op, twin=twin)
 
 

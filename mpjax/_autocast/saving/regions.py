@@ -7,6 +7,8 @@ import collections
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
+import jax
+
 from mpjax._autocast.context import Context
 from mpjax._autocast.patterns import FromResult, Norm, Pattern
 from mpjax._autocast.saving.copying import saves_int8, suits_int8
@@ -36,6 +38,7 @@ from mpjax._ops.recomputed import Recomputed, sharing_traces
 from mpjax._policy import PrecisionPolicy
 
 _PASS_COTANGENTS_ON = kinds.MOVES | {"add"}
+_SAVING_NOTHING = None, jax.checkpoint_policies.nothing_saveable
 
 
 def in_regions(graph: Graph, context: Context) -> Graph:
@@ -89,8 +92,10 @@ class _Planner:
         graph: Graph,
         narrow: Mapping[Node, PrecisionPolicy],
         twins: dict[Hashable, Recomputed],
+        is_run_again: bool = False,
     ) -> None:
         self._graph, self._narrow, self._twins = graph, narrow, twins
+        self._is_run_again = is_run_again
         self._waiting: dict[Var, Node] = {}
         self._nodes: list[Node] = []
 
@@ -103,12 +108,14 @@ class _Planner:
             else:
                 self._compute(_weights(node))  # They are no part of their activations' region.
                 self._compute(node.inputs)
-                self._nodes.append(node if has_rule(node) else map_bodies(node, self._planned_body))
+                self._nodes.append(node if has_rule(node) else self._with_planned_bodies(node))
         self._compute(self._graph.outputs)
         return self._graph.replace(nodes=tuple(self._nodes))
 
-    def _planned_body(self, body: Graph) -> Graph:
-        return _Planner(body, self._narrow, self._twins).planned()
+    def _with_planned_bodies(self, node: Node) -> Node:
+        is_run_again = node.name == "remat2" and node.params["policy"] in _SAVING_NOTHING
+        shared = self._narrow, self._twins, is_run_again
+        return map_bodies(node, lambda body: _Planner(body, *shared).planned())
 
     def _can_wait(self, node: Node) -> bool:
         if isinstance(node.op, Pattern):
@@ -180,7 +187,10 @@ class _Planner:
         copies = tuple(copied[var][1] if var in copied else None for var in saved)
         restore = extract(steps, saved, inputs)
         takes_int8 = tuple(is_for_int8 and _tolerate([*steps, *nodes], var, True) for var in saved)
-        op = sharing_traces(Recomputed(region, restore, copies, takes_int8), self._twins)
+        # A checkpoint runs its results and their gradient back to back, at best in one kernel.
+        is_apart = not self._is_run_again or any(n.name in kinds.REDUCTIONS for n in region.nodes)
+        op = Recomputed(region, restore, copies, takes_int8, is_apart=is_apart)
+        op = sharing_traces(op, self._twins)
         operands = [copied[var][0] if var in copied else var for var in (*inputs, *saved)]
         return nodes[-1].beside(op, operands, outputs).replace(record=BLANK)
 

@@ -66,6 +66,7 @@ compilers: $(ENVS)/h100/installed $(ENVS)/driver/libcuda.so.1 $(ENVS)/tpu/instal
 	$(TPU) -m pytest -q --compile-only tests/compilers
 	$(H100) -m benchmarks.accelerators --targets h100 $(ARGS)
 	$(H100) -m benchmarks.sharded
+	$(H100) -m benchmarks.at_scale
 	$(TPU) -m benchmarks.accelerators --targets v5e $(ARGS)
 
 # A machine whose JAX sees its GPU may reach no package index, so nothing is installed there.

@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = flags.parser(
         __doc__,
         size="accelerator",
-        models=list(WORKLOADS["accelerator"]),
+        models=[model for model in WORKLOADS["accelerator"] if model != "experts"],
         variants=["f32", "hand-bf16", "expert", "bf16/f32", LEAN, "hand-f16", "f16/f32", "fp8/f32"],
     )
     installed = [target for target in compilers.TARGETS if compilers.is_installed(target)]

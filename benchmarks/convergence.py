@@ -38,6 +38,7 @@ LANGUAGE_MODEL = {
         Setting(f"bf16/f32,{options}", 0.005)
         for options in ("saved=int8", "grads=bf16", "grads=bf16,saved=int8")
     ],
+    "stream": [Setting("bf16/f32,grads=bf16,stream=bf16", 0.002)],
     "scaled": [
         Setting("bf16/f32", None),
         *(Setting(f"{kind}/f32", 0.02) for kind in ("fp8", "fp8-row", "int8", "mxfp8")),

@@ -29,6 +29,13 @@ class Instruction(NamedTuple):
     number: int  # That of a parameter, or the value of a whole constant.
 
 
+class Kernel(NamedTuple):
+    op: Instruction
+    operands: list[str]  # Their shapes.
+    bytes: int  # Read and written in one round.
+    rounds: int
+
+
 def instructions(text: str) -> dict[str, Instruction]:
     """The instructions in `text`, by name."""
     return {
@@ -54,20 +61,27 @@ def size_in_bytes(shape: str) -> int:
 
 def traffic(text: str) -> int:
     """The bytes that fusions and library calls read and write, in each round of each loop."""
+    return sum(each.rounds * each.bytes for each in kernels(text) if each.op.opcode != "copy")
+
+
+def kernels(text: str) -> Iterator[Kernel]:
+    """The fusions, library calls and copies that a program runs."""
     bodies = _computations(text)
 
-    def of_computation(name: str) -> int:
-        own, total = instructions(bodies[name]), 0
+    def of_computation(name: str, rounds: int) -> Iterator[Kernel]:
+        own = instructions(bodies[name])
         for op in own.values():
-            if op.opcode in ("fusion", "custom-call"):
-                called = CALLED.search(op.attributes) if op.opcode == "fusion" else None
-                inner = instructions(bodies[called[1]]) if called else {}
-                total += _bytes_moved(op, [own[name].result for name in op.operands], inner)
-            elif op.opcode in ("while", "call"):
-                total += _rounds(op, bodies) * of_computation(CALLED.findall(op.attributes)[-1])
-        return total
+            called = CALLED.findall(op.attributes)
+            inner = instructions(bodies[called[-1]]) if op.opcode == "fusion" else {}
+            # Such a fusion is a library call that reads or writes its slice of a stack in place.
+            is_call = any(each.opcode == "custom-call" for each in inner.values())
+            if op.opcode in ("while", "call") or is_call:
+                yield from of_computation(called[-1], rounds * _rounds(op, bodies))
+            elif op.opcode in ("fusion", "custom-call", "copy"):
+                operands = [own[name].result for name in op.operands]
+                yield Kernel(op, operands, _bytes_moved(op, operands, inner), rounds)
 
-    return of_computation("ENTRY")
+    return of_computation("ENTRY", 1)
 
 
 def _bytes_moved(kernel: Instruction, operands: list[str], inner: dict[str, Instruction]) -> int:

@@ -170,14 +170,47 @@ class ViT(AttentionModel):
         return self.dense(self.classes)(nn.LayerNorm(dtype=self.dtype)(x[:, 0]))
 
 
+class Mixture(Model):
+    """Gated MLPs, of which a router sends each token to two."""
+
+    experts: int
+    hidden: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        rows = x.reshape(-1, x.shape[-1])
+        shares, picks = jax.lax.top_k(nn.softmax(nn.Dense(self.experts, use_bias=False)(rows)), 2)
+        by_expert = jnp.argsort(picks, axis=None)
+        counts = jnp.zeros(self.experts, jnp.int32).at[picks].add(1)
+        initializer = nn.initializers.lecun_normal(batch_axis=0)
+
+        def dense(name: str, y: jax.Array, features: int) -> jax.Array:
+            stack = self.param(name, initializer, (self.experts, y.shape[1], features))
+            return jax.lax.ragged_dot(y, stack.astype(y.dtype), counts)
+
+        y = rows[by_expert // 2]
+        y = nn.silu(dense("gate", y, self.hidden)) * dense("up", y, self.hidden)
+        y = dense("down", y, x.shape[-1])[jnp.argsort(by_expert)].reshape(*shares.shape, -1)
+        return (shares[..., None] * y).sum(1).astype(x.dtype).reshape(x.shape)
+
+
 class Decoder(AttentionModel):
     """A language model with rotary positions, RMSNorm and a gated MLP."""
 
+    key_heads: int | None = None  # For grouped queries, through JAX's own attention.
+    hidden: int | None = None
+    experts: int = 0
+    sharding: Any = None  # That of the activations.
+
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = nn.Embed(self.classes, self.width, dtype=self.dtype)(tokens)
+        x = self.placed(nn.Embed(self.classes, self.width, dtype=self.dtype)(tokens))
         x = self.layers(x, nn.make_causal_mask(tokens))
-        return self.head(nn.RMSNorm(dtype=self.dtype)(x), use_bias=False)
+        return self.head(self.placed(nn.RMSNorm(dtype=self.dtype)(x)), use_bias=False)
+
+    @nn.nowrap
+    def placed(self, x: jax.Array) -> jax.Array:
+        return jax.lax.with_sharding_constraint(x, self.sharding) if self.sharding else x
 
     @nn.nowrap
     def layers(self, x: jax.Array, mask: jax.Array) -> jax.Array:
@@ -187,17 +220,25 @@ class Decoder(AttentionModel):
 
     @nn.nowrap
     def layer(self, x: jax.Array, mask: jax.Array) -> jax.Array:
+        def dense(features: int, y: jax.Array) -> jax.Array:
+            return self.placed(self.dense(features, use_bias=False)(self.placed(y)))
+
         norm = functools.partial(nn.RMSNorm, dtype=self.dtype)
-        dense = functools.partial(self.dense, use_bias=False)
+        size, hidden = self.width // self.heads, self.hidden or 3 * self.width
         y = norm()(x)
-        q, k, v = (dense(self.width)(y).reshape(*x.shape[:2], self.heads, -1) for _ in "qkv")
-        if self.kernel:
+        q, k, v = (
+            dense(heads * size, y).reshape(*x.shape[:2], heads, size)
+            for heads in (self.heads, *[self.key_heads or self.heads] * 2)
+        )
+        if self.kernel or self.key_heads:
             y = fused_attention(self.kernel, True, rotate(q), rotate(k), v)
         else:
             y = nn.dot_product_attention(rotate(q), rotate(k), v, mask=mask, dtype=self.dtype)
-        x = x + dense(self.width)(y.reshape(x.shape))
+        x = x + dense(self.width, y.reshape(x.shape))
         y = norm()(x)
-        return x + dense(self.width)(nn.silu(dense(3 * self.width)(y)) * dense(3 * self.width)(y))
+        if self.experts:
+            return x + Mixture(self.experts, hidden, dtype=self.dtype)(y)
+        return x + dense(self.width, nn.silu(dense(hidden, y)) * dense(hidden, y))
 
 
 class DecoderLayer(Decoder):
@@ -209,17 +250,19 @@ class DecoderLayer(Decoder):
 class ScannedDecoder(Decoder):
     """The decoder as large models are written: one checkpointed layer, scanned over a stack."""
 
+    is_checkpointed: bool = True
+
     @nn.nowrap
     def layers(self, x: jax.Array, mask: jax.Array) -> jax.Array:
         stack = nn.scan(
-            nn.remat(DecoderLayer, prevent_cse=False),
+            nn.remat(DecoderLayer, prevent_cse=False) if self.is_checkpointed else DecoderLayer,
             variable_axes={True: 0},
             split_rngs={"params": True},
             in_axes=nn.broadcast,
             length=self.depth,
         )
-        tuning = {name: getattr(self, name) for name in ("dtype", "dot_general_cls", "kernel")}
-        return stack(self.width, self.heads, 1, self.classes, **tuning)(x, mask)[0]
+        names = {field.name for field in dataclasses.fields(DecoderLayer)} - {"parent", "name"}
+        return stack(**{name: getattr(self, name) for name in names})(x, mask)[0]
 
 
 def rotate(x: jax.Array) -> jax.Array:
@@ -237,6 +280,7 @@ class Workload:
 
     model: Any
     shape: tuple[int, ...]
+    clips: bool = False  # Whether the optimizer first clips the gradients' global norm.
 
     def batch(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Random inputs and labels."""
@@ -252,6 +296,7 @@ WORKLOADS = {
         "transformer": Workload(Transformer(64, 2, 1, 64), (2, 32)),
         "decoder": Workload(Decoder(64, 2, 1, 64), (2, 32)),
         "scanned": Workload(ScannedDecoder(64, 2, 2, 64), (2, 32)),
+        "experts": Workload(Decoder(64, 2, 1, 64, experts=4), (2, 32)),
         "long": Workload(Transformer(64, 2, 1, 64), (1, 256)),
         "encoder": Workload(Encoder(64, 2, 1, 64), (2, 32)),
         "vit": Workload(ViT(64, 2, 1, 10), (2, 96, 96, 3)),
@@ -263,6 +308,7 @@ WORKLOADS = {
         "transformer": Workload(Transformer(512, 8, 2, 2048), (8, 128)),
         "decoder": Workload(Decoder(512, 8, 2, 2048), (8, 128)),
         "scanned": Workload(ScannedDecoder(512, 8, 4, 2048), (8, 128)),
+        "experts": Workload(Decoder(256, 4, 2, 2048, hidden=512, experts=32), (8, 256)),
         "long": Workload(Transformer(256, 4, 2, 2048), (2, 2048)),
         "encoder": Workload(Encoder(256, 4, 2, 2048), (4, 512)),
         "vit": Workload(ViT(384, 6, 2, 1000), (8, 224, 224, 3)),
@@ -274,6 +320,7 @@ WORKLOADS = {
         "transformer": Workload(Transformer(1024, 16, 4, 8192), (8, 1024)),
         "decoder": Workload(Decoder(1024, 16, 4, 8192), (8, 1024)),
         "scanned": Workload(ScannedDecoder(1024, 16, 12, 8192), (8, 1024)),
+        "experts": Workload(Decoder(1024, 16, 4, 8192, hidden=512, experts=32), (8, 1024)),
         "long": Workload(Transformer(768, 12, 4, 50304), (4, 2048)),
         "encoder": Workload(Encoder(768, 12, 4, 8192), (16, 512)),
         "vit": Workload(ViT(768, 12, 4, 1000), (64, 224, 224, 3)),

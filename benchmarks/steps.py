@@ -63,6 +63,8 @@ def targets(model: str, best: dict[str, float], version: str) -> Iterator[str]:
         yield report.at_least(
             "bf16/f32 speed over hand-bf16", best["hand-bf16"] / best["bf16/f32"], 1.7
         )
+    if model == "experts" and {"bf16/f32", "f32"} <= best.keys():
+        yield report.at_least("bf16/f32 speed over f32", best["f32"] / best["bf16/f32"], 4)
     if model == "transformer" and "bf16/f32" in best:
         for peer, limit in SPEED_UPS.get(".".join(version.split(".")[:2]), {}).items():
             if peer in best:

@@ -21,7 +21,7 @@ import mpjax
 from benchmarks.chunked_loss import FEWEST_CLASSES, chunked_loss
 from benchmarks.models import AttentionModel, Workload
 
-PEERS = ("f32", "hand-bf16", "hand-f16", "expert", "jmp", "flax-fp8")
+PEERS = ("f32", "hand-bf16", "hand-f16", "expert", "expert-fp8", "jmp", "flax-fp8")
 FP8_SCALES = "_overwrite_with_gradient"  # Flax's fp8 layers return new scales as their gradients.
 
 
@@ -52,13 +52,18 @@ def build(
     """The step for one of `PEERS`, or for mpjax if `variant` is a policy such as "bf16/f32".
 
     The expert is hand-tuned bf16 with JAX's own attention, through cuDNN on an NVIDIA GPU or if
-    `has_cudnn`, and with a chunked loss for a large vocabulary. `options` go to `mpjax.optimizer`.
+    `has_cudnn`, and with a chunked loss for a large vocabulary. In fp8 it has Flax's layers, with
+    delayed scaling. `options` go to `mpjax.optimizer`.
     """
     model, tx, scale = workload.model, optax.adamw(1e-3), None
     update = _plain_update
-    if variant == "hand-bf16":
+    if workload.clips:
+        tx = optax.chain(optax.clip_by_global_norm(1.0), tx)
+    if variant in ("expert-fp8", "flax-fp8"):
+        model, update = model.clone(dot_general_cls=nn.Fp8DirectDotGeneralOp), _flax_fp8_update
+    if variant in ("hand-bf16", "flax-fp8"):
         model = model.clone(dtype=jnp.bfloat16)
-    elif variant == "expert":
+    elif variant in ("expert", "expert-fp8"):
         model = model.clone(dtype=jnp.bfloat16)
         if isinstance(model, AttentionModel):
             is_nvidia = "cuda" in jax.devices()[0].client.platform_version
@@ -71,9 +76,6 @@ def build(
         scale = DynamicScale(fin_steps=jnp.int32(0), scale=jnp.float32(2**15))
     elif variant == "jmp":
         update = _jmp_update
-    elif variant == "flax-fp8":
-        model = model.clone(dtype=jnp.bfloat16, dot_general_cls=nn.Fp8DirectDotGeneralOp)
-        update = _flax_fp8_update
     elif variant != "f32":
         model, tx = mpjax.wrap(model, variant), mpjax.optimizer(tx, variant, **options)
         update = _mpjax_update

@@ -1,7 +1,8 @@
 import jax
 import jax.numpy as jnp
+import pytest
 
-from benchmarks import hlo
+from benchmarks import hlo, roofline
 
 PROGRAM = """HloModule step
 
@@ -18,6 +19,21 @@ ENTRY %main (x: f32[4,8], w: f8e4m3fn[8,2]) -> f32[4,2] {
   ROOT %out = f32[4,2]{1,0} get-tuple-element(%gemm), backend_config={"estimated_cycles":"12"}
 }
 """
+LOOP = """HloModule step
+
+%layer (x: bf16[4096,4096]) -> bf16[4096,4096] {
+  %x = bf16[4096,4096]{1,0} parameter(0)
+  %same = bf16[4096,4096]{1,0} copy(%x)
+  ROOT %gemm = bf16[4096,4096]{1,0} custom-call(%same, %x), custom_call_target="__cublas$gemm", \
+backend_config={"gemm_backend_config":{"dot_dimension_numbers":{"lhs_contracting_dimensions":["1"]}}}
+}
+
+ENTRY %main (y: bf16[4096,4096]) -> bf16[4096,4096] {
+  %y = bf16[4096,4096]{1,0} parameter(0)
+  ROOT %loop = bf16[4096,4096]{1,0} while(%y), body=%layer, \
+backend_config={"known_trip_count":{"n":"3"}}
+}
+"""
 
 
 def test_sizes_cover_tuples_scalars_and_packed_formats():
@@ -26,6 +42,12 @@ def test_sizes_cover_tuples_scalars_and_packed_formats():
 
 def test_traffic_is_what_kernels_read_and_write_less_scratch_space():
     assert hlo.traffic(PROGRAM) == (128 + 64) + (64 + 16 + 32)
+
+
+def test_a_kernel_takes_the_longer_of_its_arithmetic_and_its_traffic():
+    seconds = roofline.seconds(LOOP)
+    assert seconds["matmuls"] == pytest.approx(3 * 2 * 4096**3 / roofline.FLOPS_BY_BITS[16])
+    assert seconds["other"] == pytest.approx(3 * 4 * 4096**2 / roofline.BYTES_A_SECOND)
 
 
 def test_cycles_are_summed():

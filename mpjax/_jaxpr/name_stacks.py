@@ -27,7 +27,7 @@ class _Entry:
 
 def recording(record: Record, traceback: Any = None) -> AbstractContextManager:
     """Gives all that is traced inside this record, and perhaps a source line."""
-    entries = (*record.names, _Entry(record._replace(names=()), len(record.names)))
+    entries: Any = (*record.names, _Entry(record._replace(names=()), len(record.names)))
     stack = source_info_util.current_name_stack() + source_info_util.NameStack(entries)
     return source_info_util.user_context(traceback, name_stack=stack)
 

@@ -92,7 +92,7 @@ def trace_in_place_of(node: Node, fn: Callable) -> Graph:
     # A `shard_map` that was traced earlier has taken its axes out of scope.
     if axes := set(mesh.manual_axes) - set(jax.sharding.get_abstract_mesh().manual_axes):
         outer = mesh.update_axis_types(dict.fromkeys(axes, jax.sharding.AxisType.Auto))
-        options = {"axis_names": axes, "check_vma": any(map(varying_axes, avals))}
+        options: Any = {"axis_names": axes, "check_vma": any(map(varying_axes, avals))}
         with jax.sharding.use_abstract_mesh(outer):
             jax.eval_shape(jax.shard_map(run, in_specs=(), out_specs=None, **options))
     else:

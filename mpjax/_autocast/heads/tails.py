@@ -116,7 +116,7 @@ def _wrapped(
     new = new.replace(nodes=tuple(map(inside, new.nodes)), origin=None)
     for head in list(filter(_is_head, new.nodes)):
         if head in new.positions:  # Or it was in another's tail.
-            new = _with_tail_wrapped(new, head, policy, lambda *both: wrap(*both, around))
+            new = _with_tail_wrapped(new, head, policy, lambda a, b: wrap(a, b, around))
     is_changed = any(isinstance(n.op, ScoredInChunks | CheckpointedTail) for n, _ in new.walk())
     return new if is_changed else graph
 

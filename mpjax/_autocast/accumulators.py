@@ -18,6 +18,7 @@ class Use(enum.Enum):
     COPY = enum.auto()  # It holds some of its elements.
     CHANGED = enum.auto()  # It holds them scaled or clipped.
     SUM = enum.auto()  # It holds them with something else added.
+    TRANSFORMED = enum.auto()  # They have passed through a layer.
     READ = enum.auto()  # In any other way.
 
 
@@ -44,7 +45,7 @@ def find_caches(graph: Graph, arguments: Collection[int]) -> dict[int, list[int]
     for i in (i for i in arguments if (i, Use.COPY) not in read_wide):
         held = [p for p, atom in enumerate(graph.outputs) if (i, Use.COPY) in uses[atom]]
         alike = (atom for atom in graph.outputs if shape_of(atom) == shape_of(graph.inputs[i]))
-        is_recurrent = not held and (i, Use.READ) in uses.union(alike)
+        is_recurrent = not held and _is_read(i, uses.union(alike))
         if len(held) <= 1 and not is_recurrent:
             caches[i] = held
     return caches
@@ -67,7 +68,7 @@ def find_accumulators(graph: Graph, parameters: Collection[int]) -> tuple[set[in
 
     def is_statistic(position: int, i: int) -> bool:
         others = {j for p, own in enumerate(uses) if p != position for j, _ in own}
-        return i not in others and (i, Use.READ) not in uses[position] and not is_bias(position)
+        return i not in others and not _is_read(i, uses[position]) and not is_bias(position)
 
     def is_bias(position: int) -> bool:
         """The result of a layer that is applied to one example has the shape of its bias."""
@@ -78,10 +79,15 @@ def find_accumulators(graph: Graph, parameters: Collection[int]) -> tuple[set[in
     sums = pairs(Use.SUM)
     if sum(map(is_float, graph.outputs)) > 1:  # Beside a result: a running product or maximum.
         sums += [(p, i) for p, i in pairs(Use.CHANGED) if any(j != i for j, _ in uses[p])]
-    wide = {p for p, i in sums if not is_narrow(state[i])}
+    # `x + layer(x)` is a residual block's result.
+    wide = {p for p, i in sums if not is_narrow(state[i]) and (i, Use.TRANSFORMED) not in uses[p]}
     if wide:
         wide |= {p for p, i in pairs(Use.COPY) if not is_narrow(state[i])}
     return wide, {p for p, i in sums if is_narrow(state[i]) and is_statistic(p, i)} - wide
+
+
+def _is_read(argument: int, uses: Uses) -> bool:
+    return (argument, Use.READ) in uses or (argument, Use.TRANSFORMED) in uses
 
 
 def _is_copy(node: Node) -> bool:
@@ -105,14 +111,20 @@ def _step(node: Node, uses: flow.Facts[Uses]) -> Uses:
     joined = uses.union(node.inputs[1:] if node.name == "select_n" else node.inputs)
     if _is_copy(node):
         return joined
-    if node.name not in _CHANGES | _SUMS:
-        weights = {_OTHER} if node.name == "dot_general" else set()
-        return frozenset((i, Use.READ) for i, _ in joined) | weights
     sources = [{i for i, _ in uses[atom]} for atom in node.inputs]
+    if node.name not in _CHANGES | _SUMS:
+        passed = {i for i, use in joined if use is Use.TRANSFORMED}
+        if node.name in kinds.MATMULS:
+            passed |= sources[0] - sources[1]
+        if not any(map(is_float, node.outputs)):
+            passed = set()
+        weights = {_OTHER} if node.name == "dot_general" else set()
+        read = ((i, Use.TRANSFORMED if i in passed else Use.READ) for i, _ in joined)
+        return frozenset(read) | weights
 
     def changed(i: int, use: Use) -> Use:
         # `x - x.mean()` adds nothing new to `x`.
         is_sum = node.name in _SUMS and any(own != {i} for own in sources)
-        return use if use in (Use.READ, Use.SUM) else Use.SUM if is_sum else Use.CHANGED
+        return (Use.SUM if is_sum else Use.CHANGED) if use in (Use.COPY, Use.CHANGED) else use
 
     return frozenset((i, changed(i, use)) for i, use in joined)

@@ -65,12 +65,13 @@ def _of_constant(array: Any) -> Origin:
         is_readable and array.size <= _LARGEST_TABLE and jnp.issubdtype(array.dtype, jnp.number)
     ):
         return Origin.CLOSED_OVER
-    sizes = np.abs(np.asarray(array).ravel()[:_SAMPLE]).astype(np.float32)
+    values = np.asarray(array).ravel()
+    sizes = np.abs(values[:_SAMPLE]).astype(np.float32)
     distinct = np.unique(sizes)
     is_repetitive = 2 * np.count_nonzero(distinct) <= np.count_nonzero(sizes) + 1
     # Weights that were once rounded to 16 bits repeat too, and so do those of a constant start.
     is_rounded = not (distinct.view(np.uint32) & 0x1FFF).any() and len(distinct) > _FEW_VALUES
-    is_uniform = not (np.asarray(array) != np.asarray(array).flat[:1]).any()
+    is_uniform = not (values != values[:1]).any()
     return Origin.TABLE if is_repetitive and not (is_rounded or is_uniform) else Origin.CLOSED_OVER
 
 

@@ -15,7 +15,8 @@ from tests.architectures import linen_models, nnx_models
 _random = np.random.default_rng(0)
 IMAGES = _random.random((8, 8, 8, 3), np.float32)
 TOKENS = _random.integers(linen_models.VOCABULARY, size=(8, 12), dtype=np.int32)
-SIGNALS = _random.standard_normal((8, 8, 3), np.float32)
+POSITIONS = _random.standard_normal((8, 8, 3), np.float32)
+SIGNALS = _random.standard_normal((8, 8, nnx_models.CHANNELS), np.float32)
 
 INPUTS = {
     linen_models.ResNet: IMAGES,
@@ -25,9 +26,9 @@ INPUTS = {
     linen_models.LSTMTagger: TOKENS,
     linen_models.UNet: IMAGES,
     linen_models.VAE: IMAGES,
-    linen_models.FourierOperator: SIGNALS,
+    linen_models.FourierOperator: SIGNALS[..., 1:],
     nnx_models.MixtureOfExperts: TOKENS,
-    nnx_models.GraphNetwork: SIGNALS,
+    nnx_models.GraphNetwork: POSITIONS,
     nnx_models.GRUForecaster: SIGNALS,
     nnx_models.MobileNet: IMAGES,
     nnx_models.StackedGPT: TOKENS,

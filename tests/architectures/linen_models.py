@@ -138,7 +138,7 @@ class VAE(nn.Module):
     @nn.compact
     def __call__(self, images):
         pixels = images.reshape(len(images), -1)
-        mean, log_variance = jnp.split(nn.Dense(16)(nn.softplus(nn.Dense(WIDTH)(pixels))), 2, -1)
+        mean, log_variance = jnp.split(nn.Dense(32)(nn.softplus(nn.Dense(WIDTH)(pixels))), 2, -1)
         z = mean + jnp.exp(0.5 * log_variance) * jax.random.normal(self.make_rng(), mean.shape)
         divergence = -0.5 * jnp.sum(1 + log_variance - mean**2 - jnp.exp(log_variance), axis=-1)
         return nn.sigmoid(nn.Dense(pixels.shape[1])(nn.tanh(nn.Dense(WIDTH)(z)))), divergence

@@ -7,7 +7,7 @@ from flax import nnx
 
 from tests.architectures.linen_models import VOCABULARY, WIDTH
 
-CHANNELS = 3
+CHANNELS = 16  # A layer that reads fewer stays wide.
 
 
 class MixtureOfExperts(nnx.Module):
@@ -69,7 +69,7 @@ class MobileNet(nnx.Module):
     """Depthwise convolutions, BatchNorm, squeeze-and-excitation and dropout."""
 
     def __init__(self, rngs):
-        self.expand = nnx.Conv(CHANNELS, 16, (1, 1), rngs=rngs)
+        self.expand = nnx.Conv(3, 16, (3, 3), rngs=rngs)
         self.depthwise = nnx.Conv(16, 16, (3, 3), feature_group_count=16, rngs=rngs)
         self.norm = nnx.BatchNorm(16, rngs=rngs)
         self.excite = nnx.Linear(16, 16, rngs=rngs)

@@ -174,7 +174,7 @@ def test_advised_loss_scale_cures_the_gradients(factor, given, finding):
 class Mixed(nn.Module):
     @nn.compact
     def __call__(self, images):
-        x = nn.Conv(4, (3, 3), name="conv")(images).reshape(len(images), -1)
+        x = nn.Conv(8, (3, 3), name="conv")(images).reshape(len(images), -1)
         x = nn.Dense(32, precision="highest", name="exact")(x)
         return nn.Dense(2, use_bias=False, name="head")(x)
 
@@ -193,11 +193,11 @@ def test_abstract_arguments_give_storage_and_work_without_compiling():
     assert not compiled
     rows = report.modules
     assert list(rows) == ["conv", "exact", "head", "(loss)"]
-    assert rows["conv"].storage == {"bf16": 2 * (3 * 3 * 3 * 4 + 4)}
+    assert rows["conv"].storage == {"bf16": 2 * (3 * 3 * 3 * 8 + 8)}
     assert rows["head"].storage == {"f32": 4 * 32 * 2}
     # The images have no gradient, so the convolution runs twice and the others three times.
-    assert rows["conv"].work == {"bf16": 2 * 2 * (2 * 5 * 5 * 4) * (3 * 3 * 3)}
-    assert rows["exact"].wide_reasons == {"its author asked for a precision": 3 * 2 * 2 * 100 * 32}
+    assert rows["conv"].work == {"bf16": 2 * 2 * (2 * 5 * 5 * 8) * (3 * 3 * 3)}
+    assert rows["exact"].wide_reasons == {"its author asked for a precision": 3 * 2 * 2 * 200 * 32}
     assert list(rows["(loss)"].wide_reasons) == ["it is outside the wrapped model"]
     assert report.loss is report.first_overflow is rows["conv"].activations is None
     assert "Remove `precision=`" in report.advice.text[0]

@@ -89,12 +89,12 @@ def test_first_overflow_in_a_scan_goes_by_round_and_then_by_order():
     class Cell(nn.Module):
         @nn.compact
         def __call__(self, x, _):
-            x = nn.Dense(4, use_bias=False, name="early")(x)
-            return nn.Dense(4, use_bias=False, name="late")(x), None
+            x = nn.Dense(16, use_bias=False, name="early")(x)
+            return nn.Dense(16, use_bias=False, name="late")(x), None
 
     cells = nn.scan(Cell, variable_broadcast="params", split_rngs={"params": False}, length=6)
-    model = nn.Sequential([cells(), lambda x, _: x, nn.Dense(4, use_bias=False)])
-    eye = np.eye(4, dtype=np.float32)
+    model = nn.Sequential([cells(), lambda x, _: x, nn.Dense(16, use_bias=False)])
+    eye = np.eye(16, dtype=np.float32)
     cell = {"early": {"kernel": eye}, "late": {"kernel": 16 * eye}}
     report = mpjax.inspect(
         lambda model, params, x: 1e-9 * model.apply({"params": params}, x, None).sum(),
@@ -104,7 +104,7 @@ def test_first_overflow_in_a_scan_goes_by_round_and_then_by_order():
     )
     assert report.first_overflow == "layers_0/late"
     assert report.modules["layers_0/early"].overflows
-    assert report.modules["layers_0/late"].work == {"f16": 6 * 3 * 2 * 4**3}
+    assert report.modules["layers_0/late"].work == {"f16": 6 * 3 * 2 * 16**3}
 
 
 def test_takes_a_batch_that_an_explicit_mesh_shards():

@@ -103,7 +103,7 @@ def test_leaves_the_children_of_a_wide_module_narrow():
     ],
 )
 def test_says_when_the_tolerance_cannot_be_met(dtype, warning):
-    model = nn.Sequential([nn.Dense(4), nn.Dense(4, dtype=dtype)])
+    model = nn.Sequential([nn.Dense(16), nn.Dense(4, dtype=dtype)])
     with pytest.warns(UserWarning, match=f"cannot be met.*{warning}"):
         tuned = quiet_tune(
             mean_square, model, variables_of(model, X), X, policy="bf16/f32", tolerance=1e-5

@@ -74,10 +74,18 @@ def _copy_for(body: Graph, var: Var, demand: Demand, policy: PrecisionPolicy) ->
     if norm:
         return Copy(norm.shape, norm.axes, norm.is_centred, dtype)
     # Its row's mean and scale must not come from values that the layer drops, such as markers.
-    is_multiplied = any(user and kinds.is_narrowing(user) for user in body.users[var])
-    if not is_multiplied and (is_centred or dtype != jnp.bfloat16):
+    users = list(filter(None, body.users[var]))
+    is_read_whole = any(map(kinds.is_narrowing, users)) or (
+        dtype == jnp.float16 and not is_centred and all(map(_drops_nothing, users))
+    )
+    if not is_read_whole and (is_centred or dtype != jnp.bfloat16):
         return None
     return Copy(shape_of(var), (len(shape_of(var)) - 1,), is_centred, dtype)
+
+
+def _drops_nothing(node: Node) -> bool:
+    is_activation = len(node.inputs) == 1 and shape_of(node.inputs[0]) == shape_of(node.outputs[0])
+    return is_activation or node.name == "add"
 
 
 def _recomputing_from(saved: Saved, var: Var, node: Node) -> Node:

@@ -36,7 +36,7 @@ def inspect(
     Example:
         >>> import flax.linen as nn, jax, jax.numpy as jnp, mpjax
         >>> model = mpjax.wrap(nn.Sequential([nn.Dense(8), nn.Dense(2)]), "f16/f32")
-        >>> x = jnp.full((4, 8), 1e5)
+        >>> x = jnp.full((4, 32), 1e5)
         >>> variables = model.init(jax.random.key(0), x)
         >>> def loss_fn(model, variables, x):
         ...     return model.apply(variables, x).mean()

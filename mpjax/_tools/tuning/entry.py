@@ -74,8 +74,8 @@ def tune(
 
     Example:
         >>> import flax.linen as nn, jax, jax.numpy as jnp, mpjax
-        >>> model = nn.Sequential([nn.Dense(8), nn.LayerNorm(), nn.Dense(2)])
-        >>> x = 1e6 * jax.random.normal(jax.random.key(1), (4, 8))
+        >>> model = nn.Sequential([nn.Dense(32), nn.LayerNorm(), nn.Dense(2)])
+        >>> x = 1e6 * jax.random.normal(jax.random.key(1), (4, 32))
         >>> variables = model.init(jax.random.key(0), x)
         >>> def loss_fn(model, variables, x):
         ...     return model.apply(variables, x).var()

@@ -133,7 +133,7 @@ def read(body: Any, outer: Record = BLANK) -> Graph:
     for eqn in jaxpr.eqns:
         primitive, params = in_classic_form(eqn)
         if primitive is shortcut_p:
-            primitive, params = primitives.closed_call_p, {"call_jaxpr": params["call_jaxpr"]}
+            primitive, params = primitives.closed_call_p, {"call_jaxpr": params["whole"]}
         held = body_params(primitive.name, params).values()
         inner = [each for one in held for each in (one if isinstance(one, tuple) else [one])]
         record, lift = read_record(eqn.source_info, outer), getattr(primitive, "lift", None)

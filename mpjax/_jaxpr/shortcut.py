@@ -19,14 +19,14 @@ Body = Callable[..., Sequence[Any]]
 def with_shortcut(whole: Body, shortcut: Body, operands: Sequence[Any]) -> list[Any]:
     """`whole(*operands)`. Neither function may close over a traced value."""
     bodies = [jax.make_jaxpr(fn)(*operands) for fn in (whole, shortcut)]
-    return list(shortcut_p.bind(*operands, call_jaxpr=bodies[0], shortcut=bodies[1]))
+    return list(shortcut_p.bind(*operands, whole=bodies[0], shortcut=bodies[1]))
 
 
-def _jvp(primals: Any, tangents: Any, *, call_jaxpr: Any, shortcut: Any) -> Any:
+def _jvp(primals: Any, tangents: Any, *, whole: Any, shortcut: Any) -> Any:
     moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
 
     def of_moving(moved: dict[int, Any]) -> Any:
-        return core.jaxpr_as_fun(call_jaxpr)(*(moved.get(i, x) for i, x in enumerate(primals)))
+        return core.jaxpr_as_fun(whole)(*(moved.get(i, x) for i, x in enumerate(primals)))
 
     return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
 
@@ -37,19 +37,19 @@ def _batch(axis: Any, operands: Any, dims: Any, **bodies: Any) -> Any:
         return results, [None] * len(results)
     whole, shortcut = (
         jax.vmap(core.jaxpr_as_fun(bodies[name]), tuple(dims), spmd_axis_name=mesh_axis_of(axis))
-        for name in ("call_jaxpr", "shortcut")
+        for name in ("whole", "shortcut")
     )
     results = with_shortcut(whole, shortcut, operands)
     return results, [0] * len(results)
 
 
-def _lower(context: Any, *operands: Any, call_jaxpr: Any, shortcut: Any) -> Any:
+def _lower(context: Any, *operands: Any, whole: Any, shortcut: Any) -> Any:
     return mlir.lower_fun(core.jaxpr_as_fun(shortcut), multiple_results=True)(context, *operands)
 
 
 shortcut_p.multiple_results = True
-shortcut_p.def_impl(lambda *operands, call_jaxpr, **_: core.jaxpr_as_fun(call_jaxpr)(*operands))
-shortcut_p.def_abstract_eval(lambda *avals, call_jaxpr, **_: call_jaxpr.out_avals)
+shortcut_p.def_impl(lambda *operands, whole, **_: core.jaxpr_as_fun(whole)(*operands))
+shortcut_p.def_abstract_eval(lambda *avals, whole, **_: whole.out_avals)
 ad.primitive_jvps[shortcut_p] = _jvp
 batching.fancy_primitive_batchers[shortcut_p] = _batch
 mlir.register_lowering(shortcut_p, _lower)

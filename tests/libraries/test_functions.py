@@ -9,7 +9,7 @@ import pytest
 
 import mpjax
 from tests.autocast.checks import AROUND, BUDGET, error, normal, strict
-from tests.libraries.checks import slow_but
+from tests.marks import slow_but
 from tests.modules.helpers import matmuls
 
 X = normal(16, 64, seed=9)

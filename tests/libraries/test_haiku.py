@@ -8,8 +8,9 @@ import pytest
 
 import mpjax
 from tests.autocast.checks import BUDGET, error, normal, strict
-from tests.libraries.checks import operations, slow_but
+from tests.libraries.checks import operations
 from tests.libraries.families import haiku_net
+from tests.marks import slow_but
 from tests.modules.helpers import KEY, dtypes, matmul_modules, matmuls
 
 X = normal(16, 64, seed=1)

@@ -11,7 +11,8 @@ from jax.experimental import jet
 
 import mpjax
 from tests.autocast.checks import error, matmuls, normal, strict
-from tests.libraries.checks import operations, slow_but
+from tests.libraries.checks import operations
+from tests.marks import slow_but
 from tests.modules.helpers import KEY
 
 ORDER = 4

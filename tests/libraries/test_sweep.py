@@ -12,8 +12,8 @@ import pytest
 
 import mpjax
 from tests.autocast.checks import error, strict
-from tests.libraries.checks import slow_but
 from tests.libraries.families import FAMILIES, LAYERS, WEIGHTS, X, Y, reference
+from tests.marks import slow_but
 from tests.modules.helpers import matmuls
 
 NARROW_STORAGE = ("bf16/bf16", "f16/f16", "bf16/f16", "f16/bf16", "f32/bf16", "f32/f16")

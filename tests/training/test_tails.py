@@ -7,10 +7,12 @@ import optax
 import pytest
 from flax import nnx
 from jax import P, lax
+from jax.experimental import checkify
 
 import mpjax
 from tests.autocast.checks import error, strict
 from tests.devices import make_mesh
+from tests.marks import slow_but
 from tests.training.test_heads import (
     CLASSES,
     TOKENS,
@@ -54,7 +56,7 @@ def gradient_of(scores, policy):
     return mpjax.grad(lambda p, y: scores(p, y).mean(), state)
 
 
-@pytest.mark.parametrize("around", AROUND)
+@pytest.mark.parametrize("around", slow_but(["nothing", "a loop in a shard_map"], AROUND))
 def test_scoring_keeps_no_whole_logits(around):
     args = parameters(), TOKENS
     ours, whole = (
@@ -66,7 +68,7 @@ def test_scoring_keeps_no_whole_logits(around):
     np.testing.assert_allclose(strict(ours)(*args), strict(whole)(*args), rtol=1e-5)
 
 
-@pytest.mark.parametrize("around", list(AROUND)[1:])
+@pytest.mark.parametrize("around", slow_but(["a loop", "a shard_map"], list(AROUND)[1:]))
 def test_training_keeps_no_whole_logits(around):
     args, step = (parameters(), TOKENS), scores_of(mpjax.wrap(Model(), "bf16/f32"), around)
     exact = jax.grad(lambda p, y: scores_of(Model(), "nothing")(p, y).mean())
@@ -74,7 +76,7 @@ def test_training_keeps_no_whole_logits(around):
     assert error(strict(gradient_of(step, "bf16/f32"))(*args), jax.jit(exact)(*args)) < 0.02
 
 
-@pytest.mark.parametrize("staged", [lambda fn: fn, jax.jit], ids=["direct", "jitted"])
+@pytest.mark.parametrize("staged", [pytest.param(lambda fn: fn, marks=pytest.mark.slow), jax.jit])
 def test_a_scoring_function_keeps_its_derivative_rules(staged):
     def doubled(logits, y):  # Its rule gives twice the true gradient.
         return own_rule(logits, jax.nn.one_hot(y, CLASSES))
@@ -86,6 +88,19 @@ def test_a_scoring_function_keeps_its_derivative_rules(staged):
     assert loops_and_wholes(gradient_of(scores, "bf16/f32"), *args) == (1, False)
     for step in (gradient_of(scores, "bf16/f32"), jax.grad(lambda p, y: scores(p, y).mean())):
         assert error(strict(step)(*args), exact) < 0.02
+
+
+@pytest.mark.parametrize("policy", ["bf16/f32,saved=int8", "fp8/f32,grads=bf16,stream=bf16"])
+def test_no_option_brings_the_logits_back(policy):
+    args, scores = (parameters(), TOKENS), scores_of(mpjax.wrap(Model(), policy), "a loop")
+    assert not loops_and_wholes(mpjax.autocast(scores, policy), *args)[1]
+    assert not loops_and_wholes(gradient_of(scores, policy), *args)[1]
+
+
+def test_scoring_runs_under_checkify():
+    scores = mpjax.autocast(scores_of(Model(), "nothing"), "bf16/f32")
+    checked = checkify.checkify(scores, checkify.float_checks)
+    assert loops_and_wholes(checked, parameters(), TOKENS) == (1, False)
 
 
 def test_scoring_under_vmap_and_under_another_autocast():

@@ -19,12 +19,14 @@ from mpjax._autocast.heads.chunking import (
 from mpjax._autocast.heads.region import as_head
 from mpjax._autocast.normalize import Finished
 from mpjax._jaxpr import compat, kinds
+from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import Graph, Node, Op, map_bodies, size, variables
 from mpjax._jaxpr.inlining import extract, free_variables, inline, is_plain_call
 from mpjax._jaxpr.record import BLANK
 from mpjax._jaxpr.replay import as_function
 from mpjax._jaxpr.shortcut import with_shortcut
 from mpjax._jaxpr.tracing import trace_in_place_of
+from mpjax._ops.recomputed import Recomputed
 from mpjax._policy import PrecisionPolicy
 
 # Gives the operation that runs a tail, from it, its chunked form and the node around it.
@@ -92,6 +94,11 @@ def _splits_passes(node: Node) -> bool:
 
 
 def _is_head(node: Node) -> bool:
+    """Under `saved=int8` a head is inside the call whose rule saves its operand."""
+    if isinstance(node.op, Recomputed) or has_rule(node):
+        body = node.op.region if isinstance(node.op, Recomputed) else node.bodies[0]
+        sizes = list(map(size, node.outputs))
+        return any(_is_head(inner) and sizes == [size(inner.result)] for inner in body.nodes)
     return bool(as_head(node, 0) or as_head(node, 1)) and may_be_head(node)
 
 
@@ -157,7 +164,7 @@ def _on_logits(graph: Graph, head: Node) -> set[Node]:
     """The nodes that values as large as its logits link to `head`, one-hot labels among them."""
 
     def neighbours(node: Node) -> Iterable[Node | None]:
-        operands = () if node.name in kinds.MATMULS else variables(node.inputs)
+        operands = () if node is head or node.name in kinds.MATMULS else variables(node.inputs)
         for var in (*operands, *node.outputs):
             if 2 * size(var) >= size(head.result) and (maker := graph.producer(var)):
                 yield from (maker, *graph.users[var])

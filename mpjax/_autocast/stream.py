@@ -20,7 +20,7 @@ from mpjax._jaxpr.compat import scan_layout
 from mpjax._jaxpr.control import CONTROL, has_rule
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, like, shape_of, size, variables
 from mpjax._jaxpr.widenings import widening_steps
-from mpjax._ops.identities import KeptNarrow
+from mpjax._ops.identities import KeptNarrow, RoundCotangent
 from mpjax._policy import PrecisionPolicy
 
 _BF16 = np.dtype(jnp.bfloat16)
@@ -28,6 +28,7 @@ _BF16 = np.dtype(jnp.bfloat16)
 _PASSED_ON = kinds.ANNOTATIONS | kinds.names("reshape transpose squeeze rev relu")
 _RETYPED = kinds.names("scan cond remat2 jit shard_map")
 _ON_THE_WAY = _PASSED_ON | kinds.names("add mul div select_n")
+_SMOOTH = kinds.names("logistic tanh erf erfc integer_pow")  # The first steps of SiLU and GELU.
 
 
 def narrow_stream(graph: Graph, context: Context) -> Graph:
@@ -35,7 +36,22 @@ def narrow_stream(graph: Graph, context: Context) -> Graph:
     if not any(map(_has_option, policies.values())):
         return graph
     skips = _Skips(graph, policies, find_activations(graph, context))
-    return _Rounding(skips.sources, skips.found - {*graph.inputs, *graph.consts}).of(graph)
+    graph = _Rounding(skips.sources, skips.found - {*graph.inputs, *graph.consts}).of(graph)
+    return graph.splice(lambda node, around: _before_activation(node, around, context))
+
+
+def _before_activation(node: Node, graph: Graph, context: Context) -> list[Node] | None:
+    """A norm's gradient reads its cotangent several times. From a layer, that comes in bf16."""
+    if node.name not in ("norm", "add") or not _has_option(context.policy_at(node)):
+        return None
+    terms = [x for x in node.inputs if size(x) == size(node.result)]
+    norm = node if node.name == "norm" else len(terms) == 1 and graph.producer(terms[0], "norm")
+    readers = {user.name for user in graph.users[node.result] if user}
+    if not (norm and readers & _SMOOTH and widening_steps(graph, norm.inputs[0])):
+        return None
+    result = Var(node.result.aval)
+    rounding = node.beside(RoundCotangent(_BF16, is_result=False), [result], node.outputs)
+    return [node.replace(outputs=(result,)), rounding]
 
 
 def _has_option(policy: PrecisionPolicy) -> bool:
@@ -157,7 +173,7 @@ class _Rounding:
             after: list[Node] = []
             outputs = [
                 self._arriving(var, i in narrow, node, after)
-                if i in narrow or not _is_16_bit(graph, var)
+                if i in narrow or not widening_steps(graph, var)
                 else var
                 for i, var in enumerate(node.outputs)
             ]

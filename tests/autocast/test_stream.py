@@ -96,6 +96,14 @@ def test_a_concatenated_skip_connection_is_rounded():
     np.testing.assert_array_equal(skip, rounded(skip, jnp.bfloat16))
 
 
+@pytest.mark.parametrize(("activation", "count"), [(nn.silu, 1), (nn.relu, 0)])
+def test_a_norm_before_a_smooth_activation_gets_a_narrow_cotangent(activation, count):
+    model = nn.Sequential([nn.Dense(64, False), nn.GroupNorm(8), activation, nn.Dense(64, False)])
+    variables = jax.eval_shape(model.init, jax.random.key(0), X)
+    graph, _ = trace(mpjax.wrap(model, STREAM).apply, [variables, X])
+    assert [node.name for node, _ in graph.walk()].count("round_cotangent") == count
+
+
 def running_sum(x, w):
     return lax.scan(lambda total, x: (total + jnp.tanh(x @ w), None), x @ w, jnp.stack([x] * 3))[0]
 

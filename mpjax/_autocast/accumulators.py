@@ -112,7 +112,8 @@ def _step(node: Node, uses: flow.Facts[Uses]) -> Uses:
     if _is_copy(node):
         return joined
     sources = [{i for i, _ in uses[atom]} for atom in node.inputs]
-    if node.name not in _CHANGES | _SUMS:
+    is_total = node.name == "reduce_sum" and len(sources[0]) > 1  # As of `stack([old, new])`.
+    if node.name not in _CHANGES | _SUMS and not is_total:
         passed = {i for i, use in joined if use is Use.TRANSFORMED}
         if node.name in kinds.MATMULS:
             passed |= sources[0] - sources[1]
@@ -124,7 +125,7 @@ def _step(node: Node, uses: flow.Facts[Uses]) -> Uses:
 
     def changed(i: int, use: Use) -> Use:
         # `x - x.mean()` adds nothing new to `x`.
-        is_sum = node.name in _SUMS and any(own != {i} for own in sources)
+        is_sum = is_total or (node.name in _SUMS and any(own != {i} for own in sources))
         return (Use.SUM if is_sum else Use.CHANGED) if use in (Use.COPY, Use.CHANGED) else use
 
     return frozenset((i, changed(i, use)) for i, use in joined)

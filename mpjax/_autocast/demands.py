@@ -91,10 +91,12 @@ def _of_operands(node: Node, demand: Demand) -> Demand:
     if name in _NEED_ABSOLUTE_PRECISION:
         return nonlinear | Demand.LOGITS
     if name in _SUMS:  # Errors of rounding average out in it, as in a running statistic.
-        return (
-            demand & ~(Demand.RESULT | Demand.DISTANCE | CHOOSING) | Demand.SUMMED | Demand.COMPUTED
-        )
+        averaged = Demand.RESULT | Demand.DISTANCE | Demand.ANGLE | CHOOSING
+        return demand & ~averaged | Demand.SUMMED | Demand.COMPUTED
+    if name == "acos":
+        return nonlinear | Demand.ANGLE | Demand.LOGITS
     if name == "sub":
+        demand |= Demand.NONE if shape_of(node.inputs[0]) else Demand.ANGLE
         return demand | Demand.SUBTRACTED | Demand.COMPUTED
     if name in _LINEAR:
         return demand | Demand.COMPUTED
@@ -102,6 +104,8 @@ def _of_operands(node: Node, demand: Demand) -> Demand:
         return demand | Demand.SCALED
     if name == "mul":
         return demand & ~CANCELLING | Demand.SCALED
+    if name in ("max", "min"):  # A cosine is clipped before its angle is taken.
+        return nonlinear | demand & Demand.ANGLE
     if name in _FACTORIZATIONS:
         return nonlinear | RETURNED | Demand.FACTORIZED
     if name in _HARMLESS:

@@ -30,10 +30,11 @@ class Demand(enum.Flag):
     MATMUL = enum.auto()  # A narrow matmul, which rounds it anyway.
     RESULT = enum.auto()  # A result, or what runs wide on purpose. A sum on the way ends this.
     LOGITS = enum.auto()  # A step that needs absolute precision, such as `exp` or a maximum.
-    # These three are reached by linear steps, and can cancel.
+    # These four are reached by linear steps, and can cancel.
     SUMMED = enum.auto()
     SUBTRACTED = enum.auto()
     DISTANCE = enum.auto()  # A sum or difference with a sum of squares.
+    ANGLE = enum.auto()  # An arc cosine, or a difference from a scalar, as in `1 - cosine`.
     FACTORIZED = enum.auto()  # A factorization or a solver, whose matrix must stay definite.
     # These three make a discrete choice.
     SAMPLED = enum.auto()  # An `argmax` that steers no later matmul, as in picking an action.
@@ -46,6 +47,6 @@ class Demand(enum.Flag):
     COMPUTED = enum.auto()  # Anything but a matmul, a move, a mask or a factor.
 
 
-CANCELLING = Demand.SUMMED | Demand.SUBTRACTED | Demand.DISTANCE
+CANCELLING = Demand.SUMMED | Demand.SUBTRACTED | Demand.DISTANCE | Demand.ANGLE
 CHOOSING = Demand.SAMPLED | Demand.LARGEST | Demand.NEAREST
 RETURNED = Demand.RESULT | Demand.COMPUTED

@@ -209,7 +209,9 @@ class Site:
 
     @property
     def _is_distance(self) -> bool:
-        """Whether it cancels against the squares of its operands, which are not rounded."""
+        """Whether it cancels against its operands' squares, or against 1, which are not rounded."""
+        if Demand.ANGLE in self.demand and not any(map(self.context.is_parameter, self.origins)):
+            return True
         is_own_product = self.is_symmetric and not self.is_attention
         return Demand.DISTANCE in self.demand or (
             is_own_product and Demand.SUBTRACTED in self.demand

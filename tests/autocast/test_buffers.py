@@ -110,6 +110,7 @@ UPDATES = {
     "step": lambda mean, y: mean - 0.01 * (mean - y.mean(0)),
     "phase": lambda phase, y: (phase + y[0] / 1024) % 1,
     "branch": lambda total, y: lax.cond(y.sum() > 0, lambda: total + y[0], lambda: total),
+    "stacked": lambda total, y: jnp.concatenate([total[None], y]).sum(0),
     "maximum": lambda peak, y: jnp.maximum(peak, y[0] + 0.001),
     "loop": lambda total, y: lax.scan(lambda total, row: (total + row, None), total, y)[0],
 }

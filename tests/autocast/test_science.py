@@ -60,6 +60,8 @@ def test_weights_that_are_closed_over_are_no_table(weights):
         lambda a, b: -2 * (a @ b.T) + jnp.linalg.norm(a, axis=-1, keepdims=True) ** 2,
         lambda a, b: jnp.einsum("id,id->i", b, b) / 2 - a @ b.T,
         lambda a, b: (d := jnp.diag(gram := a @ a.T))[:, None] + d - 2 * gram,
+        lambda a, b: 2 - 2 * a @ b.T,
+        lambda a, b: jnp.arccos(jnp.clip(a @ b.T, -1, 1)),
         lambda a, b: jnp.linalg.cholesky(a.T @ a + 1e-3 * jnp.eye(32)),
     ],
 )

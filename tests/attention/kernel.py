@@ -43,11 +43,12 @@ def _check_limits(q, k, v, bias, options):
     batch, rows, heads, depth = q.shape
     assert k.shape == v.shape and k.shape[::3] == (batch, depth) and heads % k.shape[2] == 0
     assert depth % 8 == 0 and max(batch, heads) <= thresholds.CUDNN_BATCH
+    assert rows % 2 == k.shape[1] % 2 == 0
     assert "local_window_size" not in options or (options["is_causal"] and rows <= k.shape[1])
     if bias is not None:
         assert bias.shape[0] in (1, batch) and bias.shape[1] in (1, heads)
         assert bias.shape[2:] == (rows, k.shape[1]) and bias.dtype == q.dtype
-        assert rows % 2 == k.shape[1] % 2 == 0 and k.shape[1] % 128 != 64
+        assert k.shape[1] % 128 != 64
 
 
 def _for_each_head(x, q):

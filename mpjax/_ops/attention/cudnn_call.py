@@ -77,10 +77,10 @@ class Call:
             self.options["local_window_size"] = (-flagged.low, 0)
 
         self.depth = padded_depth(arrays)
-        self._rows, self._columns = rows, columns
-        if self._is_dense:  # With a bias, JAX trains only on even lengths.
-            self._rows, self._columns = rows + rows % 2, columns + columns % 2
-            # At these lengths, Hopper's backward kernel gives NaN for a row of low logits.
+        # JAX trains only on even lengths.
+        self._rows, self._columns = rows + rows % 2, columns + columns % 2
+        self._sees_added_key = columns % 2 and (flagged.high != 0 or rows > columns)
+        if self._is_dense:  # At these lengths, Hopper's backward kernel gives NaN for low logits.
             self._columns += 64 * (self._columns % 128 == 64)
 
     def arguments(self, *arrays: jax.Array) -> tuple[Operands, Rest]:
@@ -98,10 +98,11 @@ class Call:
             # cuDNN gives NaN for a row with no key, which is put right afterwards anyway.
             allowed = lax.broadcast_to_rank(allowed, queries.ndim)
             mask = self._like_scores(allowed | ~allowed.any(-1, keepdims=True), columns, False)
-        elif self._condition.lengths:
-            least = functools.reduce(jnp.minimum, (extras[i] for i in self._condition.lengths))
+        elif self._condition.lengths or self._sees_added_key:
+            given = (extras[i] for i in self._condition.lengths)
+            least = functools.reduce(jnp.minimum, given, jnp.int32(columns))
             shape = (*self._shape[: len(self.axes[0])], *[1] * (len(self.axes[1]) + 2))
-            lengths = jnp.broadcast_to(jnp.clip(least, 1, columns), shape).reshape(-1)
+            lengths = jnp.broadcast_to(jnp.maximum(least, 1), shape).reshape(-1)
         keys, values = (self._to_cudnn(x, self._columns) for x in (keys, values))
         return Operands(self.like_queries(queries), keys, values, bias), Rest(mask, lengths, peak)
 

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from tests.random_programs.drawing import BATCH, WIDTH, Step
 
@@ -32,11 +33,15 @@ MASKINGS = {
     "where not": lambda s, mask, fill: jnp.where(~mask, fill, s),
     "added": lambda s, mask, fill: s + jnp.where(mask, 0.0, np.float32(fill)),
     "times the fill": lambda s, mask, fill: s + (1 - mask.astype(s.dtype)) * max(fill, -1e30),
+    "added in a sum": lambda s, mask, fill: (
+        s + (jnp.where(mask, 0.0, fill) + jnp.arange(s.shape[-1], dtype=s.dtype) / 8)
+    ),
 }
 # Of the scores or the weights, and a learned array of their shape.
 ON_SCORES = {
     "bias": lambda s, learned: s + learned,
     "soft cap": lambda s, learned: 3 * jnp.tanh(s / 3),
+    "named": lambda s, learned: checkpoint_name(s, "scores"),
     "temperature": lambda s, learned: s / 2,
     "slopes": lambda s, learned: s + 0.5 * jnp.arange(s.shape[-1], dtype=s.dtype),
 }
@@ -73,11 +78,21 @@ def _with_a_sink_in_the_sum(s, sink):
     return e / (e.sum(-1, keepdims=True) + jnp.exp(sink[:, None, None] - top))
 
 
+def _with_one_more_in_the_sum(s, _):
+    top = jnp.maximum(s.max(-1, keepdims=True), 0)
+    e = jnp.exp(s - top)
+    return e / (jnp.exp(-top) + e.sum(-1, keepdims=True))
+
+
 SOFTMAXES = {
     None: lambda s, sink: jax.nn.softmax(s),
     "written": lambda s, sink: _written_softmax(s),
     "with a sink": _with_a_sink,
     "with a sink in the sum": _with_a_sink_in_the_sum,
+    "with one more in the sum": _with_one_more_in_the_sum,
+    "with a zero in front": lambda s, sink: jax.nn.softmax(
+        jnp.pad(s, [*[(0, 0)] * (s.ndim - 1), (1, 0)])
+    )[..., 1:],
 }
 
 
@@ -148,9 +163,16 @@ def attention(draw):
         between = _with_padding(draw, _sometimes(draw, "after the mask", ON_SCORES, 0.15))
         softmax = draw.choice("softmax", SOFTMAXES, [None])
     after = _sometimes(draw, "after the softmax", ON_WEIGHTS, 0.45)
+    table = draw.weight(draw.length, HEADS, DEPTH)
+    taught = draw.choice("learned", ["queries", "keys"]) if draw.rng.random() < 0.15 else None
+    is_widened = "bf16/f32" in draw.traits and draw.chance("widened", 0.2)
 
     def run(h, a):
         q, k, v = (jnp.repeat(x, HEADS // x.shape[-2], -2) for x in split(h, a))
+        q = jnp.broadcast_to(a[table], q.shape) if taught == "queries" else q
+        k = jnp.broadcast_to(a[table], k.shape) if taught == "keys" else k
+        if is_widened:
+            q, k = (x.astype(jnp.bfloat16).astype(jnp.float32) for x in (q, k))
         s = before(jnp.einsum("...qhd,...khd->...hqk", q, k) / 8, a[learned])
         if is_where:
             p = jax.nn.softmax(s, where=mask(a))

@@ -64,6 +64,7 @@ def roundings(program):
     return {
         "operand": OPERANDS[str(policy).split("/")[0]],
         "product": plain,
+        "scores": lambda x, _: x,  # A name that the program itself gives.
         "stream": BF16 if "stream" in policy.options else lambda x, _: x,
         "saved": SAVED_IN_INT8 if "saved" in policy.options and plain != F32 else plain,
         "result": output if "autocast" in (program.entry, program.around) else F32,

@@ -17,13 +17,13 @@ packages-test := -e '.[test]' 'jax$(PIN)'
 packages-lint := --no-compile -e '.[lint,docs]' 'jax$(PIN)'
 packages-cuda := -e '.[test]' 'jax[$(CUDA)]$(PIN)'
 # Later releases of cuDNN refuse XLA's description of a card that is not there.
-packages-h100 := -e '.[test]' 'jax[cuda13]$(PIN)' nvidia-cudnn-cu13==9.24.1.1
+packages-h100 := --no-compile -e '.[test]' 'jax[cuda13]$(PIN)' nvidia-cudnn-cu13==9.24.1.1
 packages-tpu := -e '.[test]' 'jax[tpu]$(PIN)'
 
-.PHONY: help demo test test-env test-all random-programs lint docs bench compilers gpu gpu-as-installed gpu-in-a-venv clean
+.PHONY: help demo test test-env test-all random-programs lint docs bench h100-env test-h100 attention-sweep compilers tpu-compiler gpu gpu-as-installed gpu-in-a-venv clean
 
 help: ## List the targets.
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 demo: $(ENVS)/demo/installed ## Train a transformer in f32, and in the leanest and fastest strings.
 	$(<D)/bin/python -m examples.demo $(ARGS)
@@ -61,13 +61,29 @@ $(ENVS)/driver/libcuda.so.1: benchmarks/compile_only_driver.c
 	@mkdir -p $(@D)
 	$(CC) -shared -fPIC -o $@ $<
 
-compilers: $(ENVS)/h100/installed $(ENVS)/driver/libcuda.so.1 $(ENVS)/tpu/installed ## Compile for an H100 and a TPU v5e, with no device (5 GB).
-	$(H100) -m pytest -q --compile-only tests/compilers
-	$(TPU) -m pytest -q --compile-only tests/compilers
+h100-env: $(ENVS)/h100/installed $(ENVS)/driver/libcuda.so.1 ## Only install the CUDA compiler (5 GB).
+
+test-h100: h100-env ## Run the tests that compile for NVIDIA cards with no device, except the slow ones.
+	$(H100) -m pytest -q -n 2 --compile-only -m "not slow" tests/compilers $(ARGS)
+
+attention-sweep: h100-env ## Compile 400 sharded attentions for five kinds of card.
+	$(H100) -m pytest -q -n 2 --compile-only tests/compilers -k test_the_sweep $(ARGS)
+
+compilers: h100-env ## Test and estimate for an H100 and, if its library installs, a TPU v5e.
+	$(H100) -m pytest -q -n 2 --compile-only tests/compilers -k "not test_the_sweep"
 	$(H100) -m benchmarks.accelerators --targets h100 $(ARGS)
+	$(H100) -m benchmarks.attention
 	$(H100) -m benchmarks.sharded
 	$(H100) -m benchmarks.at_scale
-	$(TPU) -m benchmarks.accelerators --targets v5e $(ARGS)
+	@$(MAKE) --no-print-directory tpu-compiler
+
+tpu-compiler:
+	@if $(MAKE) --no-print-directory --silent $(ENVS)/tpu/installed; then \
+		$(TPU) -m pytest -q --compile-only tests/compilers && \
+		$(TPU) -m benchmarks.accelerators --targets v5e $(ARGS); \
+	else \
+		echo "The TPU was left out: its library could not be installed here."; \
+	fi
 
 # A machine whose JAX sees its GPU may reach no package index, so nothing is installed there.
 SEES_GPU = $(shell $(PYTHON) -c 'import jax; jax.devices("gpu")' 2>/dev/null && echo yes)

@@ -100,6 +100,32 @@ def test_a_type_says_over_which_axes_a_value_varies():
     assert seen == [{"data"}, set()]
 
 
+def test_a_lowering_tells_its_purpose_and_its_devices():
+    probe, seen = jax.extend.core.Primitive("probe"), []
+    probe.def_abstract_eval(lambda x: x)
+
+    def lower(context, x):
+        numbered = compat.with_numbered_devices(context).module_context.axis_context
+        cards = getattr(numbered, "device_assignment", None)
+        seen.append((compat.is_export(context), compat.takes_custom_partitioning(context), cards))
+        return [x]
+
+    jax.interpreters.mlir.register_lowering(probe, lower)
+    jax.jit(probe.bind).lower(X)
+    jax.export.export(jax.jit(probe.bind))(X)
+    assert seen == [(False, True, (0,)), (True, True, (0,))]
+    mesh = make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)
+    for names in ({"x"}, {"x", "y"}):
+        specs = {"in_specs": P(), "out_specs": P(), "axis_names": names}
+        jax.jit(jax.shard_map(probe.bind, mesh=mesh, **specs)).lower(X)
+    assert [takes for _, takes, _ in seen[2:]] == [False, True]
+
+
+def test_a_sharding_can_be_made_of_devices_numbers():
+    shares = compat.tiled_sharding(np.array([[3, 1], [0, 2]])).devices_indices_map((4,))
+    assert {card: span.start for card, (span,) in shares.items()} == {3: 0, 1: 0, 0: 2, 2: 2}
+
+
 def test_a_type_says_whether_it_is_a_term_of_a_sum():
     with jax.set_mesh(make_mesh((1,), ("data",), (AxisType.Explicit,))):
         x = jax.device_put(X, P("data"))

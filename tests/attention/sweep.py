@@ -11,7 +11,7 @@ from jax import P
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import mpjax
-from tests.attention.forms import FORMS, mix, scores
+from tests.attention.forms import FORMS
 from tests.autocast.checks import normal
 
 CARDS = ("8.0", "8.9", "9.0", "10.0", "12.0")
@@ -27,9 +27,10 @@ def two_groups(q, k, v, bias, is_real):
 
 def shifted_windows(q, k, v, bias, is_real):
     """As in Swin: the mask repeats along the batch."""
-    logits = (scores(q, k) + bias).reshape(-1, 2, *bias.shape)
+    q, k, v = (x.reshape(-1, 2, *x.shape[1:]) for x in (q, k, v))
     mask = jnp.where(is_real[:2, None, :, None] == is_real[:2, None, None], 0, -100.0)
-    return mix((logits + mask).reshape(-1, *bias.shape), v)
+    weights = jax.nn.softmax(jnp.einsum("bwqhd,bwkhd->bwhqk", q, k) / 4 + bias + mask)
+    return jnp.einsum("bwhqk,bwkhd->bwqhd", weights, v).reshape(-1, *q.shape[2:])
 
 
 def dense_mask(q, k, v, bias, is_real):
@@ -172,3 +173,5 @@ CHOSEN = {
         "causal", "grad", "half manual", (2, 2), (*[P("x", None, "y")] * 3, P(), P())
     ),
 }
+# How many cards share the work. The compiler gives six heads to two pairs.
+SHARES = dict.fromkeys(CHOSEN, 4) | {"six heads on four cards": 2}

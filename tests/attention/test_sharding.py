@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 
 import mpjax
 from tests.attention.forms import FORMS, assert_same, operands, slow_but_for
-from tests.attention.sweep import CHOSEN, Case
+from tests.attention.sweep import CHOSEN, SHARES, Case
 from tests.autocast.checks import strict
 
 pytestmark = pytest.mark.cpu
@@ -31,7 +31,7 @@ def assert_right(case):
 def test_each_way_to_share_attention(name, like_cudnn):
     assert_right(CHOSEN[name])
     if name != "half manual":
-        assert 4 * np.prod(like_cudnn[-1][0]) == CHOSEN[name].arrays()[0].size
+        assert SHARES[name] * np.prod(like_cudnn[-1][0]) == CHOSEN[name].arrays()[0].size
 
 
 @pytest.mark.slow

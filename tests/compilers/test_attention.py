@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 import mpjax
-from benchmarks import compilers, hlo, sharded, variants
+from benchmarks import attention, compilers, hlo, sharded, variants
 from benchmarks.models import SHARDED, WORKLOADS, Transformer, Workload
-from tests.attention.forms import FORMS, operands, with_gradients
+from tests.attention.forms import FORMS, operands, slow_but_for, with_gradients
 from tests.attention.test_fusion import NOT_FOR_CUDNN
 
 FUSED = {"cuDNN forward": 1, "cuDNN backward": 1}
@@ -21,7 +21,10 @@ def kernels(compiled):
     return {name: count for name, count in counts.items() if name.startswith("cuDNN")}
 
 
-@pytest.mark.parametrize("name", [name for name in FORMS if name != "in a scan"])
+QUICK = ("vit", "gemma", "hugging face", "t5", "a sink as a column", "lengths", "packed window")
+
+
+@pytest.mark.parametrize("name", slow_but_for(QUICK, sorted(FORMS.keys() - {"in a scan"})))
 def test_each_form_gets_cudnn_unless_it_cannot(h100, name):
     step = with_gradients(mpjax.autocast(FORMS[name][0], "bf16/f32"))
     assert kernels(h100(step, *operands(47))) == ({} if name in NOT_FOR_CUDNN else FUSED)
@@ -52,6 +55,13 @@ def test_a_model_that_calls_cudnn_itself_runs_wrapped(h100, policy):
     compiled = h100(step, variables, x)
     assert kernels(compiled) == FUSED
     assert "f32" not in hlo.matmul_dtypes(compiled.as_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("form", "baseline"), attention.BASELINES.items())
+def test_a_long_decoder_moves_about_as_much_as_with_plain_attention(h100, form, baseline):
+    ours, plain = (attention.compile_step(each).figures for each in (form, baseline))
+    assert ours.cost <= attention.TRAFFIC_LIMIT * plain.cost
 
 
 def test_the_logits_of_a_large_head_never_exist_whole(h100):

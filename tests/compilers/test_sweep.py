@@ -11,11 +11,14 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 import mpjax
 from benchmarks.compilers import H100_OPTIONS
 from tests.attention.forms import FORMS
-from tests.attention.sweep import CARDS, CHOSEN, Case
+from tests.attention.sweep import CARDS, CHOSEN, SHARES, Case
 
 QUICK_SEEDS = 10
-# LLVM's passes take most of the time, and refuse nothing.
-OPTIONS = H100_OPTIONS | {"xla_backend_optimization_level": 0}
+# Optimizing machine code takes most of the time, and refuses nothing.
+OPTIONS = H100_OPTIONS | {
+    "xla_backend_optimization_level": 0,
+    "xla_gpu_disable_gpuasm_optimizations": True,
+}
 REPLICATED = (P(),) * 5
 
 
@@ -43,7 +46,7 @@ def kernel_operands(text):
     "seed",
     [
         seed if seed < QUICK_SEEDS else pytest.param(seed, marks=pytest.mark.slow)
-        for seed in range(360)
+        for seed in range(400)
     ],
 )
 def test_the_sweep(cards, seed):
@@ -51,12 +54,12 @@ def test_the_sweep(cards, seed):
 
 
 @pytest.mark.parametrize("name", CHOSEN)
-def test_each_card_gets_a_quarter_of_the_work(cards, name):
+def test_each_card_gets_its_share_of_the_work(cards, name):
     case = CHOSEN[name]
     calls = kernel_operands(compiled(case, cards))
     assert len(calls) == (0 if name == "half manual" else 2)
     for queries, *_ in calls:
-        assert 4 * np.prod(queries) == case.arrays()[0].size
+        assert SHARES[name] * np.prod(queries) == case.arrays()[0].size
 
 
 def test_under_vmap_no_card_repeats_the_batch(cards):
@@ -81,3 +84,21 @@ def test_a_program_may_have_several_meshes_or_an_abstract_one(cards):
     )
     assert kernel_operands(jax.jit(attend).lower(q, k, k).compile(OPTIONS).as_text())
     jax.export.export(jax.jit(attend), platforms=["cuda"])(abstract, abstract, abstract)
+
+
+@pytest.mark.parametrize("form", ["causal", "gemma"])
+def test_with_a_sharded_sequence_no_card_holds_whole_scores(cards, form):
+    along = NamedSharding(Mesh(cards("9.0"), "x"), P(None, "x"))
+    q = jax.ShapeDtypeStruct((1, 8192, 4, 16), np.float32, sharding=along)
+    attend = mpjax.autocast(lambda *qkv: FORMS[form][0](*qkv, None, None), "bf16/f32")
+    step = jax.jit(jax.grad(lambda *qkv: (attend(*qkv) ** 2).sum(), (0, 1, 2)))
+    memory = step.lower(q, q, q).compile(OPTIONS).memory_analysis().temp_size_in_bytes
+    assert memory < 4 * 8192**2 * 2
+
+
+def test_cudnn_gets_no_more_examples_than_it_can_launch(cards):
+    one = NamedSharding(Mesh(cards("9.0")[:1], "x"), P())
+    q = jax.ShapeDtypeStruct((2**16, 32, 2, 16), np.float32, sharding=one)
+    attend = jax.jit(mpjax.autocast(jax.nn.dot_product_attention, "bf16/f32"))
+    calls = kernel_operands(attend.lower(q, q, q).compile(OPTIONS).as_text())
+    assert [queries[0] for queries, *_ in calls] == [2**15] * 2

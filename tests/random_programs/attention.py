@@ -100,10 +100,13 @@ def _mask(draw):
     """A function of a layer's arrays, which gives a mask of `(..., 1, queries, keys)`."""
     n = draw.length
     # A scale that rows share spreads one row's NaN, and f64 absorbs no score into a fill.
-    may_be_empty = not draw.traits & {"quantized", "f64/f64"} and draw.rng.random() < 0.2
+    may_be_empty = (
+        not draw.traits & {"quantized", "f64/f64"} and draw.rng.random() < draw.daring / 3
+    )
     rule = draw.choice("mask", *([WITH_EMPTY_ROWS] if may_be_empty else [MASKS, BANDS]))
     dense = np.broadcast_to(rule(np.arange(n)[:, None], np.arange(n), n), (1, n, n))
-    source = draw.choice("from", ["NumPy", "iota", "an argument", "iota and lengths", "positions"])
+    sources = ["NumPy", "iota", "an argument", "iota and lengths", "positions"]
+    source = draw.choice("from", sources, sources[:3])
     if source == "NumPy":
         return lambda _: dense
     if source == "an argument":
@@ -131,7 +134,7 @@ def _sometimes(draw, what, table, probability):
 
 def _with_padding(draw, step):
     """Sometimes a second mask, with a fill of its own. It may strike all that the first left."""
-    if "f64/f64" in draw.traits or not draw.chance("a second mask", 0.15):
+    if "f64/f64" in draw.traits or not draw.chance("a second mask", draw.daring / 3):
         return step
     masking, fill = draw.choice("masking", MASKINGS), draw.choice("fill", FILLS[2:6])
     return lambda s, learned: masking(step(s, learned), jnp.arange(s.shape[-1]) >= 2, fill)
@@ -151,18 +154,22 @@ def _projections(draw, value_depth=DEPTH):
 
 
 def attention(draw):
+    # With many oddities at once a shortcut is refused, so half have about one.
+    draw.daring = draw.rng.choice([0.1, 0.7])
     split, join = _projections(draw, 8 if draw.chance("narrower values", 0.15) else DEPTH)
     learned, sink = draw.weight(HEADS, draw.length, draw.length), draw.weight(HEADS)
-    before = _sometimes(draw, "before the mask", ON_SCORES, 0.3)
+    before = _sometimes(draw, "before the mask", ON_SCORES, draw.daring / 2)
     mask = _mask(draw) if draw.rng.random() < 0.9 else None
     is_where = mask and draw.chance("softmax(where=)", 0.12)
     if not is_where:
         if mask:
             masking = draw.choice("masking", MASKINGS, ["where"])
             fill = draw.choice("fill", FILLS, [-np.inf, -1e9])
-        between = _with_padding(draw, _sometimes(draw, "after the mask", ON_SCORES, 0.15))
+        between = _with_padding(
+            draw, _sometimes(draw, "after the mask", ON_SCORES, draw.daring / 3)
+        )
         softmax = draw.choice("softmax", SOFTMAXES, [None])
-    after = _sometimes(draw, "after the softmax", ON_WEIGHTS, 0.45)
+    after = _sometimes(draw, "after the softmax", ON_WEIGHTS, 0.55)
     table = draw.weight(draw.length, HEADS, DEPTH)
     taught = draw.choice("learned", ["queries", "keys"]) if draw.rng.random() < 0.15 else None
     is_widened = "bf16/f32" in draw.traits and draw.chance("widened", 0.2)

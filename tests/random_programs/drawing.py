@@ -31,6 +31,7 @@ class Draw:
             what its policy is like.
         stack: The leading axes of its weights, if it is scanned over them.
         words: The choices so far, to print.
+        daring: How often a choice that has usual options is made among all of them.
     """
 
     rng: np.random.Generator
@@ -41,10 +42,11 @@ class Draw:
     weights: dict = dataclasses.field(default_factory=dict)
     inputs: dict = dataclasses.field(default_factory=dict)
     state: dict = dataclasses.field(default_factory=dict)
+    daring: float = 0.5
 
     def choice(self, what, options, usual=()):
-        """One of a list, or the value of one key of a table. Half the time, one of the `usual`."""
-        keys = list(usual if usual and self.rng.random() < 0.5 else options)
+        """One of a list, or the value of one key of a table. Often it is one of the `usual`."""
+        keys = list(usual if usual and self.rng.random() > self.daring else options)
         key = keys[self.rng.integers(len(keys))]
         if key is not None:
             self.words.append(f"{what}: {key}")

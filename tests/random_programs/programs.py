@@ -134,7 +134,7 @@ def generate(seed):
     last = Draw(rng, length, traits | set(inside))
     ending = heads.head(last, is_contained=bool(inside)) if has_head else heads.projection(last)
     layers.append(Layer(last, [Step(ending.head)], inside))
-    blocks = _pick(rng, {(1, 1): 4, (2, 2): 4, (2, 1): 1, (3, 1): 2, (3, 3): 1})
+    blocks = _pick(rng, {(1, 1): 3, (2, 2): 5, (2, 1): 1, (3, 1): 2, (3, 3): 1})
     policy = ",".join([policy, *options])
     return Program(seed, policy, entry, derivative, around, blocks, x, layers, ending)
 

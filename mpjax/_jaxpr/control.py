@@ -101,7 +101,7 @@ CONTROL: Mapping[str, Control] = {
 
 
 def has_rule(node: Node) -> bool:
-    return bool(node.bodies) and CONTROL[node.name].has_rule
+    return bool(node.bodies) and node.name in CONTROL and CONTROL[node.name].has_rule
 
 
 def body_params(name: str, params: Mapping[str, Any]) -> dict[str, Any]:

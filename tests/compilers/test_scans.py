@@ -2,9 +2,14 @@
 
 import re
 
+import jax
+import jax.numpy as jnp
+import optax
 import pytest
+from jax.sharding import AxisType
 
-from benchmarks import at_scale, hlo
+import mpjax
+from benchmarks import at_scale, compilers, hlo
 from benchmarks.models import MLP, ScannedDecoder, Workload
 
 pytestmark = [
@@ -36,3 +41,24 @@ def test_widened_weights_are_not_held_until_the_update():
         for policy in ("f32/f32", "f32/f16")
     )
     assert narrow < 1.25 * wide
+
+
+@pytest.mark.parametrize("is_manual", [False, True])
+def test_fp8_stays_native_on_an_explicit_mesh_and_in_a_shard_map(is_manual):
+    mesh = jax.sharding.Mesh(compilers.devices("h100"), "data", axis_types=(AxisType.Explicit,))
+    specs = jax.P(), jax.P("data")
+
+    def layer(w, x):
+        return jnp.tanh(x @ w) + x
+
+    if is_manual:
+        layer = jax.shard_map(layer, mesh=mesh, in_specs=specs, out_specs=specs[1])
+    state = mpjax.optimizer(optax.sgd(1.0), "fp8/f32").init(jnp.zeros(1))
+    step = mpjax.grad(lambda *args: mpjax.autocast(layer, "fp8/f32")(*args).sum(), state, (0, 1))
+    arguments = (
+        jax.ShapeDtypeStruct((WIDTH, WIDTH), jnp.float32, sharding=jax.NamedSharding(mesh, spec))
+        for spec in specs
+    )
+    text = jax.jit(step).lower(*arguments).compile(compilers.H100_OPTIONS).as_text()
+    assert hlo.matmul_dtypes(text) == {"f8e4m3fn": 1, "f8e4m3fn*f8e5m2": 2}
+    assert hlo.collectives(text)["gathers"] == 0

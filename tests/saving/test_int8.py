@@ -15,7 +15,7 @@ from jax.sharding import AxisType
 import mpjax
 from benchmarks.models import Transformer, Workload
 from benchmarks.variants import build
-from tests.autocast.checks import error, strict
+from tests.autocast.checks import error, normal, strict
 from tests.devices import make_mesh
 from tests.saving.models import KEY, MODELS, TARGET, Gated, Stack, X, loss_of, saved_bytes, step
 
@@ -38,6 +38,21 @@ def test_the_loss_is_the_same_and_the_gradients_nearly_as_good_in_less_memory(na
     assert same == loss
     assert error(lean, exact) < min(1.5 * error(plain, exact), 0.015)
     assert saved_bytes(model, LEAN, variables) < 0.6 * saved_bytes(model, "bf16/f32", variables)
+
+
+@pytest.mark.parametrize(("window", "padding"), [((3, 3), "SAME"), ((2, 2), "VALID")])
+def test_max_pooling_saves_its_choices_and_keeps_its_gradient(window, padding):
+    def pooled(x, w):
+        return nn.max_pool(x @ w, window, (2, 2), padding) @ w
+
+    # Small whole numbers are exact in bf16, and tie often.
+    x, w = np.rint(X[:, :81].reshape(8, 9, 9, 64)), np.eye(64, dtype=np.float32)[::-1]
+    lean = mpjax.autocast(pooled, LEAN)
+    result, pullback = jax.eval_shape(lambda x: jax.vjp(lambda x: lean(x, w), x), x)
+    assert {a.dtype.name for a in jax.tree.leaves(pullback) if a.size >= result.size} == {"int8"}
+    g = np.rint(normal(*result.shape))
+    ours, exact = (strict(jax.grad(lambda x, f=f: (f(x, w) * g).sum()))(x) for f in (lean, pooled))
+    np.testing.assert_array_equal(ours, exact)
 
 
 def test_the_other_options_save_no_more():

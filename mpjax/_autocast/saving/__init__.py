@@ -4,6 +4,7 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.saving.checkpoints import with_narrow_checkpoints
 from mpjax._autocast.saving.compression import in_8_bits
 from mpjax._autocast.saving.peaks import with_peaks
+from mpjax._autocast.saving.pooling import with_saved_choices
 from mpjax._autocast.saving.regions import in_regions
 from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.widenings import widen_inside
@@ -13,5 +14,5 @@ def plan_saved(graph: Graph, context: Context) -> Graph:
     graph = widen_inside(graph, has_gradients_to_come=context.is_traced)
     if not context.is_traced:
         return graph
-    graph = with_narrow_checkpoints(graph, context)
+    graph = with_saved_choices(with_narrow_checkpoints(graph, context), context)
     return in_8_bits(with_peaks(in_regions(graph, context)), context)

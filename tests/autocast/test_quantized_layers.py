@@ -152,3 +152,16 @@ def test_inspect_gives_the_reasons():
     assert list(report.modules["out"].work) == [B]
     assert list(report.modules["out"].narrow_reasons) == ["it is a head, which stays bf16"]
     assert "low-rank adapter" in str(report)
+
+
+@pytest.mark.parametrize("policy", ["int8/f32", "fp8/f32"])
+def test_a_rule_that_multiplies_its_tangent_can_be_transposed(policy):
+    layer = jax.custom_jvp(lambda x, w: jnp.tanh(x) @ w)
+    layer.defjvps(lambda t, _, x, w: t @ w, lambda t, _, x, w: jnp.tanh(x) @ t)
+
+    def loss(x, w):
+        return jnp.sin(layer(layer(x, w), w) @ w).sum()
+
+    args = X, normal(128, 128) / 12
+    actual, expected = (jax.jit(jax.grad(fn))(*args) for fn in (mpjax.autocast(loss, policy), loss))
+    assert np.linalg.norm(actual - expected) < 0.2 * np.linalg.norm(expected)

@@ -123,7 +123,7 @@ def _transpose(cotangent: Any, *args: Any, spec: MatmulSpec) -> list[Any]:
     known = [x for i, x in enumerate(operands) if i != linear]
     avals = in_f32([aval if i == linear else jax.typeof(x) for i, x in enumerate(operands)])
     rule = _transposed(spec, linear, avals, in_f32([jax.typeof(cotangent)])[0])
-    given = [(operands[slot], peak) for slot, peak in peaks.items()]
+    given = [(operands[slot], peak) for slot, peak in peaks.items() if slot != linear]
     results[linear] = checkable(_run_rule(rule, spec, aval.dtype, [cotangent, *known], 0, given))
     return results
 

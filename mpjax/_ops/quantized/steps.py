@@ -132,6 +132,8 @@ _peak_p.def_impl(_peak)
 _peak_p.def_abstract_eval(lambda x, *, precision, axes: peak_type(x, axes))
 mlir.register_lowering(_peak_p, mlir.lower_fun(_peak, multiple_results=False))
 ad.defjvp(_peak_p, None)
+# A `custom_jvp` rule may multiply a tangent. Its peak only sets how it is rounded.
+ad.primitive_transposes[_peak_p] = lambda *_, **__: [None]
 batching.primitive_batchers[_peak_p] = _batch_peak
 pe.partial_eval_jaxpr_custom_rules[_peak_p] = always_saved
 taylor.define_constant(_peak_p)

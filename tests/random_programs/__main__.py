@@ -1,38 +1,21 @@
 """The long run: `make random-programs ARGS="--first 5000 --count 2000"`."""
 
 import argparse
-import gc
 import multiprocessing
 import os
 import sys
-import time
-import traceback
 from concurrent.futures import ProcessPoolExecutor
 
-import jax
+from tests.random_programs import worker
 
-PROGRAMS_FOR_EACH_PROCESS = 300  # JAX's caches grow with each.
-
-
-def _start():
-    jax.config.update("jax_num_cpu_devices", 2)  # Before an import makes an array.
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    gc.set_threshold(50_000)
+PROGRAMS_FOR_EACH_PROCESS = 250  # JAX's caches grow with each.
 
 
-def _run(seed):
-    """The program with its faults, if it has any, and the CPU-seconds that it took."""
-    start = time.process_time()
-    from tests.random_programs.check import faults
-    from tests.random_programs.programs import generate
-
-    program = generate(seed)
-    try:
-        found = faults(program)
-    except Exception as error:
-        found = traceback.format_exception(error, limit=-2, chain=False)[1:]
-    gc.freeze()
-    return found and "\n    ".join([str(program), *found]), time.process_time() - start
+def outcomes(seeds, jobs):
+    count = jobs * PROGRAMS_FOR_EACH_PROCESS
+    for first in range(0, len(seeds), count):
+        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), worker.start) as pool:
+            yield from pool.map(worker.run, seeds[first : first + count])
 
 
 def main():
@@ -43,21 +26,13 @@ def main():
     arguments = parser.parse_args()
     seeds = range(arguments.first, arguments.first + arguments.count)
     failed, seconds = [], 0.0
-    with ProcessPoolExecutor(
-        arguments.jobs,
-        multiprocessing.get_context("spawn"),
-        _start,
-        max_tasks_per_child=PROGRAMS_FOR_EACH_PROCESS,
-    ) as pool:
-        for done, (report, cost) in enumerate(pool.map(_run, seeds), 1):
-            seconds += cost
-            if report:
-                failed.append(seeds[done - 1])
-                print(report, flush=True)
-            if done % 25 == 0 or done == len(seeds):
-                print(
-                    f"{done - len(failed)} of {done} passed, {seconds:.0f} CPU-seconds", flush=True
-                )
+    for done, (report, cost) in enumerate(outcomes(seeds, arguments.jobs), 1):
+        seconds += cost
+        if report:
+            failed.append(seeds[done - 1])
+            print(report, flush=True)
+        if done % 25 == 0 or done == len(seeds):
+            print(f"{done - len(failed)} of {done} passed, {seconds:.0f} CPU-seconds", flush=True)
     sys.exit(f"These seeds failed: {failed}" if failed else 0)
 
 

@@ -169,6 +169,9 @@ CHOSEN = {
     "a sharded sequence": Case(
         "a sink as a column", "grad", "auto", (2, 2), (*[P(None, ("x", "y"))] * 3, P(), P())
     ),
+    "an explicit mesh that is set": Case(
+        "t5", "grad", "explicit, set", (4, 1), (*[ALONG_BATCH] * 3, P(), P())
+    ),
     "half manual": Case(
         "causal", "grad", "half manual", (2, 2), (*[P("x", None, "y")] * 3, P(), P())
     ),

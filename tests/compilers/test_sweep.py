@@ -50,7 +50,8 @@ def kernel_operands(text):
     ],
 )
 def test_the_sweep(cards, seed):
-    compiled(Case.draw(seed), cards)
+    text = compiled(Case.draw(seed), cards)
+    assert 'custom_call_target="Sharding"' not in text, "it would fail only as it runs"
 
 
 @pytest.mark.parametrize("name", CHOSEN)

@@ -7,14 +7,13 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.interpreters import mlir
 
 from mpjax._jaxpr import compat
 from mpjax._ops import thresholds
 from mpjax._ops.attention import cudnn
 from mpjax._ops.attention.axes import Compute, Signature
 from mpjax._ops.attention.blocks import Blocks
-from mpjax._ops.attention.partitioning import partitioned
+from mpjax._ops.attention.partitioning import lower_plainly, partitioned
 from mpjax._ops.attention.shortcuts import BackEnd, Checked, empty_row_logit
 from mpjax._ops.attention.spec import AttentionSpec, Band, Mask
 
@@ -61,13 +60,6 @@ def lower(
     if platform == "cpu" and block_count(arrays, platform) > 1:
         compute = functools.partial(_on_contiguous_operands, compute)
     return lower_plainly(compute, context, *operands)
-
-
-def lower_plainly(compute: Compute, context: Any, *operands: Any) -> Any:
-    """With no sharding in any type. The primitives' own rules have typed their results."""
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in]
-        return mlir.lower_fun(compute)(context.replace(avals_in=avals), *operands)
 
 
 def run(back_end: BackEnd, moving: Any, *operands: jax.Array) -> Sequence[jax.Array]:

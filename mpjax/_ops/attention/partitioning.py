@@ -16,11 +16,30 @@ import jax
 import numpy as np
 from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.extend import core
+from jax.interpreters import mlir
 
 from mpjax._jaxpr import compat
 from mpjax._ops.attention.axes import Axes, Compute, Signature
 
 _CARDS = "mpjax_cards"
+
+
+def lower_plainly(compute: Compute, context: Any, *operands: Any) -> Any:
+    """With no sharding in any type. The primitives' own rules have typed their results."""
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in]
+        return mlir.lower_fun(compute)(context.replace(avals_in=avals), *operands)
+
+
+# A card's program is traced as the step is compiled, under whatever mesh is set then. Behind this
+# primitive it is free of that mesh, whose constraints nothing would remove after partitioning.
+_plainly_p = core.Primitive("mpjax_plainly")
+_plainly_p.multiple_results = True
+_plainly_p.def_abstract_eval(lambda *avals, compute, results: results)
+mlir.register_lowering(
+    _plainly_p, lambda context, *xs, compute, results: lower_plainly(compute, context, *xs)
+)
 
 
 def partitioned(compute: Compute, signature: Signature, can_cut_rows: bool) -> Compute:
@@ -32,10 +51,16 @@ def partitioned(compute: Compute, signature: Signature, can_cut_rows: bool) -> C
         )
         grids = (_grid(x, axes, operands[0].shape, can_cut_rows) for x, axes in candidates)
         grid = min(grids, key=lambda grid: grid.shape[-1])
+        shardings = tuple(_sharding(grid, axes) for axes in signature.results)
+        shares = tuple(
+            jax.core.ShapedArray(sharding.shard_shape(x.shape), x.dtype)
+            for x, sharding in zip(results, shardings, strict=True)
+        )
+        own = functools.partial(_on_one_card, compute, signature, grid)
         return (
             jax.sharding.Mesh(np.arange(grid.size), (_CARDS,)),
-            functools.partial(_on_one_card, compute, signature, grid),
-            tuple(_sharding(grid, axes) for axes in signature.results),
+            functools.partial(_plainly_p.bind, compute=own, results=shares),
+            shardings,
             tuple(_sharding(grid, axes) for axes in signature.operands),
         )
 

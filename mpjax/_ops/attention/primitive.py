@@ -26,6 +26,7 @@ from mpjax._jaxpr.tracing import trace_in_place_of, varying
 from mpjax._ops import taylor
 from mpjax._ops.attention import lowering
 from mpjax._ops.attention.blocks import Blocks
+from mpjax._ops.attention.partitioning import lower_plainly
 from mpjax._ops.attention.spec import AttentionSpec
 from mpjax._ops.matmul import PLATFORMS, checkable
 from mpjax._ops.remat import split_like
@@ -89,7 +90,7 @@ def _lower(
         return lowering.lower(platform, context, *operands, **params)
     blocks = lowering.exact_blocks(params["spec"], context.avals_in, platform)
     compute = functools.partial(_tangent, blocks, params["moving"])
-    return lowering.lower_plainly(compute, context, *operands)
+    return lower_plainly(compute, context, *operands)
 
 
 def unfused(node: Node) -> Graph | None:

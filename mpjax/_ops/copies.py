@@ -15,8 +15,8 @@ from mpjax._jaxpr.graph import Node, Op, dtype_of
 from mpjax._ops.identities import materialize
 
 INT8 = np.dtype(np.int8)
-# The code after the last level is for what would round to zero, whose sign a ReLU still reads.
-_LEVELS, _TINY, _INFINITY, _NAN = 125, 126, 127, -128
+# The levels start at the code 1, so that what rounds to zero keeps the sign that a ReLU reads.
+_LEVELS, _INFINITY, _NAN = 125, 127, -128
 _LARGEST = np.float32(2.0**126)
 _SMALLEST = np.float32(2.0**-100)
 _OCTAVE = 2**23  # The step in an f32's bits that doubles it.
@@ -118,19 +118,19 @@ def _codes(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     scales = (typical >> 16).astype(np.int16), ((largest + 0xFFFF) >> 16).astype(np.int16)
     offset, step = _range(*scales)
     level = jnp.round((bits_of(offset + size) - bits_of(offset)).astype(np.float32) / step)
-    level = jnp.where(jnp.isinf(x), _INFINITY, jnp.where((level == 0) & (x != 0), _TINY, level))
-    codes = jnp.where(jnp.isnan(x), _NAN, jnp.where(x < 0, -level, level))
+    level = jnp.where(jnp.isinf(x), _INFINITY, level + 1)
+    codes = jnp.where(jnp.isnan(x), _NAN, jnp.sign(x) * level)
     return lax.optimization_barrier(codes.astype(INT8)), *scales
 
 
 @jax.jit
 def _decode(tiny: jax.Array, codes: jax.Array, *scales: jax.Array) -> jax.Array:
     offset, step = _range(*scales)
-    level = jnp.abs(codes.astype(np.float32))
-    size = from_bits(bits_of(offset) + (level * step).astype(np.int32)) - offset
-    size = jnp.where(level == _TINY, tiny, jnp.maximum(size, jnp.where(level > 0, tiny, 0)))
-    size = jnp.where(level == _INFINITY, np.float32(np.inf), size)
-    return jnp.where(codes == _NAN, np.float32(np.nan), jnp.where(codes < 0, -size, size))
+    signed = codes.astype(np.float32)
+    level = jnp.abs(signed)
+    size = from_bits(bits_of(offset) + ((level - 1) * step).astype(np.int32)) - offset
+    size = jnp.where(level == _INFINITY, np.float32(np.inf), jnp.maximum(size, tiny))
+    return jnp.where(codes == _NAN, np.float32(np.nan), jnp.sign(signed) * size)
 
 
 # Codes have no derivative. That is right for a gradient, which only reads them, and for no other.

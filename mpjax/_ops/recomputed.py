@@ -20,7 +20,7 @@ from mpjax._jaxpr.replay import apply, as_function, replay, replaying, with_reco
 from mpjax._jaxpr.structure import Structure
 from mpjax._jaxpr.tracing import varying
 from mpjax._ops import thresholds
-from mpjax._ops.copies import Copy
+from mpjax._ops.copies import INT8, Copy
 from mpjax._ops.identities import backward_barrier, with_gradient_of
 
 
@@ -35,6 +35,8 @@ class Recomputed(Op):
         takes_int8: For each of them, whether `saved=int8` asks for codes and all steps bear them.
         waits: Whether a barrier keeps the recomputation back until its cotangent is there.
         is_apart: Whether a barrier keeps the compiler from merging it with the first computation.
+        encodes_first: Whether its 16-bit results wait for its codes. A GPU's compiler may otherwise
+            keep their wide source, and make them in the backward pass.
         twin: An op of the same structure, whose traced derivative this one shares.
     """
 
@@ -44,6 +46,7 @@ class Recomputed(Op):
     takes_int8: tuple[bool, ...] = ()
     waits: bool = False
     is_apart: bool = True
+    encodes_first: bool = False
     twin: "Recomputed | None" = dataclasses.field(default=None, compare=False)
     name = "recomputed"
 
@@ -65,6 +68,8 @@ class Recomputed(Op):
             x if copy is None else copy.save(x)
             for x, copy in zip(primals[count:], self.copies, strict=True)
         ]
+        if self.encodes_first:
+            results, saved = _together(results, saved)
         given = {i: t for i, t in enumerate(tangents[:count]) if not isinstance(t, SymbolicZero)}
         with replaying(self.region.nodes[-1]):
             derivatives = (self.twin or self)._derivative(saved, sums, given)
@@ -115,6 +120,17 @@ def sharing_traces(op: Recomputed, twins: dict[Hashable, Recomputed]) -> Recompu
     structures = (Structure(with_records(graph, None)).key for graph in (op.region, op.restore))
     twin = twins.setdefault((*structures, op.copies, op.waits, op.is_apart), op)
     return op if twin is op else dataclasses.replace(op, twin=twin)
+
+
+def _together(results: list[Any], saved: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Both, with one barrier on the 16-bit results and on the codes."""
+    narrow = {i: x for i, x in enumerate(results) if jax.typeof(x).dtype.itemsize == 2}
+    codes = {i: x for i, x in enumerate(saved) if jax.typeof(x).dtype == INT8}
+    narrow, codes = jax.lax.optimization_barrier((narrow, codes))
+    return (
+        [narrow.get(i, x) for i, x in enumerate(results)],
+        [codes.get(i, x) for i, x in enumerate(saved)],
+    )
 
 
 def _read_again(x: Any) -> Any:

@@ -4,6 +4,7 @@ A region saves codes in place of its inputs. The matmul after it saves nothing o
 computes its operand again from the same codes. What is saved wide needs its digits, and stays.
 """
 
+import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ from mpjax._jaxpr.graph import (
 )
 from mpjax._jaxpr.inlining import extract, free_variables
 from mpjax._jaxpr.replay import Call
+from mpjax._jaxpr.widenings import widening_steps
 from mpjax._ops.copies import Copy
 from mpjax._ops.recomputed import Recomputed, sharing_traces
 from mpjax._policy import PrecisionPolicy
@@ -122,7 +124,10 @@ class _Compressor:
         steps.append(node.beside(Call(op.restore), kept, inputs))
         again = [*steps, node.beside(Call(op.region), inputs, node.outputs)]
         self._again |= dict.fromkeys(node.outputs, again)
-        return self._recomputed(node, op.region, node.inputs[:count], steps, inputs)
+        copied = (var for var, copy in zip(node.inputs[count:], op.copies, strict=True) if copy)
+        is_of_wide = any(not (is_narrow(x) or widening_steps(self._graph, x)) for x in copied)
+        node = self._recomputed(node, op.region, node.inputs[:count], steps, inputs)
+        return node.replace(op=dataclasses.replace(node.op, encodes_first=is_of_wide))
 
     def _relu(self, node: Node) -> Node:
         """A ReLU has the same slope at its result as at its operand."""

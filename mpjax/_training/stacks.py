@@ -45,7 +45,8 @@ def stack_codes(graph: Graph) -> Graph:
 
 
 def _from_the_weights(graph: Graph, stack: _Stack) -> dict[Node, Node]:
-    (body,), steps, atom = stack.writer.bodies, [], stack.written
+    (body,), atom = stack.writer.bodies, stack.written
+    steps: list[Node] = []
     while step := body.producer(atom, *_COPYING):
         steps, atom = [step, *steps], step.inputs[0]
     start = sum(scan_layout(stack.writer.params, stack.writer.inputs))

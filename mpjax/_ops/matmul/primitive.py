@@ -96,7 +96,7 @@ def _impl(*operands: Any, spec: MatmulSpec) -> jax.Array:
         return _compiled(*operands, spec=spec)
 
 
-def _jvp(primals: Any, tangents: Any, *, spec: MatmulSpec) -> tuple[jax.Array, jax.Array]:
+def _jvp(primals: Any, tangents: Any, *, spec: MatmulSpec) -> tuple[jax.Array, Any]:
     # Rounding here keeps a 16-bit copy of a wide weight for the backward pass, while its
     # tangent, and so its gradient, stays wide.
     lhs, rhs = (jnp.asarray(x).astype(spec.operand_dtype) for x in primals[:2])

@@ -144,7 +144,9 @@ class Case:
                 names = {"x"} if "half" in self.mode else {"x", "y"}
                 specs = {"in_specs": (*[P("x")] * 3, P(), P("x")), "out_specs": P("x")}
                 fn = jax.shard_map(fn, mesh=mesh, axis_names=names, **specs)
-            return jax.jit(TRANSFORMATIONS[self.transformation](fn)).lower(*shapes)
+            traced = jax.jit(TRANSFORMATIONS[self.transformation](fn)).trace(*shapes)
+            # An explicit mesh would name the platform "gpu", which JAX knows only with a card.
+            return traced.lower(lowering_platforms=(devices[0].platform.replace("gpu", "cuda"),))
 
         is_set = "set" in self.mode
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if is_set else _NOTHING:

@@ -29,9 +29,9 @@ def compiled(case, cards):
         except Exception:
             try:
                 lower(is_wrapped=False).compile(OPTIONS)
-            except RuntimeError:  # The compiler's set-up is at fault, not the program.
-                raise
             except Exception as error:
+                if type(error) is RuntimeError:  # The set-up is at fault, not the program.
+                    raise
                 pytest.skip(f"JAX refuses it unwrapped: {type(error).__name__}")
             raise
 

@@ -112,12 +112,14 @@ def marker(draw):
     return Step(run, lambda h, a: jnp.where(a[is_missing], missing, 2 + jnp.tanh(h)))
 
 
-@jax.custom_jvp
-def _spike(u):
-    return jnp.tanh(u)
+def _with_tangent(plain, tangent):
+    """Its rule does not call itself. In a loop, JAX's second derivative would lose that call."""
+    fn = jax.custom_jvp(plain)
+    fn.defjvp(lambda primals, tangents: (plain(*primals), tangent(*primals, *tangents)))
+    return fn
 
 
-_spike.defjvps(lambda t, _, u: jnp.where(u > 0, t, 0))
+_spike = _with_tangent(lambda u: jnp.tanh(u), lambda u, du: jnp.where(u > 0, du, 0))
 
 # Of a value, and the offset that it is near.
 JUMPS = {
@@ -271,9 +273,10 @@ def custom_vjp_layer(draw):
 
 def custom_jvp(draw):
     first, second = _two_weights(draw)
-    fn = jax.custom_jvp(lambda u, w: jnp.tanh(u) @ w)
     slope = draw.choice("slope", {"straight through": jnp.ones_like, "a surrogate": jnp.cos})
-    fn.defjvps(lambda t, _, u, w: (t * slope(u)) @ w, lambda t, _, u, w: jnp.tanh(u) @ t)
+    fn = _with_tangent(
+        lambda u, w: jnp.tanh(u) @ w, lambda u, w, du, dw: (du * slope(u)) @ w + jnp.tanh(u) @ dw
+    )
     return Step(lambda h, a: fn(h @ a[first], a[second]))
 
 

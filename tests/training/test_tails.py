@@ -131,3 +131,18 @@ def test_an_nnx_model_changes_once_although_its_loss_is_traced_twice():
     assert f"x70x{CLASSES}x" not in step.lower(model, opt).as_text()
     assert error(step(model, opt), nnx.grad(loss_fn)(Net(), TOKENS)) < 0.02
     assert model.calls[...] == 1
+
+
+def test_a_constant_beside_the_logits_in_a_shard_map():
+    def of_allowed(logits, y):
+        return picked(jnp.where(np.arange(CLASSES) < 190, logits, -1e9), y % 190)
+
+    def sharded(p, y):
+        scores = jax.jit(scores_of(mpjax.wrap(Model(), "bf16/f32"), "nothing", of_allowed))
+        return gradient_of(scores, "bf16/f32")(p, y)
+
+    mesh = make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
+    step = jax.shard_map(sharded, mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
+    exact = jax.grad(lambda p: scores_of(Model(), "nothing", of_allowed)(p, TOKENS).mean())
+    assert not loops_and_wholes(step, parameters(), TOKENS)[1]
+    assert error(strict(step)(parameters(), TOKENS), jax.jit(exact)(parameters())) < 0.02

@@ -166,7 +166,7 @@ def _opened(is_pure: bool, node: Node) -> Graph | None:
     # A checkpoint that prevents CSE is the author's. Opened, it would save all that it computes.
     is_open = is_plain_call(node) or (node.name == "remat2" and node.params["prevent_cse"] is False)
     is_open |= node.name in _RULES and (is_pure or kinds.jax_function(node)[0] != "")
-    if not is_open or node.has_effects:
+    if not is_open or (node.has_effects and not is_plain_call(node)):  # As a `psum` has.
         return None
     (body,) = node.bodies
     values = (*body.inputs, *(var for inner in body.nodes for var in inner.outputs))

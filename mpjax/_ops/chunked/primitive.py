@@ -47,7 +47,9 @@ class Chunked(Op):
 
 
 def _abstract_eval(*avals: Any, loop: Loop) -> list[Any]:
-    sharding = avals[0].sharding.update(spec=jax.P())
+    # A constant, such as a mask of banned classes, has no mesh.
+    shardings = (aval.sharding for aval in avals if not aval.sharding.mesh.empty)
+    sharding = next(shardings, avals[0].sharding).update(spec=jax.P())
     return [aval.update(sharding=sharding, weak_type=False) for aval in loop.avals]
 
 

@@ -89,7 +89,7 @@ class _Vjp(_Ruled):
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
         call = jax.custom_vjp(operands[0])
-        call.defvjp(self._forward, self._backward, symbolic_zeros=True)
+        compat.define_vjp(call, self._forward, self._backward)
         return call(*operands[1:])
 
     def _forward(self, *primals: Any) -> tuple[list[Any], Any]:

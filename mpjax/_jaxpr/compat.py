@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.custom_derivatives import CustomVJPPrimal
 from jax.extend import core, source_info_util
 from jax.extend.core import primitives
 from jax.extend.sharding import GSPMDSharding, get_op_sharding_from_serialized_proto
@@ -174,6 +175,18 @@ def checkpoint(fn: Callable[..., Any], *, prevent_cse: bool) -> Callable[..., An
         return bind_checkpoint(lambda: fn(*args), **params)
 
     return call
+
+
+def define_vjp(call: Any, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
+    """With symbolic zeros. Before JAX 0.12, `jax_custom_vjp3` has none, so every float moves."""
+    if jax.__version_info__ >= (0, 12) or not jax.config.jax_custom_vjp3:
+        call.defvjp(forward, backward, symbolic_zeros=True)
+        return
+
+    def marked(x: Any) -> CustomVJPPrimal:
+        return CustomVJPPrimal(x, jax.dtypes.issubdtype(jax.typeof(x).dtype, np.inexact))
+
+    call.defvjp(lambda *primals: forward(*map(marked, primals)), backward)
 
 
 def bind_checkpoint(fn: Callable[[], Any], **params: Any) -> Any:

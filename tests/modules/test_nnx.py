@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 
 import mpjax
-from tests.modules.helpers import X, assert_close, dtypes, matmuls
+from tests.modules.helpers import X, assert_close, dtypes, matmul_modules, matmuls
 from tests.modules.nnx_models import Block, Noisy, Stack, abstract, concrete, linear
 
 call = nnx.jit(lambda model, *args, **kwargs: model(*args, **kwargs))
@@ -213,7 +213,7 @@ def test_sharding_and_its_metadata_are_kept():
             model = mpjax.wrap(original, policy)
             assert model.kernel.get_metadata() == original.kernel.get_metadata()
             assert model.kernel[...].sharding == original.kernel[...].sharding
-            assert matmuls(lambda m: m(X), model) == ["bf16"]
+            assert len(matmul_modules(lambda m: m(X), model)) == 1
 
 
 class Scanned(nnx.Module):

@@ -30,12 +30,12 @@ def unrounded(spec, *operands):
     return spec.reference(*operands).astype(spec.out_dtype)
 
 
-def summed_in_16_bits(*arguments):
+def summed_in_16_bits(*arguments, **cpu_facts):
     spec, multiply = arguments[0], REAL_MULTIPLY
-    return jax.lax.reduce_precision(multiply(*arguments), 8, 7).astype(spec.out_dtype)
+    return jax.lax.reduce_precision(multiply(*arguments, **cpu_facts), 8, 7).astype(spec.out_dtype)
 
 
-def refusing(*_):
+def refusing(*_, **__):
     raise NotImplementedError("no such kernel")
 
 
@@ -51,7 +51,7 @@ REAL_MULTIPLY = cpu.multiply
     [
         ("tf32 matmul", lowering, "_emulated", unrounded, "NOT ROUNDED"),
         ("bf16 long sum", cpu, "multiply", summed_in_16_bits, "WRONG"),
-        ("f16 matmul", cpu, "multiply", lambda *a: REAL_MULTIPLY(*a) * jnp.nan, "WRONG"),
+        ("f16 matmul", cpu, "multiply", lambda *a, **k: REAL_MULTIPLY(*a, **k) * jnp.nan, "WRONG"),
         ("f16 matmul", cpu, "multiply", refusing, "NotImplementedError: no such kernel"),
         ("bf16 attention, causal", blocks, "_softmax", unnormalized, "WRONG"),
     ],

@@ -57,12 +57,11 @@ def saturates(weight: jax.Array, update: jax.Array) -> jax.Array:
     """Whether some f16 weight ends its step at the end of the range.
 
     It reads the new weight as `optax.apply_updates` stores it. A GPU's compiler would otherwise cut
-    the update in two around this search, and pass wide values between the halves.
+    the update in two around this search, and pass wide values between the halves. A CPU's would
+    copy the old weights.
     """
     new = jax.lax.stop_gradient((weight.astype(update.dtype) + update).astype(weight.dtype))
-    held = dict.fromkeys(("cuda", "rocm"), jax.lax.optimization_barrier)
-    new = jax.lax.platform_dependent(new, default=lambda x: x, **held)
-    return (jnp.abs(new) == jnp.finfo(jnp.float16).max).any()
+    return (jnp.abs(jax.lax.optimization_barrier(new)) == jnp.finfo(jnp.float16).max).any()
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -23,6 +23,7 @@ from mpjax._tools import cli
 ROOT = Path(__file__).parent.parent
 README, MANUAL = ROOT / "README.md", ROOT / "docs"
 PAGES = [README, *sorted(MANUAL.glob("*.md"))]
+SLOW_PAGES = ("recipes", "libraries", "inspect", "storage")
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 SHELLS = ("sh", "bash", "console")
 OPTIONAL = re.compile(r"^(?:from|import) (transformers|diffrax|keras)\b", re.MULTILINE)
@@ -76,7 +77,7 @@ def sandbox(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=pytest.mark.slow if page.stem == "recipes" else ())
+        pytest.param(page, id=page.name, marks=pytest.mark.slow if page.stem in SLOW_PAGES else ())
         for page in PAGES
         if blocks(page, "python")
     ],

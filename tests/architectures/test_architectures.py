@@ -8,6 +8,7 @@ import pytest
 import mpjax
 from tests.architectures.cases import INPUTS, arguments, loss_of, run
 from tests.architectures.work import EXEMPT, matmul_work
+from tests.marks import slow_but
 
 LOSS_SCALE = 256.0
 ERROR_BUDGETS = {"f16": 0.01, "bf16": 0.04}
@@ -58,7 +59,11 @@ def narrow_shares(architecture, compute, **precision):
 
 
 @pytest.mark.parametrize("compute", ["f16", pytest.param("bf16", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("architecture", INPUTS, ids=lambda architecture: architecture.__name__)
+@pytest.mark.parametrize(
+    "architecture",
+    slow_but(list(INPUTS)[::2], INPUTS),
+    ids=lambda architecture: architecture.__name__,
+)
 def test_matmuls_are_narrow_and_gradients_right(architecture, compute):
     policy = mpjax.get_policy(f"{compute}/f32")
     shares = narrow_shares(architecture, compute, policy=policy)

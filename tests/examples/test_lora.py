@@ -7,6 +7,7 @@ from examples import gpt2, lora
 from tests.frozen.reference import size
 
 
+@pytest.mark.slow
 def test_adapters_learn_on_a_frozen_base(quick_compiler):
     model = gpt2.GPT2(64, 8, 64, 2, 1, 1e-5)
     batches = np.random.default_rng(0).integers(64, size=(1, 2, 9), dtype=np.int32)

@@ -17,6 +17,7 @@ from benchmarks.models import Transformer, Workload
 from benchmarks.variants import build
 from tests.autocast.checks import error, normal, strict
 from tests.devices import make_mesh
+from tests.marks import slow_but
 from tests.saving.models import KEY, MODELS, TARGET, Gated, Stack, X, loss_of, saved_bytes, step
 
 LEAN = "bf16/f32,saved=int8"
@@ -27,9 +28,7 @@ def variables_of(name):
     return jax.jit(MODELS[name].init)(KEY, X)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=pytest.mark.slow if "scanned" in n else ()) for n in MODELS]
-)
+@pytest.mark.parametrize("name", slow_but(["relu", "checkpointed"], MODELS))
 def test_the_loss_is_the_same_and_the_gradients_nearly_as_good_in_less_memory(name):
     model, variables = MODELS[name], variables_of(name)
     (_, exact), (loss, plain), (same, lean) = (
@@ -117,7 +116,9 @@ def test_nnx_and_a_plain_function_get_it_too():
         assert error(lean(TARGET), exact(TARGET)) < 0.015
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "axis_type", slow_but([AxisType.Explicit], [AxisType.Auto, AxisType.Explicit])
+)
 def test_a_sharded_batch_is_not_gathered(axis_type):
     model, variables = MODELS["gelu"], variables_of("gelu")
     expected = step(model, LEAN, variables)

@@ -18,6 +18,7 @@ from mpjax._ops import thresholds
 from mpjax._ops.chunked import primitive
 from tests.autocast.checks import error, strict
 from tests.devices import make_mesh
+from tests.marks import slow_but
 
 KEY, CLASSES = jax.random.key(0), 200
 TOKENS = np.random.default_rng(0).integers(0, CLASSES, (4, 70), np.int32)
@@ -149,7 +150,10 @@ def assert_as_unchunked(loss, policy, form="dense"):
     assert error(ours[1], jax.jit(exact)(*args)[1]) < 0.02
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize(
+    "name",
+    slow_but(["shifted and masked", "z-loss and metrics", "its own rule", "preference"], LOSSES),
+)
 def test_each_loss(name):
     loss, loops = LOSSES[name]
     assert loops_and_wholes(step_of(loss, "bf16/f32"), parameters(), TOKENS) == (loops, not loops)
@@ -189,6 +193,7 @@ def test_an_overflow_in_one_chunk_reaches_the_loss_scale():
     assert np.isnan(grads["params"]["Dense_1"]["kernel"]).any()
 
 
+@pytest.mark.slow
 def test_a_second_derivative_keeps_custom_rules_and_vmap_works():
     halved = jax.custom_jvp(lambda z: z)
     halved.defjvp(lambda z, t: (halved(*z), t[0] / 2))

@@ -69,7 +69,7 @@ class Recomputed(Op):
             for x, copy in zip(primals[count:], self.copies, strict=True)
         ]
         if self.encodes_first:
-            results, saved = _together(results, saved)
+            results = _after_codes(results, saved)
         given = {i: t for i, t in enumerate(tangents[:count]) if not isinstance(t, SymbolicZero)}
         with replaying(self.region.nodes[-1]):
             derivatives = (self.twin or self)._derivative(saved, sums, given)
@@ -122,15 +122,12 @@ def sharing_traces(op: Recomputed, twins: dict[Hashable, Recomputed]) -> Recompu
     return op if twin is op else dataclasses.replace(op, twin=twin)
 
 
-def _together(results: list[Any], saved: list[Any]) -> tuple[list[Any], list[Any]]:
-    """Both, with one barrier on the 16-bit results and on the codes."""
+def _after_codes(results: list[Any], saved: list[Any]) -> list[Any]:
+    """The codes that pass the barrier are dropped, or they would be saved a second time."""
     narrow = {i: x for i, x in enumerate(results) if jax.typeof(x).dtype.itemsize == 2}
-    codes = {i: x for i, x in enumerate(saved) if jax.typeof(x).dtype == INT8}
-    narrow, codes = jax.lax.optimization_barrier((narrow, codes))
-    return (
-        [narrow.get(i, x) for i, x in enumerate(results)],
-        [codes.get(i, x) for i, x in enumerate(saved)],
-    )
+    codes = [x for x in saved if jax.typeof(x).dtype == INT8]
+    narrow, _ = jax.lax.optimization_barrier((narrow, codes))
+    return [narrow.get(i, x) for i, x in enumerate(results)]
 
 
 def _read_again(x: Any) -> Any:

@@ -28,7 +28,7 @@ def variables_of(name):
     return jax.jit(MODELS[name].init)(KEY, X)
 
 
-@pytest.mark.parametrize("name", slow_but(["relu", "checkpointed"], MODELS))
+@pytest.mark.parametrize("name", slow_but(["attention", "relu"], MODELS))
 def test_the_loss_is_the_same_and_the_gradients_nearly_as_good_in_less_memory(name):
     model, variables = MODELS[name], variables_of(name)
     (_, exact), (loss, plain), (same, lean) = (

@@ -79,8 +79,9 @@ def find_accumulators(graph: Graph, parameters: Collection[int]) -> tuple[set[in
     sums = pairs(Use.SUM)
     if sum(map(is_float, graph.outputs)) > 1:  # Beside a result: a running product or maximum.
         sums += [(p, i) for p, i in pairs(Use.CHANGED) if any(j != i for j, _ in uses[p])]
-    # `x + layer(x)` is a residual block's result.
-    wide = {p for p, i in sums if not is_narrow(state[i]) and (i, Use.TRANSFORMED) not in uses[p]}
+    else:  # A lone `x + layer(x)` is a residual block's result.
+        sums = [(p, i) for p, i in sums if (i, Use.TRANSFORMED) not in uses[p]]
+    wide = {p for p, i in sums if not is_narrow(state[i])}
     if wide:
         wide |= {p for p, i in pairs(Use.COPY) if not is_narrow(state[i])}
     return wide, {p for p, i in sums if is_narrow(state[i]) and is_statistic(p, i)} - wide

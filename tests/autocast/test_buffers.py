@@ -132,6 +132,15 @@ def test_running_statistics_do_not_stall(update, dtype):
     assert y.dtype == BF16 and error(state, run(layer)[1]) < 1e-5
 
 
+def test_stacked_averages_that_the_layers_read_stay_wide():
+    def layer(x, mean):
+        return (x - mean) @ W, 0.99 * mean + 0.01 * x.mean(0)
+
+    stack = mpjax.autocast(lambda x, means: lax.scan(layer, x, means), "bf16/bf16")
+    y, means = jax.eval_shape(stack, X, jnp.zeros((2, 32)))
+    assert (y.dtype, means.dtype) == (BF16, jnp.float32)
+
+
 def test_a_running_product_does_not_stall():
     layer = mpjax.autocast(lambda x, wealth: (x @ W, wealth * (1 + x[0] / 1024)), "bf16/bf16")
     y, wealth = layer(jnp.ones((2, 32)), jnp.ones(32))

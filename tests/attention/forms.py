@@ -4,7 +4,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax.ad_checkpoint import checkpoint_name
 
 import mpjax
@@ -180,10 +179,6 @@ FORMS = {
     "in a scan": (in_a_scan, "causal"),
     "mapped": (mapped, "causal"),
 }
-
-
-def slow_but_for(quick, names):
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def fused(fn, *args, policy="bf16/f32"):

@@ -19,11 +19,11 @@ from tests.attention.forms import (
     mix,
     operands,
     scores,
-    slow_but_for,
     with_gradients,
 )
 from tests.autocast.checks import error, matmuls, strict
 from tests.devices import make_mesh
+from tests.marks import slow_but
 
 CAUSAL = FORMS["causal"][0]
 QUICK_IN_BLOCKS = ("gemma", "keys first", "flax, padded", "t5", "dropout", "a sink as a column")
@@ -54,7 +54,7 @@ def test_each_form_is_fused_with_its_band(name):
         assert all(atom.aval.shape[-2:] != (48, 48) for atom in node.inputs), "a dense mask"
 
 
-@pytest.mark.parametrize("name", slow_but_for(QUICK_IN_BLOCKS, FORMS))
+@pytest.mark.parametrize("name", slow_but(QUICK_IN_BLOCKS, FORMS))
 def test_blocks_give_f32s_values_and_gradients(name, in_blocks):
     assert_as_close_as_unfused(FORMS[name][0], operands(47))
 
@@ -77,7 +77,7 @@ def test_one_block_other_lengths_and_other_policies(name, lengths, policy):
 NOT_FOR_CUDNN = {"gemma", "temperature", "dropout", "a mild fill", "a cap after the mask"}
 
 
-@pytest.mark.parametrize("name", slow_but_for(QUICK_FOR_CUDNN, FORMS))
+@pytest.mark.parametrize("name", slow_but(QUICK_FOR_CUDNN, FORMS))
 def test_cudnns_arguments_give_f32s_values_and_gradients(name, like_cudnn):
     fn, args = FORMS[name][0], operands(47)
     (node,) = fused(fn, *args)

@@ -16,10 +16,10 @@ from tests.attention.forms import (
     mix,
     operands,
     scores,
-    slow_but_for,
     with_gradients,
 )
 from tests.autocast.checks import strict
+from tests.marks import slow_but
 
 
 def keys(is_real):
@@ -89,7 +89,7 @@ QUICK = {"infinite padding", "mild, beside large scores", "two fills", "a term o
 
 
 @pytest.mark.parametrize("back_end", ["in_blocks", "like_cudnn"])
-@pytest.mark.parametrize("name", slow_but_for(QUICK, CASES))
+@pytest.mark.parametrize("name", slow_but(QUICK, CASES))
 def test_each_back_end_gives_what_f32_does(name, back_end, request):
     request.getfixturevalue(back_end)
     fn, args = CASES[name], operands(64)

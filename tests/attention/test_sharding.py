@@ -8,9 +8,10 @@ from jax import P
 from jax.sharding import Mesh, NamedSharding
 
 import mpjax
-from tests.attention.forms import FORMS, assert_same, operands, slow_but_for
+from tests.attention.forms import FORMS, assert_same, operands
 from tests.attention.sweep import CHOSEN, SHARES, Case
 from tests.autocast.checks import strict
+from tests.marks import slow_but
 
 pytestmark = pytest.mark.cpu
 EXACT = {"xla_allow_excess_precision": False}
@@ -27,7 +28,7 @@ def assert_right(case):
     assert_same(*(step(*case.arrays()) for step in steps), 0.03)
 
 
-@pytest.mark.parametrize("name", slow_but_for(QUICK, CHOSEN))
+@pytest.mark.parametrize("name", slow_but(QUICK, CHOSEN))
 def test_each_way_to_share_attention(name, like_cudnn):
     assert_right(CHOSEN[name])
     if name != "half manual":

@@ -10,8 +10,9 @@ import pytest
 import mpjax
 from benchmarks import attention, compilers, hlo, sharded, variants
 from benchmarks.models import SHARDED, WORKLOADS, Transformer, Workload
-from tests.attention.forms import FORMS, operands, slow_but_for, with_gradients
+from tests.attention.forms import FORMS, operands, with_gradients
 from tests.attention.test_fusion import NOT_FOR_CUDNN
+from tests.marks import slow_but
 
 FUSED = {"cuDNN forward": 1, "cuDNN backward": 1}
 
@@ -24,7 +25,7 @@ def kernels(compiled):
 QUICK = ("vit", "gemma", "hugging face", "t5", "a sink as a column", "lengths", "packed window")
 
 
-@pytest.mark.parametrize("name", slow_but_for(QUICK, sorted(FORMS.keys() - {"in a scan"})))
+@pytest.mark.parametrize("name", slow_but(QUICK, sorted(FORMS.keys() - {"in a scan"})))
 def test_each_form_gets_cudnn_unless_it_cannot(h100, name):
     step = with_gradients(mpjax.autocast(FORMS[name][0], "bf16/f32"))
     assert kernels(h100(step, *operands(47))) == ({} if name in NOT_FOR_CUDNN else FUSED)

@@ -56,17 +56,25 @@ OF_DTYPE = {"float64": F32, "float32": F32, "bfloat16": BF16, "float16": F16}
 SAVED_IN_INT8 = Rounding(6, 250)
 
 
+def _within_range(rounding, x, rng):
+    """An array that lies wholly below a format's range must not be saved in it."""
+    largest = abs(x[np.isfinite(x)]).max(initial=0) if x.dtype.kind == "f" else 0
+    smallest = min(rounding.smallest, float(largest) * 2.0**-rounding.bits)
+    return rounding._replace(smallest=smallest)(x, rng)
+
+
 def roundings(program):
     """The format of each kind of place."""
     policy = mpjax.get_policy(program.policy)
     output = OF_DTYPE[policy.output_dtype.name]
     plain = OF_DTYPE[policy.compute_dtype.name]
+    saved = SAVED_IN_INT8 if "saved" in policy.options and plain != F32 else plain
     return {
         "operand": OPERANDS[str(policy).split("/")[0]],
         "product": plain,
         "scores": lambda x, _: x,  # A name that the program itself gives.
         "stream": BF16 if "stream" in policy.options else lambda x, _: x,
-        "saved": SAVED_IN_INT8 if "saved" in policy.options and plain != F32 else plain,
+        "saved": functools.partial(_within_range, saved),
         "result": output if "autocast" in (program.entry, program.around) else F32,
         "wide": F32,
         # Its last bit depends on the compiler. Beside a narrow matmul, that never shows.

@@ -49,16 +49,16 @@ def small_thresholds(blocks, shapes):
 def faults(program):
     """What is wrong with mpjax's answer, as a line for each leaf."""
     policy = mpjax.get_policy(program.policy)
-    state, inputs = program.arrays("state"), program.arrays("inputs")
+    x, state, inputs = program.x, program.arrays("state"), program.arrays("inputs")
     calls = 2 if jax.tree.leaves(state) else 1
 
     def run(step, weights, state, **kwargs):
         results = []
         for _ in range(calls):
-            results.append(step(weights, program.x, state, inputs, **kwargs))
+            results.append(step(weights, x, state, inputs, **kwargs))
             state = results[-1]["state"]
         leaves = jax.tree.leaves_with_path(results)
-        return {"call " + jax.tree_util.keystr(path): np.asarray(x) for path, x in leaves}
+        return {"call " + jax.tree_util.keystr(path): np.asarray(leaf) for path, leaf in leaves}
 
     is_f64 = policy.compute_dtype == np.float64
     with small_thresholds(*program.blocks), jax.enable_x64(is_f64), warnings.catch_warnings():
@@ -76,7 +76,9 @@ def faults(program):
         if changed:
             return [f"{name}: f32/f32 changed a bit" for name in changed]
 
-    step = reference.traced(program, weights, program.x, state, inputs)
+    if is_f64:  # In f32, a steep step would make the reference the one that errs.
+        weights, x, state, inputs = jax.tree.map(_in_f64, (weights, x, state, inputs))
+    step = reference.traced(program, weights, x, state, inputs)
     expected = run(step, weights, state, round=lambda _, x: x)
     for path, leaf in jax.tree.leaves_with_path(stored, is_leaf=is_frozen):
         for call in range(calls if is_frozen(leaf) else 0):  # It has no gradient.
@@ -94,6 +96,10 @@ def faults(program):
         if not (found := list(_of_size(policy, actual, expected, samples))):
             break
     return found
+
+
+def _in_f64(x):
+    return np.asarray(x, np.float64) if x.dtype == np.float32 else x
 
 
 def _of_finiteness(actual, expected):

@@ -90,7 +90,7 @@ def _both_ways(name):
 
 
 def _linear_mark(x):
-    return jax.lax.reduce_precision(x, 8, 23)  # It changes nothing, and is its own transpose.
+    return jax.lax.reduce_precision(x, 11, 52)  # It changes nothing, and is its own transpose.
 
 
 def _as_saved(tree):
@@ -120,10 +120,12 @@ def _step(program, weights, x, state, inputs):
 
 def traced(program, *args):
     """A function of a step's arguments, and of `round(place, value)`."""
-    jaxpr, shapes = jax.make_jaxpr(functools.partial(_step, program), return_shape=True)(*args)
+    is_f64 = args[1].dtype == np.float64
+    with jax.enable_x64(is_f64):
+        jaxpr, shapes = jax.make_jaxpr(functools.partial(_step, program), return_shape=True)(*args)
 
     def run(*args, round):
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), jax.enable_x64(is_f64):
             results = _interpret(jaxpr, jax.tree.leaves(args), round)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 

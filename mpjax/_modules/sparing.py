@@ -66,11 +66,13 @@ def _sensitive(parameters: Parameters, call: Any) -> set[Any]:
         return by_name
     found: set[Role] = set().union(*roles.values())
     is_trunk = bool(found) and Role.HEAD not in found  # Another method may apply its head.
-    return {
-        key
-        for key, own in roles.items()
-        if own & {Role.HEAD, Role.ROUTER} or (is_trunk and not own and key in by_name)
-    }
+
+    def is_sensitive(key: Any, own: set[Role]) -> bool:
+        if Role.LAYER in own and len(_shape(values[key])) > 2:
+            return False  # A stack of layers is no head, though its last one may lead to no other.
+        return bool(own & {Role.HEAD, Role.ROUTER}) or (is_trunk and not own and key in by_name)
+
+    return {key for key, own in roles.items() if is_sensitive(key, own)}
 
 
 def _shape(value: Any) -> tuple[int, ...]:

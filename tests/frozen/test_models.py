@@ -98,7 +98,7 @@ def test_values_and_gradients(policy, budget):
 
 @pytest.mark.slow
 def test_a_train_state_trains_all_but_the_matrices():
-    model = mpjax.wrap(Language(), "bf16/nf4", ADAPTERS)
+    model = mpjax.wrap(Language(), "bf16/nf4", {**ADAPTERS, nn.Embed: "bf16/nf4"})
     params = init(model, TOKENS)["params"]
     inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2, weight_decay=0.1))
     state = TrainState.create(apply_fn=None, params=params, tx=mpjax.optimizer(inner, "bf16/nf4"))

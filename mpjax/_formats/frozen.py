@@ -124,7 +124,12 @@ def _dequantize(codes: jax.Array, scales: jax.Array) -> jax.Array:
     if codes.dtype == np.int8:
         return codes.astype(scales.dtype) * _spread(scales, shape)
     pairs = codes[..., None] >> np.array([0, 4], np.uint8)
-    levels = _level(pairs, NF4_LEVELS.astype(scales.dtype))
+    table = NF4_LEVELS.astype(scales.dtype)
+    levels = lax.platform_dependent(
+        pairs,
+        cpu=functools.partial(_looked_up, levels=table),
+        default=functools.partial(_level, levels=table),
+    )
     return levels.reshape(*shape[:-1], 2 * codes.shape[-1])[..., : shape[-1]] * _spread(
         scales, shape
     )
@@ -136,6 +141,11 @@ def _level(codes: jax.Array, levels: np.ndarray) -> Any:
     if not half:
         return levels[0]
     return jnp.where(codes & half, _level(codes, levels[half:]), _level(codes, levels[:half]))
+
+
+def _looked_up(codes: jax.Array, levels: np.ndarray) -> jax.Array:
+    """In a scan, a CPU runs the tree of selects several times more slowly than this."""
+    return jnp.asarray(levels).at[codes & 15].get(mode="promise_in_bounds")
 
 
 def _in_slabs(matrix: Any, precision: Precision, grid: Shape) -> tuple[jax.Array, jax.Array]:

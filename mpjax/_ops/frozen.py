@@ -104,7 +104,10 @@ def _by_reading(codes: Any, scales: Any, x: Any) -> Sequence[Any]:
     mesh = jax.typeof(x).sharding.mesh
     if not (isinstance(x.size, int) and x.size) or mesh.explicit_axes or mesh.manual_axes:
         return _behind_a_barrier(codes, scales, x)
-    return codes, jnp.where(jnp.isnan(x[(0,) * x.ndim]), jnp.abs(scales), scales)
+    is_nan = jnp.isnan(x[(0,) * x.ndim])
+    if codes.dtype != jnp.int8:  # The lookup of nf4's levels reads no scale, and must wait too.
+        codes = jnp.where(is_nan & (scales[(0,) * scales.ndim] < 0), 0, codes)
+    return codes, jnp.where(is_nan, jnp.abs(scales), scales)
 
 
 _dequantize_p.def_impl(frozen.dequantize)

@@ -38,6 +38,9 @@ class Step(NamedTuple):
     workload: str = "checkpointed"
     cards: int = 1
 
+    def __str__(self) -> str:
+        return f"{self.variant}; {self.workload}"
+
 
 class Cost(NamedTuple):
     """Sizes are in bytes, on each card."""
@@ -97,19 +100,24 @@ def compile_step(workload: Workload, variant: str, cards: int) -> jax.stages.Com
     return training.step.lower(*arguments).compile(compilers.H100_OPTIONS)
 
 
+def memory(compiled: jax.stages.Compiled) -> tuple[int, int]:
+    """The bytes of the temporary buffers, and of those with the arguments and results."""
+    plan = compiled.memory_analysis()
+    state = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+    return plan.temp_size_in_bytes, state + plan.temp_size_in_bytes
+
+
 @functools.cache
 def measure(step: Step) -> Cost:
     compiled = compile_step(WORKLOADS[step.workload], step.variant, step.cards)
-    text, memory = compiled.as_text(), compiled.memory_analysis()
-    state = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    temporary, gathered = memory.temp_size_in_bytes, hlo.collectives(text)["gathers"]
-    return Cost(roofline.seconds(text), temporary, state + temporary, gathered)
+    text = compiled.as_text()
+    return Cost(roofline.seconds(text), *memory(compiled), hlo.collectives(text)["gathers"])
 
 
 def table(name: str, costs: Mapping[Step, Cost]) -> str:
     rows = [
         [
-            f"{step.variant}; {step.workload}",
+            str(step),
             f"{1e3 * cost.time:.1f}",
             " + ".join(f"{1e3 * part:.0f}" for part in cost.seconds.values()),
             *(f"{size / 2**20:.0f}" for size in (cost.temporary, cost.peak, cost.gathered)),

@@ -15,14 +15,14 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
-from benchmarks import flags, report, timing
-from benchmarks.models import WORKLOADS
+from benchmarks import at_scale, flags, report, timing
+from benchmarks.models import WORKLOADS, Workload
 from benchmarks.variants import build
 from mpjax import config
 
@@ -30,35 +30,48 @@ ROOT = Path(__file__).parent.parent
 LAYERS = "formats autocast attention training saving frozen optimizer architectures"
 NUMERICAL_TESTS = [f"tests/{layer}" for layer in LAYERS.split()]
 PART_SECONDS = 540
+# These need a card of 80 GB, so they run only when named.
+LARGE = {
+    name: list(dict.fromkeys(step for study in studies for step in at_scale.STUDIES[study][:2]))
+    for name, studies in {
+        "large": ["bf16", "fp8", "leanest"],
+        "large-experts": ["experts"],
+        "large-storage": ["storage"],
+    }.items()
+}
 
 # Whether all is well so far, and the section's text so far.
 Progress = Iterator[tuple[bool, str]]
 
 
 class Measurement(NamedTuple):
-    seconds: float  # The median step.
-    peak_memory: int  # Zero where the device does not say.
-    compiled_memory: int
-    loss: float  # After the last step, to show that the variant really trained.
+    seconds: Sequence[float]
+    temporary: int
+    peak: int
+    losses: tuple[float, float]  # The first and the last, to show that the variant really trained.
 
 
-def isolated(fn: Callable, *args: Any) -> Any:
-    """Call `fn` in a new process: a device's peak memory cannot be reset within one."""
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(fn, *args).result()
+def new_process() -> concurrent.futures.Executor:
+    """The main one must not hold the device, whose memory the tests need."""
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def describe_device() -> tuple[str, str]:
     return jax.default_backend(), report.machine()
 
 
-def measure(size: str, model: str, variant: str, rounds: int) -> Measurement:
-    training = build(WORKLOADS[size][model], variant)
-    step = timing.compile_step(training).step
-    advance = timing.stepper(step, *training.arguments())
-    seconds = statistics.median(timing.interleave({variant: advance}, rounds)[variant])
-    peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
-    return Measurement(seconds, peak, step.memory_analysis().temp_size_in_bytes, float(advance()))
+def measure(workload: Workload, variant: str, rounds: int) -> Measurement:
+    training = build(workload, variant)
+    lowered = training.step.lower(*training.abstract_arguments())
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        compiling = pool.submit(lowered.compile)
+        # Compiled only: a kernel that ran now would upset the autotuner's timings.
+        initialise = jax.jit(training.initialise).lower(jax.eval_shape(jax.random.key, 0)).compile()
+    step = compiling.result()
+    advance = timing.stepper(step, *initialise(jax.random.key(0)))
+    first = float(advance())
+    seconds = timing.interleave({variant: advance}, rounds)[variant]
+    return Measurement(seconds, *at_scale.memory(step), (first, float(advance())))
 
 
 def run_module(*arguments: str) -> Progress:
@@ -85,39 +98,48 @@ def run_tests(path: str) -> Progress:
     return run_module("pytest", *options, *(["-n", str(workers)] if workers > 1 else []), path)
 
 
-def benchmark(size: str, model: str, variants: Sequence[str], rounds: int) -> Progress:
-    """All is well if every variant runs to a finite loss."""
+def benchmark(model: str, cases: Mapping[str, tuple[Workload, str]], rounds: int) -> Progress:
+    """All is well if every variant runs to a finite loss.
+
+    They share a process, and so the autotuner's choice for a matmul that they share.
+    """
     results, failures, start, longest = {}, [], time.monotonic(), 0.0
-    for variant in variants:
-        print(f"Timing {model} as {variant}.", file=sys.stderr)
-        began = time.monotonic()
-        try:
-            if began + longest - start > PART_SECONDS:
-                raise TimeoutError("The part ran out of time. Name fewer --variants.")
-            results[variant] = isolated(measure, size, model, variant, rounds)
-        except Exception as error:  # Out of memory, say. The other figures are still wanted.
-            failures.append(f"{variant} failed: {error!r}")
-        longest = max(longest, time.monotonic() - began)
-        sound = not failures and all(math.isfinite(run.loss) for run in results.values())
-        yield sound, "\n\n".join([table(model, results), *failures])
+    with new_process() as process:
+        for name, case in cases.items():
+            print(f"Timing {model} as {name}.", file=sys.stderr)
+            began = time.monotonic()
+            try:
+                if began + longest - start > PART_SECONDS:
+                    raise TimeoutError("The part ran out of time. Name fewer --variants.")
+                results[name] = process.submit(measure, *case, rounds).result()
+            except Exception as error:  # Out of memory, say. The other figures are still wanted.
+                failures.append(f"{name} failed: {error!r}")
+            longest = max(longest, time.monotonic() - began)
+            sound = not failures and all(math.isfinite(run.losses[1]) for run in results.values())
+            yield sound, "\n\n".join([table(model, results), *failures])
 
 
 def table(model: str, results: dict[str, Measurement]) -> str:
     rows = []
-    for variant, run in results.items():
+    for name, run in results.items():
         base = next(iter(results.values()))
-        peak = report.with_ratio(run.peak_memory / 2**20, base.peak_memory / 2**20)
+        median, base_median = (1000 * statistics.median(each.seconds) for each in (run, base))
         rows.append(
             [
-                variant,
-                report.with_ratio(1000 * run.seconds, 1000 * base.seconds, ".2f"),
-                peak if run.peak_memory else "not reported",
-                report.with_ratio(run.compiled_memory / 2**20, base.compiled_memory / 2**20),
-                f"{run.loss:.3f}",
+                name,
+                report.with_ratio(median, base_median, ".2f"),
+                f"{1000 * min(run.seconds):.2f} to {1000 * max(run.seconds):.2f}",
+                report.with_ratio(run.temporary / 2**20, base.temporary / 2**20),
+                report.with_ratio(run.peak / 2**20, base.peak / 2**20),
+                "{:.3f} to {:.3f}".format(*run.losses),
             ]
         )
-    header = [model, "median step, ms", "peak memory, MiB", "temporary memory, MiB", "last loss"]
+    header = [model, "median step, ms", "all steps, ms", "temporary, MiB", "peak, MiB", "loss"]
     return report.table(header, rows)
+
+
+def large_cases(steps: Sequence[at_scale.Step]) -> dict[str, tuple[Workload, str]]:
+    return {str(step): (at_scale.WORKLOADS[step.workload], step.variant) for step in steps}
 
 
 def record(output: Path, machine: str, part: str, sound: bool, text: str) -> None:
@@ -146,7 +168,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--rounds", type=flags.positive, default=50, help="timed steps of each")
     parser.add_argument("--tests", nargs="*", default=NUMERICAL_TESTS, help="paths for pytest")
-    parser.add_argument("--parts", help="some of: check, a folder of tests, a model")
+    parser.add_argument("--parts", help=f"check, folders of tests, models, {', '.join(LARGE)}")
     parser.add_argument("--output", type=Path, default="gpu-results.md", help="the results file")
     parser.add_argument("--allow-cpu", type=config.parse_bool, default="no", help="run with no GPU")
     args = parser.parse_args(argv)
@@ -156,12 +178,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     parts = {"check": functools.partial(run_module, "mpjax", "check")}
     parts |= {Path(path).stem: functools.partial(run_tests, path) for path in args.tests}
     for model in args.models:
-        parts[model] = functools.partial(benchmark, args.size, model, args.variants, args.rounds)
-    chosen = args.parts.split(",") if args.parts else list(parts)
+        cases = {variant: (WORKLOADS[args.size][model], variant) for variant in args.variants}
+        parts[model] = functools.partial(benchmark, model, cases, args.rounds)
+    usual = list(parts)
+    for name, steps in LARGE.items():
+        parts[name] = functools.partial(benchmark, name, large_cases(steps), args.rounds)
+    chosen = args.parts.split(",") if args.parts else usual
     if unknown := set(chosen) - parts.keys():
         parser.error(f"There is no part {unknown.pop()}. The parts are {', '.join(parts)}.")
 
-    backend, machine = isolated(describe_device)  # This process must not hold the device.
+    with new_process() as process:
+        backend, machine = process.submit(describe_device).result()
     if backend == "cpu" and not args.allow_cpu:
         parser.error("JAX finds no GPU. `make compilers` gives the compilers' figures without one.")
 

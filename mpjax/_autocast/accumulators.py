@@ -51,11 +51,14 @@ def find_caches(graph: Graph, arguments: Collection[int]) -> dict[int, list[int]
     return caches
 
 
-def find_accumulators(graph: Graph, parameters: Collection[int]) -> tuple[set[int], set[int]]:
+def find_accumulators(
+    graph: Graph, parameters: Collection[int], provisional: Collection[int]
+) -> tuple[set[int], set[int]]:
     """The outputs that add to an argument of their shape: a wide one, and a 16-bit one.
 
     Wide state that passes through unchanged beside them counts too. A 16-bit argument counts only
     as a statistic, which nothing else reads, since a simulation may hold its fields in 16 bits.
+    Nobody chose 16 bits for a `provisional` one, so it counts as wide.
     """
     shapes = {shape_of(atom) for atom in graph.outputs if is_float(atom)} - {()}
     floats = {i: v for i, v in enumerate(graph.inputs) if is_float(v) and i not in parameters}
@@ -81,7 +84,7 @@ def find_accumulators(graph: Graph, parameters: Collection[int]) -> tuple[set[in
         sums += [(p, i) for p, i in pairs(Use.CHANGED) if any(j != i for j, _ in uses[p])]
     else:  # A lone `x + layer(x)` is a residual block's result.
         sums = [(p, i) for p, i in sums if (i, Use.TRANSFORMED) not in uses[p]]
-    wide = {p for p, i in sums if not is_narrow(state[i])}
+    wide = {p for p, i in sums if not is_narrow(state[i]) or i in provisional}
     if wide:
         wide |= {p for p, i in pairs(Use.COPY) if not is_narrow(state[i])}
     return wide, {p for p, i in sums if is_narrow(state[i]) and is_statistic(p, i)} - wide

@@ -46,7 +46,8 @@ def kept_wide(call: Traceable, traced: Traced, *, is_model: bool) -> Collection[
     policy = call.policy
     if policy.output_dtype.itemsize >= 4 or (is_model and not policy.has_output_part):
         return ()
-    wide, narrow = find_accumulators(traced.graph, call.parameters)
+    provisional = {i for i, x in enumerate(call.arrays) if is_provisional(x)}
+    wide, narrow = find_accumulators(traced.graph, call.parameters, provisional)
     dtypes = call.dtypes_as_given(traced) if narrow else {}
     return wide | {p for p in narrow if p in dtypes and dtypes[p].itemsize >= 4}
 

@@ -190,9 +190,26 @@ def haiku_sums(update):
     return lambda state, x: model.apply({}, state, None, x)[1], init(model, WHOLE[0, :1])[1]
 
 
+def sums_under_autocast(update):
+    """The function's results are 16 bits wide, and one of them reads the sum."""
+    step, state = nnx_sums(update)
+    arrays, structure = jax.tree.flatten(state)
+
+    def with_result(arrays, row):  # An f32 argument of the sum's shape would keep it wide.
+        arrays = jax.tree.leaves(step(structure.unflatten(arrays), row[None]))
+        return arrays, jnp.tanh(arrays[1]).sum(0)
+
+    return lambda arrays, x: mpjax.autocast(with_result, "bf16/bf16")(arrays, x[0])[0], arrays
+
+
 @pytest.mark.parametrize(
     ("build", "update"),
-    [*((nnx_sums, name) for name in UPDATES), (linen_sums, "sum"), (haiku_sums, "average")],
+    [
+        *((nnx_sums, name) for name in UPDATES),
+        (linen_sums, "sum"),
+        (haiku_sums, "average"),
+        (sums_under_autocast, "average"),
+    ],
 )
 def test_what_is_named_as_a_cache_but_accumulates_does_not_stall(build, update):
     (step, state), x = build(UPDATES[update]), jnp.ones((1, 16))

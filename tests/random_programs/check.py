@@ -18,8 +18,8 @@ from tests.random_programs.entries import is_cache
 
 # An error may be this many times the root mean square of those of the rounded references.
 SPREADS = 6
-# A few runs clear most programs. Only many can convict one.
-RUNS = (3, 8, 32)
+# A few runs clear most programs. Only many can convict one, as errors near a kink have long tails.
+RUNS = (3, 8, 32, 256)
 
 
 @contextlib.contextmanager

@@ -156,7 +156,7 @@ def _interpret(closed, args, round):
             results = [round("wide" if is_wide else "product", np.asarray(results[0]))]
         else:
             results = _apply(eqn, operands)
-        if name in ("add", "mul"):
+        if name in ("add", "mul", "reduce_sum"):
             results = [round("arithmetic", np.asarray(results[0]))]
         if name in _ON_THE_STREAM and _is_like_the_stream(eqn.outvars[0].aval.shape):
             results = [round("stream", np.asarray(results[0]))]

@@ -18,10 +18,11 @@ def _compiler_options():
     """Most of a compile is spent on machine code. XLA's passes, which move roundings, all run."""
     options = {
         "xla_allow_excess_precision": False,
-        "xla_backend_optimization_level": 0,
+        # At level 0, two copies of a step may round apart, and a max's gradient is then 0 / 0.
+        "xla_backend_optimization_level": 1,
         "xla_cpu_parallel_codegen_split_count": 1,
     }
-    faster = {**options, "xla_cpu_use_fusion_emitters": False}  # Five times, where JAX has it.
+    faster = {**options, "xla_cpu_use_fusion_emitters": False}  # Where JAX has it.
     try:
         jax.jit(jnp.negative, compiler_options=faster)(1.0)
     except jax.errors.JaxRuntimeError:

@@ -99,10 +99,15 @@ def _behind_a_barrier(codes: Any, scales: Any, x: Any) -> Sequence[Any]:
     return lax.optimization_barrier((codes, scales, x))[:2]
 
 
+def _has_a_first_element(x: Any) -> bool:
+    """One that every device can read by its index."""
+    mesh = jax.typeof(x).sharding.mesh
+    return isinstance(x.size, int) and x.size > 0 and not (mesh.explicit_axes or mesh.manual_axes)
+
+
 def _by_reading(codes: Any, scales: Any, x: Any) -> Sequence[Any]:
     """The CPU's compiler may drop a barrier. It cannot know that no scale is negative."""
-    mesh = jax.typeof(x).sharding.mesh
-    if not (isinstance(x.size, int) and x.size) or mesh.explicit_axes or mesh.manual_axes:
+    if not (_has_a_first_element(x) and _has_a_first_element(scales)):
         return _behind_a_barrier(codes, scales, x)
     is_nan = jnp.isnan(x[(0,) * x.ndim])
     if codes.dtype != jnp.int8:  # The lookup of nf4's levels reads no scale, and must wait too.

@@ -14,7 +14,7 @@ from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows
 from mpjax._policy.roles import Fields, as_fields
 
 _Shardings = Sharding | tuple[Sharding, ...]
-_CODES = frozenset(map(np.dtype, (np.int8, np.uint8)))
+_CODES = frozenset({np.dtype(np.int8), np.dtype(np.uint8)})
 
 
 def cast_floats(tree: Any, dtype: np.dtype, fields: Fields | None = None) -> Any:

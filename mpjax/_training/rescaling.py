@@ -192,7 +192,7 @@ def _is_nonzero_constant(value: Any) -> bool:
     """Whether a scale could change it, as it does not zero, infinity or NaN."""
     if getattr(value, "ndim", 0) or not isinstance(value, float | int | np.generic | np.ndarray):
         return True
-    return bool(value != 0 and np.isfinite(value))
+    return bool(value != 0 and np.isfinite(np.asarray(value)))
 
 
 def _may_be_nonzero(node: Node, is_nonzero: flow.Facts[bool]) -> Any:

@@ -117,7 +117,7 @@ def tune(
     with _reporter(progress) as say:
         say("running in f32", True)
         trials = Trials(subject, resolved, scaling, stores=not models.is_function(model))
-        if not all(np.isfinite(gradient).all() for gradient in trials.reference.gradients):
+        if not all(np.isfinite(np.asarray(each)).all() for each in trials.reference.gradients):
             raise ValueError(
                 "The gradient is not finite in f32 either, so no rule can help. mpjax.inspect "
                 "shows where that starts."

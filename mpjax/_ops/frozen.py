@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from mpjax._formats import frozen
 from mpjax._jaxpr.compat import mesh_axis_of
 from mpjax._ops import taylor
+from mpjax._ops.waiting import after_reading, first_element, has_a_first_element
 
 _dequantize_p = core.Primitive("mpjax_dequantize")
 _after_p = core.Primitive("mpjax_after")
@@ -99,20 +100,12 @@ def _behind_a_barrier(codes: Any, scales: Any, x: Any) -> Sequence[Any]:
     return lax.optimization_barrier((codes, scales, x))[:2]
 
 
-def _has_a_first_element(x: Any) -> bool:
-    """One that every device can read by its index."""
-    mesh = jax.typeof(x).sharding.mesh
-    return isinstance(x.size, int) and x.size > 0 and not (mesh.explicit_axes or mesh.manual_axes)
-
-
 def _by_reading(codes: Any, scales: Any, x: Any) -> Sequence[Any]:
-    """The CPU's compiler may drop a barrier. It cannot know that no scale is negative."""
-    if not (_has_a_first_element(x) and _has_a_first_element(scales)):
+    if not all(has_a_first_element(jax.typeof(each)) for each in (x, scales)):
         return _behind_a_barrier(codes, scales, x)
-    is_nan = jnp.isnan(x[(0,) * x.ndim])
     if codes.dtype != jnp.int8:  # The lookup of nf4's levels reads no scale, and must wait too.
-        codes = jnp.where(is_nan & (scales[(0,) * scales.ndim] < 0), 0, codes)
-    return codes, jnp.where(is_nan, jnp.abs(scales), scales)
+        codes = jnp.where(jnp.isnan(first_element(x)) & (first_element(scales) < 0), 0, codes)
+    return codes, after_reading(scales, x)
 
 
 _dequantize_p.def_impl(frozen.dequantize)

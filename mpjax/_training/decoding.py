@@ -8,14 +8,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from mpjax._jaxpr.graph import Graph, Node, Op, Var, is_float, renamed, size, variables
+from mpjax._jaxpr.graph import Graph, Node, Op, Var, is_float, renamed, variables
 from mpjax._jaxpr.record import Role
 from mpjax._ops.copies import is_encoding
+from mpjax._ops.waiting import after_reading, has_a_first_element
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,12 +23,7 @@ class _Waiting(Op):
     name = "waiting"
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
-        return [lax.platform_dependent(*operands, cpu=_by_reading, default=lambda x, _: x)]
-
-
-def _by_reading(scales: jax.Array, cotangent: jax.Array) -> jax.Array:
-    """The compiler cannot know that no scale is negative."""
-    return jnp.where(jnp.isnan(cotangent[(0,) * cotangent.ndim]), jnp.abs(scales), scales)
+        return [lax.platform_dependent(*operands, cpu=after_reading, default=lambda x, _: x)]
 
 
 def delay_decoding(graph: Graph) -> Graph:
@@ -52,11 +45,9 @@ def _is_recomputation(node: Node) -> bool:
     """Its last operand is a cotangent. A head's is needed at once, and may never exist whole."""
     if node.name != "remat2" or not (node.params["differentiated"] and node.inputs):
         return False
-    cotangent: Any = node.inputs[-1]
-    mesh, decision = cotangent.aval.sharding.mesh, node.record.decision
-    is_plain = is_float(cotangent) and 0 < size(cotangent) < np.inf
+    cotangent, decision = node.inputs[-1], node.record.decision
     is_head = decision is not None and decision.role is Role.HEAD
-    return is_plain and not (is_head or mesh.explicit_axes or mesh.manual_axes)
+    return not is_head and is_float(cotangent) and has_a_first_element(cotangent.aval)
 
 
 def _is_scale(graph: Graph, var: Var) -> bool:

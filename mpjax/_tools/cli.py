@@ -71,6 +71,7 @@ def _build_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="convert what is no weight too, such as statistics, and freeze heads and routers too",
     )
+    sub.add_argument("--force", action="store_true", help="replace what is at OUT")
     sub.set_defaults(run=_convert)
     return parser
 
@@ -82,4 +83,5 @@ def _parse_storage(text: str) -> Precision:
 
 
 def _convert(args: argparse.Namespace) -> None:
-    command.run(args.source, args.target, Conversion(args.precision, args.keep, args.all))
+    conversion = Conversion(args.precision, args.keep, args.all)
+    command.run(args.source, args.target, conversion, args.force)

@@ -191,7 +191,7 @@ def test_a_managers_step_restores_into_an_nnx_model(tmp_path, capsys):
     assert_same_bits(restored.model, expected)
     assert (restored.notes, restored.extra) == ([1], extra)
     assert command(tmp_path / "old" / "7", tmp_path / "new" / "7", "f16") == 1
-    assert "never replaced" in capsys.readouterr().err
+    assert "not empty" in capsys.readouterr().err
 
 
 def test_orbax_is_converted_a_tensor_at_a_time_from_any_mesh(tmp_path):
@@ -248,7 +248,7 @@ def test_a_link_is_replaced_and_what_it_points_to_is_not(tmp_path):
     save_file({"w": X}, tmp_path / "in")
     (tmp_path / "blob").write_bytes(b"shared")
     (tmp_path / "out").symlink_to("blob")
-    assert command(tmp_path / "in", tmp_path / "out", "bf16") == 0
+    assert command(tmp_path / "in", tmp_path / "out", "bf16", "--force") == 0
     assert (tmp_path / "blob").read_bytes() == b"shared"
     assert load_file(tmp_path / "out")["w"].dtype == jnp.bfloat16
 

@@ -49,7 +49,8 @@ class Folder:
     def convert(self, data, *options):
         self.source.write_bytes(data)
         before = self.contents()
-        status = main(["convert", str(self.source), str(self.target), "--precision", *options])
+        paths = str(self.source), str(self.target)
+        status = main(["convert", *paths, "--force", "--precision", *options])
         self.out, self.err = self.capsys.readouterr()
         after = self.contents()
         if status == 0:

@@ -24,7 +24,7 @@ def convert(tmp_path, capsys):
 
     def run(tensors, *options):
         save_file(tensors, tmp_path / "in")
-        assert command(tmp_path / "in", tmp_path / "out", *options) == 0
+        assert command(tmp_path / "in", tmp_path / "out", *options, "--force") == 0
         return tmp_path / "out", capsys.readouterr().out
 
     return run
@@ -146,8 +146,8 @@ def test_a_models_folder_comes_back_whole(tmp_path, capsys, is_sharded):
     (tmp_path / "blob").write_text("tokens")
     (source / "tokenizer.json").symlink_to("../blob")
     expected = {path.relative_to(source) for path in source.rglob("*") if ".git" not in path.parts}
-    for target in (tmp_path / "out", source / "bf16", source / "bf16"):
-        assert command(source, target, "bf16") == 0
+    for target in (tmp_path / "out", tmp_path / "out"):
+        assert command(source, target, "bf16", "--force") == 0
         assert {path.relative_to(target) for path in target.rglob("*")} == expected
         assert (target / "tokenizer.json").read_text() == "tokens"
         assert load_file(target / "model-0.safetensors")["w"].dtype == jnp.bfloat16

@@ -18,10 +18,11 @@ LOG_INTERVAL_SECONDS = 5.0
 NAMES_SHOWN = 4
 
 
-def run(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) -> None:
+def run(source: pathlib.Path, target: pathlib.Path, conversion: Conversion, force: bool) -> None:
     """Converts a checkpoint with progress, and prints what changed."""
     with _terminate_as_interrupt(), _show_progress() as conversion.on_progress:
-        before, after = map(filesize.decimal, convert_checkpoint(source, target, conversion))
+        outcome = convert_checkpoint(source, target, conversion, force)
+    before, after = map(filesize.decimal, (outcome.before, outcome.after))
     frozen = f"{conversion.storage} or " if conversion.storage in FROZEN else ""
     print(
         f"{target}: converted {conversion.converted} of {conversion.total} tensors "
@@ -31,10 +32,8 @@ def run(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) -> N
         print(f"Weights whose compensation was folded in: {conversion.compensated}.")
     if not conversion.converted and not conversion.notes:
         print("Nothing had to change. Of a policy, the second part is the storage dtype.")
-    for reason, names in conversion.notes.items():
+    for reason, names in (conversion.notes | outcome.notes).items():
         print(f"{reason}: {_some(names)}.")
-    if conversion.copied:
-        print(f"Other files, copied unchanged: {_some(conversion.copied)}.")
     if conversion.flushed:
         print(f"Values too small for {conversion.dtype}, now zero: {conversion.flushed:,}.")
     if conversion.non_finite:

@@ -40,7 +40,6 @@ class Conversion:
         converted: How many of them are stored anew.
         compensated: How many of those had their compensation folded in.
         notes: For each reason to spare a tensor or leave it alone, the names of those tensors.
-        copied: The other files of a model's folder.
         flushed: How many values were too small for `dtype`, and became zero.
         non_finite: How many values were infinite or NaN already.
     """
@@ -53,7 +52,6 @@ class Conversion:
     converted: int = 0
     compensated: int = 0
     notes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    copied: Sequence[str] = ()
     flushed: int = 0
     non_finite: int = 0
     _separator: str = "/"

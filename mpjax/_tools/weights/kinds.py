@@ -1,10 +1,16 @@
 """Recognising what kind of checkpoint a path holds."""
 
 import pathlib
+import re
 
 from mpjax._tools.weights.tensors import WeightFileError
 
 SUFFIXES = (".safetensors", ".msgpack")
+ORBAX_MARKS = ("_METADATA", "_CHECKPOINT_METADATA")
+_OF_ORBAX = re.compile(
+    r"_METADATA|_sharding|_strings\.json|array_metadatas|checkpoint|d|manifest\.ocdbt|ocdbt\..*"
+)
+_INDEX = ".index.json"
 _MSGPACK_CONTAINERS = {*range(0x80, 0xA0), *range(0xDC, 0xE0)}
 _FOREIGN = {
     (b"PK\x03\x04",): "a zip archive, as PyTorch, Keras and .npz files are",
@@ -43,6 +49,22 @@ def recognise(path: pathlib.Path) -> str:
     if len(head) <= 8 and suffix in SUFFIXES:
         raise WeightFileError(f"it is truncated: {len(head)} bytes are too few for a header.")
     raise WeightFileError("it is neither a safetensors nor a Flax msgpack file.")
+
+
+def rival_of(name: str) -> str:
+    """The index that stands for the same model as a weights file, or the file for an index."""
+    return name.removesuffix(_INDEX) if name.endswith(_INDEX) else name + _INDEX
+
+
+def is_written_by_orbax(checkpoint: pathlib.Path, path: pathlib.Path) -> bool:
+    """Whether `path` in `checkpoint` is part of a saved pytree, and not a file kept beside one."""
+    is_step = not (checkpoint / "_METADATA").exists()
+    if len(path.parts) <= is_step:
+        return False
+    entry = checkpoint.joinpath(*path.parts[: 1 + is_step])
+    is_array = any((entry / name).exists() for name in (".zarray", "zarr.json"))
+    is_named = _OF_ORBAX.fullmatch(entry.name) is not None
+    return (is_array or is_named) and (entry.parent / "_METADATA").exists()
 
 
 def weights_in(folder: pathlib.Path) -> pathlib.Path:

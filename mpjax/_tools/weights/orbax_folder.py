@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import json
 import pathlib
-import shutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,12 +22,11 @@ from mpjax._tools.weights.tensors import (
     with_subtrees,
 )
 
-_OF_THE_STEP = "_CHECKPOINT_METADATA"
 _CHUNK_BYTES = 1 << 26  # So that a sharded restore need not read each tensor whole.
 
 
 def rewrite(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) -> None:
-    """`target` does not exist yet."""
+    """Writes the pytrees alone. `target` does not exist yet."""
     folders = {file.parent.name: file.parent for file in source.glob("*/_METADATA")}
     is_step = not (source / "_METADATA").exists()
     items = {key: _Item(folder) for key, folder in (folders if is_step else {"": source}).items()}
@@ -55,8 +53,6 @@ def rewrite(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) 
     for change in conversion.plan(specs):
         loads = (lambda c=change, i=i: computed(c)[i] for i in range(len(change.outputs)))
         new[change.name] = change.subtree(list(map(_Lazy, loads)))
-    if is_step:
-        shutil.copytree(source, target, ignore=lambda at, _: items if at == str(source) else ())
     for key, item in items.items():
         item.write(with_subtrees(item.tree, new, prefixes[key]), target / key)
 
@@ -117,9 +113,7 @@ class _Item:
         args = ocp.args.PyTreeSave(tree, custom_metadata=self._metadata.custom_metadata)
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry)) as saver:
             saver.save(target.absolute(), args=args)
-        (target / _OF_THE_STEP).unlink(missing_ok=True)
-        if (self._folder / _OF_THE_STEP).exists():
-            shutil.copyfile(self._folder / _OF_THE_STEP, target / _OF_THE_STEP)
+        (target / "_CHECKPOINT_METADATA").unlink(missing_ok=True)  # The old one is copied.
 
     def _names_of_keys(self) -> set[str]:
         """Orbax's metadata shows a PRNG key as the integers that it is made of."""

@@ -27,6 +27,9 @@ def blaming(
         yield
     except errors as error:
         cause = getattr(error, "strerror", None) or str(error) or "it does not fit in memory."
+        file = getattr(error, "filename", None)
+        if isinstance(error, PermissionError) and file and ".mpjax-" not in str(file):
+            culprit = file
         raise WeightFileError(f"{culprit}: {cause}") from None
 
 

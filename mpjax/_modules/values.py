@@ -12,6 +12,7 @@ from mpjax._autocast import PolicyResult, suppress_trace_errors
 from mpjax._modules.rules import Path, Plan
 from mpjax._modules.sparing import Parameters, spared_among
 from mpjax._policy import frozen
+from mpjax._policy.casts import cast_floats
 from mpjax._policy.leaves import cast, is_float_array, is_float_dtype, is_provisional, weakly_typed
 from mpjax._policy.policy import PrecisionPolicy
 
@@ -99,7 +100,7 @@ def store(
         else:
             groups[policy].append(key)
     for policy, keys in groups.items():
-        values = policy.cast_to_param([parameters[key][1] for key in keys])
+        values = cast_floats([parameters[key][1] for key in keys], policy.param_dtype)
         for key, value in zip(keys, _cast_abstract(values, policy), strict=True):
             _check_fits(*parameters[key], value)
             stored[key] = value

@@ -2,25 +2,81 @@
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import NamedSharding, Sharding
+from jax.tree_util import keystr
 
 from mpjax._policy.frozen import is_in_frozen
 from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows
+from mpjax._policy.non_weights import Name, find_non_weights
 from mpjax._policy.roles import Fields, as_fields
 
 _Shardings = Sharding | tuple[Sharding, ...]
 _CODES = frozenset({np.dtype(np.int8), np.dtype(np.uint8)})
 
 
-def cast_floats(tree: Any, dtype: np.dtype, fields: Fields | None = None) -> Any:
-    """Casts real floating array leaves to `dtype`, but no scales, nor what `fields` keeps wide."""
+def cast_weights(tree: Any, dtype: np.dtype, fields: Fields | None = None) -> Any:
+    """As `cast_floats`, but narrows only weights, and refuses to make one infinite."""
+    leaves = jax.tree.leaves(tree)
+    narrowed = {i for i, x in enumerate(leaves) if is_float_array(x) and narrows(x.dtype, dtype)}
+    if not narrowed:
+        return cast_floats(tree, dtype, fields)
+    with np.errstate(over="ignore"):
+        result = cast_floats(tree, dtype, fields, narrowed & _non_weights(tree))
+    for (path, new), old in zip(jax.tree.leaves_with_path(result), leaves, strict=True):
+        if new is not old and _has_overflowed(old, new):
+            raise ValueError(
+                f"tree{keystr(path)} holds a value beyond the range of {dtype}. Store it wider, "
+                "with another policy or with a role in `fields`."
+            )
+    return result
+
+
+def _non_weights(tree: Any) -> set[int]:
+    """Their positions among the leaves. An NNX variable goes by its type too."""
+    names, dtypes, declared, state = [], {}, set[Name](), set[Name]()
+    for path, node in jax.tree.leaves_with_path(tree, lambda x: isinstance(x, nnx.Variable)):
+        name = tuple(keystr((key,), simple=True) for key in path)
+        if isinstance(node, nnx.Variable):
+            (declared if isinstance(node, nnx.Param) else state).add(name)
+        for leaf in jax.tree.leaves(node):
+            names.append(name)
+            if isinstance(getattr(leaf, "dtype", None), np.dtype):
+                dtypes[name] = leaf.dtype
+    found = state | find_non_weights(dtypes, declared)
+    return {i for i, name in enumerate(names) if name in found}
+
+
+def _has_overflowed(old: Any, new: Any) -> bool:
+    """False under a transformation, where there are no values to ask."""
+    if isinstance(new, jax.core.Tracer) or jnp.finfo(new.dtype).nexp >= jnp.finfo(old.dtype).nexp:
+        return False
+    if not isinstance(new, jax.Array):
+        return bool((np.isinf(new) & np.isfinite(old)).any())
+    return bool(_any_became_infinite(old, new))
+
+
+@jax.jit
+def _any_became_infinite(old: jax.Array, new: jax.Array) -> jax.Array:
+    return (jnp.isinf(new) & jnp.isfinite(old)).any()
+
+
+def cast_floats(
+    tree: Any, dtype: np.dtype, fields: Fields | None = None, kept: Collection[int] = ()
+) -> Any:
+    """Casts real floating array leaves to `dtype`, but no scales, nor what `fields` keeps wide.
+
+    Nor does it cast those at the positions `kept`.
+    """
     leaves, treedef = jax.tree.flatten(tree)
-    kept = set() if fields is None else _kept_wide(tree, dtype, as_fields(fields))
+    if fields is not None:
+        kept = {*kept, *_kept_wide(tree, dtype, as_fields(fields))}
     # Only a tree with codes in it can hold scales, and reading paths is slow.
     if not _CODES.isdisjoint(leaf.dtype for leaf in leaves if _is_array(leaf.__class__)):
         paths = enumerate(jax.tree.leaves_with_path(tree))

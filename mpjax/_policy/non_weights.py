@@ -1,13 +1,19 @@
 """Telling weights from what is saved beside them, which stalls or underflows in 16 bits."""
 
+import collections
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
+
+import optax
 
 from mpjax._formats.tiles import words_of
 from mpjax._policy.frozen import is_part
 
 Name = tuple[str, ...]
+
+MAX_NAME_LENGTH = 1024
+MAX_NAME_PARTS = 128
 
 _STATISTICS = r"batch_stats|running_(mean|var)|moving_(mean|var|variance)"
 _OPTIMIZER = (
@@ -26,12 +32,49 @@ _NOT_LEARNT = re.compile(
     r"(.*_)?(ids|indices|steps?|count|epoch|timesteps|sigmas|alphas_(cumprod|bar)(_.*)?)"
     r"|alphas|betas|posterior_(variance|log_variance_clipped|mean_coef\d)"
     r"|num_(updates|batches_tracked)|iteration|lr|learning_rate"
+    r"|(running|moving)_.*|average|summed_variance|(.*_)?cluster_size|embed_avg|weight_u"
+    r"|cached_(key|value)|(max_)?exp_(avg_sq|inf)|(square|grad)_avg|acc_delta"
 )
+_HOLDS_STATE = re.compile(r"hyper_?param(eter)?s|param_groups|(mean|var)_ema|acc_grads")
+_STATE = re.compile(r"((model|net|network|bn)_)?states?|buffers|stats")
 _SCALE = re.compile(r"(.*_)?(scales?|scb|absmax|zeros?|zero_point)(_.*)?")
 # The fields of optax's states, which follow a link's number in a chain.
 _IN_A_CHAIN = re.compile(r"mu|nu|nu_max|trace|sum_of_squares|e_[gx]|v_(row|col)|ema")
 _MOMENTS = {"mu": "nu", "nu": "mu", "m": "v", "v": "m"}
-_STATISTIC = {"mean": "var", "var": "mean"}  # NNX saves them beside a BatchNorm's parameters.
+# NNX saves them beside a BatchNorm's parameters.
+_STATISTICS_OF_A_LAYER = (("mean", "var"), ("mean", "variance"), ("mean", "std"), ("u0", "sigma"))
+_OPTAX_STATES = {
+    kind._fields
+    for module in (optax, optax.contrib, optax.schedules, optax.transforms)
+    for name, kind in vars(module).items()
+    if name.endswith("State") and hasattr(kind, "_fields")
+}
+_OTHER_STATES = (
+    "count nu",  # optax does not export the classes of these six.
+    "max_dist grad_sum_of_squares init_params",
+    "is_initial_step previous_gradient",
+    "micro_step ready avg_grad",
+    "micro_step ready mean_grads sum_sq_diff_grads",
+    "count ema_decay mean_grads_ema variance_grads_ema",
+    "count grad_acc",  # optax.ApplyEvery
+    "counter hidden average",  # hk.ExponentialMovingAverage
+    "fin_steps scale",  # Flax's DynamicScale
+    "count total",  # nnx.metrics.Average
+)
+_FIELDS = frozenset(map(frozenset, (*_OPTAX_STATES, *map(str.split, _OTHER_STATES)))) - {
+    frozenset({"key"})  # Attention has one too.
+}
+
+
+def check_names(names: Iterable[Name]) -> None:
+    """Raises `ValueError` for a name far beyond any model's, which would be slow to judge."""
+    for name in names:
+        text = "/".join(name)
+        if len(text) > MAX_NAME_LENGTH or len(words_of(name)) > MAX_NAME_PARTS:
+            raise ValueError(
+                f"The tensor name that starts {text[:40]!r} is too long: the limit is "
+                f"{MAX_NAME_LENGTH:,} characters, in {MAX_NAME_PARTS} parts."
+            )
 
 
 def is_table(path: Name) -> bool:
@@ -42,7 +85,7 @@ def is_table(path: Name) -> bool:
 def path_of(name: Name) -> Name:
     """The same whether it was saved flat or nested, and with or without Flax's box."""
     words = words_of(name)
-    return words[:-1] if words[-1:] == ("value",) else words
+    return words[:-1] if words[-1:] in (("value",), ("raw_value",)) else words
 
 
 def optimizers_among(paths: Collection[Name]) -> list[Name]:
@@ -55,8 +98,9 @@ def find_non_weights(dtypes: Mapping[Name, Any], declared: Collection[Name] = ()
     """Those of the tensors that are no weights. `declared` ones are known to be parameters."""
     paths = {name: path_of(name) for name in dtypes}
     known = set(paths.values())
-    with_collections = {path[:i] for path in known for i, key in enumerate(path) if key == "params"}
-    ours = optimizers_among(known)
+    children = _children(known)
+    states = {node for node, keys in children.items() if _is_state(keys)}
+    states.update(optimizers_among(known))
     codes = {paths[name] for name, dtype in dtypes.items() if _holds_codes(paths[name], dtype)}
     quantized = {path[:-1] for path in codes}
     scales = {p for p in known if p and p[:-1] in quantized and _SCALE.fullmatch(p[-1].lower())}
@@ -70,22 +114,70 @@ def find_non_weights(dtypes: Mapping[Name, Any], declared: Collection[Name] = ()
             return True
         if name in declared:
             return False
-        if path and _NOT_LEARNT.fullmatch(path[-1].lower()):
+        # A state's own path is that of its field `value`.
+        if path in states or (path and _NOT_LEARNT.fullmatch(path[-1].lower())):
             return True
         for depth, key in enumerate(path):
             above, below = path[:depth], path[depth + 1 :]
-            if above in ours or above in codes:
+            beside = children[above]
+            if above in states or above in codes:
                 return True
-            if above in with_collections:
+            if "params" in beside:
                 return key != "params"
+            if _HOLDS_STATE.fullmatch(key) or (key == "wide" and "loss_scale" in beside):
+                return True
             if above[-1:] and above[-1].isdecimal() and _IN_A_CHAIN.fullmatch(key):
                 return True
-            twin = _MOMENTS.get(key) or (None if below else _STATISTIC.get(key))
-            if (*above, twin, *below) in known:
+            if above and beside == {"init"} and _is_nameless(below):  # An eqx.nn.StateIndex.
                 return True
-        return False
+            if _STATE.fullmatch(key) and not beside.isdisjoint(("model", "weights")):
+                return "params" not in below
+            if (*above, _MOMENTS.get(key), *below) in known:
+                return True
+        return any(
+            path[-1:] == (one,) and (*path[:-1], other) in known
+            for pair in _STATISTICS_OF_A_LAYER
+            for one, other in (pair, pair[::-1])
+        )
 
-    return set(filter(is_no_weight, dtypes))
+    found = set(filter(is_no_weight, dtypes))
+    return found | _equinox_state({name: paths[name] for name in paths.keys() - found})
+
+
+def _children(paths: Iterable[Name]) -> dict[Name, set[str]]:
+    children = collections.defaultdict(set)
+    for path in paths:
+        for depth, key in enumerate(path):
+            children[path[:depth]].add(key)
+    return children
+
+
+def _is_state(keys: set[str]) -> bool:
+    """Whether these are a known state's fields, some of which may have held no array.
+
+    One or two plain words, such as `params` and `count`, say too little unless they are all.
+    """
+    is_telling = len(keys) > 2 or any("_" in key for key in keys)
+    return keys in _FIELDS or (is_telling and any(keys <= fields for fields in _FIELDS))
+
+
+def _equinox_state(paths: Mapping[Name, Name]) -> set[Name]:
+    """An `eqx.nn.State` numbers its arrays. It is known by standing beside a model with names."""
+
+    def is_numbered(path: Name) -> bool:
+        return len(path) > 1 and _is_nameless(path[1:])
+
+    named = {path[0] for path in paths.values() if not _is_nameless(path[1:])}
+    return {
+        name
+        for name, path in paths.items()
+        if named and is_numbered(path) and path[0] not in named
+        if _STATE.fullmatch(path[0]) or (path[0].isdecimal() and "0" in named)
+    }
+
+
+def _is_nameless(path: Name) -> bool:
+    return all(map(str.isdecimal, path))
 
 
 def _holds_codes(path: Name, dtype: Any) -> bool:

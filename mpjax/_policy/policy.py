@@ -13,7 +13,7 @@ import numpy as np
 
 from mpjax._formats.precision import Precision
 from mpjax._policy import spellings, words
-from mpjax._policy.casts import cast_floats
+from mpjax._policy.casts import cast_floats, cast_weights
 from mpjax._policy.leaves import is_float_dtype
 from mpjax._policy.parts import ALL_PARTS, Parts, make_parts
 from mpjax._policy.roles import Fields
@@ -197,9 +197,15 @@ class PrecisionPolicy(metaclass=_Constants):
         return cast_floats(tree, self.compute_dtype, fields)
 
     def cast_to_param(self, tree: Tree, *, fields: Fields | None = None) -> Tree:
-        """Casts to `param_dtype`, in the manner of `cast_to_compute`. Only `convert` freezes."""
+        """Casts to `param_dtype`, in the manner of `cast_to_compute`. Only `convert` freezes.
+
+        It narrows only weights: statistics, tables and an optimizer's state keep their dtypes.
+
+        Raises:
+            ValueError: Outside `jit`, naming a weight that would become infinite.
+        """
         self.check_usable()
-        return cast_floats(tree, self.param_dtype, fields)
+        return cast_weights(tree, self.param_dtype, fields)
 
     def cast_to_output(self, tree: Tree, *, fields: Fields | None = None) -> Tree:
         """Casts to the output dtype, in the manner of `cast_to_compute`."""

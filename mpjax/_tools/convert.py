@@ -22,7 +22,7 @@ from mpjax._optimizer.transform import check_transformation
 from mpjax._optimizer.weights import split_weight
 from mpjax._policy import PrecisionPolicy, frozen, get_policy
 from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows
-from mpjax._policy.non_weights import Name, find_non_weights
+from mpjax._policy.non_weights import Name, check_names, find_non_weights
 from mpjax._policy.spared import find_spared
 from mpjax._tools.parameters import by_name, compensated, is_parameter, name_of, residuals_of
 from mpjax._tools.weights.compensation import find_compensation, stored_anew
@@ -200,7 +200,7 @@ class _Frozen:
 
 def _targets(params: Tree, to: Any) -> dict[Name, Any]:
     """For each parameter, a `_Frozen`, or something with a dtype, or None to leave it as it is."""
-    old = by_name(params)
+    check_names(old := by_name(params))
     if not any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(to)):
         return _targets_under(get_policy(to), old)
     new = by_name(to)

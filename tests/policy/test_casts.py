@@ -126,3 +126,23 @@ def test_leaves_that_share_one_sharding_keep_it():
     sharding = NamedSharding(make_mesh((4,), ("x",), AxisType.Auto), P("x"))
     tree = jax.device_put([VALUES, VALUES[:, :0]], sharding)
     assert [leaf.sharding for leaf in POLICY.cast_to_compute(tree)] == [sharding] * 2
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["", "jit"])
+def test_cast_to_param_narrows_only_weights_and_widens_everything(transform):
+    class Tally(nnx.Variable):
+        pass
+
+    x = jnp.full(2, 1e-9)
+    tree = {"w": nnx.Param(x), "own": Tally(x), "bn": {"running_var": x}}
+    result = transform(get_policy("f16/f16").cast_to_param)(tree)
+    assert [leaf.dtype.itemsize for leaf in jax.tree.leaves(result)] == [4, 4, 2]
+    chex.assert_type(jax.tree.leaves(POLICY.cast_to_param(POLICY.cast_to_compute(tree))), "f4")
+
+
+@pytest.mark.parametrize("array", [np.array, jnp.array])
+def test_cast_to_param_makes_no_weight_infinite(array):
+    cast = get_policy("f16/f16").cast_to_param
+    assert cast({"w": array([65504, -np.inf], "f4")})["w"][1] == -np.inf
+    with pytest.raises(ValueError, match=r"\['w'\] holds a value beyond the range of float16"):
+        cast({"w": array([1, 7e4], "f4")})

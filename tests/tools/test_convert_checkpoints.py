@@ -1,11 +1,14 @@
 """`mpjax convert` on whole checkpoints, and `mpjax.convert` on the same trees."""
 
+import inspect
 import json
 import subprocess
 import sys
 import tracemalloc
 
+import equinox as eqx
 import flax.linen as nn
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +27,8 @@ from tests.optimizer.test_stored_format import read_weight
 
 X = np.full(2, 1e-9, np.float32)
 INDEX = "model.safetensors.index.json"
+RATE = "learning_rate"
+F16 = mpjax.get_policy("f16/f16")
 
 
 def command(source, target, *options):
@@ -269,3 +274,124 @@ with staging(pathlib.Path(), "out") as folder:
         assert command(tmp_path / "in", tmp_path / "out", "bf16") == 0
         assert running.exists() and not left.exists()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
+
+
+def by_path(tree):
+    """Nested dictionaries, as a file holds any pytree. Its floats are values that f16 lacks."""
+    leaves = {
+        tuple(jax.tree_util.keystr((key,), simple=True) for key in path): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if isinstance(getattr(leaf, "dtype", None), np.dtype)
+    }
+    arrays = {name: np.full(x.shape, 1.0001, x.dtype) for name, x in leaves.items()}
+    return traverse_util.unflatten_dict(arrays)
+
+
+def narrowed(tensors):
+    return {name for name, x in tensors.items() if x.dtype == np.float16}
+
+
+def optimizers():
+    """Each that optax has and that needs no argument but a rate, and the wrappers."""
+    for module in (optax, optax.contrib):
+        for name, make in vars(module).items():
+            if not inspect.isfunction(make) or "inject" in name:
+                continue
+            signature = inspect.signature(make)
+            needed = [p.name for p in signature.parameters.values() if p.default is p.empty]
+            if "Transformation" in str(signature.return_annotation) and needed in ([], [RATE]):
+                yield name, make(*[1e-3] * len(needed))
+    yield "injected", optax.inject_hyperparams(optax.adam)(1e-3)
+    yield "accumulated", optax.MultiSteps(optax.adam(1e-3), 2)
+    yield "averaged", optax.ema(0.9)
+    yield "momentum", optax.trace(0.9)
+    yield "mechanized", optax.contrib.mechanize(optax.sgd(1.0))
+    yield "sam", optax.contrib.sam(optax.sgd(1.0), optax.sgd(1.0))
+    yield "scaled", mpjax.loss_scaling("f16/f32")
+
+
+@pytest.mark.filterwarnings("ignore:Specifying a key", "ignore::DeprecationWarning")
+def test_no_optimizers_state_is_rounded_whatever_it_is_saved_as():
+    weights = {"kernel": jnp.ones((2, 2)), "bias": jnp.ones(2)}
+    states = {f"of_{name}": jax.eval_shape(tx.init, weights) for name, tx in optimizers()}
+    assert len(states) > 60
+    tree = by_path({"net": weights, **states})
+    for result in (mpjax.convert(tree, "f16/f16")[0], F16.cast_to_param(tree)):
+        assert narrowed(flat(result)) == {"net.kernel", "net.bias"}
+
+
+def haiku_statistics():
+    def model(x):
+        x = hk.SpectralNorm()(hk.Linear(2, with_bias=False)(x))
+        return hk.ExponentialMovingAverage(0.9)(hk.BatchNorm(False, False, 0.9)(x, True))
+
+    shapes = jax.eval_shape(hk.transform_with_state(model).init, jax.random.key(0), X[None])
+    return shapes, {"0.linear.w"}
+
+
+def equinox_layers():
+    return eqx.nn.Linear(2, 2, False, key=jax.random.key(0)), eqx.nn.BatchNorm(
+        2, "batch", channelwise_affine=False, mode="ema"
+    )
+
+
+def nnx_statistics():
+    rngs = nnx.Rngs(0)
+    norm = nnx.BatchNorm(2, use_bias=False, rngs=rngs)
+    return {"norm": nnx.state(norm)}, {"norm.scale.value"}
+
+
+def linen_statistics():
+    norm = nn.BatchNorm(False, use_bias=False)
+    return jax.eval_shape(norm.init, jax.random.key(0), X[None]), {"params.scale"}
+
+
+STATISTICS = {
+    "linen": linen_statistics,
+    "nnx": nnx_statistics,
+    "haiku": haiku_statistics,
+    "equinox pair": lambda: (eqx.nn.make_with_state(equinox_layers)(), {"0.0.weight"}),
+    "equinox index": lambda: (equinox_layers(), {"0.weight"}),
+    "beside a model": lambda: ({"model": {"w": X}, "state": {"own": X}}, {"model.w"}),
+    "hyperparameters": lambda: (
+        {"model": {"w": X}, "opt": optax.inject_hyperparams(optax.adam)(1e-3).init({"w": X})},
+        {"model.w"},
+    ),
+    "weights with such names": lambda: (
+        {"state": {"attention": {"key": {"w": X}}, "conv": {"v": X, "g": X}, "0": X}},
+        {"state.attention.key.w", "state.conv.v", "state.conv.g", "state.0"},
+    ),
+}
+
+
+@pytest.mark.parametrize("library", STATISTICS)
+def test_only_weights_are_rounded(converted, library):
+    tree, weights = STATISTICS[library]()
+    assert narrowed(converted(by_path(tree), "f16")) == weights
+    assert narrowed(flat(F16.cast_to_param(by_path(tree)))) == weights
+
+
+@pytest.mark.parametrize("kind", CODECS)
+def test_a_scalar_in_a_file_is_rounded_only_as_a_parameter(kind, tmp_path):
+    save, load = CODECS[kind]
+    number = np.array(0.999, np.float32)
+    save({"a": {"params": {"temperature": number}}, "decay": number}, tmp_path / "in")
+    assert command(tmp_path / "in", tmp_path / "out", "f16") == 0
+    assert narrowed(flat(load(tmp_path / "out"))) == {"a.params.temperature"}
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "shards", "msgpack"])
+def test_tensor_names_have_limits(kind, tmp_path, capsys):
+    names = {"n" * 1024: 0, ".".join("n" * 128): 0, "n" * 1025: 1, ".".join("n" * 129): 1}
+    for i, (name, status) in enumerate({**names, "a." * 10**5: 1}.items()):
+        CODECS[kind][0]({name: X}, tmp_path / f"in{i}")
+        assert command(tmp_path / f"in{i}", tmp_path / f"out{i}", "bf16") == status
+        message = capsys.readouterr().err
+        assert ("1,024 characters, in 128 parts" in message) == status and len(message) < 500
+
+
+@pytest.mark.parametrize("depth", [200, 1000, 10**5])
+def test_a_file_that_is_nested_too_deep_is_refused(depth, tmp_path, capsys):
+    (tmp_path / "in").write_bytes(b"\x81\xa1a" * depth + b"\x80")
+    assert command(tmp_path / "in", tmp_path / "out", "bf16") == 1
+    assert "128 levels" in capsys.readouterr().err

@@ -96,7 +96,8 @@ def test_floats_take_the_storage_dtype_and_all_else_is_kept(folder, kind, precis
     result = folder.round_trip(kind, WEIGHTS, precision)
     assert result.keys() == WEIGHTS.keys()
     for name, before in WEIGHTS.items():
-        expected = before if name in ("ids", "mask") else before.astype(dtype)
+        is_kept = name in ("ids", "mask") or (name == "scalar" and np.dtype(dtype).itemsize == 2)
+        expected = before if is_kept else before.astype(dtype)
         np.testing.assert_array_equal(result[name], expected, strict=True)
     assert f"of 8 tensors to {np.dtype(dtype)}" in folder.out
 

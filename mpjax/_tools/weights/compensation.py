@@ -37,7 +37,8 @@ def find_compensation(tensors: Mapping[Name, Any], changing: Collection[Name]) -
             )
             for tree in pairs
         }
-        best = sorted(tree for tree in ranks if ranks[tree] == max(ranks.values()))
+        top = max(ranks.values(), default=None)
+        best = sorted(tree for tree in ranks if ranks[tree] == top)
         if len(best) > 1 and ranks[best[0]][-1]:
             first, second = ("/".join(tree) for tree in best[:2])
             raise ValueError(

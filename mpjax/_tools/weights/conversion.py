@@ -15,7 +15,8 @@ from mpjax._formats.frozen import FROZEN
 from mpjax._formats.precision import Precision
 from mpjax._optimizer.weights import exact_weight
 from mpjax._policy import frozen
-from mpjax._policy.non_weights import find_non_weights
+from mpjax._policy.leaves import narrows
+from mpjax._policy.non_weights import check_names, find_non_weights, path_of
 from mpjax._policy.parts import STORABLE, Parts
 from mpjax._policy.spared import find_spared
 from mpjax._tools.weights.compensation import find_compensation, stored_anew
@@ -23,7 +24,7 @@ from mpjax._tools.weights.quantized import find_quantized
 from mpjax._tools.weights.tensors import Change, Name, Read, Spec, WeightFileError
 
 _STORAGE_DTYPES = tuple(precision.jax_dtype for precision in STORABLE)
-_STATE = "Left alone, being state, tables or scales and not weights (--all converts them)"
+_STATE = "Left alone, being state, tables, scales or scalars and not weights (--all converts them)"
 _QUANTIZED = "Left alone, being quantized already ({}; start from the unquantized checkpoint)"
 
 
@@ -68,6 +69,7 @@ class Conversion:
         self._separator, self.total = separator, len(specs)
         self._bytes_in_all = sum(spec.nbytes for spec in specs.values())
         try:
+            check_names(specs)
             return list(self._changes(specs))
         except ValueError as error:
             raise WeightFileError(str(error)) from None
@@ -119,6 +121,7 @@ class Conversion:
             self._note(_QUANTIZED.format(kind), name)
         others = find_non_weights({name: spec.dtype for name, spec in specs.items()})
         parameters = [each for each in _parameters(specs) if each.inputs[0] not in quantized]
+        others.update(each.inputs[0] for each in parameters if self._would_round_a_scalar(each))
         weights = {
             p.name: p.like.shape for p in parameters if p.is_frozen or p.inputs[0] not in others
         }
@@ -135,6 +138,11 @@ class Conversion:
                 yield parameter, grid
             else:
                 self._note(_STATE, name)
+
+    def _would_round_a_scalar(self, parameter: "_Parameter") -> bool:
+        """A lone number outside `params` may be a setting, and rounding it saves nothing."""
+        is_lone = parameter.like.shape == () and "params" not in path_of(parameter.name)
+        return is_lone and narrows(parameter.like.dtype, self.dtype)
 
     def _grid(self, parameter: "_Parameter", spared: str | None) -> Any:
         if self.storage not in FROZEN:

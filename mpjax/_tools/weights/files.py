@@ -73,7 +73,7 @@ def convert_checkpoint(
             move_into_place({new / name: place.home / name for name in names}, replaced)
         else:
             move_into_place({new: target}, [])
-    fates = {
+    fates: dict[str, Iterable[object]] = {
         "Other files, copied unchanged": [*others.files, *others.links],
         "Not copied, being hidden folders or no regular files": others.left_out,
         "Removed, being of the old checkpoint": [p.name for p in replaced if p.name not in names],

@@ -6,6 +6,7 @@ import msgpack
 import numpy as np
 from flax import serialization
 
+from mpjax._policy.non_weights import MAX_NAME_PARTS
 from mpjax._tools.weights.conversion import Conversion
 from mpjax._tools.weights.tensors import Spec, WeightFileError, leaves_by_name, with_subtrees
 
@@ -19,7 +20,7 @@ def rewrite(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) 
         ]
     except msgpack.ExtraData:
         raise WeightFileError("it is neither a safetensors nor a Flax msgpack file.") from None
-    except (MemoryError, OSError):
+    except (MemoryError, OSError, WeightFileError):
         raise
     except Exception as error:  # Flax checks nothing, so damage can surface as any error.
         raise WeightFileError(_explain(error)) from None
@@ -40,6 +41,8 @@ def rewrite(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) 
 
 
 def _explain(error: Exception) -> str:
+    if isinstance(error, RecursionError | msgpack.StackError):
+        return f"it is nested too deep: the limit is {MAX_NAME_PARTS} levels."
     detail = str(error)[:200] or type(error).__name__
     if "incomplete input" in detail or "exceeds max_" in detail:
         return "it is truncated, or claims sizes beyond its own: the msgpack data ends early."

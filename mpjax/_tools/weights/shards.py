@@ -2,12 +2,15 @@
 
 import json
 import pathlib
+import reprlib
 from typing import Any
 
 from mpjax._tools.weights import safetensors_file
 from mpjax._tools.weights.conversion import Conversion
 from mpjax._tools.weights.kinds import recognise
 from mpjax._tools.weights.tensors import WeightFileError, blaming
+
+_MAX_FILE_NAME = 255
 
 
 def read_index(path: pathlib.Path) -> dict[str, Any]:
@@ -17,8 +20,10 @@ def read_index(path: pathlib.Path) -> dict[str, Any]:
     except (ValueError, RecursionError, KeyError, TypeError, AttributeError):
         raise WeightFileError("it is not a safetensors index, with a weight_map.") from None
     for name in names:
-        if not isinstance(name, str) or pathlib.Path(name).name != name or name in ("", ".."):
-            raise WeightFileError(f"its shard {name!r} is not the name of a file beside it.")
+        is_name = isinstance(name, str) and 0 < len(name) <= _MAX_FILE_NAME and name.isprintable()
+        if not is_name or pathlib.Path(name).name != name or name == "..":
+            shown = reprlib.repr(name)
+            raise WeightFileError(f"its shard {shown} is not the name of a file beside it.")
     if not names:
         raise WeightFileError("it lists no tensors.")
     return index
@@ -40,7 +45,9 @@ def rewrite(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) 
     held = {(tensor, name) for name, shard in shards.items() for tensor in shard.tensors}
     if faults := held ^ set(index["weight_map"].items()):
         tensor, name = min(faults)
-        raise WeightFileError(f"it and its shard {name} disagree on whether that holds {tensor!r}.")
+        raise WeightFileError(
+            f"it and its shard {name} disagree on whether that holds {tensor[:200]!r}."
+        )
     rewriter = safetensors_file.Rewriter(list(shards.values()), conversion)
     homes, size = {}, 0
     for name, shard in shards.items():

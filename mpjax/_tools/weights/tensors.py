@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpjax._policy.non_weights import Name
+from mpjax._policy.non_weights import MAX_NAME_PARTS, Name
 
 Read = Callable[[Name], np.ndarray]
 
@@ -76,6 +76,8 @@ def leaves_by_name(tree: Any, name: Name = ()) -> list[tuple[Name, Any]]:
     """Of dictionaries and lists, in their own order. `jax.tree` would sort the keys, or fail to."""
     if not isinstance(tree, dict | list):
         return [(name, tree)]
+    if len(name) > MAX_NAME_PARTS:
+        raise WeightFileError(f"it is nested too deep: the limit is {MAX_NAME_PARTS} levels.")
     children = tree.items() if isinstance(tree, dict) else enumerate(tree)
     return [leaf for key, child in children for leaf in leaves_by_name(child, (*name, str(key)))]
 

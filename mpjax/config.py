@@ -20,6 +20,7 @@ from absl import flags
 
 from mpjax._config_file import load
 from mpjax._formats import Format, get_format
+from mpjax._formats.typos import quoted
 from mpjax._policy import PolicyLike, PrecisionPolicy, get_policy
 from mpjax._policy.spellings import clean, is_option, with_commas
 
@@ -38,6 +39,7 @@ __all__ = [
 flags.disclaim_key_flags()
 
 _Value = TypeVar("_Value")
+_MAX_LENGTH = 10_000
 _BOOLEANS = {
     **dict.fromkeys(("yes", "y", "true", "t", "on", "1"), True),
     **dict.fromkeys(("no", "n", "false", "f", "off", "0"), False),
@@ -70,7 +72,7 @@ def parse_policies(text: str) -> tuple[PrecisionPolicy | None, ...]:
         (get_policy('bf16/f32'), None)
     """
     spellings: list[str] = []
-    for group in with_commas(_unwrap(text), r"\s").removesuffix(";").split(";"):
+    for group in with_commas(_unwrap(text)).removesuffix(";").split(";"):
         parts = _split(group, text)
         # Options that are followed by a jmp spelling are that one's.
         rest = list(itertools.dropwhile(is_option, parts))
@@ -103,18 +105,19 @@ def parse_shape(text: str) -> tuple[int, ...]:
     """
     sizes = _split(re.sub(r"(?<=[1-9])(0*) *x *", r"\1,", _unwrap(text)), text)
     # No leading zeros: "1,024" is more likely one number than the sizes 1 and 24.
-    if not all(re.fullmatch(r"[1-9][0-9]*", size) for size in sizes):
+    if not all(re.fullmatch(r"[1-9][0-9]{0,18}", size) for size in sizes):
         raise _BadArgumentError(
-            f"{text!r} is not a shape. Write positive whole numbers, such as '512' or '512,1024'."
+            f"{quoted(text)} is not a shape. Write positive whole numbers, such as '512' or "
+            "'512,1024'."
         )
     return tuple(map(int, sizes))
 
 
 def parse_bool(text: str | bool) -> bool:
     """Reads yes, y, true, t, on or 1, and their opposites, in any letter case."""
-    word = clean(str(text)).lower()
+    word = "" if isinstance(text, list | dict) else clean(str(text)).lower()
     if word not in _BOOLEANS:
-        raise _BadArgumentError(f"{text!r} is neither yes nor no. Write 'yes' or 'no'.")
+        raise _BadArgumentError(f"{quoted(text)} is neither yes nor no. Write 'yes' or 'no'.")
     return _BOOLEANS[word]
 
 
@@ -164,11 +167,17 @@ def _sweep(read: Callable[[str], _Value], items: list[str]) -> tuple[_Value | No
 
 def _unwrap(text: str) -> str:
     bare = clean(str(text))
+    if len(bare) > _MAX_LENGTH:
+        raise _BadArgumentError(
+            f"{quoted(bare)} has {len(bare):,} characters, and the limit is {_MAX_LENGTH:,}."
+        )
     return bare[1:-1].strip() if bare[:1] + bare[-1:] in ("()", "[]") else bare
 
 
 def _split(bare: str, text: str) -> list[str]:
     items = [item.strip().strip("'\"") for item in bare.strip().removesuffix(",").split(",")]
     if not all(items):
-        raise _BadArgumentError(f"{text!r} has an empty item. Put one comma between two values.")
+        raise _BadArgumentError(
+            f"{quoted(text)} has an empty item. Put one comma between two values."
+        )
     return items

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from mpjax._formats import devices, rounding, table
 from mpjax._formats.listing import PartlyListed
 from mpjax._formats.precision import Precision
-from mpjax._formats.typos import corrected
+from mpjax._formats.typos import corrected, quoted
 
 
 class Format(enum.Enum, metaclass=PartlyListed):
@@ -289,7 +289,7 @@ def _unknown(what: str, given: Any, cleaned: str, known: Iterable[str]) -> Value
     nearest = corrected(cleaned, list(known))
     hint = f" Did you mean {nearest!r}?" if nearest else ""
     formats = ", ".join(map(str, Format))
-    return ValueError(f"Unknown {what} {given!r}.{hint} The formats are {formats}.")
+    return ValueError(f"Unknown {what} {quoted(given)}.{hint} The formats are {formats}.")
 
 
 def _widen(x: ArrayLike) -> jax.Array:

@@ -12,10 +12,13 @@ import jax
 import numpy as np
 
 from mpjax._formats.precision import Precision
-from mpjax._formats.typos import corrected
+from mpjax._formats.typos import corrected, quoted
 from mpjax._policy.foreign import QUANTIZED, advice_on_quantized, keras_name
 from mpjax._policy.options import CHOICES, read_options
 from mpjax._policy.parts import ALL_PARTS, OFF, STORABLE, Parts, make_parts
+
+MAX_LENGTH = 500
+_MAX_REASON = 1000
 
 _PRECISIONS = {
     **{precision.value: precision for precision in (*Precision, Precision.NF4)},
@@ -50,7 +53,7 @@ _MEANT = {
     **dict.fromkeys(("fp4", "float4", "e2m1", "float4_e2m1fn"), "mxfp4"),
 }
 _ANY_FP8 = re.compile(r"(fp?|float)8|((fp?|float)8_?)?(e4m3|e5m2)\w*")
-_AN_OPTION = rf"(?!(?:{'|'.join(_JMP_KEYS)})\b)\w+\s*="
+_AN_OPTION = rf"(?!(?:{'|'.join(_JMP_KEYS)})\b)\w++\s*+="
 _EXAMPLES = "Write compute/storage, such as 'bf16/f32', or 'off'."
 
 
@@ -71,10 +74,17 @@ def parse(spec: Any) -> Parts:
         if isinstance(spec, enum.Enum) and (parts := _parse_member(spec)):
             return parts
         if isinstance(spec, str):
-            return _parse_with_options(clean(spec).lower())
+            return _parse_with_options(_normalized(spec))
         return _parse_object(spec)
     except ValueError as reason:
-        raise ValueError(f"{spec!r} is not a precision policy: {reason}") from None
+        message = f"{quoted(spec)} is not a precision policy: {str(reason)[:_MAX_REASON]}"
+        raise ValueError(message) from None
+
+
+def _normalized(text: str) -> str:
+    if len(text := clean(text)) > MAX_LENGTH:
+        raise ValueError(f"it has {len(text):,} characters, and the limit is {MAX_LENGTH}.")
+    return text.lower()
 
 
 def is_option(item: str) -> bool:
@@ -82,13 +92,13 @@ def is_option(item: str) -> bool:
     return "=" in item and item.partition("=")[0].strip().lower() in CHOICES
 
 
-def with_commas(text: str, others: str) -> str:
-    """Puts a comma before each option that follows one of the `others`, a class of characters."""
-    return re.sub(rf"(?i)(?<=\w)\s*[{others}]\s*(?={_AN_OPTION})", ",", text)
+def with_commas(text: str, others: str = ",") -> str:
+    """Puts a comma before each option that follows space, or one of the characters `others`."""
+    return re.sub(rf"(?i)(?<=\w)(?:\s*+[{others}]|\s)\s*+(?={_AN_OPTION})", ",", text)
 
 
 def _parse_with_options(text: str) -> Parts:
-    text = with_commas(text, r"\s;")
+    text = with_commas(text, ";")
     items = [item.strip() for item in text.removesuffix(",").split(",")]
     plain = [item for item in items if "=" not in item and item not in CHOICES]
     has_one_policy = len(plain) == 1 or [item for item in plain if "/" in item] == items[:1]
@@ -119,18 +129,21 @@ def _parse_member(member: enum.Enum) -> Parts | None:
     """By its name, unless it is a string that is a spelling itself."""
     if isinstance(member, str):
         with contextlib.suppress(ValueError):
-            return _parse_with_options(clean(member).lower())
+            return _parse_with_options(_normalized(member))
     return _NAMED.get(str(member.name).lower())
 
 
 def _parse_object(spec: Any) -> Parts:
     if (keras := keras_name(spec)) is not None:
-        return _parse_text(clean(keras).lower())
+        return _parse_text(_normalized(keras))
     if isinstance(spec, (numbers.Integral, np.bool_)):
-        return _parse_text(str(spec).lower())
+        return _parse_text(_normalized(str(spec)))
     if all(hasattr(spec, attribute) for attribute in _JMP_ATTRIBUTES):
         return make_parts(*(_from_dtype(getattr(spec, name)) for name in _JMP_ATTRIBUTES))
-    name = _dtype_name(spec) if isinstance(spec, (type, np.dtype)) else str(spec)
+    if isinstance(spec, (type, np.dtype)):
+        name = _dtype_name(spec)
+    else:  # YAML's aliases can make a list that would never finish printing.
+        name = "" if isinstance(spec, (list, tuple, dict)) else str(spec)
     if name in _PRECISIONS:
         part = _PRECISIONS[name]
         example = "bf16/nf4" if part is Precision.NF4 else f"{part}/f32"

@@ -109,7 +109,8 @@ def _explain(error: Exception) -> str:
         return f"line {error.problem_mark.line + 1}: {str(error.problem)[:_MAX_CAUSE]}.{hint}"
     if isinstance(error, json.JSONDecodeError):
         return f"{error}. JSON has no comments, no comma after a last item and no ``` fence."
-    return " ".join(str(error)[:_MAX_CAUSE].split())
+    cause = " ".join(str(error)[:_MAX_CAUSE].split())
+    return f"{cause}. Leave out any ``` fence." if cause.startswith("Invalid statement") else cause
 
 
 # libyaml, where PyYAML has it, also takes a tab after a colon or at the end of a line.

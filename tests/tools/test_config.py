@@ -136,6 +136,7 @@ def test_load_reads_yaml_numbers_and_merges_and_leaves_values_alone(tmp_path):
         ("a.yaml", b"precision: off\n# caf\xe9\n", "line 2 is not UTF-8"),
         ("a.yaml", b"rules:\n\thead: f32\n", "line 2.*not tabs"),
         ("a.toml", b"", "expected keys"),
+        ("a.toml", b"```toml\na = 1\n```", "line 1.*fence"),
         ("a.yaml", b"precision:bf16/f32", "expected keys"),
         ("a.json", b'{"precision": ', "line 1"),
         ("a.json", b'{"precision": "off",}', "no comma after a last item"),

@@ -63,8 +63,8 @@ class _Copies:
             return self._copies.get((var, dtype))
         if kinds.is_widening(node) and dtype_of(node.inputs[0]) == dtype:
             return renamed(node.inputs, self._names)[0]
-        if isinstance(node.op, FromResult) and node.op.dtype is not None and node.op.dtype == dtype:
-            return node.outputs[1]
+        if isinstance(node.op, FromResult) and dtype_of(node.outputs[-1]) == dtype:
+            return node.outputs[-1]
         if node.name not in kinds.MOVES or not isinstance(source := node.inputs[0], Var):
             return None
         if self._copy(source, dtype) is None:

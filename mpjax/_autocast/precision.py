@@ -1,13 +1,16 @@
 """The third pass: gives each matmul its precision, and writes out every rounding as a cast.
 
 Only a narrow matmul's operands are rounded, and its result if that is on its way to another one.
+Under f16 the matmul does both itself, under scales, since a cast to f16 would lose range.
 All else runs in the dtypes that it was traced with, so each loop and branch keeps its signature.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from jax import lax
 
 from mpjax._autocast import custom_rules
@@ -84,6 +87,8 @@ class _Assignment:
             return None
         if isinstance(node.op, Pattern) and node.op.can_save_narrow(graph, node, demand):
             return [node.op.saving(node, dtype)]
+        if dtype == np.float16:
+            return None
         if self._looks_up_a_large_table(node, demand):
             return list(_from_rounded_table(node, dtype))
         is_only_multiplied = demand & ~Demand.MIXING == Demand.MATMUL
@@ -204,16 +209,25 @@ class _Assignment:
             yield from _run_in(node.replace(params={**node.params, **changes}), choice.dtype)
 
     def _narrowed(self, node: Node, site: Site, choice: Narrowed) -> Iterator[Node]:
-        dtype = site.policy.compute_dtype
         is_rounded = self._is_rounded(site) and not is_narrow(node.result)
-        spec = spec_of(node, choice.precision, dtype if is_rounded else dtype_of(node.result))
+        are_weights = [self._context.is_weight(o) and Origin.MATMUL not in o for o in site.origins]
+        spec = spec_of(node, choice.precision, dtype_of(node.result))
         operands = list(node.inputs)
-        for position, (atom, origin) in enumerate(zip(operands, site.origins, strict=False)):
+        if choice.precision is Precision.FP16:
+            weight = are_weights.index(True) if sum(are_weights) == 1 else None
+            rounded = (*(not is_weight for is_weight in are_weights), is_rounded)
+            spec = dataclasses.replace(spec, weight=weight, rounded=rounded)
+            are_kept = [dtype_of(atom) == np.float16 for atom in operands[:2]]
+        else:
+            spec = dataclasses.replace(spec, out_dtype=spec.operand_dtype) if is_rounded else spec
             # A weight goes in wide, so that its gradient comes straight from the accumulator.
-            is_weight = self._context.is_weight(origin) and Origin.MATMUL not in origin
-            is_weight &= not _has_narrow_gradient(atom, site.policy)
-            if dtype_of(atom) != dtype and not (is_weight and is_float(atom)):
-                operands[position] = cast = like(atom, dtype)
+            are_kept = [
+                is_weight and is_float(atom) and not _has_narrow_gradient(atom, site.policy)
+                for atom, is_weight in zip(operands, are_weights, strict=False)
+            ]
+        for position, (atom, is_kept) in enumerate(zip(operands, are_kept, strict=False)):
+            if dtype_of(atom) != spec.operand_dtype and not is_kept:
+                operands[position] = cast = like(atom, spec.operand_dtype)
                 yield node.cast(atom, cast)
         if spec.out_dtype == dtype_of(node.result) and not getattr(
             node.result.aval, "weak_type", 0

@@ -165,19 +165,7 @@ class Plan:
 def make_plan(policy: PolicyLike, rules: Any, family: type | None) -> Plan:
     plan = Plan(get_policy(policy), read_rules(rules, family))
     plan.policy.check_usable()
-    _warn_of_unscaled_rules(plan)
     return plan
-
-
-def _warn_of_unscaled_rules(plan: Plan) -> None:
-    in_f16 = sorted(str(rule) for rule in plan.rules if rule.policy.needs_loss_scaling)
-    if in_f16 and not plan.policy.needs_loss_scaling:
-        warnings.warn(
-            f"The rules for {', '.join(in_f16)} use f16, in which small gradients underflow, but "
-            f"'{plan.policy}' turns no loss scaling on. To train, write "
-            f"mpjax.optimizer(inner, '{plan.policy}', loss_scale=True).",
-            stacklevel=4,
-        )
 
 
 def read_rules(rules: Any, family: type | None) -> frozenset[Rule]:

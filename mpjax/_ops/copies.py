@@ -12,9 +12,10 @@ from jax.custom_derivatives import SymbolicZero
 
 from mpjax._formats.rounding import bits_of, from_bits
 from mpjax._jaxpr.graph import Node, Op, dtype_of
-from mpjax._ops.identities import materialize
+from mpjax._ops import scaled
+from mpjax._ops.identities import materialize, with_gradient_of
 
-INT8 = np.dtype(np.int8)
+INT8, F16 = np.dtype(np.int8), np.dtype(np.float16)
 # The levels start at the code 1, so that what rounds to zero keeps the sign that a ReLU reads.
 _LEVELS, _INFINITY, _NAN = 125, 127, -128
 _LARGEST = np.float32(2.0**126)
@@ -44,6 +45,10 @@ class Copy:
         if self.is_centred:
             mean = fixed.mean(self.axes, keepdims=True)
             x = x - mean
+        if self.dtype == F16:
+            # Centring doubles a magnitude at most, so both reductions read `x` in one pass.
+            scale = scaled.scale_for(scaled.amax(fixed, self.axes) * (1 + self.is_centred))
+            return _held(x, scale), mean, scale
         if self._needs_scale(x.dtype):
             power = jnp.square(fixed).mean(self.axes, keepdims=True)
             if mean is not None and self.dtype == INT8:
@@ -55,8 +60,11 @@ class Copy:
     def restore(self, saved: Sequence[Any], aval: Any) -> jax.Array:
         values, mean, scale = saved
         tiny = np.float32(max(_SMALLEST, np.float32(jnp.finfo(aval.dtype).smallest_subnormal)))
-        x = (_decode(tiny, *values) if self.dtype == INT8 else values).astype(aval.dtype)
-        x = x if scale is None else x * scale
+        if self.dtype == F16:
+            x = _released(values, scale, aval.dtype)
+        else:
+            x = (_decode(tiny, *values) if self.dtype == INT8 else values).astype(aval.dtype)
+            x = x if scale is None else x * scale
         return (x if mean is None else x + mean).reshape(aval.shape)
 
     def _needs_scale(self, wide: Any) -> bool:
@@ -88,6 +96,21 @@ class Restore(Op):
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
         return [self.copy.restore(jax.tree.unflatten(self.structure, operands), self.aval)]
+
+
+def _held(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """The f16 codes of `x`, in an array whose dtype is bf16.
+
+    A second derivative passes through what is saved, in its dtype and under no scale. In bf16 it
+    has f32's range. The bits are safe there: no number of f16's is a NaN of bf16's.
+    """
+    codes = lax.bitcast_convert_type(scaled.encode(lax.stop_gradient(x), scale), jnp.bfloat16)
+    return with_gradient_of(materialize(codes), x, is_opaque=True)
+
+
+def _released(held: jax.Array, scale: jax.Array, dtype: Any) -> jax.Array:
+    codes = lax.bitcast_convert_type(lax.stop_gradient(held), F16)
+    return with_gradient_of((codes.astype(np.float32) * scale).astype(dtype), held, is_opaque=True)
 
 
 def is_encoding(node: Node) -> bool:

@@ -66,17 +66,19 @@ def materialize(x: jax.Array) -> jax.Array:
     return _materialize_p.bind(x)
 
 
-def with_gradient_of(value: jax.Array, original: jax.Array) -> jax.Array:
+def with_gradient_of(value: jax.Array, original: jax.Array, is_opaque: bool = False) -> jax.Array:
     """`value`, with the derivative of `original`, of which it is a copy, rounded or not.
 
     All users of a value can then keep one 16-bit copy, while their cotangents are summed wide.
+    `is_opaque` says that `value` has no derivative of its own, not even for a second one.
     """
     chex.assert_equal_shape([jax.typeof(value), jax.typeof(original)])
-    return _with_gradient_of_p.bind(value, original)
+    return _with_gradient_of_p.bind(value, original, is_opaque=is_opaque)
 
 
 @dataclasses.dataclass(frozen=True)
 class WithGradientOf(Lifted):
+    is_opaque: bool = False
     name = "with_gradient_of"
     primitive = _with_gradient_of_p
 
@@ -115,23 +117,24 @@ def _transpose_rounding(cotangent: Any, _: Any, *, is_cotangent: bool, **params:
     return [_round_cotangent_p.bind(cotangent, is_cotangent=not is_cotangent, **params)]
 
 
-def _jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    result = primals[0]  # And no new variable, so that the backward pass keeps it once.
+def _jvp(primals: Any, tangents: Any, *, is_opaque: bool) -> tuple[Any, Any]:
+    # Where it can, it makes no new variable, so that the backward pass keeps the value once.
+    result = with_gradient_of(*primals, is_opaque=True) if is_opaque else primals[0]
     if isinstance(tangents[1], ad.Zero):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     return result, tangents[1].astype(result.dtype)
 
 
-def _transpose(cotangent: Any, _: Any, original: Any) -> list[Any]:
+def _transpose(cotangent: Any, _: Any, original: Any, **__: Any) -> list[Any]:
     return [None, None if isinstance(cotangent, ad.Zero) else cotangent.astype(original.aval.dtype)]
 
 
-def _batch(_: Any, args: Any, dims: Any) -> tuple[Any, Any]:
+def _batch(_: Any, args: Any, dims: Any, *, is_opaque: bool) -> tuple[Any, Any]:
     """Both operands hold one value, so both are batched or neither is."""
     value, original = args
     if dims[0] != dims[1]:
         original = jnp.moveaxis(original, dims[1], dims[0])
-    return with_gradient_of(value, original), dims[0]
+    return with_gradient_of(value, original, is_opaque), dims[0]
 
 
 ad.deflinear2(_backward_barrier_p, lambda cotangent, _: [backward_barrier(cotangent)])

@@ -153,7 +153,7 @@ def _with_rounded_weights(graph: Graph, group: list[Head]) -> Region:
     for head in group:
         node, operands, casts = head.node, list(head.node.inputs), []
         for i, atom in enumerate(operands if node.name == "matmul" else ()):
-            if dtype_of(atom) != (dtype := node.op.spec.operand_dtype):
+            if dtype_of(atom).itemsize > (dtype := node.op.spec.operand_dtype).itemsize:
                 operands[i] = cast = like(atom, dtype)
                 casts.append(node.cast(atom, cast))
         heads.append(head._replace(node=node.replace(inputs=tuple(operands))))

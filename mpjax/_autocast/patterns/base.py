@@ -15,6 +15,7 @@ from mpjax._jaxpr.graph import Graph, Node, Op, Var, like
 from mpjax._jaxpr.inlining import extract, free_variables
 from mpjax._jaxpr.record import BLANK
 from mpjax._jaxpr.replay import replay
+from mpjax._ops.copies import F16, Restore
 from mpjax._ops.identities import backward_barrier
 
 
@@ -62,8 +63,13 @@ class Pattern(Op):
 
 @dataclasses.dataclass(frozen=True)
 class FromResult(Pattern):
-    """Saves only its rounded result. It returns that as well, since the next matmul saves it."""
+    """Saves only its rounded result. It returns that as well, since the next matmul saves it.
 
+    Attributes:
+        restore: Under f16, it reads a copy of the result instead, from the last operands.
+    """
+
+    restore: Restore | None = dataclasses.field(default=None, kw_only=True)
     saves_its_result = True
 
     @abc.abstractmethod
@@ -71,10 +77,13 @@ class FromResult(Pattern):
         """The wide tangent of the result, from the rounded result and the operand's tangent."""
 
     def saving(self, node: Node, dtype: Any) -> Node:
-        return super().saving(node, dtype).replace(outputs=(node.result, like(node.result, dtype)))
+        rounded = () if dtype == F16 else (like(node.result, dtype),)
+        return super().saving(node, dtype).replace(outputs=(node.result, *rounded))
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
-        if self.dtype is None:
+        if self.restore is not None:
+            return [self._beside_its_copy(*operands)]
+        if self.dtype is None or self.dtype == F16:
             return super().__call__(*operands)
 
         @jax.custom_jvp
@@ -85,8 +94,18 @@ class FromResult(Pattern):
         @call.defjvp
         def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
             results = call(*primals)
-            tangent = _derivative(self._without_steps)(results[1], tangents[0])
+            tangent = _derivative(self._without_steps)(results[1:], tangents[0])
             return results, (tangent, tangent.astype(self.dtype))
+
+        return call(*operands)
+
+    def _beside_its_copy(self, *operands: Any) -> jax.Array:
+        count = len(self.steps.inputs)
+        call = jax.custom_jvp(lambda *operands: replay(self.steps, operands[:count])[0])
+
+        @call.defjvp
+        def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+            return call(*primals), _derivative(self._without_steps)(primals[count:], tangents[0])
 
         return call(*operands)
 
@@ -100,8 +119,10 @@ _NO_STEPS = Graph((), (), ())
 
 
 @functools.lru_cache(maxsize=64)
-def _derivative(pattern: FromResult) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    def derivative(result: jax.Array, tangent: jax.Array) -> jax.Array:
-        return pattern.derivative(backward_barrier(result), tangent)
+def _derivative(pattern: FromResult) -> Callable[[Sequence[Any], jax.Array], jax.Array]:
+    def derivative(saved: Sequence[Any], tangent: jax.Array) -> jax.Array:
+        saved = [backward_barrier(saved[0]), *saved[1:]]
+        (result,) = pattern.restore(*saved) if pattern.restore else saved
+        return pattern.derivative(result, tangent)
 
     return compat.checkpoint(derivative, prevent_cse=False)

@@ -49,7 +49,7 @@ class Relu(FromResult):
         return Demand.MATMUL in demand and _is_multiplied(graph, node.result)
 
     def derivative(self, result: jax.Array, tangent: jax.Array) -> jax.Array:
-        if self.ends_block:
+        if self.ends_block and result.dtype != tangent.dtype:
             tangent = backward_barrier(tangent.astype(result.dtype)).astype(tangent.dtype)
         return jnp.where(result > 0, tangent, 0)
 

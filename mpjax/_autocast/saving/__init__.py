@@ -2,7 +2,7 @@
 
 from mpjax._autocast.context import Context
 from mpjax._autocast.saving.checkpoints import with_narrow_checkpoints
-from mpjax._autocast.saving.compression import in_8_bits
+from mpjax._autocast.saving.compression import in_codes
 from mpjax._autocast.saving.peaks import with_peaks
 from mpjax._autocast.saving.pooling import with_saved_choices
 from mpjax._autocast.saving.regions import in_regions
@@ -15,4 +15,4 @@ def plan_saved(graph: Graph, context: Context) -> Graph:
     if not context.is_traced:
         return graph
     graph = with_saved_choices(with_narrow_checkpoints(graph, context), context)
-    return in_8_bits(with_peaks(in_regions(graph, context)), context)
+    return in_codes(with_peaks(in_regions(graph, context)), context)

@@ -1,6 +1,7 @@
 """Which values are worth a smaller copy, and the nodes that make one and read it."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -8,10 +9,12 @@ import jax
 from mpjax._autocast.context import Context
 from mpjax._autocast.facts import Origin
 from mpjax._jaxpr import flow, kinds
-from mpjax._jaxpr.graph import Graph, Node, Var, shape_of, size
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, is_narrow, shape_of, size
+from mpjax._jaxpr.matching import source
 from mpjax._jaxpr.tracing import trace_in_place_of
 from mpjax._ops import thresholds
-from mpjax._ops.copies import INT8, Copy, Restore, Save
+from mpjax._ops.copies import F16, INT8, Copy, Restore, Save
+from mpjax._ops.scaled import RESULT
 from mpjax._policy import PrecisionPolicy
 
 _SHORTEST_ROW = 16  # The scales of a shorter one take a good part of what its codes save.
@@ -39,6 +42,27 @@ def suits_int8(var: Var, shape: tuple[Any, ...]) -> bool:
 
 def plain_copy(var: Var, dtype: Any = INT8) -> Copy:
     return Copy(shape_of(var), (len(shape_of(var)) - 1,), False, dtype)
+
+
+def saves_f16(policy: PrecisionPolicy | None) -> bool:
+    return policy is not None and policy.compute_dtype == F16
+
+
+def f16_copy(var: Var) -> Copy | None:
+    """A copy with a scale for each row, unless `var` is too small to gain by one."""
+    shape = shape_of(var)
+    if is_narrow(var) or not is_float(var) or size(var) < thresholds.RECOMPUTED_ELEMENTS:
+        return None
+    first = len(shape) - 1
+    while first > 1 and isinstance(row := math.prod(shape[first:]), int) and row < _SHORTEST_ROW:
+        first -= 1
+    return Copy(shape, tuple(range(first, len(shape))), False, F16) if shape else None
+
+
+def has_f16_digits(graph: Graph, atom: Atom) -> bool:
+    """Whether `atom` is the rounded result of an f16 matmul, of which an f16 copy is exact."""
+    node = graph.producer(source(graph, atom, kinds.MOVES), "matmul")
+    return node is not None and node.op.spec.rounded[RESULT]
 
 
 @dataclasses.dataclass(frozen=True)

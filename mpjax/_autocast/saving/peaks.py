@@ -20,7 +20,7 @@ def with_peaks(graph: Graph) -> Graph:
     if not any(_scaled_axes(node) for node, _ in graph.walk()):
         return graph
     # A frozen matrix stays codes up to its matmul, which runs on tangents too.
-    is_frozen = flow.forward(graph, [False] * len(graph.inputs), False, _is_frozen)
+    is_frozen = find_frozen(graph)
     found: dict[tuple[Atom, Peak], Var] = {}
 
     def replacement(node: Node, around: Graph) -> list[Node] | None:
@@ -46,14 +46,21 @@ def with_peaks(graph: Graph) -> Graph:
 
 def _scaled_axes(node: Node) -> list[tuple[int, ...]]:
     """A head has no peaks, since it may be cut into chunks."""
-    spec, decision = kinds.matmul_spec(node), node.record.decision
-    if spec is None or (decision and decision.role is Role.HEAD and _may_be_cut(node)):
+    spec = kinds.matmul_spec(node)
+    if spec is None or may_be_cut(node):
         return []
     return spec.scaled_axes([len(shape_of(atom)) for atom in node.inputs])
 
 
-def _may_be_cut(head: Node) -> bool:
-    return 2 * size(head.result) >= thresholds.CHUNKED_LOGITS
+def may_be_cut(matmul: Node) -> bool:
+    """Whether it is a head that is large enough to be cut into chunks."""
+    is_head = matmul.record.decision is not None and matmul.record.decision.role is Role.HEAD
+    return is_head and 2 * size(matmul.result) >= thresholds.CHUNKED_LOGITS
+
+
+def find_frozen(graph: Graph) -> flow.Facts[bool]:
+    """Which values are made from a frozen matrix, with no matmul on the way."""
+    return flow.forward(graph, [False] * len(graph.inputs), False, _is_frozen)
 
 
 def _is_frozen(node: Node, is_frozen: flow.Facts[bool]) -> bool:

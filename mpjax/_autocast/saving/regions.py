@@ -11,8 +11,9 @@ import jax
 
 from mpjax._autocast.context import Context
 from mpjax._autocast.patterns import FromResult, Norm, Pattern
-from mpjax._autocast.saving.copying import saves_int8, suits_int8
+from mpjax._autocast.saving.copying import has_f16_digits, saves_int8, suits_int8
 from mpjax._autocast.saving.tolerance import tolerates_copy
+from mpjax._formats import Precision
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import (
@@ -53,7 +54,8 @@ def _with_rounded_bias_gradient(node: Node, graph: Graph) -> list[Node] | None:
         is_wide_copy = (
             matmul and not is_narrow(node.result) and not _is_only_cast(graph, node.result)
         )
-        if matmul and is_wide_copy and _is_bias(graph, bias, node.result):
+        is_narrowed = matmul and matmul.op.spec.precision is not Precision.FP16
+        if matmul and is_narrowed and is_wide_copy and _is_bias(graph, bias, node.result):
             total = Var(node.result.aval)
             op = RoundCotangent(matmul.op.spec.operand_dtype, None in graph.users[node.result])
             return [node.replace(outputs=(total,)), node.beside(op, [total], node.outputs)]
@@ -141,7 +143,7 @@ class _Planner:
         return inside[total] < len(self._graph.users[total]) or any(
             term not in self._waiting and shape_of(term) == shape_of(total)
             for term in variables(node.inputs)
-            if not self._widened(term)
+            if not self._is_rounded(term)
         )
 
     def _ancestors(self, atoms: Iterable[Atom]) -> list[Node]:
@@ -186,7 +188,10 @@ class _Planner:
         saved = list(dict.fromkeys(saved))
         copies = tuple(copied[var][1] if var in copied else None for var in saved)
         restore = extract(steps, saved, inputs)
-        takes_int8 = tuple(is_for_int8 and _tolerate([*steps, *nodes], var, True) for var in saved)
+        takes_int8 = tuple(
+            is_for_int8 and _tolerate([*steps, *nodes], var, True, self._is_rounded(var))
+            for var in saved
+        )
         # A checkpoint runs its results and their gradient back to back, at best in one kernel.
         is_apart = not self._is_run_again or any(n.name in kinds.REDUCTIONS for n in region.nodes)
         op = Recomputed(region, restore, copies, takes_int8, is_apart=is_apart)
@@ -206,11 +211,14 @@ class _Planner:
     def _widened(self, atom: Atom) -> list[Node]:
         return widening_steps(self._graph, atom)
 
+    def _is_rounded(self, atom: Atom) -> bool:
+        return bool(self._widened(atom)) or has_f16_digits(self._graph, atom)
+
     def _is_from_narrow(self, atom: Atom) -> bool:
         """Whether `atom` is a 16-bit value, but for moves and a bias."""
         node = self._graph.producer(atom, "add", RoundCotangent.name, *kinds.MOVES)
         if node is None or node.name != "add":
-            return self._is_from_narrow(node.inputs[0]) if node else bool(self._widened(atom))
+            return self._is_from_narrow(node.inputs[0]) if node else self._is_rounded(atom)
         first, second = node.inputs
         return any(
             (not shape_of(bias) or _is_bias(self._graph, bias, atom)) and self._is_from_narrow(term)
@@ -223,10 +231,10 @@ def _weights(node: Node) -> list[Atom]:
     return [] if decision is None or decision.weight is None else [node.inputs[decision.weight]]
 
 
-def _tolerate(nodes: list[Node], var: Var, is_int8: bool) -> bool:
+def _tolerate(nodes: list[Node], var: Var, is_int8: bool, is_rounded: bool = False) -> bool:
     """A centred copy is for a norm alone, which centres it again."""
     graph = Graph(tuple(free_variables(nodes)), tuple(nodes), ())
-    return tolerates_copy(graph, var, is_centred=False, is_int8=is_int8)
+    return tolerates_copy(graph, var, is_centred=False, is_int8=is_int8, is_rounded=is_rounded)
 
 
 def _steps_of_pattern(node: Node) -> Graph | None:

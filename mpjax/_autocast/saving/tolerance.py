@@ -40,11 +40,16 @@ _NEED_DIGITS = kinds.names("exp exp2 expm1 log1p softmax clamp is_finite")
 _CHOOSING = kinds.names("reduce_max reduce_min reduce_window_max reduce_window_min")
 
 
-def tolerates_copy(graph: Graph, var: Var, *, is_centred: bool, is_int8: bool) -> bool:
-    """Whether all that `graph` computes from its input `var` bears a copy of this kind."""
+def tolerates_copy(
+    graph: Graph, var: Var, *, is_centred: bool, is_int8: bool, is_rounded: bool = False
+) -> bool:
+    """Whether all that `graph` computes from its input `var` bears a copy of this kind.
+
+    `is_rounded` says that `var` has only 16 bits' digits, whatever its dtype.
+    """
     first = _Error.ABSOLUTE if is_centred else _Error.RELATIVE
     seeds = [first if each is var else _Error.NONE for each in graph.inputs]
-    step = functools.partial(_error_of_result, not is_narrow(var))
+    step = functools.partial(_error_of_result, not (is_rounded or is_narrow(var)))
     errors = flow.forward(graph, seeds, _Error.NONE, step)
 
     def bears(graph: Graph) -> bool:

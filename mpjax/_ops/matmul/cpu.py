@@ -19,7 +19,7 @@ def multiply(
     spec: MatmulSpec, lhs: Any, rhs: Any, *rest: Any, has_bf16: bool, is_sharded: bool
 ) -> jax.Array:
     """`spec` in 16 bits, for a CPU with or without bf16 instructions."""
-    lhs, rhs = lhs.astype(spec.operand_dtype), rhs.astype(spec.operand_dtype)
+    lhs, rhs = (x.astype(spec.precision.jax_dtype) for x in (lhs, rhs))
     written = _F32
     if spec.base is lax.dot_general_p and spec.precision is Precision.BF16:
         prefers_f32 = not has_bf16 and CPU_WIDENS_NARROW_RESULTS

@@ -4,6 +4,7 @@ The choice is made at lowering, because the default back end says nothing of the
 program is being compiled for.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from mpjax._ops.quantized import (
     warn_if_emulated,
     warn_if_mx_is_unused,
 )
+from mpjax._ops.scaled import RESULT, scaled_product
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu", None)
 
@@ -35,10 +37,17 @@ def lower(context: Any, *operands: Any, spec: MatmulSpec, platform: str | None) 
     if spec.precision.is_scaled:
         warn_if_emulated(spec.precision, platform)
         compute = _with_auto_axes(context, functools.partial(_quantized, spec, platform, context))
-    elif numbers and ragged.gains_from_tiles(platform, context.avals_in, numbers):
-        compute = _with_auto_axes(context, functools.partial(_tiled, spec, platform, context))
-    else:
-        compute = functools.partial(_kernel(spec, platform, context), spec)
+        return mlir.lower_fun(compute, multiple_results=False)(context, *operands)
+    is_tiled = numbers and ragged.gains_from_tiles(platform, context.avals_in, numbers)
+    kernel = _kernel(spec, platform, context)
+    if is_tiled:
+        kernel = functools.partial(_tiled, kernel, _is_partitioned(context))
+    is_in_f16 = all(aval.dtype == np.float16 for aval in context.avals_in[:2])
+    if needs_scales := spec.precision is Precision.FP16 and not is_in_f16:
+        kernel = functools.partial(_under_scales, kernel, platform)
+    compute = functools.partial(kernel, spec)
+    if is_tiled or needs_scales:
+        compute = _with_auto_axes(context, compute)
     return mlir.lower_fun(compute, multiple_results=False)(context, *operands)
 
 
@@ -66,26 +75,46 @@ def _kernel(spec: MatmulSpec, platform: str | None, context: Any) -> Callable[..
     return functools.partial(_sixteen_bit, platform=platform)
 
 
-def _tiled(spec: MatmulSpec, platform: str | None, context: Any, *operands: Any) -> Any:
-    kernel = _kernel(spec, platform, context)
+def _under_scales(
+    kernel: Callable[..., Any], platform: str | None, spec: MatmulSpec, *operands: Any
+) -> jax.Array:
+    def of_codes(lhs: jax.Array, rhs: jax.Array, dtype: np.dtype) -> jax.Array:
+        return kernel(dataclasses.replace(spec, out_dtype=dtype), lhs, rhs, *operands[2:])
 
+    is_rounded = spec.rounded[RESULT] or _writes_narrow_gradient(spec, platform)
+    result = scaled_product(
+        of_codes, *operands[:2], spec.params, weight=spec.weight, is_rounded=is_rounded
+    )
+    return result.astype(spec.out_dtype)
+
+
+def _writes_narrow_gradient(spec: MatmulSpec, platform: str | None) -> bool:
+    """For a wide result XLA widens cuDNN's operands, which only a forward result is worth."""
+    is_gradient = spec.gradient_operand is not None
+    return (
+        platform not in ("cpu", "tpu") and spec.base is lax.conv_general_dilated_p and is_gradient
+    )
+
+
+def _tiled(
+    kernel: Callable[..., Any], is_partitioned: bool, spec: MatmulSpec, *operands: Any
+) -> Any:
     def dot(lhs: Any, rhs: Any, numbers: Any, dtype: Any) -> Any:
         return kernel(dot_spec(lhs, rhs, numbers, spec.precision, dtype), lhs, rhs)
 
-    lhs, rhs = (x.astype(spec.operand_dtype) for x in operands[:2])
-    tiled = ragged.Tiled(dot, spec.out_dtype, _is_partitioned(context))
+    lhs, rhs = (x.astype(spec.precision.jax_dtype) for x in operands[:2])
+    tiled = ragged.Tiled(dot, spec.out_dtype, is_partitioned)
     numbers = spec.params["ragged_dot_dimension_numbers"]
     return ragged.on_matrices(tiled.by_weights, tiled.over_rows, (lhs, rhs, operands[2]), numbers)
 
 
 def _sixteen_bit(spec: MatmulSpec, lhs: Any, rhs: Any, *rest: Any, platform: str | None) -> Any:
-    lhs, rhs = lhs.astype(spec.operand_dtype), rhs.astype(spec.operand_dtype)
+    lhs, rhs = (x.astype(spec.precision.jax_dtype) for x in (lhs, rhs))
     # Every kernel accumulates in f32, whatever it is asked to write.
     written = spec.out_dtype if spec.out_dtype.itemsize <= 4 else np.dtype(np.float32)
-    # For a wide result XLA widens cuDNN's operands, which only a forward result is worth.
-    is_gradient = spec.gradient_operand is not None
-    if platform != "tpu" and spec.base is lax.conv_general_dilated_p and is_gradient:
-        written = spec.operand_dtype
+    # Under scales, only `scaled_product` knows whether the result fits f16.
+    if _writes_narrow_gradient(spec, platform) and spec.precision is Precision.BF16:
+        written = lhs.dtype
     result = spec.bind_base(lhs, rhs, *rest, preferred_element_type=written)
     return result.astype(spec.out_dtype)
 

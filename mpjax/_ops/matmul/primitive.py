@@ -29,6 +29,7 @@ from mpjax._ops.matmul import lowering
 from mpjax._ops.matmul.spec import MatmulSpec, dot_spec, in_f32, spec_of
 from mpjax._ops.quantized.steps import is_codes, peak_type, stacked
 from mpjax._ops.remat import split_like
+from mpjax._ops.scaled import RESULT
 
 matmul_p = core.Primitive("mpjax_matmul")
 
@@ -99,7 +100,7 @@ def _impl(*operands: Any, spec: MatmulSpec) -> jax.Array:
 def _jvp(primals: Any, tangents: Any, *, spec: MatmulSpec) -> tuple[jax.Array, Any]:
     # Rounding here keeps a 16-bit copy of a wide weight for the backward pass, while its
     # tangent, and so its gradient, stays wide.
-    lhs, rhs = (jnp.asarray(x).astype(spec.operand_dtype) for x in primals[:2])
+    lhs, rhs = (_as_operand(jnp.asarray(x), spec) for x in primals[:2])
     (_, _, *rest), peaks = spec.split(primals)
     terms = [
         _bind(spec, *pair, *rest, peaks={i: peak for i, peak in peaks.items() if i != slot})
@@ -113,6 +114,11 @@ def _jvp(primals: Any, tangents: Any, *, spec: MatmulSpec) -> tuple[jax.Array, A
     return result, functools.reduce(ad.add_tangents, terms, zero)
 
 
+def _as_operand(x: jax.Array, spec: MatmulSpec) -> jax.Array:
+    is_exact = spec.precision is Precision.FP16 and x.dtype == np.float16
+    return x if is_exact else x.astype(spec.operand_dtype)
+
+
 def _transpose(cotangent: Any, *args: Any, spec: MatmulSpec) -> list[Any]:
     results: list[Any] = [None] * len(args)
     if isinstance(cotangent, ad.Zero):
@@ -124,6 +130,7 @@ def _transpose(cotangent: Any, *args: Any, spec: MatmulSpec) -> list[Any]:
     avals = in_f32([aval if i == linear else jax.typeof(x) for i, x in enumerate(operands)])
     rule = _transposed(spec, linear, avals, in_f32([jax.typeof(cotangent)])[0])
     given = [(operands[slot], peak) for slot, peak in peaks.items() if slot != linear]
+    spec = spec.rearranged((RESULT, 1 - linear, linear))
     results[linear] = checkable(_run_rule(rule, spec, aval.dtype, [cotangent, *known], 0, given))
     return results
 
@@ -182,8 +189,17 @@ def _batch(axis: Any, args: Any, arg_dims: Any, *, spec: MatmulSpec) -> tuple[ja
         return result
 
     graph, _ = trace(rule, in_f32([jax.typeof(x) for x in operands]))
+    if spec.weight is not None and not _keeps_weights_apart(spec, dims):
+        spec = dataclasses.replace(spec, weight=None)
     result = _run_rule(graph, spec, spec.out_dtype, operands, spec.gradient_operand, given)
     return result, out_dims[0]
+
+
+def _keeps_weights_apart(spec: MatmulSpec, dims: Sequence[Any]) -> bool:
+    """Whether each mapped weight, or weight's gradient, would still have a scale of its own."""
+    is_mapped = [dim is not None for dim in dims[:2]]
+    is_shared = spec.weight is not None and not (*is_mapped, True)[spec.weight]
+    return is_shared or (all(is_mapped) and spec.base is lax.dot_general_p)
 
 
 def _run_rule(
@@ -202,7 +218,10 @@ def _run_rule(
         marked = is_cotangent.of(node.inputs)
         position = marked.index(True) if any(marked) else None
         swapped = spec_of(node, spec.precision, out_dtype)
-        swapped = dataclasses.replace(swapped, gradient_operand=position)
+        roles = spec if position == gradient else spec.rearranged((1, 0, RESULT))
+        swapped = dataclasses.replace(
+            swapped, gradient_operand=position, weight=roles.weight, rounded=roles.rounded
+        )
         kept = {
             slot: peak
             for slot, axes in enumerate(swapped.scaled_axes([jnp.ndim(x) for x in operands]))
@@ -216,9 +235,8 @@ def _run_rule(
 
 
 def _wide_term(*operands: Any, spec: MatmulSpec) -> jax.Array:
-    return _bind(
-        dataclasses.replace(spec, out_dtype=np.dtype(np.float32)), *spec.split(operands)[0]
-    )
+    wide = dataclasses.replace(spec, out_dtype=np.dtype(np.float32), rounded=(False,) * 3)
+    return _bind(wide, *spec.split(operands)[0])
 
 
 def _as_jaxs_own(eqn: core.JaxprEqn) -> tuple[core.Primitive, Sequence[Any], dict[str, Any]]:
@@ -237,6 +255,7 @@ def _to_lojax(lhs: Any, rhs: Any, *_: Any, spec: MatmulSpec) -> jax.Array:
             f"A {spec.precision} matmul cannot leave its result unreduced. Use bf16 or f16 for "
             "this layer, or drop `reduced` and `unreduced` from its shardings."
         )
+    # JAX cannot scale an unreduced result, so under f16 its operands stay wide.
     lhs, rhs = (x.astype(spec.operand_dtype) for x in (lhs, rhs))
     return spec.bind_base(lhs, rhs, preferred_element_type=spec.out_dtype)
 

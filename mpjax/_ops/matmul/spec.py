@@ -30,6 +30,9 @@ class MatmulSpec:
         base: JAX's own primitive.
         gradient_operand: Which operand is a cotangent. fp8 gives it more range.
         peaks: The operands of a quantized dot whose peaks follow them as further operands.
+        weight: Under f16, the place of a layer's weight among the two operands and the result.
+        rounded: Under f16, whether the operands' cotangents and the result have only its digits.
+            Their dtypes do not say, since they stay wide.
     """
 
     base: core.Primitive
@@ -38,6 +41,8 @@ class MatmulSpec:
     out_dtype: np.dtype
     gradient_operand: int | None = None
     peaks: tuple[int, ...] = ()
+    weight: int | None = None
+    rounded: tuple[bool, ...] = (False, False, False)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -45,6 +50,9 @@ class MatmulSpec:
 
     @property
     def operand_dtype(self) -> np.dtype:
+        """The dtype that a program can cast an operand to, and change no result."""
+        if self.precision is Precision.FP16:
+            return np.dtype(np.float32)
         return (Precision.BF16 if self.precision.is_scaled else self.precision).jax_dtype
 
     @property
@@ -64,6 +72,12 @@ class MatmulSpec:
         quantizer = quantizers_of(self.precision, None, None)[0]
         both = operand_axes(ranks[0], ranks[1], self.params["dimension_numbers"])
         return [] if quantizer.block else [axes.scaled_by(quantizer) for axes in both]
+
+    def rearranged(self, places: Sequence[int]) -> "MatmulSpec":
+        """With the roles that this one has at `places` for its operands and its result."""
+        weight = None if self.weight is None else places.index(self.weight)
+        rounded = tuple(self.rounded[place] for place in places)
+        return dataclasses.replace(self, weight=weight, rounded=rounded)
 
     def bind_base(self, *operands: Any, **changes: Any) -> jax.Array:
         return self.base.bind(*operands, **{**self.params, **changes})

@@ -1,0 +1,179 @@
+"""One f16 matmul on wide operands of any size.
+
+Each token has a scale of its own, so that no example's size or NaN reaches another. A layer's
+three matmuls find the same codes for a value that they share, which a compiler then makes once.
+
+A layer's operands are scaled until each row and column has a norm below 2**8. By the
+Cauchy-Schwarz inequality its result then fits f16, and can be written so with no search.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mpjax._ops.quantized.axes import size_of
+from mpjax._ops.scaled.codes import LARGEST_CODE, amax, encode, inverse, norm_bound, scale_for
+from mpjax._ops.scaled.sides import Side, moved, sides_of
+
+RESULT = 2  # Its place, after the operands'.
+_NORM = 2.0**8
+_F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
+
+
+class _Operand(NamedTuple):
+    values: jax.Array
+    side: Side
+
+    @property
+    def within_token(self) -> tuple[int, ...]:
+        """The axes that the other operand has no match for."""
+        return (*self.side.free, *self.side.window)
+
+    def from_other(self, scale: jax.Array, other: "_Operand") -> jax.Array:
+        """A scale for each of the other operand's tokens, lined up with this one's."""
+        return moved(scale, other.side.paired, self.side.paired, self.values.ndim)
+
+
+class _Coded(NamedTuple):
+    """Codes, and the scale that the product is to be multiplied with for them, if any."""
+
+    codes: jax.Array
+    scale: jax.Array | None = None
+
+
+def scaled_product(
+    kernel: Callable[[jax.Array, jax.Array, np.dtype], jax.Array],
+    lhs: jax.Array,
+    rhs: jax.Array,
+    params: Mapping[str, Any],
+    *,
+    weight: int | None,
+    is_rounded: bool,
+) -> jax.Array:
+    """The product in f32. An operand that is f16 already is taken as it is.
+
+    Args:
+        kernel: Multiplies two f16 arrays, and writes the given dtype.
+        lhs: The left operand.
+        rhs: The right operand.
+        params: Those of JAX's dot, convolution or ragged dot.
+        weight: The place of a layer's weight or of its gradient: 0, 1 or `RESULT`.
+        is_rounded: Whether the result is to have only f16's digits. A layer's is written in f16.
+    """
+    sides = sides_of(params, lhs.ndim, rhs.ndim)
+    pair = [_Operand(*each) for each in zip((lhs, rhs), sides, strict=True)]
+    is_convolution = "feature_group_count" in params
+    groups = [params.get(f"{name}_group_count", 1) for name in ("feature", "batch")]
+    # A convolution is slow with a wide result, which codes of unknown norm would need.
+    is_layer = weight is not None and (is_convolution or _F16 not in (lhs.dtype, rhs.dtype))
+    is_layer &= groups[weight != RESULT] == 1
+    if is_layer and weight == RESULT:
+        coded = _by_tokens(pair, is_rounded)
+    elif is_layer:
+        coded = [_whole(x) if slot == weight else _by_norms(x) for slot, x in enumerate(pair)]
+    else:
+        is_balanced = groups == [1, 1] and _F16 not in (lhs.dtype, rhs.dtype)
+        left, right = _balanced(pair) if is_balanced else pair
+        coded = [_by_rows(left, *groups), _by_rows(right)]
+
+    written = _F16 if is_layer and is_rounded else _F32
+    product = kernel(coded[0].codes, coded[1].codes, written).astype(_F32)
+    if is_rounded and written == _F32:
+        product = lax.reduce_precision(product, exponent_bits=8, mantissa_bits=10)
+    scales = [
+        _spread(scale, side, product.shape, params)
+        for (_, scale), side in zip(coded, sides, strict=True)
+        if scale is not None
+    ]
+    return product * functools.reduce(jnp.multiply, scales) if scales else product
+
+
+def _coded(x: jax.Array, scale: jax.Array) -> _Coded:
+    return _Coded(encode(x, scale), scale)
+
+
+def _by_norms(x: _Operand, axes: Sequence[int] | None = None) -> _Coded:
+    axes = x.side.summed if axes is None else axes
+    return _coded(x.values, scale_for(norm_bound(x.values, axes), _NORM))
+
+
+def _whole(weight: _Operand) -> _Coded:
+    """Codes under one scale, which bounds the norms of the weight's columns and of its rows."""
+    values, side = weight
+    inputs = tuple(axis for axis in side.summed if axis not in side.window)
+    terms = max(_known_size(values, inputs), _known_size(values, side.free))
+    limit = _NORM / math.sqrt(max(terms * _known_size(values, side.window), 1))
+    return _coded(values, scale_for(amax(values, (*side.free, *side.summed)), limit))
+
+
+def _by_tokens(pair: Sequence[_Operand], is_rounded: bool) -> list[_Coded]:
+    """Codes for a weight's gradient, which sums over the tokens.
+
+    The larger operand keeps its scale for each token, and the smaller one makes up for that.
+    """
+    sizes = [_known_size(x.values, x.within_token) for x in pair]
+    order = 1 if sizes[0] <= sizes[1] else -1
+    small, large = pair[::order]
+    (_, own), (codes, other) = (_by_norms(x, x.within_token) for x in (small, large))
+    assert own is not None and other is not None
+    terms = own * small.from_other(other, large)  # Each bounds a token's share of the result.
+    if is_rounded:
+        scale = scale_for(terms.sum(small.side.summed, keepdims=True), 1)
+    else:
+        scale = scale_for(amax(terms, small.side.summed), LARGEST_CODE / _NORM)
+    share = terms * inverse(scale)
+    values = small.values.astype(_F32) * inverse(own) * share
+    return [_Coded(values.astype(_F16), scale), _Coded(codes)][::order]
+
+
+def _balanced(pair: Sequence[_Operand]) -> list[_Operand]:
+    """The same product, with the size of each term moved into the left operand.
+
+    A large value that meets only zeros, as a masked one does, then sets no other value's scale.
+    """
+    left, right = pair
+    scale = scale_for(amax(right.values, right.within_token), 2)
+    return [
+        left._replace(values=left.values.astype(_F32) * left.from_other(scale, right)),
+        right._replace(values=right.values.astype(_F32) * inverse(scale)),
+    ]
+
+
+def _by_rows(x: _Operand, feature_groups: int = 1, batch_groups: int = 1) -> _Coded:
+    """Codes with all of f16's range, and a scale for each row and group of a convolution."""
+    values, side = x
+    if values.dtype == _F16:
+        return _Coded(values)
+    if batch_groups > 1:
+        return _coded(values, scale_for(amax(values, range(values.ndim))))
+    if feature_groups == 1:
+        return _coded(values, scale_for(amax(values, side.summed)))
+    (axis,), largest = side.paired, amax(values, side.window)
+    shape = (*largest.shape[:axis], feature_groups, -1, *largest.shape[axis + 1 :])
+    scale = scale_for(largest.reshape(shape).max(axis + 1))
+    return _Coded(encode(values, _repeated(scale, axis, values.shape[axis])), scale)
+
+
+def _spread(scale: jax.Array, side: Side, shape: Sequence[Any], params: Any) -> jax.Array:
+    """An operand's scale, lined up with a result of this shape."""
+    if "feature_group_count" not in params or scale.shape[side.paired[0]] == 1:
+        return moved(scale, [*side.kept], [*side.kept.values()], len(shape))
+    features = params["dimension_numbers"].out_spec[1] - len(shape)
+    scale = moved(scale, [*side.kept, *side.paired], [*side.kept.values(), features], len(shape))
+    return _repeated(scale, features, shape[features])
+
+
+def _repeated(scale: jax.Array, axis: int, size: int) -> jax.Array:
+    return jnp.repeat(scale, size // scale.shape[axis], axis)
+
+
+def _known_size(x: jax.Array, axes: tuple[int, ...]) -> int:
+    """A symbolic size, under `jax.export`, is taken to be large."""
+    size = size_of(x.shape, axes)
+    return size if isinstance(size, int) else 2**16

@@ -65,7 +65,7 @@ def demands_within(body: Graph) -> flow.Facts[Demand]:
 
     def step(node: Node, demands: flow.Facts[Demand]) -> Demand:
         if node.name in (*kinds.MATMULS, "attention"):
-            return RETURNED  # Of an operand that is still wide.
+            return Demand.MATMUL if kinds.scales_to_f16(node) else RETURNED  # It is still wide.
         wide = [var for var in node.outputs if is_inexact(var) and not is_narrow(var)]
         rounding = Demand.MATMUL if any(map(is_narrow, node.outputs)) else Demand.NONE
         if rounding and not wide:

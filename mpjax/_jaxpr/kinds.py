@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from mpjax._formats import Precision
 from mpjax._jaxpr.compat import defined_at
 from mpjax._jaxpr.graph import Node, dtype_of, is_float
 
@@ -56,6 +57,11 @@ _KERNELS = names("pallas_call ffi_call custom_partitioning pure_callback io_call
 def matmul_spec(node: Node) -> Any:
     """The spec of a narrow matmul. Anything else has none."""
     return node.op.spec if node.name == "matmul" else None
+
+
+def scales_to_f16(node: Node) -> bool:
+    """Whether it is a matmul or an attention in f16, which rounds its wide operands by itself."""
+    return node.name in ("matmul", "attention") and node.op.spec.precision is Precision.FP16
 
 
 def as_jaxs_own(node: Node) -> tuple[str, Mapping[str, Any]]:

@@ -6,6 +6,7 @@ No compiler fuses across that edge: a stack of weights that is widened before a 
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from jax import lax
 
 from mpjax._jaxpr import kinds
@@ -69,6 +70,25 @@ def widen_inside(graph: Graph, *, has_gradients_to_come: bool) -> Graph:
             node if is_same else node.replace(inputs=renamed(node.inputs, outer), bodies=bodies)
         )
     return _with_nodes(graph, nodes)
+
+
+def unwiden_operands(graph: Graph) -> Graph:
+    """Hands an f16 matmul the f16 array that its operand was widened from, which needs no scale."""
+
+    def unwidened(node: Node, around: Graph) -> list[Node] | None:
+        if node.name != "matmul" or not kinds.scales_to_f16(node):
+            return None
+        nodes: list[Node] = []
+        operands = list(node.inputs)
+        for position, atom in enumerate(operands[:2]):
+            steps = widening_steps(around, atom)
+            is_alone = all(len(around.users[var]) == 1 for step in steps for var in step.outputs)
+            if steps and is_alone and dtype_of(steps[0].inputs[0]) == np.float16:
+                operands[position] = _unwidened(steps, atom, nodes)
+        return [*nodes, node.replace(inputs=tuple(operands))]
+
+    is_needed = any(kinds.scales_to_f16(node) for node, _ in graph.walk())
+    return graph.splice(unwidened) if is_needed else graph
 
 
 def widen_outside(graph: Graph) -> Graph:

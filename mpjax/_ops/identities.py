@@ -119,7 +119,7 @@ def _transpose_rounding(cotangent: Any, _: Any, *, is_cotangent: bool, **params:
 
 def _jvp(primals: Any, tangents: Any, *, is_opaque: bool) -> tuple[Any, Any]:
     # Where it can, it makes no new variable, so that the backward pass keeps the value once.
-    result = with_gradient_of(*primals, is_opaque=True) if is_opaque else primals[0]
+    result = with_gradient_of(primals[0], primals[1], True) if is_opaque else primals[0]
     if isinstance(tangents[1], ad.Zero):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     return result, tangents[1].astype(result.dtype)

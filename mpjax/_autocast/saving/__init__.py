@@ -7,11 +7,11 @@ from mpjax._autocast.saving.peaks import with_peaks
 from mpjax._autocast.saving.pooling import with_saved_choices
 from mpjax._autocast.saving.regions import in_regions
 from mpjax._jaxpr.graph import Graph
-from mpjax._jaxpr.widenings import widen_inside
+from mpjax._jaxpr.widenings import unwiden_operands, widen_inside
 
 
 def plan_saved(graph: Graph, context: Context) -> Graph:
-    graph = widen_inside(graph, has_gradients_to_come=context.is_traced)
+    graph = unwiden_operands(widen_inside(graph, has_gradients_to_come=context.is_traced))
     if not context.is_traced:
         return graph
     graph = with_saved_choices(with_narrow_checkpoints(graph, context), context)

@@ -75,7 +75,7 @@ def _copy_for(body: Graph, var: Var, demand: Demand, policy: PrecisionPolicy) ->
         return Copy(norm.shape, norm.axes, norm.is_centred, dtype)
     # Its row's mean and scale must not come from values that the layer drops, such as markers.
     users = list(filter(None, body.users[var]))
-    is_read_whole = any(map(kinds.is_narrowing, users)) or (
+    is_read_whole = any(kinds.is_narrowing(n) or kinds.scales_to_f16(n) for n in users) or (
         dtype == jnp.float16 and not is_centred and all(map(_drops_nothing, users))
     )
     if not is_read_whole and (is_centred or dtype != jnp.bfloat16):

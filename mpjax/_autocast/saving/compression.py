@@ -23,7 +23,6 @@ from mpjax._autocast.saving.copying import (
     suits_int8,
 )
 from mpjax._autocast.saving.peaks import find_frozen, may_be_cut
-from mpjax._formats import Precision
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import (
@@ -184,7 +183,7 @@ class _Compressor:
         operands = [atom for atom in node.inputs[:2] if self._is_activation[atom]]
         takes_int8 = len(operands) == 1 and saves_int8(self._policies.get(node))
         # A frozen matrix has no gradient to save for, and a head must be found to be chunked.
-        is_f16 = spec.precision is Precision.FP16 and not may_be_cut(node)
+        is_f16 = kinds.scales_to_f16(node) and not may_be_cut(node)
         is_f16 &= not self._is_frozen.union(node.inputs)
         steps: list[Node] = []
         for atom in dict.fromkeys(variables(operands)):
@@ -215,7 +214,7 @@ class _Compressor:
             steps = self._from_codes(source, reader, *kind)
             return steps and [*steps, node if node.name in kinds.MOVES else node.cast(source, atom)]
         copy = self._copy(atom, *kind)
-        return copy and [self._restoring(atom, copy, reader).replace(outputs=(atom,))]
+        return [self._restoring(atom, copy, reader).replace(outputs=(atom,))] if copy else None
 
     def _leads_back_to_a_saver(self, atom: Atom) -> bool:
         node = self._graph.producer(atom)

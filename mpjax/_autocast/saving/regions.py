@@ -13,7 +13,6 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.patterns import FromResult, Norm, Pattern
 from mpjax._autocast.saving.copying import has_f16_digits, saves_int8, suits_int8
 from mpjax._autocast.saving.tolerance import tolerates_copy
-from mpjax._formats import Precision
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import (
@@ -54,8 +53,8 @@ def _with_rounded_bias_gradient(node: Node, graph: Graph) -> list[Node] | None:
         is_wide_copy = (
             matmul and not is_narrow(node.result) and not _is_only_cast(graph, node.result)
         )
-        is_narrowed = matmul and matmul.op.spec.precision is not Precision.FP16
-        if matmul and is_narrowed and is_wide_copy and _is_bias(graph, bias, node.result):
+        is_wide_copy = is_wide_copy and matmul and not kinds.scales_to_f16(matmul)
+        if matmul and is_wide_copy and _is_bias(graph, bias, node.result):
             total = Var(node.result.aval)
             op = RoundCotangent(matmul.op.spec.operand_dtype, None in graph.users[node.result])
             return [node.replace(outputs=(total,)), node.beside(op, [total], node.outputs)]

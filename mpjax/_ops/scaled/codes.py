@@ -1,15 +1,18 @@
 """Finding a power-of-two scale for wide values, and their f16 codes under it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from mpjax._formats.rounding import bits_of, from_bits
 
 LARGEST_CODE = 2.0**15
 _MANTISSA, _EXPONENT, _TWICE_THE_BIAS = 0x007FFFFF, 0x7F800000, 0x7F000000
+_OCTAVE = _MANTISSA + 1
 _MARGIN = 1 + 2.0**-8  # For the rounding of codes, and of the sum in a norm.
 
 
@@ -20,12 +23,19 @@ def amax(x: jax.Array, axes: Sequence[int]) -> jax.Array:
 
 def norm_bound(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     """An upper bound of the finite values' 2-norm over `axes`. A sum of squares could overflow."""
-    total = _finite_magnitude(x).sum(tuple(sorted(axes)), keepdims=True)
-    return jnp.sqrt(amax(x, axes)) * jnp.sqrt(total)
+    magnitude, zero = _finite_magnitude(x), np.float32(0)
+    largest, total = lax.reduce(
+        (magnitude, magnitude), (zero, zero), _largest_and_total, sorted(axes)
+    )
+    return lax.expand_dims(jnp.sqrt(largest) * jnp.sqrt(total), sorted(axes))
+
+
+def _largest_and_total(first: Any, second: Any) -> tuple[jax.Array, jax.Array]:
+    return lax.max(first[0], second[0]), first[1] + second[1]
 
 
 def scale_for(bound: jax.Array, limit: float = LARGEST_CODE) -> jax.Array:
-    """The least power of two under which `bound` is below `limit`. It and its inverse are normal."""
+    """The least power of two under which `bound` is below `limit`, within f32's range."""
     ratio = jnp.clip(bound * np.float32(_MARGIN / limit), np.float32(2**-126), np.float32(2**126))
     return from_bits((bits_of(ratio) + _MANTISSA) & _EXPONENT)
 
@@ -41,5 +51,9 @@ def encode(x: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def _finite_magnitude(x: jax.Array) -> jax.Array:
-    magnitude = jnp.abs(x.astype(np.float32))
-    return jnp.where(magnitude < np.float32(np.inf), magnitude, np.float32(0))
+    """`abs(x)`, with zero for a NaN or an infinity, whose bits overflow into the sign here.
+
+    With a comparison and a choice `x` is read twice, and a GPU's compiler then writes it out wide.
+    """
+    doubled = (bits_of(x.astype(np.float32)) & (_EXPONENT | _MANTISSA)) + _OCTAVE
+    return from_bits(jnp.maximum(doubled, _OCTAVE) - _OCTAVE)

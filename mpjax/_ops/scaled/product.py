@@ -56,7 +56,7 @@ def scaled_product(
     weight: int | None,
     is_rounded: bool,
 ) -> jax.Array:
-    """The product in f32. An operand that is f16 already is taken as it is.
+    """The product, in f32.
 
     Args:
         kernel: Multiplies two f16 arrays, and writes the given dtype.
@@ -68,11 +68,10 @@ def scaled_product(
     """
     sides = sides_of(params, lhs.ndim, rhs.ndim)
     pair = [_Operand(*each) for each in zip((lhs, rhs), sides, strict=True)]
-    is_convolution = "feature_group_count" in params
     groups = [params.get(f"{name}_group_count", 1) for name in ("feature", "batch")]
-    # A convolution is slow with a wide result, which codes of unknown norm would need.
-    is_layer = weight is not None and (is_convolution or _F16 not in (lhs.dtype, rhs.dtype))
-    is_layer &= groups[weight != RESULT] == 1
+    is_layer = weight is not None and groups[weight != RESULT] == 1
+    if weight in (0, 1) and is_layer:
+        is_layer = not _is_cheaper_as_it_is(pair[weight], pair[1 - weight])
     if is_layer and weight == RESULT:
         coded = _by_tokens(pair, is_rounded)
     elif is_layer:
@@ -92,6 +91,12 @@ def scaled_product(
         if scale is not None
     ]
     return product * functools.reduce(jnp.multiply, scales) if scales else product
+
+
+def _is_cheaper_as_it_is(weight: _Operand, other: _Operand) -> bool:
+    """Whether scaling an f16 weight would move more bytes than a wide result, as in decoding."""
+    tokens = _known_size(other.values, other.within_token)
+    return weight.values.dtype == _F16 and tokens < _known_size(weight.values, weight.side.summed)
 
 
 def _coded(x: jax.Array, scale: jax.Array) -> _Coded:

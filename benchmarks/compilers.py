@@ -100,7 +100,8 @@ def devices(target: str, capability: str = "9.0") -> list[Any]:
         features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
         card = card.replace("major: 9 feature", f"major: {major} minor: {minor} feature")
         card = card.replace("ACCELERATED_FEATURES", features)
-        card = card.replace("232448", "101376").replace("233472", "102400")  # Shared memory.
+        if major != 10:  # A B200 has as much shared memory as an H100.
+            card = card.replace("232448", "101376").replace("233472", "102400")
     return topologies.get_topology_desc(
         f"sm{capability}", "cuda", target_config=card, topology="1x1x4"
     ).devices

@@ -14,7 +14,8 @@ INSTRUCTION = re.compile(
 COMPUTATION = re.compile(
     r"^(?P<entry>ENTRY )?%(?P<name>\S+) [^\n]*\{$(?P<body>.*?)^\}", re.MULTILINE | re.DOTALL
 )
-CALLED = re.compile(r"(?:calls|body|to_apply)=%([^\s,]+)")
+# Of a conditional, the branch that usually runs: attention's other one mends a rare fault.
+CALLED = re.compile(r"(?:calls|body|to_apply|false_computation)=%([^\s,]+)")
 COLLECTIVES = {"all-gather": "gathers", "all-reduce": "sums", "reduce-scatter": "sums"}
 ARRAY = re.compile(r"\b(pred|[a-z]+\d\w*)\[([\d,]*)\]")
 FUSED_ATTENTION = re.compile(r'custom_call_target="__cudnn\$fmha\w*?(Backward)?"')
@@ -75,7 +76,7 @@ def kernels(text: str) -> Iterator[Kernel]:
             inner = instructions(bodies[called[-1]]) if op.opcode == "fusion" else {}
             # Such a fusion is a library call that reads or writes its slice of a stack in place.
             is_call = any(each.opcode == "custom-call" for each in inner.values())
-            if op.opcode in ("while", "call") or is_call:
+            if op.opcode in ("while", "call") or is_call or "false_computation=" in op.attributes:
                 yield from of_computation(called[-1], rounds * _rounds(op, bodies))
             elif op.opcode in ("fusion", "custom-call", "copy"):
                 operands = [own[name].result for name in op.operands]
@@ -157,17 +158,35 @@ def _executed(bodies: dict[str, str], name: str) -> Iterator[tuple[Instruction, 
     """Each instruction that a computation runs, at any depth, and how often it does."""
     for op in instructions(bodies[name]).values():
         yield op, 1
-        if op.opcode in ("while", "call", "fusion", "async-start"):
+        if (
+            op.opcode in ("while", "call", "fusion", "async-start")
+            or "false_computation=" in op.attributes
+        ):
             rounds = _rounds(op, bodies)
             for inner, count in _executed(bodies, CALLED.findall(op.attributes)[-1]):
                 yield inner, rounds * count
 
 
+def _names_within(bodies: dict[str, str], name: str) -> Iterator[str]:
+    for own, op in instructions(bodies[name]).items():
+        yield own
+        for called in CALLED.findall(op.attributes):
+            yield from _names_within(bodies, called)
+
+
 def matmul_dtypes(text: str) -> dict[str, int]:
-    """How many matmuls and convolutions take each dtype; a mixed pair reads `bf16*f32`."""
-    program = instructions(text)
+    """How many matmuls and convolutions take each dtype; a mixed pair reads `bf16*f32`.
+
+    Those in the rare branch of a conditional are left out.
+    """
+    program, bodies = instructions(text), _computations(text)
     counts: collections.Counter[str] = collections.Counter()
-    for op in program.values():
+    rare = {
+        name
+        for branch in re.findall(r"true_computation=%([^\s,]+)", text)
+        for name in _names_within(bodies, branch)
+    }
+    for op in (op for name, op in program.items() if name not in rare):
         if op.opcode in ("dot", "convolution") or LIBRARY_MATMUL.search(op.attributes):
             dtypes = {ARRAY.findall(program[name].result)[0][0] for name in op.operands[:2]}
             counts["*".join(sorted(dtypes))] += 1

@@ -1,6 +1,10 @@
+import dataclasses
+
 import pytest
 
 from mpjax._ops import thresholds
+from mpjax._ops.attention import Scale
+from mpjax._ops.attention.checked import Checked
 from tests.attention import kernel
 
 
@@ -15,3 +19,17 @@ def in_blocks(monkeypatch):
 def like_cudnn():
     with kernel.on_the_cpu() as calls:
         yield calls
+
+
+@pytest.fixture
+def only_cudnn(like_cudnn, monkeypatch):
+    """The second computation gives NaN, so a right answer is the kernel's own."""
+    exact = Checked._exact
+
+    def spoilt(self, arrays):
+        blocks = exact(self, arrays)
+        spec = dataclasses.replace(blocks.spec, after=(Scale(float("nan")),))
+        return dataclasses.replace(blocks, spec=spec)
+
+    monkeypatch.setattr(Checked, "_exact", spoilt)
+    return like_cudnn

@@ -78,7 +78,9 @@ NOT_FOR_CUDNN = {"gemma", "temperature", "dropout", "a mild fill", "a cap after 
 
 
 @pytest.mark.parametrize("name", slow_but(QUICK_FOR_CUDNN, FORMS))
-def test_cudnns_arguments_give_f32s_values_and_gradients(name, like_cudnn):
+def test_cudnns_arguments_give_f32s_values_and_gradients(name, request):
+    # Rows that an added mask leaves no key have a gradient that only the blocks know.
+    calls = request.getfixturevalue("like_cudnn" if name == "hugging face" else "only_cudnn")
     fn, args = FORMS[name][0], operands(47)
     (node,) = fused(fn, *args)
     assert (cudnn._unsupported(node.params["spec"]) is None) == (name not in NOT_FOR_CUDNN)
@@ -89,7 +91,7 @@ def test_cudnns_arguments_give_f32s_values_and_gradients(name, like_cudnn):
             assert error(ours, exact) < 0.02
         else:
             assert_same(ours, exact, 0.02)
-        assert like_cudnn
+        assert calls
 
 
 def returning_weights(q, k, v):

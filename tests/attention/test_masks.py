@@ -109,28 +109,28 @@ def outside_a_scan(q, k, v, bias, is_real):
     ("fn", "expected"),
     [
         (FORMS["lengths"][0], {"lengths"}),
-        (FORMS["packed window"][0], {"mask", "local_window_size"}),
-        (FORMS["hugging face"][0], {"mask"}),
-        (CASES["added, with empty rows"], {"mask"}),
-        (CASES["two added masks"], {"mask"}),
+        (FORMS["packed window"][0], {"bias", "window"}),
+        (FORMS["hugging face"][0], {"bias"}),
+        (CASES["added, with empty rows"], {"bias"}),
+        (CASES["two added masks"], {"bias"}),
         (CASES["padded queries"], set()),
-        (outside_a_scan, {"mask"}),
+        (outside_a_scan, {"bias"}),
     ],
 )
 def test_cudnn_gets_causality_as_a_flag(fn, expected, like_cudnn):
     jax.jit(mpjax.autocast(fn, "bf16/f32")).lower(*operands())
-    _, options = like_cudnn[-1]
-    assert options["is_causal"] and options.keys() - {"scale", "is_causal"} == expected
+    assert like_cudnn[-1].options == {"causal", *expected}
 
 
-def test_a_bias_that_is_not_trained_still_counts_in_the_backward_pass(like_cudnn):
-    fn, args = FORMS["t5"][0], operands()
+@pytest.mark.parametrize("name", ["t5", "flax, padded"])
+def test_what_is_not_trained_counts_in_the_backward_pass_and_gets_no_gradient(name, like_cudnn):
+    fn, args = FORMS[name][0], operands()
 
     def gradients(fn):
         return strict(jax.grad(lambda *args: jnp.sin(fn(*args)).sum(), (0, 1, 2)))(*args)
 
     assert_same(gradients(mpjax.autocast(fn, "bf16/f32")), gradients(fn), 0.02)
-    assert "bias" not in like_cudnn[-1][1], "cuDNN would write its gradient"
+    assert like_cudnn[-1].options - {"causal"} == {"bias"}
 
 
 @pytest.mark.parametrize(("name", "most"), [("t5", 1), ("grouped", 1), ("lengths", 3)])
@@ -139,4 +139,4 @@ def test_too_many_examples_or_heads_are_split(name, most, like_cudnn, monkeypatc
     fn, args = FORMS[name][0], operands(32, heads=most + 1)
     ours, exact = (strict(with_gradients(f))(*args) for f in (mpjax.autocast(fn, "bf16/f32"), fn))
     assert_same(ours, exact, 0.02)
-    assert np.max([shape[::2] for shape, _ in like_cudnn]) <= most
+    assert np.max([call.queries[::2] for call in like_cudnn]) <= most

@@ -32,7 +32,7 @@ def assert_right(case):
 def test_each_way_to_share_attention(name, like_cudnn):
     assert_right(CHOSEN[name])
     if name != "half manual":
-        assert SHARES[name] * np.prod(like_cudnn[-1][0]) == CHOSEN[name].arrays()[0].size
+        assert SHARES[name] * np.prod(like_cudnn[-1].queries) == CHOSEN[name].arrays()[0].size
 
 
 @pytest.mark.slow
@@ -50,4 +50,4 @@ def test_a_sequence_that_no_head_can_take_over_is_cut_if_it_has_no_band(name, ro
         for fn in (mpjax.autocast(FORMS[name][0], "bf16/f32"), FORMS[name][0])
     )
     assert_same(ours, exact, 0.02)
-    assert like_cudnn[-1][0] == (1, rows, 1, 16)
+    assert like_cudnn[-1].queries == (1, rows, 1, 16)

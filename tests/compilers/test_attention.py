@@ -6,11 +6,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo
 
 import mpjax
 from benchmarks import attention, compilers, hlo, sharded, variants
 from benchmarks.models import SHARDED, WORKLOADS, Transformer, Workload
-from tests.attention.forms import FORMS, operands, with_gradients
+from mpjax._ops.attention import cudnn
+from tests.attention.forms import FORMS, mix, operands, scores, with_gradients
 from tests.attention.test_fusion import NOT_FOR_CUDNN
 from tests.marks import slow_but
 
@@ -56,6 +58,26 @@ def test_a_model_that_calls_cudnn_itself_runs_wrapped(h100, policy):
     compiled = h100(step, variables, x)
     assert kernels(compiled) == FUSED
     assert "f32" not in hlo.matmul_dtypes(compiled.as_text())
+
+
+@pytest.mark.parametrize(
+    ("moving", "expected"), [((0, 1, 2), FUSED), ((0, 1, 2, 3), {"cuDNN forward": 1})]
+)
+def test_an_additive_mask_compiles_for_a_deterministic_b200(cards, moving, expected):
+    def attend(q, k, v, padding):
+        return mix(scores(q, k) + padding[:, None, None], v)
+
+    card = jax.NamedSharding(jax.sharding.Mesh(cards("10.0")[:1], "x"), jax.P())
+    shapes = [*[(2, 128, 2, 64)] * 3, (2, 128)]
+    args = [jax.ShapeDtypeStruct(shape, jnp.float32, sharding=card) for shape in shapes]
+    step = jax.value_and_grad(lambda *xs: mpjax.autocast(attend, "bf16/f32")(*xs).sum(), moving)
+    options = compilers.H100_OPTIONS | {"xla_gpu_deterministic_ops": True}
+    assert kernels(jax.jit(step).lower(*args).compile(options)) == expected
+
+
+def test_the_release_of_cudnn_is_read_from_the_library(h100):
+    assert cudnn.is_installed()
+    assert cudnn.version() == fused_attention_stablehlo.check_cudnn_version()
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import pytest
 import mpjax
 from mpjax._formats import tiles
 from mpjax._ops import thresholds
+from tests.attention import kernel
 from tests.frozen.reference import decoded, is_frozen
 from tests.random_programs import reference, subject
 from tests.random_programs.drawing import WIDTH
@@ -68,7 +69,8 @@ def faults(program):
             "ignore", category=DeprecationWarning, module="flax|optax|equinox|haiku"
         )
         step, stored, first_state = subject.under_mpjax(program)
-        actual = run(step, stored, first_state)
+        with kernel.on_the_cpu() if program.takes_cudnn else contextlib.nullcontext():
+            actual = run(step, stored, first_state)
     weights = decoded(stored)
     if program.policy == "f32/f32":
         plain = run(subject.without_mpjax(program), weights, state)

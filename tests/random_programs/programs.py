@@ -87,6 +87,11 @@ class Program:
     layers: list[Layer]
     ending: heads.Ending
 
+    @property
+    def takes_cudnn(self):
+        """Whether its attention runs as on a GPU, through the stand-in for cuDNN's kernels."""
+        return self.seed % 3 == 0
+
     def arrays(self, kind):
         """The "weights", the "inputs" or the "state" of each layer."""
         return {f"layer{i}": getattr(layer.draw, kind) for i, layer in enumerate(self.layers)}
@@ -98,6 +103,8 @@ class Program:
         lines = [
             f"seed {self.seed}: {self.policy!r} by {self.entry}, derivative: {self.derivative}, "
             f"around: {self.around}, length: {self.x.shape[1]}, blocks: {self.blocks}"
+            + ", with cuDNN"
+            * self.takes_cudnn
         ]
         for i, layer in enumerate(self.layers):
             inside = "".join(f" in {name}" for name in layer.containers)

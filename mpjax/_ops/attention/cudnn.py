@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,14 +12,34 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpjax._formats import Precision, devices
-from mpjax._jaxpr.tracing import varying
+from mpjax._jaxpr.graph import Node
+from mpjax._jaxpr.replay import bind, replay
+from mpjax._jaxpr.tracing import trace, varying
 from mpjax._ops import thresholds
 from mpjax._ops.attention.axes import Signature, in_pieces
-from mpjax._ops.attention.cudnn_call import Call, Operands, Rest, padded_depth, scale
-from mpjax._ops.attention.spec import Arrays, AttentionSpec, Mask, Scale, is_bias
+from mpjax._ops.attention.cudnn_call import (
+    LOWEST_BIAS,
+    Call,
+    Operands,
+    Rest,
+    padded_depth,
+    scale,
+    version,
+)
+from mpjax._ops.attention.spec import (
+    MARGIN,
+    Arrays,
+    AttentionSpec,
+    Mask,
+    Scale,
+    is_bias,
+    score_bound,
+)
 
 _F32 = np.dtype(np.float32)
 _HIGHEST_SINK = 1e30  # It stays finite in the kernel's own units.
+_LARGEST_STATISTIC = 2.0**14  # The backward kernel's weights are as coarse as its rounding in f32.
+_DETERMINISTIC = r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(?!=(?i:false|0))"
 
 
 def refusal(spec: AttentionSpec, avals: Sequence[Any]) -> str | None:
@@ -27,6 +49,11 @@ def refusal(spec: AttentionSpec, avals: Sequence[Any]) -> str | None:
         return "cuDNN is not installed"
     if device is not None and not devices.runs_natively(Precision.BF16, device):
         return "cuDNN needs an Ampere card or a later one"
+    if version() in (91000, 91001):
+        return "cuDNN 9.10.0 and 9.10.1 have faulty kernels, which an upgrade mends"
+    is_deterministic = re.search(_DETERMINISTIC, os.environ.get("XLA_FLAGS", ""))
+    if is_deterministic and _is_blackwell() and version() < 91800:
+        return "cuDNN is deterministic on this card only from release 9.18"
     if reason := _unsupported(spec):
         return reason
     if not all(isinstance(size, int) and size for aval in avals for size in aval.shape):
@@ -40,6 +67,23 @@ def refusal(spec: AttentionSpec, avals: Sequence[Any]) -> str | None:
     except NotImplementedError as error:
         return f"cuDNN refuses it ({str(error).rstrip('.')})"
     return None
+
+
+def has_pass(spec: AttentionSpec, moving: Sequence[int] | None) -> bool:
+    """Whether cuDNN has the forward pass, or with `moving`, the backward pass.
+
+    On Blackwell it refuses a bias's gradient under `xla_gpu_deterministic_ops`. That may be among
+    the compiler's options, which a lowering cannot see.
+    """
+    return not (_has_bias_gradient(spec, moving or ()) and _is_blackwell())
+
+
+def _is_blackwell() -> bool:
+    return getattr(devices.first_device("cuda"), "compute_capability", "").startswith("10.")
+
+
+def _has_bias_gradient(spec: AttentionSpec, moving: Sequence[int]) -> bool:
+    return any(is_bias(step) and step.extra + 3 in moving for step in spec.before)  # type: ignore
 
 
 def _unsupported(spec: AttentionSpec) -> str | None:
@@ -70,7 +114,7 @@ class Cudnn:
     spec: AttentionSpec
 
     def forward(self, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
-        """The result, and the logarithm of each row's denominator."""
+        """The result, and the logarithm of each row's denominator, or NaN if it may be wrong."""
         result, statistics = self._in_pieces(self._forward, arrays, None)
         return result, statistics
 
@@ -88,29 +132,33 @@ class Cudnn:
         call = Call(self.spec, arrays)
         operands, rest = call.arguments(*arrays)
         kernel = _Kernel(call, operands, rest)
-        result, statistics = (
-            call.result_from(kernel.result),
-            call.statistics_from(kernel.statistics),
-        )
+        result = call.result_from(kernel.result)
+        statistics = call.statistics_from(kernel.statistics)
+        is_right = abs(statistics) < _LARGEST_STATISTIC
+        if operands.bias is not None or rest.mask is not None:  # A large score outweighs a mask.
+            highest = (
+                score_bound(*arrays[:2]) * scale(self.spec) + LOWEST_BIAS[self.spec.dtype.name]
+            )
+            is_right &= highest + MARGIN < statistics
         if self.spec.sink is not None:  # It takes its share from all keys alike.
             sink = self._sink(arrays, rest)
             result = result.astype(_F32) * jax.nn.sigmoid(statistics[..., None] - sink)
             statistics = jnp.logaddexp(statistics, sink[..., 0])
         elif rest.peak is not None and not self.spec.after:
             result = jnp.where(rest.peak == -jnp.inf, jnp.nan, result)
-        return result.astype(self.spec.out_dtype), statistics
+        return result.astype(self.spec.out_dtype), jnp.where(is_right, statistics, jnp.nan)
 
     def _backward(self, moving: Sequence[int], *given: jax.Array) -> list[jax.Array]:
         *arrays, result, statistics, cotangent = given
         spec, call = self.spec, Call(self.spec, arrays)
         prepare = varying(call.arguments, arrays, moving)
         operands, to_arrays, rest = jax.vjp(prepare, *(arrays[i] for i in moving), has_aux=True)
-        has_bias_gradient = any(is_bias(s) and s.extra + 3 in moving for s in spec.before)  # type: ignore
-        kernel = _Kernel(call, operands, rest, has_bias_gradient)
+        kernel = _Kernel(call, operands, rest)
         # A row that was put right may hold NaN. If that matters, the gradients are replaced.
         finite = result if rest.peak is None else jnp.where(jnp.isfinite(result), result, 0)
         kernel.restore(call.like_queries(finite), call.like_statistics(statistics))
-        gradients = list(to_arrays(kernel.gradients(call.like_queries(cotangent))))
+        found = kernel.gradients(call.like_queries(cotangent), _has_bias_gradient(spec, moving))
+        gradients = list(to_arrays(found))
         if spec.sink is not None and spec.sink + 3 in moving:
             sink, place = arrays[spec.sink + 3], moving.index(spec.sink + 3)
             weight = jnp.exp(self._sink(arrays, rest) - statistics[..., None])
@@ -128,27 +176,16 @@ class Cudnn:
 class _Kernel:
     """A traced call, whose saved arrays are found among the leaves of its pullback.
 
-    JAX gives out the statistics in 16 bits only, and has no backward call of its own. It writes a
-    gradient for any bias, but none for a mask, which it saves as a bias. So a bias that needs none
-    is traced as a mask, and then takes that one's place.
+    JAX gives out the statistics in 16 bits only, and has no backward call of its own.
     """
 
-    def __init__(
-        self, call: Call, operands: Operands, rest: Rest, has_bias_gradient: bool = True
-    ) -> None:
-        self._operands, self._lengths = operands, rest.lengths
-        hidden = None if has_bias_gradient else operands.bias
-        mask = rest.mask if hidden is None else hidden == 0
-        given = operands if hidden is None else operands._replace(bias=None)
-        options = {"mask": mask, "key_value_seq_lengths": rest.lengths, **call.options}
-        self.result, pullback = jax.vjp(functools.partial(_attend, **options), *given)
+    def __init__(self, call: Call, operands: Operands, rest: Rest) -> None:
+        self._lengths = rest.lengths
+        options = {"mask": rest.mask, "key_value_seq_lengths": rest.lengths, **call.options}
+        self.result, pullback = jax.vjp(functools.partial(_attend, **options), *operands)
         self._leaves, self._structure = jax.tree.flatten(pullback)
         self._result = self._find(lambda x: x is self.result)
         self._statistics = self._find(lambda x: x.ndim == 3 and x.dtype == _F32)
-        if hidden is not None:
-            known = (*given, self.result)
-            place = self._find(lambda x: x.ndim == 4 and not any(x is each for each in known))
-            self._leaves[place] = hidden
 
     @property
     def statistics(self) -> jax.Array:
@@ -158,14 +195,14 @@ class _Kernel:
         """With the forward pass's own results in their places, the traced call is dropped."""
         self._leaves[self._result], self._leaves[self._statistics] = result, statistics
 
-    def gradients(self, cotangent: jax.Array) -> Operands:
-        found = Operands(*jax.tree.unflatten(self._structure, self._leaves)(cotangent))
+    def gradients(self, cotangent: jax.Array, has_bias_gradient: bool) -> Operands:
+        graph, rebuild = trace(jax.tree.unflatten(self._structure, self._leaves), [cotangent])
+        run = bind if has_bias_gradient else _without_bias_gradient
+        found = Operands(*rebuild(replay(graph, [cotangent], run)))
         if self._lengths is not None:  # cuDNN need not write those of the padding.
             is_real = jnp.arange(found.keys.shape[1], dtype=np.int32)[None] < self._lengths[:, None]
             keys, values = (jnp.where(is_real[..., None, None], x, 0) for x in found[1:3])
             found = found._replace(keys=keys, values=values)
-        if found.bias is None and self._operands.bias is not None:
-            found = found._replace(bias=jnp.zeros_like(self._operands.bias))
         return found
 
     def _find(self, is_wanted: Any) -> int:
@@ -173,6 +210,17 @@ class _Kernel:
         if len(places) != 1:
             raise NotImplementedError("this JAX saves other arrays for the backward kernel")
         return places[0]
+
+
+def _without_bias_gradient(node: Node, operands: list[Any]) -> Sequence[Any]:
+    """Runs a step of JAX's backward pass, which asks the kernel for the gradient of any bias.
+
+    JAX 0.10 does so for a mask too. That takes a workspace as large as the scores.
+    """
+    if node.params.get("variadic_args") != (True, True):  # Whether it has a bias, and a gradient.
+        return bind(node, operands)
+    gradients = bind(node, operands, variadic_args=(True, False))
+    return [*gradients, jnp.zeros_like(operands[3])]
 
 
 def _attend(*arrays: Any, **options: Any) -> jax.Array:

@@ -1,10 +1,11 @@
 """The arguments with which `jax.nn.dot_product_attention` computes an attention in cuDNN."""
 
+import ctypes
 import dataclasses
 import functools
-import importlib.metadata
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ from mpjax._ops.attention.spec import (
 )
 
 _F32 = np.dtype(np.float32)
-_LOWEST_BIAS = {"bfloat16": -(2.0**40), "float16": -3e4}  # cuDNN mishandles far lower ones.
+LOWEST_BIAS = {"bfloat16": -(2.0**40), "float16": -3e4}  # cuDNN mishandles far lower ones.
 
 
 class Operands(NamedTuple):
@@ -79,9 +80,12 @@ class Call:
         self.depth = padded_depth(arrays)
         # JAX trains only on even lengths.
         self._rows, self._columns = rows + rows % 2, columns + columns % 2
-        self._sees_added_key = columns % 2 and (flagged.high != 0 or rows > columns)
-        if self._is_dense:  # At these lengths, Hopper's backward kernel gives NaN for low logits.
-            self._columns += 64 * (self._columns % 128 == 64)
+        sees_past_the_keys = flagged.high != 0 or rows > columns
+        # At these lengths, Hopper's backward kernel scores 64 more keys as zero, and gives NaN
+        # beside low logits: https://github.com/NVIDIA/cudnn-frontend/pull/628
+        if self._columns % 128 == 64 and (self._is_dense or sees_past_the_keys):
+            self._columns += 64
+        self._sees_added_key = sees_past_the_keys and self._columns > columns
 
     def arguments(self, *arrays: jax.Array) -> tuple[Operands, Rest]:
         queries, keys, values, *extras = arrays
@@ -90,7 +94,7 @@ class Call:
         allowed = self._condition.dense(block) if self._is_dense else None
         if self._spec.has_bias:
             offsets, peak = self._offsets(block, allowed)
-            lowest = _LOWEST_BIAS[self._spec.dtype.name]
+            lowest = LOWEST_BIAS[self._spec.dtype.name]
             offsets = jnp.maximum(offsets, lowest).astype(self._spec.dtype)
             bias = self._like_scores(offsets, columns, lowest)
             queries = jnp.where(peak <= ABSORBING, 0, queries)  # Such a row has lost its scores.
@@ -118,6 +122,36 @@ class Call:
 
     def like_statistics(self, x: jax.Array) -> jax.Array:
         return _padded(x.reshape(*self._sizes(self._shape), -1), {2: self._rows})
+
+    def cond(
+        self, is_rare: jax.Array, rare: Callable[..., Any], usual: Callable[..., Any], *args: Any
+    ) -> Any:
+        """`lax.cond`, whose arrays cross its edge flat, in the order in which the kernel has them.
+
+        XLA would give them the layout that suits the rare branch, and transpose them in each step.
+        """
+        place, shapes = len(self.axes[0]), []
+
+        def order(shape: Sequence[int]) -> list[int]:
+            axes = list(range(len(shape)))
+            if len(shape) >= self._rank + 2 and shape[-1] <= self.depth:
+                axes.insert(place, axes.pop(-2))
+            return axes
+
+        def flat(x: jax.Array) -> jax.Array:
+            return x.transpose(order(x.shape)).ravel()
+
+        def shaped(x: jax.Array, like: jax.Array) -> jax.Array:
+            axes = order(like.shape)
+            return x.reshape([like.shape[axis] for axis in axes]).transpose(np.argsort(axes))
+
+        def run(branch: Callable[..., Any], leaves: Any) -> Any:
+            shapes.append(branch(*jax.tree.map(shaped, leaves, args)))
+            return jax.tree.map(flat, shapes[-1])
+
+        rare, usual = (functools.partial(run, branch) for branch in (rare, usual))
+        found = lax.cond(is_rare, rare, usual, jax.tree.map(flat, args))
+        return jax.tree.map(shaped, found, shapes[-1])
 
     def _offsets(self, block: Block, allowed: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         """All steps but the scale as one bias, less each row's largest entry, and that entry.
@@ -165,9 +199,13 @@ def _padded(x: jax.Array, sizes: dict[int, int], value: Any = 0) -> jax.Array:
     return lax.pad(x, np.asarray(value, x.dtype), widths) if np.any(widths) else x
 
 
-@functools.cache
+def version() -> int:
+    """That of the cuDNN which JAX has loaded, such as 91002, or else 0. JAX does not tell it."""
+    try:
+        return int(ctypes.CDLL("libcudnn.so.9", getattr(os, "RTLD_NOLOAD", 0)).cudnnGetVersion())
+    except OSError:
+        return 0
+
+
 def _takes_a_window_beside_a_bias() -> bool:
-    """cuDNN does from 9.10.2 on. JAX does not tell its version, so it is that of its package."""
-    names = ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
-    found = (each.version for name in names for each in importlib.metadata.distributions(name=name))
-    return min((tuple(map(int, v.split(".")[:3])) for v in found), default=()) >= (9, 10, 2)
+    return version() >= 91002

@@ -13,8 +13,9 @@ from mpjax._ops import thresholds
 from mpjax._ops.attention import cudnn
 from mpjax._ops.attention.axes import Compute, Signature
 from mpjax._ops.attention.blocks import Blocks
+from mpjax._ops.attention.checked import Checked
 from mpjax._ops.attention.partitioning import lower_plainly, partitioned
-from mpjax._ops.attention.shortcuts import BackEnd, Checked, empty_row_logit
+from mpjax._ops.attention.shortcuts import BackEnd, empty_row_logit
 from mpjax._ops.attention.spec import AttentionSpec, Band, Mask
 
 
@@ -38,7 +39,8 @@ def describe_back_end(spec: AttentionSpec, avals: Sequence[Any], platform: str) 
     if reason is None and mesh.manual_axes and len(mesh.manual_axes) < len(mesh.axis_names):
         reason = "cuDNN cannot run in a shard_map that leaves an axis automatic"
     if reason is None:
-        return "cuDNN"
+        has_all = cudnn.has_pass(spec, range(len(avals)))
+        return "cuDNN" if has_all else "cuDNN, with blocks for the backward pass of a learned bias"
     count = block_count(avals, platform)
     blocks = f"{count} blocks in plain JAX" if count > 1 else "1 block in plain JAX"
     return f"{blocks}, as {reason}" if reason else blocks
@@ -51,7 +53,7 @@ def lower(
     arrays = context.avals_in if moving is None else context.avals_in[:-3]
     # cuDNN's calls are not among those that JAX promises to keep loading.
     may_call_kernel = not compat.is_export(context) and compat.takes_custom_partitioning(context)
-    if may_call_kernel and takes_cudnn(spec, arrays, platform):
+    if may_call_kernel and takes_cudnn(spec, arrays, platform) and cudnn.has_pass(spec, moving):
         compute: Compute = functools.partial(run, Checked(spec, cudnn.Cudnn(spec)), moving)
         has_band = any(isinstance(s, Mask) and s.condition.band for s in spec.before)
         compute = partitioned(compute, Signature.of(arrays, moving), can_cut_rows=not has_band)

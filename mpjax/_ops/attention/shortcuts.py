@@ -2,8 +2,8 @@
 
 A masked key has no weight only if its fill is far below the logits that are left. That fails in a
 row with no key left, beside a bias that is as low, or beside scores as large as a mild fill. An
-empty row is put right by a formula where there is one. Any other doubt is settled as the program
-runs: if a row may be wrong, the attention is computed again with no key skipped.
+empty row is put right by a formula where there is one. A row that may still be wrong gets NaN for
+its statistic, and `Checked` computes it again.
 """
 
 import dataclasses
@@ -17,19 +17,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._ops.attention.blocks import Blocks, varying
-from mpjax._ops.attention.spec import ABSORBING, Arrays, AttentionSpec, Block, Scale, run_steps
+from mpjax._jaxpr.tracing import varying
+from mpjax._ops.attention.spec import (
+    ABSORBING,
+    MARGIN,
+    Arrays,
+    AttentionSpec,
+    Block,
+    Scale,
+    run_steps,
+    score_bound,
+)
 
 _F32 = np.dtype(np.float32)
 _BELOW_ANY_SCORE = -1e7  # Scores of this size have no digit left before the point in 16 bits.
-_MARGIN = 40  # A logit this far below another adds nothing to a sum in f32.
 _COARSE = 1e5  # Beside a bias of this size, f32 rounds the scores visibly.
-_EXACT_ROWS = 32  # Of a block of the second computation. It is rare, so it should take no memory.
 
 
 class BackEnd(Protocol):
     def forward(self, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
-        """The result, and the statistics of the softmax."""
+        """The result, and the statistics of the softmax, with NaN for a row that may be wrong."""
 
     def backward(
         self, arrays: Arrays, moving: Sequence[int], saved: Any, cotangent: jax.Array
@@ -50,8 +57,8 @@ def empty_row_logit(spec: AttentionSpec) -> float | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Checked:
-    """`fast` as an exact back end. It need only be right where the masked keys have no weight."""
+class Shortcut:
+    """A back end made of `fast`, which need only be right where the masked keys have no weight."""
 
     spec: AttentionSpec
     fast: BackEnd
@@ -60,37 +67,44 @@ class Checked:
         result, statistics = self.fast.forward(arrays)
         if (is_empty := self._empty_rows(arrays)) is not None:
             result = self._with_empty_rows(is_empty, result, *arrays)
-        if doubts := self._doubts(arrays, is_empty):
-            exact = self._exact(arrays)
-            result = lax.cond(_any(doubts), lambda: exact.forward(arrays)[0], lambda: result)
+        if self.has_doubts(arrays):
+            statistics = jnp.where(self._is_right(arrays, is_empty)[..., 0], statistics, jnp.nan)
         return result, statistics
 
     def backward(
         self, arrays: Arrays, moving: Sequence[int], saved: Any, cotangent: jax.Array
     ) -> list[jax.Array]:
         is_empty, (result, statistics) = self._empty_rows(arrays), saved
-        doubts = self._doubts(arrays, is_empty) + self._absorbed_rows(arrays, is_empty)
-        if doubts and not isinstance(self.fast, Blocks):  # A doubtful block may hold NaN.
-            matters = ((cotangent != 0) | jnp.isnan(result)).any(-1, keepdims=True)
-            doubts = [doubt & matters for doubt in doubts]
         if is_empty is None:
-            gradients = self.fast.backward(arrays, moving, saved, cotangent)
-        else:
-            saved = jnp.where(is_empty, 0, result), statistics
-            gradients = self.fast.backward(arrays, moving, saved, jnp.where(is_empty, 0, cotangent))
-            fill = functools.partial(self._with_empty_rows, is_empty, jnp.zeros_like(cotangent))
-            _, pullback = jax.vjp(varying(fill, arrays, moving), *(arrays[i] for i in moving))
-            others = pullback(cotangent)
-            gradients = [x + y for x, y in zip(gradients, others, strict=True)]
-        if not doubts:
-            return gradients
-        exact = self._exact(arrays)
-        return lax.cond(
-            _any(doubts), lambda: exact.backward(arrays, moving, None, cotangent), lambda: gradients
-        )
+            return self.fast.backward(arrays, moving, saved, cotangent)
+        saved = jnp.where(is_empty, 0, result), statistics
+        gradients = self.fast.backward(arrays, moving, saved, jnp.where(is_empty, 0, cotangent))
+        fill = functools.partial(self._with_empty_rows, is_empty, jnp.zeros_like(cotangent))
+        _, pullback = jax.vjp(varying(fill, arrays, moving), *(arrays[i] for i in moving))
+        return [x + y for x, y in zip(gradients, pullback(cotangent), strict=True)]
 
-    def _exact(self, arrays: Arrays) -> Blocks:
-        return Blocks(self.spec, max(arrays[0].shape[-2] // _EXACT_ROWS, 1))
+    def has_doubts(self, arrays: Arrays) -> bool:
+        """Whether a masked key can have weight in a row that no formula puts right."""
+        highest = max(self.spec.fills.values(), default=-math.inf)
+        has_rival = self.spec.has_bias and highest > -math.inf
+        lacks_formula = self._can_be_empty(arrays) and empty_row_logit(self.spec) is None
+        return self._is_mild or has_rival or lacks_formula
+
+    def absorbed_rows(self, arrays: Arrays, rounds_bias: bool) -> list[jax.Array]:
+        """The rows whose scores are lost in a sum, but get a gradient through it all the same."""
+        spec, rows, is_empty = self.spec, [], self._empty_rows(arrays)
+        if is_empty is not None and any(mask.is_added for mask in spec.hard_masks):
+            rows.append(is_empty)
+        if spec.has_bias and rounds_bias:
+            zero, allowed = jnp.zeros((1,) * arrays[0].ndim, _F32), self._allowed(arrays)
+            offsets = run_steps(spec.other_steps, zero, Block.whole(arrays))
+            peak = jnp.where(allowed, offsets, -jnp.inf).max(-1, keepdims=True)
+            rows.append((abs(peak) >= _COARSE) & allowed.any(-1, keepdims=True))
+        return rows
+
+    @property
+    def _is_mild(self) -> bool:
+        return any(fill > _BELOW_ANY_SCORE for fill in self.spec.fills.values())
 
     def _can_be_empty(self, arrays: Arrays) -> bool:
         condition, rows, columns = self.spec.condition, arrays[0].shape[-2], arrays[1].shape[-2]
@@ -125,45 +139,14 @@ class Checked:
             mean *= jnp.where(is_empty.any(-2, keepdims=True), jnp.nan, 1)
         return jnp.where(is_empty, mean, result.astype(_F32)).astype(spec.out_dtype)
 
-    def _doubts(self, arrays: Arrays, is_empty: jax.Array | None) -> list[jax.Array]:
-        """The rows in which a masked key may have weight. None is listed if none can be."""
-        spec, block = self.spec, Block.whole(arrays)
-        highest = max(spec.fills.values(), default=-math.inf)
-        is_mild = highest > _BELOW_ANY_SCORE
-        has_rival = spec.has_bias and highest > -math.inf
-        if not (is_mild or has_rival or (is_empty is None and self._can_be_empty(arrays))):
-            return []
-        bound = _norm(arrays[0]) * _norm(arrays[1]) if is_mild else jnp.zeros((), _F32)
-        bound = lax.broadcast_to_rank(bound, arrays[0].ndim)
-        ends, allowed = (
-            [run_steps(spec.before, x, block) for x in (-bound, bound)],
-            self._allowed(arrays),
-        )
+    def _is_right(self, arrays: Arrays, is_empty: jax.Array | None) -> jax.Array:
+        """The rows in which no masked key can have weight."""
+        block, allowed = Block.whole(arrays), self._allowed(arrays)
+        bound = jnp.zeros((1,) * arrays[0].ndim, _F32)
+        if self._is_mild:  # One bound for all rows, or the test would be as large as the scores.
+            bound += score_bound(*arrays[:2]).max(initial=0)
+        ends = [run_steps(self.spec.before, x, block) for x in (-bound, bound)]
         kept = jnp.where(allowed, jnp.minimum(*ends), -jnp.inf).max(-1, keepdims=True)
         skipped = jnp.where(allowed, -jnp.inf, jnp.maximum(*ends)).max(-1, keepdims=True)
-        is_right = kept > skipped + _MARGIN
-        return [~is_right if is_empty is None else ~(is_right | is_empty)]
-
-    def _absorbed_rows(self, arrays: Arrays, is_empty: jax.Array | None) -> list[jax.Array]:
-        """The rows whose scores are lost in a sum, but get a gradient through it all the same."""
-        spec, rows = self.spec, []
-        if is_empty is not None and any(mask.is_added for mask in spec.hard_masks):
-            rows.append(is_empty)
-        if spec.has_bias and not isinstance(self.fast, Blocks):
-            zero = jnp.zeros((1,) * arrays[0].ndim, _F32)
-            offsets, allowed = (
-                run_steps(spec.other_steps, zero, Block.whole(arrays)),
-                self._allowed(arrays),
-            )
-            peak = jnp.where(allowed, offsets, -jnp.inf).max(-1, keepdims=True)
-            rows.append((abs(peak) >= _COARSE) & allowed.any(-1, keepdims=True))
-        return rows
-
-
-def _norm(x: jax.Array) -> jax.Array:
-    """The length of the longest vector."""
-    return jnp.sqrt(jnp.square(x.astype(_F32)).sum(-1).max(initial=0))
-
-
-def _any(rows: Sequence[jax.Array]) -> jax.Array:
-    return jnp.stack([each.any() for each in rows]).any()
+        is_right = kept > skipped + MARGIN
+        return is_right if is_empty is None else is_right | is_empty

@@ -20,6 +20,7 @@ from mpjax._formats import Precision
 
 HARD_FILL = -1e4  # The mildest fill in common use that is meant to leave a key no weight.
 ABSORBING = -1e9  # Added to a logit, this leaves nothing of it in f32.
+MARGIN = 40  # A logit this far below another adds nothing to a sum in f32.
 
 Arrays = Sequence[jax.Array]  # Queries, keys, values, and then the extras.
 
@@ -248,3 +249,9 @@ def run_steps(steps: Sequence[Step], x: jax.Array, block: Block) -> jax.Array:
     for step in steps:
         x = step(x, block)
     return x
+
+
+def score_bound(queries: jax.Array, keys: jax.Array) -> jax.Array:
+    """A bound of each row's scores, masked ones too, by the Cauchy-Schwarz inequality."""
+    own, others = (jnp.linalg.norm(x.astype(np.float32), axis=-1) for x in (queries, keys))
+    return own * jnp.expand_dims(others.max(-1, initial=0), range(keys.ndim - 2, own.ndim))

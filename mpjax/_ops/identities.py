@@ -6,7 +6,6 @@ from typing import Any
 
 import chex
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
@@ -129,12 +128,11 @@ def _transpose(cotangent: Any, _: Any, original: Any, **__: Any) -> list[Any]:
     return [None, None if isinstance(cotangent, ad.Zero) else cotangent.astype(original.aval.dtype)]
 
 
-def _batch(_: Any, args: Any, dims: Any, *, is_opaque: bool) -> tuple[Any, Any]:
-    """Both operands hold one value, so both are batched or neither is."""
-    value, original = args
-    if dims[0] != dims[1]:
-        original = jnp.moveaxis(original, dims[1], dims[0])
-    return with_gradient_of(value, original, is_opaque), dims[0]
+def _batch(axis: Any, args: Any, dims: Any, *, is_opaque: bool) -> tuple[Any, Any]:
+    if dims[0] == dims[1]:
+        return with_gradient_of(args[0], args[1], is_opaque), dims[0]
+    value, original = map(batching.bdim_at_front, args, dims, [axis.size] * 2)
+    return with_gradient_of(value, original, is_opaque), 0
 
 
 ad.deflinear2(_backward_barrier_p, lambda cotangent, _: [backward_barrier(cotangent)])

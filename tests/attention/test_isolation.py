@@ -46,8 +46,8 @@ def both_ways(fn, args, policy):
     return (strict(with_gradients(f))(*args) for f in (mpjax.autocast(fn, policy), fn))
 
 
-CASES = list(itertools.product(MASKS, [np.nan, np.inf, 2.0**60], ["bf16/f32"]))
-QUICK = [("documents", 2.0**60, "bf16/f32"), ("window", np.nan, "bf16/f32")]
+CASES = list(itertools.product(MASKS, [np.nan, np.inf, 2.0**17, 2.0**60], ["bf16/f32", "f16/f32"]))
+QUICK = [("documents", 2.0**60, "bf16/f32"), ("window", np.nan, "f16/f32")]
 
 
 @pytest.mark.parametrize("case", slow_but(QUICK, CASES), ids=str)
@@ -56,7 +56,7 @@ def test_a_masked_key_does_what_it_does_in_f32(case, like_cudnn):
     assert_same(*both_ways(masked(name), spoilt(1, value), policy), 0.02)
 
 
-@pytest.mark.parametrize("policy", ["bf16/f32"])
+@pytest.mark.parametrize("policy", slow_but(["f16/f32"], ["bf16/f32", "f16/f32"]))
 def test_a_fault_in_one_head_changes_no_bit_of_another(policy, like_cudnn):
     step = strict(with_gradients(mpjax.autocast(masked("documents"), policy)))
     clean, found = (jax.tree.leaves(step(*spoilt(1, value)))[:4] for value in (1, np.nan))

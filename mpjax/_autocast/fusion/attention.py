@@ -234,7 +234,8 @@ class _Match:
         )
         operands = []
         for atom in (queries, keys, values):
-            operands.append(atom if dtype_of(atom) == spec.dtype else like(atom, spec.dtype))
+            is_ready = dtype_of(atom) == spec.operand_dtype
+            operands.append(atom if is_ready else like(atom, spec.operand_dtype))
             if operands[-1] is not atom:
                 yield first.cast(atom, operands[-1])  # type: ignore[arg-type]
         yield last.beside(op, [*operands, *(extra.atom for extra in reader.extras)], last.outputs)
@@ -243,7 +244,7 @@ class _Match:
         """Moves a scale from the queries to the scores, where it is free, if no bit changes."""
         graph = self._scope.graph
         node = graph.producer(source(graph, queries, ["convert_element_type"]), "mul", "div")
-        if node is None or self._precision is not Precision.BF16:  # It may keep f16 in range.
+        if node is None:
             return queries, ()
         unscaled, number = node.inputs[0], reader.number(node.inputs[1])
         if not number or math.frexp(number)[0] != 0.5 or unscaled.aval != node.result.aval:

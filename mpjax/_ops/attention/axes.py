@@ -30,9 +30,12 @@ class Signature(NamedTuple):
             for x in arrays[3:]
         )
         own = (queries, keys, keys, *extras)
+        copies = len(jax.tree.leaves(arrays[0]))  # Codes are followed by their scales.
+        leaves = tuple(axes for i, axes in enumerate(own) for _ in range(copies if i < 3 else 1))
+        results = (*[queries] * copies, rows)
         if moving is None:
-            return cls(own, (queries, rows))
-        return cls((*own, queries, rows, queries), tuple(own[i] for i in moving))
+            return cls(leaves, results)
+        return cls((*leaves, *results, queries), tuple(own[i] for i in moving))
 
 
 def in_pieces(

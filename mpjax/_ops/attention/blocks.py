@@ -19,6 +19,7 @@ from mpjax._jaxpr.tracing import varying
 from mpjax._ops.attention.spec import Arrays, AttentionSpec, Band, Block, Span, run_steps
 from mpjax._ops.identities import backward_barrier
 from mpjax._ops.matmul import dot
+from mpjax._ops.scaled import RESULT
 from mpjax._ops.softmax import softmax_derivative
 
 _F32 = np.dtype(np.float32)
@@ -169,16 +170,18 @@ def _attend(
     queries, keys, values, *extras = arrays
     block, batch = Block(rows, columns, extras), tuple(range(keys.ndim - 2))
     last, depth = queries.ndim - 1, keys.ndim - 1
-    scores = dot(queries, keys, (((last,), (depth,)), (batch, batch)), spec.precision, _F32)
+    numbers = ((last,), (depth,)), (batch, batch)
+    scores = dot(queries, keys, numbers, spec.precision, _F32, scores=RESULT)
+    is_rounded = is_whole and not spec.is_scaled
     logits = run_steps(spec.before, scores, block)
     if spec.sink is not None:
         weights, _ = _softmax_with_sink(logits, extras[spec.sink].astype(_F32))
     else:
-        weights = _softmax_from_rounded(logits, spec.dtype) if is_whole else _softmax(logits)
+        weights = _softmax_from_rounded(logits, spec.dtype) if is_rounded else _softmax(logits)
     weights = run_steps(spec.after, weights, block)
-    weights = weights.astype(spec.dtype) if is_whole else weights
+    weights = weights.astype(spec.dtype) if is_rounded else weights
     numbers = ((last,), (depth - 1,)), (batch, batch)
-    return dot(weights, values, numbers, spec.precision, spec.out_dtype)
+    return dot(weights, values, numbers, spec.precision, spec.out_dtype, scores=0)
 
 
 @jax.custom_jvp

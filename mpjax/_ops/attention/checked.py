@@ -14,7 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from mpjax._ops.attention.blocks import Blocks
+from mpjax._ops.attention.coded import Coded, decoded, for_rows
 from mpjax._ops.attention.cudnn_call import Call
+from mpjax._ops.attention.scales import UnderScales, coded_cotangent, shift
 from mpjax._ops.attention.shortcuts import BackEnd, Shortcut
 from mpjax._ops.attention.spec import Arrays, AttentionSpec
 
@@ -23,7 +25,10 @@ _EXACT_ROWS = 32  # Of a block of the second computation. It is rare, so it shou
 
 @dataclasses.dataclass(frozen=True)
 class Checked:
-    """`fast`, which skips masked keys, as an exact back end."""
+    """`fast`, which skips masked keys, as an exact back end.
+
+    Under f16 a kernel takes its queries, keys and values `Coded`, and gives its result so.
+    """
 
     spec: AttentionSpec
     fast: BackEnd
@@ -32,29 +37,39 @@ class Checked:
         def exact(arrays: Arrays) -> Sequence[jax.Array]:
             return self._exact(arrays).forward(arrays)[:1]
 
-        result, statistics = self._shortcut.forward(arrays)
+        result, statistics = self._first.forward(arrays)
         (result,) = self._mended([result], self._marked_rows(arrays, statistics), exact, arrays)
         return result, statistics
 
     def backward(
-        self, arrays: Arrays, moving: Sequence[int], saved: Any, cotangent: jax.Array
+        self, arrays: Arrays, moving: Sequence[int], saved: Any, cotangent: Any
     ) -> list[jax.Array]:
         def exact(arrays: Arrays, cotangent: jax.Array) -> Sequence[jax.Array]:
             return self._exact(arrays).backward(arrays, moving, None, cotangent)
 
-        gradients = self._shortcut.backward(arrays, moving, saved, cotangent)
+        if isinstance(arrays[0], Coded):
+            cotangent = coded_cotangent(arrays, moving, cotangent)
+        gradients = self._first.backward(arrays, moving, saved, cotangent)
         doubts = self._shortcut.absorbed_rows(arrays, rounds_bias=self._is_kernel)
         if self._is_kernel:
-            matters = ((cotangent != 0) | jnp.isnan(saved[0])).any(-1, keepdims=True)
+            matters = ((decoded(cotangent) != 0) | jnp.isnan(decoded(saved[0]))).any(
+                -1, keepdims=True
+            )
             doubts = [doubt & matters for doubt in doubts]
-            # A kernel masks by a weight of zero, which hides no NaN.
-            doubts += [~jnp.isfinite(gradient) for gradient in gradients]
+            # A kernel masks by a weight of zero, which hides no NaN. In f16 its sums may overflow.
+            written = (x.codes if isinstance(x, Coded) else x for x in gradients)
+            doubts += [~jnp.isfinite(x.sum(-1, jnp.float32)) for x in written]
         doubts += self._marked_rows(arrays, saved[1])
-        return self._mended(gradients, doubts, exact, arrays, cotangent)
+        return [decoded(x) for x in self._mended(gradients, doubts, exact, arrays, cotangent)]
 
     @property
     def _shortcut(self) -> Shortcut:
-        return Shortcut(self.spec, self.fast)
+        return Shortcut(self.fast.spec, self.fast)
+
+    @property
+    def _first(self) -> Any:
+        is_coded = self._is_kernel and self.spec.is_scaled
+        return UnderScales(self._shortcut, shift(self.spec)) if is_coded else self._shortcut
 
     @property
     def _is_kernel(self) -> bool:
@@ -80,10 +95,13 @@ class Checked:
         def choose(right: jax.Array, fast: jax.Array) -> jax.Array:
             shared = [axis for axis in range(rank) if fast.shape[axis] == 1]
             is_taken = is_wrong.any(shared, keepdims=True)
-            return jnp.where(jnp.expand_dims(is_taken, range(rank, fast.ndim)), right, fast)
+            return jnp.where(for_rows(is_taken, fast), right, fast)
 
         def mend(found: Any, *operands: Any) -> Any:
-            return jax.tree.map(choose, [*exact(*operands)], found)
+            wide = jax.tree.map(decoded, operands, is_leaf=lambda x: isinstance(x, Coded))
+            pairs = zip(exact(*wide), found, strict=True)
+            right = [Coded.by_rows(x) if isinstance(like, Coded) else x for x, like in pairs]
+            return jax.tree.map(choose, right, found)
 
         cond = Call(self.spec, arrays).cond if self._is_kernel else lax.cond
         return cond(is_wrong.any(), mend, lambda found, *_: found, found, *operands)

@@ -39,6 +39,7 @@ from mpjax._ops.attention.spec import (
 _F32 = np.dtype(np.float32)
 _HIGHEST_SINK = 1e30  # It stays finite in the kernel's own units.
 _LARGEST_STATISTIC = 2.0**14  # The backward kernel's weights are as coarse as its rounding in f32.
+_LEAST_SHARE = 2.0**-12  # Of the keys, beside a sink. With less, their weights underflow in f16.
 _DETERMINISTIC = r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(?!=(?i:false|0))"
 
 
@@ -142,7 +143,10 @@ class Cudnn:
             is_right &= highest + MARGIN < statistics
         if self.spec.sink is not None:  # It takes its share from all keys alike.
             sink = self._sink(arrays, rest)
-            result = result.astype(_F32) * jax.nn.sigmoid(statistics[..., None] - sink)
+            share = jax.nn.sigmoid(statistics[..., None] - sink)
+            result = result.astype(_F32) * share
+            if self.spec.is_scaled:
+                is_right &= share[..., 0] > _LEAST_SHARE
             statistics = jnp.logaddexp(statistics, sink[..., 0])
         elif rest.peak is not None and not self.spec.after:
             result = jnp.where(rest.peak == -jnp.inf, jnp.nan, result)

@@ -111,7 +111,7 @@ class Call:
         return Operands(self.like_queries(queries), keys, values, bias), Rest(mask, lengths, peak)
 
     def like_queries(self, x: jax.Array) -> jax.Array:
-        return self._to_cudnn(x.astype(self._spec.dtype), self._rows)
+        return self._to_cudnn(x, self._rows)
 
     def result_from(self, x: jax.Array) -> jax.Array:
         x = x[:, : self._shape[-2], :, : self._width]
@@ -169,7 +169,7 @@ class Call:
         return math.prod(shape[:first_head]), math.prod(shape[first_head:-2])
 
     def _to_cudnn(self, x: jax.Array, length: int) -> jax.Array:
-        x = x.reshape(*self._sizes(x.shape), *x.shape[-2:]).swapaxes(1, 2)
+        x = x.astype(self._spec.dtype).reshape(*self._sizes(x.shape), *x.shape[-2:]).swapaxes(1, 2)
         return _padded(x, {1: length, 3: self.depth})
 
     def _like_scores(self, x: jax.Array, columns: int, masked: Any) -> jax.Array:

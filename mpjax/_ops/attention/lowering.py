@@ -10,10 +10,11 @@ from jax import lax
 
 from mpjax._jaxpr import compat
 from mpjax._ops import thresholds
-from mpjax._ops.attention import cudnn
+from mpjax._ops.attention import cudnn, saved, scales
 from mpjax._ops.attention.axes import Compute, Signature
 from mpjax._ops.attention.blocks import Blocks
 from mpjax._ops.attention.checked import Checked
+from mpjax._ops.attention.coded import Coded, decoded, for_a_kernel
 from mpjax._ops.attention.partitioning import lower_plainly, partitioned
 from mpjax._ops.attention.shortcuts import BackEnd, empty_row_logit
 from mpjax._ops.attention.spec import AttentionSpec, Band, Mask
@@ -50,24 +51,58 @@ def lower(
     platform: str | None, context: Any, *operands: Any, spec: AttentionSpec, moving: Any = None
 ) -> Any:
     """The forward pass, or with `moving`, the backward pass."""
-    arrays = context.avals_in if moving is None else context.avals_in[:-3]
+    arrays = context.avals_in if moving is None else context.avals_in[: -1 - saved.count(spec)]
     # cuDNN's calls are not among those that JAX promises to keep loading.
     may_call_kernel = not compat.is_export(context) and compat.takes_custom_partitioning(context)
     if may_call_kernel and takes_cudnn(spec, arrays, platform) and cudnn.has_pass(spec, moving):
-        compute: Compute = functools.partial(run, Checked(spec, cudnn.Cudnn(spec)), moving)
-        has_band = any(isinstance(s, Mask) and s.condition.band for s in spec.before)
-        compute = partitioned(compute, Signature.of(arrays, moving), can_cut_rows=not has_band)
+        compute: Compute = functools.partial(_by_cudnn, spec, moving)
         return lower_plainly(compute, compat.with_numbered_devices(context), *operands)
-    compute = functools.partial(run, _in_blocks(spec, arrays, platform), moving)
-    if platform == "cpu" and block_count(arrays, platform) > 1:
-        compute = functools.partial(_on_contiguous_operands, compute)
+    back_end = _in_blocks(spec, arrays, platform)
+    is_cut_on_a_cpu = platform == "cpu" and block_count(arrays, platform) > 1
+    compute = functools.partial(by_blocks, back_end, moving, is_contiguous=is_cut_on_a_cpu)
     return lower_plainly(compute, context, *operands)
 
 
-def run(back_end: BackEnd, moving: Any, *operands: jax.Array) -> Sequence[jax.Array]:
-    if moving is None:
-        return back_end.forward(operands)
-    return back_end.backward(operands[:-3], moving, operands[-3:-1], operands[-1])
+def by_blocks(
+    back_end: BackEnd, moving: Any, *operands: jax.Array, is_contiguous: bool = False
+) -> Sequence[jax.Array]:
+    """A pass in plain JAX, whose matmuls scale their operands by themselves under f16."""
+    spec = back_end.spec
+    arrays: Sequence[jax.Array] = operands
+    if moving is not None:
+        arrays, kept = saved.read(spec, operands[:-1], is_decoded=True)
+    if is_contiguous:
+        arrays = (*map(_contiguous, arrays[:3]), *arrays[3:])
+    if moving is not None:
+        return back_end.backward(arrays, moving, kept, operands[-1])
+    result, statistics = back_end.forward(arrays)
+    wide = map(lax.stop_gradient, (*operands[:3], result)) if spec.is_scaled else ()
+    return result, statistics, *saved.held(*map(Coded.by_rows, wide))
+
+
+def _by_cudnn(spec: AttentionSpec, moving: Any, *operands: jax.Array) -> Sequence[jax.Array]:
+    given: Sequence[Any] = operands
+    if moving is not None:
+        arrays, kept = saved.read(spec, operands[:-1], is_decoded=False)
+        given = *arrays, *kept, operands[-1]
+    elif spec.is_scaled:
+        given = *for_a_kernel(operands[:3], scales.shift(spec)), *operands[3:]
+    leaves, structure = jax.tree.flatten(given)
+    back_end = Checked(spec, cudnn.Cudnn(scales.of_codes(spec) if spec.is_scaled else spec))
+
+    def on_one_card(*leaves: jax.Array) -> Sequence[jax.Array]:
+        own = jax.tree.unflatten(structure, leaves)
+        if moving is None:
+            return jax.tree.leaves(back_end.forward(own))
+        return back_end.backward(own[:-3], moving, own[-3:-1], own[-1])
+
+    has_band = any(isinstance(s, Mask) and s.condition.band for s in spec.before)
+    signature = Signature.of(given if moving is None else given[:-3], moving)
+    found = partitioned(on_one_card, signature, can_cut_rows=not has_band)(*leaves)
+    if moving is not None or not spec.is_scaled:
+        return found
+    result = Coded(*found[:2])
+    return decoded(result), found[2], *saved.held(*given[:3], result)
 
 
 def exact_blocks(spec: AttentionSpec, avals: Sequence[Any], platform: str | None) -> Blocks:
@@ -85,13 +120,9 @@ def _in_blocks(spec: AttentionSpec, avals: Sequence[Any], platform: str | None) 
     return Checked(spec, Blocks(spec, exact.count, exact.most_shapes, band))
 
 
-def _on_contiguous_operands(compute: Compute, *operands: jax.Array) -> Sequence[jax.Array]:
+def _contiguous(x: jax.Array) -> jax.Array:
     """Left free, the CPU's compiler transposes the heads anew for each block that it cuts."""
-
-    def contiguous(x: jax.Array) -> jax.Array:
-        return lax.optimization_barrier(x.reshape(*x.shape[:-2], -1)).reshape(x.shape)
-
-    return compute(*map(contiguous, operands[:3]), *operands[3:])
+    return lax.optimization_barrier(x.reshape(*x.shape[:-2], -1)).reshape(x.shape)
 
 
 def _blocking(platform: str | None) -> thresholds.Blocking:

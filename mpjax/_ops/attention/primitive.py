@@ -3,10 +3,11 @@
 A fused kernel has only a forward and a backward pass, so each is a primitive, which picks its back
 end at lowering. Forward mode and all higher derivatives go through the blocks in plain JAX.
 
-Each takes the queries, keys, values and extras. The other two then take the first one's result and
-statistics, and last the tangents of the arrays at `moving`, or the result's cotangent.
+The first takes the queries, keys, values and extras. The other two take what it leaves them
+(`saved.py`), and last the tangents of the arrays at `moving`, or the result's cotangent.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +25,7 @@ from mpjax._jaxpr.compat import varying_axes
 from mpjax._jaxpr.graph import Graph, Node
 from mpjax._jaxpr.tracing import trace_in_place_of, varying
 from mpjax._ops import taylor
-from mpjax._ops.attention import lowering
+from mpjax._ops.attention import lowering, saved
 from mpjax._ops.attention.blocks import Blocks
 from mpjax._ops.attention.partitioning import lower_plainly
 from mpjax._ops.attention.spec import AttentionSpec
@@ -42,13 +43,14 @@ def attention(spec: AttentionSpec, *arrays: jax.Array) -> jax.Array:
     """The attention `spec` of queries, keys, values and extras."""
     arrays = _varying_alike(arrays)
     queries, keys, values, *extras = avals = [jax.typeof(x) for x in arrays]
-    chex.assert_type(avals[:3], [spec.dtype] * 3)
+    chex.assert_type(avals[:3], [spec.operand_dtype] * 3)
     chex.assert_equal_shape_prefix([keys, values], keys.ndim - 1)
     chex.assert_equal_shape_prefix([queries, keys], keys.ndim - 2)
     chex.assert_equal_shape_suffix([queries, keys], 1)
     chex.assert_equal_rank([queries, *extras])
-    result, _ = attention_p.bind(*arrays, spec=spec)
-    return checkable(result)
+    own = dataclasses.replace(spec, out_dtype=_F32) if spec.is_scaled else spec
+    result, *_ = attention_p.bind(*arrays, spec=own)
+    return checkable(result).astype(spec.out_dtype)
 
 
 def _varying_alike(arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
@@ -62,11 +64,9 @@ def _varying_alike(arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
 
 
 def _split(primitive: core.Primitive, operands: Sequence[Any], moving: Sequence[int]) -> Any:
-    """The arrays, what was saved, and the linear operands."""
-    if primitive is attention_p:
-        return operands, (), ()
+    """What a derivative was left by the forward pass, and its linear operands."""
     linear = len(operands) - (len(moving) if primitive is _tangent_p else 1)
-    return operands[: linear - 2], operands[linear - 2 : linear], operands[linear:]
+    return operands[:linear], operands[linear:]
 
 
 def _in_one_block(
@@ -74,11 +74,12 @@ def _in_one_block(
 ) -> Sequence[jax.Array]:
     if primitive is _tangent_p:
         return _tangent(Blocks(spec), moving, *operands)
-    return lowering.run(Blocks(spec), moving, *operands)
+    return lowering.by_blocks(Blocks(spec), moving, *operands)
 
 
 def _tangent(blocks: Blocks, moving: Sequence[int], *operands: Any) -> list[jax.Array]:
-    arrays, _, linear = _split(_tangent_p, operands, moving)
+    known, linear = _split(_tangent_p, operands, moving)
+    arrays, _ = saved.read(blocks.spec, known, is_decoded=True)
     of_moving = varying(lambda *xs: blocks.forward(xs)[0], arrays, moving)
     return [jax.jvp(of_moving, [arrays[i] for i in moving], list(linear))[1]]
 
@@ -103,14 +104,16 @@ def unfused(node: Node) -> Graph | None:
 def _abstract_eval(
     primitive: core.Primitive, *avals: Any, spec: AttentionSpec, **params: Any
 ) -> Any:
+    operands = [x.update(dtype=spec.operand_dtype, weak_type=False) for x in avals[:3]]
     if primitive is _gradient_p:
-        return [avals[i].update(weak_type=False) for i in params["moving"]]
-    queries, values = avals[0].update(weak_type=False), avals[2]
+        return [(*operands, *avals[3:])[i].update(weak_type=False) for i in params["moving"]]
+    queries, values = operands[0], operands[2]
     result = queries.update(shape=(*queries.shape[:-1], values.shape[-1]), dtype=spec.out_dtype)
     if primitive is _tangent_p:
         return [result]
     sharding = queries.sharding.update(spec=jax.P())
-    return [result, queries.update(shape=queries.shape[:-1], dtype=_F32, sharding=sharding)]
+    statistics = queries.update(shape=queries.shape[:-1], dtype=_F32, sharding=sharding)
+    return [result, statistics, *(saved.types(*operands, result) if spec.is_scaled else ())]
 
 
 def _impl(primitive: core.Primitive) -> Callable[..., Any]:
@@ -126,28 +129,27 @@ def _impl(primitive: core.Primitive) -> Callable[..., Any]:
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
-    result, statistics = attention_p.bind(*primals, **params)
+    results = attention_p.bind(*primals, **params)
     moving = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
-    moved = (tangents[i] for i in moving)
-    saved = result.astype(params["spec"].dtype), statistics
-    (tangent,) = _tangent_p.bind(*primals, *saved, *moved, moving=moving, **params)
-    return [result, statistics], [tangent, ad.Zero(jax.typeof(statistics).to_tangent_aval())]
+    known = saved.for_derivatives(params["spec"], primals, results)
+    (tangent,) = _tangent_p.bind(*known, *(tangents[i] for i in moving), moving=moving, **params)
+    return results, [tangent, *(ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results[1:])]
 
 
 def _higher_jvp(primitive: core.Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
-    """The blocks read nothing that was saved, so this counts every path once."""
+    """The blocks read neither the result nor the statistics, so this counts every path once."""
     moved = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     compute = varying(functools.partial(_in_one_block, primitive, **params), primals, moved)
     return jax.jvp(compute, [primals[i] for i in moved], [tangents[i] for i in moved])
 
 
 def _transpose(primitive: core.Primitive, cotangents: Any, *operands: Any, **params: Any) -> Any:
-    arrays, saved, linear = _split(primitive, operands, params["moving"])
-    known: list[Any] = [None] * (len(arrays) + len(saved))
+    given, linear = _split(primitive, operands, params["moving"])
+    known: list[Any] = [None] * len(given)
     if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
         return known + [None] * len(linear)
     other = _gradient_p if primitive is _tangent_p else _tangent_p
-    results = other.bind(*arrays, *saved, *map(ad.instantiate_zeros, cotangents), **params)
+    results = other.bind(*given, *map(ad.instantiate_zeros, cotangents), **params)
     return known + [
         checkable(result) if ad.is_undefined_primal(operand) else None
         for result, operand in zip(results, linear, strict=True)
@@ -160,7 +162,9 @@ def _batch(primitive: core.Primitive, axis: Any, operands: Any, dims: Any, **par
         results = primitive.bind(*operands, **params)
         return results, [None] * len(results)
     moving = params.get("moving", ())
-    count = len(_split(primitive, operands, moving)[0])
+    count = len(operands)
+    if primitive is not attention_p:
+        count = len(_split(primitive, operands, moving)[0]) - saved.count(params["spec"])
 
     def leading(position: int, x: jax.Array, dim: int | None) -> jax.Array:
         if dim is not None:

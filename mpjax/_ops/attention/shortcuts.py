@@ -35,6 +35,9 @@ _COARSE = 1e5  # Beside a bias of this size, f32 rounds the scores visibly.
 
 
 class BackEnd(Protocol):
+    @property
+    def spec(self) -> AttentionSpec: ...
+
     def forward(self, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
         """The result, and the statistics of the softmax, with NaN for a row that may be wrong."""
 

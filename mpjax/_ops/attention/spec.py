@@ -164,6 +164,15 @@ class AttentionSpec:
     def dtype(self) -> np.dtype:
         return self.precision.jax_dtype
 
+    @property
+    def is_scaled(self) -> bool:
+        """Whether it holds its operands under scales. It then takes and gives f32."""
+        return self.precision is Precision.FP16
+
+    @property
+    def operand_dtype(self) -> np.dtype:
+        return np.dtype(np.float32) if self.is_scaled else self.dtype
+
     @functools.cached_property
     def fills(self) -> dict[int, float]:
         """The *hard* masks by their place in `before`, each with the fill that reaches the softmax.

@@ -83,7 +83,13 @@ def _under_scales(
 
     is_rounded = spec.rounded[RESULT] or _writes_narrow_gradient(spec, platform)
     result = scaled_product(
-        of_codes, operands[0], operands[1], spec.params, weight=spec.weight, is_rounded=is_rounded
+        of_codes,
+        operands[0],
+        operands[1],
+        spec.params,
+        weight=spec.weight,
+        scores=spec.scores,
+        is_rounded=is_rounded,
     )
     return result.astype(spec.out_dtype)
 

@@ -59,9 +59,12 @@ class Matmul(Lifted):
         return f"matmul[{self.spec.precision}]"
 
 
-def dot(lhs: jax.Array, rhs: jax.Array, numbers: Any, precision: Precision, dtype: Any) -> Any:
-    """`lax.dot_general` as a narrow matmul, with a result of `dtype`."""
-    return _bind(dot_spec(lhs, rhs, numbers, precision, dtype), lhs, rhs)
+def dot(
+    lhs: jax.Array, rhs: jax.Array, numbers: Any, precision: Precision, dtype: Any, **roles: Any
+) -> Any:
+    """`lax.dot_general` as a narrow matmul, with a result of `dtype` and a spec's `roles`."""
+    spec = dataclasses.replace(dot_spec(lhs, rhs, numbers, precision, dtype), **roles)
+    return _bind(spec, lhs, rhs)
 
 
 def checkable(result: jax.Array) -> jax.Array:
@@ -220,7 +223,11 @@ def _run_rule(
         swapped = spec_of(node, spec.precision, out_dtype)
         roles = spec if position == gradient else spec.rearranged((1, 0, RESULT))
         swapped = dataclasses.replace(
-            swapped, gradient_operand=position, weight=roles.weight, rounded=roles.rounded
+            swapped,
+            gradient_operand=position,
+            weight=roles.weight,
+            scores=roles.scores,
+            rounded=roles.rounded,
         )
         kept = {
             slot: peak

@@ -31,6 +31,7 @@ class MatmulSpec:
         gradient_operand: Which operand is a cotangent. fp8 gives it more range.
         peaks: The operands of a quantized dot whose peaks follow them as further operands.
         weight: Under f16, the place of a layer's weight among the two operands and the result.
+        scores: Under f16, that of attention's scores or weights, which a mask may have made zero.
         rounded: Under f16, whether the operands' cotangents and the result have only its digits.
             Their dtypes do not say, since they stay wide.
     """
@@ -42,6 +43,7 @@ class MatmulSpec:
     gradient_operand: int | None = None
     peaks: tuple[int, ...] = ()
     weight: int | None = None
+    scores: int | None = None
     rounded: tuple[bool, ...] = (False, False, False)
 
     @property
@@ -75,9 +77,11 @@ class MatmulSpec:
 
     def rearranged(self, places: Sequence[int]) -> "MatmulSpec":
         """With the roles that this one has at `places` for its operands and its result."""
-        weight = None if self.weight is None else places.index(self.weight)
+        weight, scores = (
+            None if x is None else places.index(x) for x in (self.weight, self.scores)
+        )
         rounded = tuple(self.rounded[place] for place in places)
-        return dataclasses.replace(self, weight=weight, rounded=rounded)
+        return dataclasses.replace(self, weight=weight, scores=scores, rounded=rounded)
 
     def bind_base(self, *operands: Any, **changes: Any) -> jax.Array:
         return self.base.bind(*operands, **{**self.params, **changes})

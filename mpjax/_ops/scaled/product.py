@@ -54,6 +54,7 @@ def scaled_product(
     params: Mapping[str, Any],
     *,
     weight: int | None,
+    scores: int | None,
     is_rounded: bool,
 ) -> jax.Array:
     """The product, in f32.
@@ -64,6 +65,8 @@ def scaled_product(
         rhs: The right operand.
         params: Those of JAX's dot, convolution or ragged dot.
         weight: The place of a layer's weight or of its gradient: 0, 1 or `RESULT`.
+        scores: That of attention's scores, which are to take up the other operand's scales. If they
+            are the result, the sum is over no tokens, and a masked key must set no other's scale.
         is_rounded: Whether the result is to have only f16's digits. A layer's is written in f16.
     """
     sides = sides_of(params, lhs.ndim, rhs.ndim)
@@ -78,7 +81,10 @@ def scaled_product(
         coded = [_whole(x) if slot == weight else _by_norms(x) for slot, x in enumerate(pair)]
     else:
         is_balanced = groups == [1, 1] and _F16 not in (lhs.dtype, rhs.dtype)
-        left, right = _balanced(pair) if is_balanced else pair
+        order = -1 if scores == 1 else 1
+        left, right = (
+            _balanced(pair[::order])[::order] if is_balanced and scores != RESULT else pair
+        )
         coded = [_by_rows(left, *groups), _by_rows(right)]
 
     written = _F16 if is_layer and is_rounded else _F32
@@ -90,6 +96,9 @@ def scaled_product(
         for (_, scale), side in zip(coded, sides, strict=True)
         if scale is not None
     ]
+    if len(scales) == 2 and not is_layer:
+        # Their product could underflow, and the larger one alone overflow.
+        return product * jnp.minimum(*scales) * jnp.maximum(*scales)
     return product * functools.reduce(jnp.multiply, scales) if scales else product
 
 

@@ -216,7 +216,9 @@ class _Assignment:
         if choice.precision is Precision.FP16:
             weight = are_weights.index(True) if sum(are_weights) == 1 else None
             rounded = (*(not is_weight for is_weight in are_weights), is_rounded)
-            spec = dataclasses.replace(spec, weight=weight, rounded=rounded)
+            is_weighting = [Origin.ATTENTION in origin for origin in site.origins]
+            scores = is_weighting.index(True) if any(is_weighting) else spec.scores
+            spec = dataclasses.replace(spec, weight=weight, scores=scores, rounded=rounded)
             are_kept = [dtype_of(atom) == np.float16 for atom in operands[:2]]
         else:
             spec = dataclasses.replace(spec, out_dtype=spec.operand_dtype) if is_rounded else spec

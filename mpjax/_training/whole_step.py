@@ -21,6 +21,7 @@ from mpjax._modules.nnx.changes import apply_changes
 from mpjax._training.codes import has_codes
 from mpjax._training.passes import rewrite_step
 from mpjax._training.rescaling import with_true_cotangents
+from mpjax._training.scales import open_f16_layers
 
 
 def run_step(
@@ -114,12 +115,14 @@ def _run_rewritten(graph: Graph, inputs: list[Any]) -> list[Any]:
     rewritten = rewrite_step(graph)
     for warning in missed_rewrites(rewritten, Rewrite.HEAD):
         warnings.warn(warning, stacklevel=2)
-    keeps_derivatives = not (has_chunks(rewritten) or has_codes(rewritten))
-    if keeps_derivatives or any(node.has_effects for node in graph.nodes):
+    if any(node.has_effects for node in graph.nodes):  # It cannot be run again for a derivative.
+        return replay(rewritten, inputs, _apply)
+    opened = open_f16_layers(rewritten)
+    if opened is rewritten and not (has_chunks(rewritten) or has_codes(rewritten)):
         return replay(rewritten, inputs, _apply)
     # The rewrite has dropped derivatives, so the step's own derivative is the original's.
     traced = {var: x for var, x in graph.consts.items() if isinstance(x, jax.core.Tracer)}
-    run = jax.custom_jvp(functools.partial(_run, rewritten, list(traced)))
+    run = jax.custom_jvp(functools.partial(_run, opened, list(traced)))
     original = functools.partial(_run, graph, list(traced))
     run.defjvp(lambda primals, tangents: jax.jvp(original, primals, tangents))
     return run(list(traced.values()), inputs)

@@ -26,12 +26,10 @@ class Rounding(NamedTuple):
     Attributes:
         bits: Of the significand.
         levels: If values share a scale, how many steps the largest of them is.
-        smallest: Its step at zero.
     """
 
     bits: int
     levels: float = np.inf
-    smallest: float = 0.0
 
     def __call__(self, x, rng):
         if x.dtype.kind != "f":
@@ -40,12 +38,12 @@ class Rounding(NamedTuple):
         finite = np.where(is_finite, x, 0).astype(np.float64)
         fraction, exponent = np.frexp(finite * shift)
         rounded = np.ldexp(np.rint(fraction * 2.0**self.bits), exponent - self.bits) / shift
-        if step := abs(finite).max(initial=0) / self.levels + self.smallest:
+        if step := abs(finite).max(initial=0) / self.levels:
             rounded += step * (rng.random(x.shape) - 0.5)
         return np.where(is_finite, rounded, x).astype(x.dtype)
 
 
-F32, BF16, F16 = Rounding(20), Rounding(8), Rounding(11, smallest=2.0**-24)
+F32, BF16, F16 = Rounding(20), Rounding(8), Rounding(11)
 OPERANDS = {
     **{"f64": F32, "f32": F32, "tf32": Rounding(11), "bf16": BF16, "f16": F16},
     **dict.fromkeys(["fp8", "fp8-row", "mxfp8"], Rounding(3, 2.0**16)),
@@ -54,13 +52,6 @@ OPERANDS = {
 }
 OF_DTYPE = {"float64": F32, "float32": F32, "bfloat16": BF16, "float16": F16}
 SAVED_IN_INT8 = Rounding(6, 250)
-
-
-def _within_range(rounding, x, rng):
-    """An array that lies wholly below a format's range must not be saved in it."""
-    largest = abs(x[np.isfinite(x)]).max(initial=0) if x.dtype.kind == "f" else 0
-    smallest = min(rounding.smallest, float(largest) * 2.0**-rounding.bits)
-    return rounding._replace(smallest=smallest)(x, rng)
 
 
 def roundings(program):
@@ -74,7 +65,7 @@ def roundings(program):
         "product": plain,
         "scores": lambda x, _: x,  # A name that the program itself gives.
         "stream": BF16 if "stream" in policy.options else lambda x, _: x,
-        "saved": functools.partial(_within_range, saved),
+        "saved": saved,
         "result": output if "autocast" in (program.entry, program.around) else F32,
         "wide": F32,
         # Its last bit depends on the compiler. Beside a narrow matmul, that never shows.

@@ -49,6 +49,14 @@ def mlp(draw):
     return Step(lambda h, a: activation(norm(h) @ a[first] + a[bias]) @ a[second])
 
 
+def _convolved(h, w):
+    numbers = "NWC", "WIO", "NWC"
+    rows, kernel = h.reshape(-1, *h.shape[-2:]), jnp.stack([w, w.T])
+    return lax.conv_general_dilated(rows, kernel, (1,), "SAME", dimension_numbers=numbers).reshape(
+        h.shape
+    )
+
+
 SMOOTH = {
     "matmul": lambda h, w: h @ w,
     "tied": lambda h, w: jnp.tanh(h @ w) @ w.T,
@@ -68,13 +76,7 @@ SMOOTH = {
     "normalized weight": lambda h, w: h @ (w / jnp.linalg.norm(w, axis=0)),
     "a part of the weight": lambda h, w: h[..., :16] @ w[8:24] + h @ w[::-1],
     "asked for f32": lambda h, w: jnp.matmul(jnp.tanh(h @ w), w, precision="highest"),
-    "convolution": lambda h, w: lax.conv_general_dilated(
-        jnp.tanh(h).reshape(-1, *h.shape[-2:]),
-        jnp.stack([w, w.T]),
-        (1,),
-        "SAME",
-        dimension_numbers=("NWC", "WIO", "NWC"),
-    ).reshape(h.shape),
+    "convolution": lambda h, w: _convolved(jnp.tanh(h), w),
 }
 
 
@@ -220,6 +222,32 @@ def extreme(draw):
     )
 
 
+# Each is in proportion to its stream, and to each of its weights, up to the given powers.
+HOMOGENEOUS = {
+    "two layers": (lambda h, w: (h @ w) @ w.T, 1, 2),
+    "a gate": (lambda h, w: ((h @ w) * (h @ w.T)) @ w, 2, 3),
+    "squared ReLU": (lambda h, w: jax.nn.relu(h @ w) ** 2 @ w, 2, 3),
+    "pairs": (SMOOTH["pairs"], 3, 1),
+    "weight on the left": (lambda h, w: (w @ (w @ h.mT)).mT, 1, 2),
+    "convolutions": (lambda h, w: _convolved(_convolved(h, w), w), 1, 2),
+}
+
+
+def far(draw):
+    """The matmuls' operands, results and cotangents are far outside f16's range."""
+    fn, degree, weights = draw.choice("form", HOMOGENEOUS)
+    size = draw.choice("size", [1e-12, 1e-8, 1e7, 1e12]) ** (1 / degree)
+    factor = draw.choice("weight", [1, 1e-6, 1e6]) ** (1 / weights)
+    sizes = [size, 1 / size if draw.chance("examples apart") else size]
+    name, w = draw.input(np.float32(sizes).reshape(BATCH, 1, 1)), draw.weight(WIDTH, WIDTH)
+
+    def run(h, a):
+        result = fn(jnp.tanh(h) * a[name], a[w] * factor)
+        return result * (1 / a[name]) ** degree * factor**-weights
+
+    return Step(run)
+
+
 KINKS = {
     "ReLU": jax.nn.relu,
     "maximum": lambda u: jnp.maximum(u, 0),
@@ -356,6 +384,8 @@ STEPS = {
     "choice": Row(choice, 1, *_NEEDS_EVERY_DIGIT),
     "offset": Row(offset, 1, *_NEEDS_EVERY_DIGIT),
     "extreme": Row(extreme, 1, often_with=("f16/f32",)),
+    # A quantized format's one scale for a tensor loses the smaller example.
+    "far": Row(far, 2, ("quantized",), ("f16/f32", "f16/f16")),
     # A scale that a quiet unit shares with loud ones silences it.
     "quiet units": Row(quiet_units, 2, ("quantized",), ("saved=int8",)),
     "custom_vjp": Row(custom_vjp, 1, ("jvp",), ("f16/f32", "f16/f16")),

@@ -8,13 +8,12 @@ from mpjax._autocast.heads.labels import fuse_labels
 from mpjax._autocast.heads.loops import in_loops
 from mpjax._autocast.heads.region import Head, LogitsLeave, NoHead, NotChunked, Region, as_head
 from mpjax._autocast.heads.softmax import share_statistics
+from mpjax._autocast.heads.weights import with_rounded_weights
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import (
     Graph,
     Node,
     Var,
-    dtype_of,
-    like,
     map_bodies,
     map_nodes,
     shape_of,
@@ -73,7 +72,7 @@ def chunk_under(graph: Graph, policy: PrecisionPolicy, around: Node | None = Non
             misses |= {node.result: _finding(node, refusal, is_off) for node in reported}
             continue
         findings = tuple(_finding(head.node) for head in group if may_be_head(head.node))
-        opened = in_loops(_with_rounded_weights(share_statistics(region), group), findings)
+        opened = in_loops(with_rounded_weights(share_statistics(region), region), findings)
         heads = [head for head in heads if head.node in opened.positions]
 
     def with_findings(node: Node) -> Node:
@@ -145,21 +144,6 @@ def _shared_region(graph: Graph, group: list[Head], others: list[Head]) -> Regio
             group.append(other)
             region = Region(graph, group)
     return region
-
-
-def _with_rounded_weights(graph: Graph, group: list[Head]) -> Region:
-    """A narrow matmul rounds a wide operand by itself, and would in each round of a loop."""
-    heads, replaced = [], {}
-    for head in group:
-        node, operands, casts = head.node, list(head.node.inputs), []
-        for i, atom in enumerate(operands if node.name == "matmul" else ()):
-            if dtype_of(atom).itemsize > (dtype := node.op.spec.operand_dtype).itemsize:
-                operands[i] = cast = like(atom, dtype)
-                casts.append(node.cast(atom, cast))
-        heads.append(head._replace(node=node.replace(inputs=tuple(operands))))
-        replaced[node] = [*casts, heads[-1].node]
-    nodes = tuple(new for node in graph.nodes for new in replaced.get(node, [node]))
-    return Region(graph.replace(nodes=nodes), heads)
 
 
 def _opened(is_pure: bool, node: Node) -> Graph | None:

@@ -1,4 +1,4 @@
-"""Finding the peaks of a quantized matmul's operands in steps of their own.
+"""Finding the peaks of a quantized matmul's operands, or an f16 layer's weight, apart.
 
 All that read a value then share one search, and the backward pass is handed its result: a weight's
 scale is found once a step, under a scan and a checkpoint too.
@@ -6,9 +6,11 @@ scale is found once a step, under a scan and a checkpoint too.
 
 import dataclasses
 
+import numpy as np
+
 from mpjax._autocast.frozen.matrix import placeholder_p
 from mpjax._jaxpr import flow, kinds
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, shape_of, size
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, shape_of, size
 from mpjax._jaxpr.matching import source
 from mpjax._jaxpr.record import Role
 from mpjax._ops import thresholds
@@ -27,7 +29,7 @@ def with_peaks(graph: Graph) -> Graph:
         if is_frozen.union(node.inputs):
             return None
         nodes, peaks = [], {}
-        for slot, axes in enumerate(_scaled_axes(node)):
+        for slot, axes in _scaled_axes(node).items():
             value = source(around, node.inputs[slot], ["with_gradient_of"])
             if not isinstance(value, Var) or not is_float(value):
                 continue
@@ -44,11 +46,11 @@ def with_peaks(graph: Graph) -> Graph:
     return graph.splice(replacement)
 
 
-def _scaled_axes(node: Node) -> list[tuple[int, ...]]:
+def _scaled_axes(node: Node) -> dict[int, tuple[int, ...]]:
     """A head has no peaks, since it may be cut into chunks."""
     spec = kinds.matmul_spec(node)
-    if spec is None or may_be_cut(node):
-        return []
+    if spec is None or may_be_cut(node) or all(dtype_of(x) == np.float16 for x in node.inputs):
+        return {}
     return spec.scaled_axes([len(shape_of(atom)) for atom in node.inputs])
 
 

@@ -171,7 +171,7 @@ def _attend(
     block, batch = Block(rows, columns, extras), tuple(range(keys.ndim - 2))
     last, depth = queries.ndim - 1, keys.ndim - 1
     numbers = ((last,), (depth,)), (batch, batch)
-    scores = dot(queries, keys, numbers, spec.precision, _F32, scores=RESULT)
+    scores = dot(queries, keys, numbers, spec.precision, _F32)
     is_rounded = is_whole and not spec.is_scaled
     logits = run_steps(spec.before, scores, block)
     if spec.sink is not None:

@@ -78,20 +78,15 @@ def _kernel(spec: MatmulSpec, platform: str | None, context: Any) -> Callable[..
 def _under_scales(
     kernel: Callable[..., Any], platform: str | None, spec: MatmulSpec, *operands: Any
 ) -> jax.Array:
-    def of_codes(lhs: jax.Array, rhs: jax.Array, dtype: np.dtype) -> jax.Array:
-        return kernel(dataclasses.replace(spec, out_dtype=dtype), lhs, rhs, *operands[2:])
+    (lhs, rhs, *rest), peaks = spec.split(operands)
 
-    is_rounded = spec.rounded[RESULT] or _writes_narrow_gradient(spec, platform)
-    result = scaled_product(
-        of_codes,
-        operands[0],
-        operands[1],
-        spec.params,
-        weight=spec.weight,
-        scores=spec.scores,
-        is_rounded=is_rounded,
-    )
-    return result.astype(spec.out_dtype)
+    def of_codes(lhs: jax.Array, rhs: jax.Array, dtype: np.dtype) -> jax.Array:
+        return kernel(dataclasses.replace(spec, out_dtype=dtype), lhs, rhs, *rest)
+
+    if _writes_narrow_gradient(spec, platform):
+        spec = dataclasses.replace(spec, rounded=(*spec.rounded[:RESULT], True))
+    product, scale = scaled_product(of_codes, spec, lhs, rhs, peaks)
+    return (product * scale).astype(spec.out_dtype)
 
 
 def _writes_narrow_gradient(spec: MatmulSpec, platform: str | None) -> bool:

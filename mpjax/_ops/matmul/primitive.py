@@ -228,10 +228,11 @@ def _run_rule(
             weight=roles.weight,
             scores=roles.scores,
             rounded=roles.rounded,
+            weight_fits=spec.weight_fits,
         )
         kept = {
             slot: peak
-            for slot, axes in enumerate(swapped.scaled_axes([jnp.ndim(x) for x in operands]))
+            for slot, axes in swapped.scaled_axes([jnp.ndim(x) for x in operands]).items()
             for x, peak in peaks
             if x is operands[slot]
             and (is_codes(x) or jnp.shape(peak) == peak_type(jax.typeof(x), axes).shape)

@@ -18,6 +18,7 @@ from mpjax._jaxpr.graph import Node, shape_of
 from mpjax._jaxpr.tracing import trace
 from mpjax._ops.quantized.axes import operand_axes
 from mpjax._ops.quantized.support import quantizers_of
+from mpjax._ops.scaled import RESULT
 
 HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
 
@@ -31,9 +32,11 @@ class MatmulSpec:
         gradient_operand: Which operand is a cotangent. fp8 gives it more range.
         peaks: The operands of a quantized dot whose peaks follow them as further operands.
         weight: Under f16, the place of a layer's weight among the two operands and the result.
-        scores: Under f16, that of attention's scores or weights, which a mask may have made zero.
+        scores: Under f16, that of attention's scores or weights, and else of the forward result.
+            Where it is an operand, the sum is over tokens, and it takes up the other's scales.
         rounded: Under f16, whether the operands' cotangents and the result have only its digits.
             Their dtypes do not say, since they stay wide.
+        weight_fits: Whether that weight is codes from `encode_weight` already.
     """
 
     base: core.Primitive
@@ -43,8 +46,9 @@ class MatmulSpec:
     gradient_operand: int | None = None
     peaks: tuple[int, ...] = ()
     weight: int | None = None
-    scores: int | None = None
+    scores: int = RESULT
     rounded: tuple[bool, ...] = (False, False, False)
+    weight_fits: bool = False
 
     @property
     def params(self) -> dict[str, Any]:
@@ -67,19 +71,26 @@ class MatmulSpec:
         count = len(operands) - len(self.peaks)
         return list(operands[:count]), dict(zip(self.peaks, operands[count:], strict=True))
 
-    def scaled_axes(self, ranks: Sequence[int]) -> list[tuple[int, ...]]:
-        """For each operand, the axes that share a scale. Empty unless it can be handed peaks."""
-        if self.base is not lax.dot_general_p or not self.precision.is_scaled:
-            return []
-        quantizer = quantizers_of(self.precision, None, None)[0]
+    def scaled_axes(self, ranks: Sequence[int]) -> dict[int, tuple[int, ...]]:
+        """For each operand that can be handed a peak, the axes that share a scale."""
+        if self.base is not lax.dot_general_p:
+            return {}
         both = operand_axes(ranks[0], ranks[1], self.params["dimension_numbers"])
-        return [] if quantizer.block else [axes.scaled_by(quantizer) for axes in both]
+        if self.weight in (0, 1):
+            return {
+                self.weight: tuple(sorted(both[self.weight].free + both[self.weight].contracting))
+            }
+        if not self.precision.is_scaled:
+            return {}
+        quantizer = quantizers_of(self.precision, None, None)[0]
+        return (
+            {} if quantizer.block else dict(enumerate(axes.scaled_by(quantizer) for axes in both))
+        )
 
     def rearranged(self, places: Sequence[int]) -> "MatmulSpec":
         """With the roles that this one has at `places` for its operands and its result."""
-        weight, scores = (
-            None if x is None else places.index(x) for x in (self.weight, self.scores)
-        )
+        weight = None if self.weight is None else places.index(self.weight)
+        scores = places.index(self.scores)
         rounded = tuple(self.rounded[place] for place in places)
         return dataclasses.replace(self, weight=weight, scores=scores, rounded=rounded)
 

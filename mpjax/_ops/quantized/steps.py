@@ -98,7 +98,8 @@ def by_rows(codes: jax.Array, platform: str | None, is_export: bool) -> jax.Arra
 
 
 def _peak(x: jax.Array, *, precision: Precision, axes: tuple[int, ...]) -> jax.Array:
-    return quantizers_of(precision, None, None)[0].peak(x.astype(jnp.bfloat16), axes)
+    like = precision if precision.is_scaled else Precision.FP8  # f16 has a NaN too.
+    return quantizers_of(like, None, None)[0].peak(x.astype(jnp.bfloat16), axes)
 
 
 def _encode(

@@ -5,6 +5,7 @@ and codes exist only inside a lowering (`product.py`) or in what is saved (`Copy
 """
 
 from mpjax._ops.scaled.codes import amax, encode, scale_for
-from mpjax._ops.scaled.product import RESULT, scaled_product
+from mpjax._ops.scaled.product import RESULT, encode_weight, scaled_product
+from mpjax._ops.scaled.sides import sides_of
 
-__all__ = ["RESULT", "amax", "encode", "scale_for", "scaled_product"]
+__all__ = ["RESULT", "amax", "encode", "encode_weight", "scale_for", "scaled_product", "sides_of"]

@@ -1,7 +1,6 @@
 """Finding a power-of-two scale for wide values, and their f16 codes under it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +12,12 @@ from mpjax._formats.rounding import bits_of, from_bits
 LARGEST_CODE = 2.0**15
 _MANTISSA, _EXPONENT, _TWICE_THE_BIAS = 0x007FFFFF, 0x7F800000, 0x7F000000
 _OCTAVE = _MANTISSA + 1
-_MARGIN = 1 + 2.0**-8  # For the rounding of codes, and of the sum in a norm.
+_MARGIN = 1 + 2.0**-8  # For the rounding of codes, and of a peak to bf16.
 
 
 def amax(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     """The largest finite magnitude over `axes`, which are kept. A NaN so spoils no other value."""
     return _finite_magnitude(x).max(tuple(sorted(axes)), keepdims=True, initial=0)
-
-
-def norm_bound(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """An upper bound of the finite values' 2-norm over `axes`. A sum of squares could overflow."""
-    magnitude, zero = _finite_magnitude(x), np.float32(0)
-    largest, total = lax.reduce(
-        (magnitude, magnitude), (zero, zero), _largest_and_total, sorted(axes)
-    )
-    return lax.expand_dims(jnp.sqrt(largest) * jnp.sqrt(total), sorted(axes))
-
-
-def _largest_and_total(first: Any, second: Any) -> tuple[jax.Array, jax.Array]:
-    return lax.max(first[0], second[0]), first[1] + second[1]
 
 
 def scale_for(bound: jax.Array, limit: float = LARGEST_CODE) -> jax.Array:
@@ -45,9 +31,18 @@ def inverse(scale: jax.Array) -> jax.Array:
     return from_bits(_TWICE_THE_BIAS - bits_of(scale))
 
 
-def encode(x: jax.Array, scale: jax.Array) -> jax.Array:
+def encode(x: jax.Array, scale: jax.Array, limit: float = LARGEST_CODE) -> jax.Array:
     """The f16 codes of `x`, which is about `codes * scale`."""
-    return (x.astype(np.float32) * inverse(scale)).astype(np.float16)
+    return in_range(x.astype(np.float32) * inverse(scale), limit)
+
+
+def in_range(x: jax.Array, limit: float = LARGEST_CODE) -> jax.Array:
+    """`x` in f16, held within `limit` if it is finite, and else NaN.
+
+    A compiler may compute a value once for the search and once for this, with other roundings. A
+    row that cancels to zero in the first then need not in the second.
+    """
+    return (lax.clamp(np.float32(-limit), x, np.float32(limit)) + 0 * x).astype(np.float16)
 
 
 def _finite_magnitude(x: jax.Array) -> jax.Array:

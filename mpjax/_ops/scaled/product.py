@@ -10,7 +10,7 @@ Cauchy-Schwarz inequality its result then fits f16, and can be written so with n
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,14 @@ import numpy as np
 from jax import lax
 
 from mpjax._ops.quantized.axes import size_of
-from mpjax._ops.scaled.codes import LARGEST_CODE, amax, encode, inverse, norm_bound, scale_for
+from mpjax._ops.scaled.codes import (
+    LARGEST_CODE,
+    amax,
+    encode,
+    in_range,
+    inverse,
+    scale_for,
+)
 from mpjax._ops.scaled.sides import Side, moved, sides_of
 
 RESULT = 2  # Its place, after the operands'.
@@ -26,9 +33,25 @@ _NORM = 2.0**8
 _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
 
 
+class Spec(Protocol):
+    """What it reads of a `MatmulSpec`."""
+
+    @property
+    def params(self) -> Mapping[str, Any]: ...
+    @property
+    def weight(self) -> int | None: ...
+    @property
+    def scores(self) -> int: ...
+    @property
+    def rounded(self) -> tuple[bool, ...]: ...
+    @property
+    def weight_fits(self) -> bool: ...
+
+
 class _Operand(NamedTuple):
     values: jax.Array
     side: Side
+    searched: jax.Array
 
     @property
     def within_token(self) -> tuple[int, ...]:
@@ -49,42 +72,39 @@ class _Coded(NamedTuple):
 
 def scaled_product(
     kernel: Callable[[jax.Array, jax.Array, np.dtype], jax.Array],
+    spec: Spec,
     lhs: jax.Array,
     rhs: jax.Array,
-    params: Mapping[str, Any],
-    *,
-    weight: int | None,
-    scores: int | None,
-    is_rounded: bool,
-) -> jax.Array:
-    """The product, in f32.
+    peaks: Mapping[int, jax.Array],
+    searched: Sequence[jax.Array] | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The product of the codes in f32, and the scale to multiply it with.
 
     Args:
         kernel: Multiplies two f16 arrays, and writes the given dtype.
+        spec: The matmul.
         lhs: The left operand.
         rhs: The right operand.
-        params: Those of JAX's dot, convolution or ragged dot.
-        weight: The place of a layer's weight or of its gradient: 0, 1 or `RESULT`.
-        scores: That of attention's scores, which are to take up the other operand's scales. If they
-            are the result, the sum is over no tokens, and a masked key must set no other's scale.
-        is_rounded: Whether the result is to have only f16's digits. A layer's is written in f16.
+        peaks: The largest magnitude of a layer's weight by its place, if that is known.
+        searched: Copies of a layer's operands, to find their scales in.
     """
+    params, weight, is_rounded = spec.params, spec.weight, spec.rounded[RESULT]
     sides = sides_of(params, lhs.ndim, rhs.ndim)
-    pair = [_Operand(*each) for each in zip((lhs, rhs), sides, strict=True)]
+    pair = [_Operand(*each) for each in zip((lhs, rhs), sides, searched or (lhs, rhs), strict=True)]
     groups = [params.get(f"{name}_group_count", 1) for name in ("feature", "batch")]
     is_layer = weight is not None and groups[weight != RESULT] == 1
-    if weight in (0, 1) and is_layer:
+    if is_layer and weight in (0, 1) and not spec.weight_fits:
         is_layer = not _is_cheaper_as_it_is(pair[weight], pair[1 - weight])
-    if is_layer and weight == RESULT:
-        coded = _by_tokens(pair, is_rounded)
+    if is_layer and weight in (0, 1):
+        values, side, _ = pair[weight]
+        whole = (values,) if spec.weight_fits else encode_weight(values, side, peaks.get(weight))
+        coded = [_Coded(*whole) if x is pair[weight] else _by_norms(x) for x in pair]
     elif is_layer:
-        coded = [_whole(x) if slot == weight else _by_norms(x) for slot, x in enumerate(pair)]
+        coded = _by_tokens(pair, is_rounded)
     else:
-        is_balanced = groups == [1, 1] and _F16 not in (lhs.dtype, rhs.dtype)
-        order = -1 if scores == 1 else 1
-        left, right = (
-            _balanced(pair[::order])[::order] if is_balanced and scores != RESULT else pair
-        )
+        is_balanced = spec.scores != RESULT and groups[0] == 1 and _F16 not in (lhs.dtype, rhs.dtype)
+        order = -1 if spec.scores == 1 else 1
+        left, right = _balanced(pair[::order])[::order] if is_balanced else pair
         coded = [_by_rows(left, *groups), _by_rows(right)]
 
     written = _F16 if is_layer and is_rounded else _F32
@@ -98,8 +118,8 @@ def scaled_product(
     ]
     if len(scales) == 2 and not is_layer:
         # Their product could underflow, and the larger one alone overflow.
-        return product * jnp.minimum(*scales) * jnp.maximum(*scales)
-    return product * functools.reduce(jnp.multiply, scales) if scales else product
+        return product * jnp.minimum(*scales), jnp.maximum(*scales)
+    return product, functools.reduce(jnp.multiply, scales, jnp.float32(1))
 
 
 def _is_cheaper_as_it_is(weight: _Operand, other: _Operand) -> bool:
@@ -112,18 +132,22 @@ def _coded(x: jax.Array, scale: jax.Array) -> _Coded:
     return _Coded(encode(x, scale), scale)
 
 
-def _by_norms(x: _Operand, axes: Sequence[int] | None = None) -> _Coded:
+def _by_norms(x: _Operand, axes: tuple[int, ...] | None = None) -> _Coded:
     axes = x.side.summed if axes is None else axes
-    return _coded(x.values, scale_for(norm_bound(x.values, axes), _NORM))
+    limit = _NORM / math.sqrt(max(_known_size(x.values, axes), 1))
+    scale = scale_for(amax(x.searched, axes), limit)
+    return _Coded(encode(x.values, scale, limit), scale)
 
 
-def _whole(weight: _Operand) -> _Coded:
-    """Codes under one scale, which bounds the norms of the weight's columns and of its rows."""
-    values, side = weight
+def encode_weight(
+    values: jax.Array, side: Side, peak: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """A weight's codes and their one scale, which bounds the norms of its columns and its rows."""
     inputs = tuple(axis for axis in side.summed if axis not in side.window)
     terms = max(_known_size(values, inputs), _known_size(values, side.free))
     limit = _NORM / math.sqrt(max(terms * _known_size(values, side.window), 1))
-    return _coded(values, scale_for(amax(values, (*side.free, *side.summed)), limit))
+    peak = amax(values, (*side.free, *side.summed)) if peak is None else peak
+    return encode(values, scale := scale_for(peak, limit)), scale
 
 
 def _by_tokens(pair: Sequence[_Operand], is_rounded: bool) -> list[_Coded]:
@@ -137,13 +161,16 @@ def _by_tokens(pair: Sequence[_Operand], is_rounded: bool) -> list[_Coded]:
     (_, own), (codes, other) = (_by_norms(x, x.within_token) for x in (small, large))
     assert own is not None and other is not None
     terms = own * small.from_other(other, large)  # Each bounds a token's share of the result.
-    if is_rounded:
-        scale = scale_for(terms.sum(small.side.summed, keepdims=True), 1)
+    headroom = LARGEST_CODE / _NORM
+    if is_rounded:  # Each element of the result reads one channel of each operand.
+        channels = math.sqrt(math.prod(sizes)) / max(
+            _known_size(pair[1].values, pair[1].side.window), 1
+        )
+        scale = scale_for(terms.sum(small.side.summed, keepdims=True), min(channels, headroom) or 1)
     else:
-        scale = scale_for(amax(terms, small.side.summed), LARGEST_CODE / _NORM)
-    share = terms * inverse(scale)
-    values = small.values.astype(_F32) * inverse(own) * share
-    return [_Coded(values.astype(_F16), scale), _Coded(codes)][::order]
+        scale = scale_for(amax(terms, small.side.summed), headroom)
+    values = small.values.astype(_F32) * inverse(own) * (terms * inverse(scale))
+    return [_Coded(in_range(values), scale), _Coded(codes)][::order]
 
 
 def _balanced(pair: Sequence[_Operand]) -> list[_Operand]:
@@ -161,7 +188,7 @@ def _balanced(pair: Sequence[_Operand]) -> list[_Operand]:
 
 def _by_rows(x: _Operand, feature_groups: int = 1, batch_groups: int = 1) -> _Coded:
     """Codes with all of f16's range, and a scale for each row and group of a convolution."""
-    values, side = x
+    values, side, _ = x
     if values.dtype == _F16:
         return _Coded(values)
     if batch_groups > 1:
@@ -190,4 +217,4 @@ def _repeated(scale: jax.Array, axis: int, size: int) -> jax.Array:
 def _known_size(x: jax.Array, axes: tuple[int, ...]) -> int:
     """A symbolic size, under `jax.export`, is taken to be large."""
     size = size_of(x.shape, axes)
-    return size if isinstance(size, int) else 2**16
+    return size if isinstance(size, int) else 2**24

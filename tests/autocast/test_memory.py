@@ -31,11 +31,41 @@ def transformer_layer(x, w):
     return x + (jax.nn.silu(h @ w) * (h @ w.T)) @ w
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_a_transformer_keeps_few_tensors_and_all_narrow(dtype):
-    tensors = kept(mpjax.autocast(transformer_layer, f"{dtype}/f32"), normal(TOKENS, 32), W)
+def test_a_transformer_keeps_few_tensors_and_all_narrow():
+    tensors = kept(mpjax.autocast(transformer_layer, "bf16/f32"), normal(TOKENS, 32), W)
     # x; two streams and their norms; q, k, v and the result; the gate, its partner, their product.
-    assert tensors == [(TOKENS * 32, dtype)] * 12
+    assert tensors == [(TOKENS * 32, "bfloat16")] * 12
+
+
+def pooled_layer(x, w):
+    h = jax.nn.relu((x @ w) @ w + 1)
+    return lax.reduce_window(h, -jnp.inf, lax.max, (2, 1), (1, 1), "SAME") @ w
+
+
+def scanned_layers(x, w):
+    return lax.scan(lambda x, _: (jax.nn.gelu(x @ w) @ w, None), x, length=3)[0]
+
+
+def checkpointed_layers(x, w):
+    return jax.checkpoint(lambda h: h + jnp.tanh(norm(h) @ w) @ w)(x + x @ w) @ w
+
+
+def with_its_dots_saved(x, w):
+    return jax.checkpoint(lambda h: jnp.tanh(h @ w) @ w, policy=POLICIES.dots_saveable)(x)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [transformer_layer, pooled_layer, scanned_layers, checkpointed_layers, with_its_dots_saved],
+)
+def test_f16_keeps_no_more_bytes_than_bf16(fn):
+    def saved(policy):
+        x = jnp.asarray(normal(TOKENS, 32))
+        tensors = kept(mpjax.autocast(lambda w: fn(jnp.sin(x @ w), w), policy), W)
+        return sum(size * jnp.dtype(dtype).itemsize for size, dtype in tensors)
+
+    # The argument itself is in memory anyway, and under f16 it is what is kept.
+    assert saved("f16/f32") <= saved("bf16/f32") + 2 * TOKENS * 32
 
 
 def test_a_relu_layer_keeps_one_tensor():

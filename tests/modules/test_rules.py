@@ -189,12 +189,6 @@ def test_a_class_that_matches_nothing_raises(family):
         family.build(NARROW, {family.Conv: WIDE})
 
 
-def test_an_f16_rule_with_no_loss_scaling_warns(family):
-    with pytest.warns(UserWarning, match="'head'.*loss_scale=True"):
-        family.build("bf16/f32", {"head": "f32/f16"})
-    family.build("f16/f32", {"head": "f32/f16"})
-
-
 def test_the_plan_can_be_read_back(family):
     model = family.build(NARROW, {"head": WIDE}).model
     plan = plan_of(model)

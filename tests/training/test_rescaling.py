@@ -68,12 +68,17 @@ def test_a_loop_inside_a_rule():
     check(with_rule(halve_until_small))
 
 
-def test_a_term_that_alone_feeds_an_f16_layer_does_not_underflow():
-    def loss(w):
-        return with_rule(lambda g: jnp.full_like(g, 2e-8))(X @ w).sum()
+def in_own_f16(x, w):
+    return (x.astype(jnp.float16) @ w.astype(jnp.float16)).astype(jnp.float32)
 
-    gradient = scaled_gradient(mpjax.autocast(loss, "f16/f32"), W)
-    assert error(gradient, jax.grad(loss)(W)) < 3e-3
+
+@pytest.mark.parametrize("layer", [jnp.matmul, in_own_f16])
+def test_a_term_that_alone_feeds_an_f16_layer_does_not_underflow(layer):
+    def loss(w, layer):
+        return with_rule(lambda g: jnp.full_like(g, 2e-8))(layer(X, w)).sum()
+
+    gradient = scaled_gradient(mpjax.autocast(lambda w: loss(w, layer), "f16/f32"), W)
+    assert error(gradient, jax.grad(loss)(W, jnp.matmul)) < 3e-3
 
 
 def test_an_eager_nnx_model_and_a_rule_outside_it():
@@ -101,7 +106,7 @@ def test_jaxs_own_backward_pass_is_left_as_it_is(monkeypatch):
 
 def test_where_the_scale_cannot_be_passed_in_the_call_runs_unscaled_with_a_warning():
     mesh = make_mesh((1,), ("x",), jax.sharding.AxisType.Auto)
-    layer = mpjax.autocast(lambda g: jnp.tanh(g) @ W, "f16/f32")
+    layer = mpjax.autocast(lambda g: in_own_f16(jnp.tanh(g), jnp.asarray(W)), "f16/f32")
 
     def loss(x):
         rule = jax.jit(layer, in_shardings=jax.NamedSharding(mesh, jax.P()))

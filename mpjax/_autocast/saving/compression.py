@@ -117,7 +117,7 @@ class _Compressor:
             return None
         if takes_int8 and (is_f16 or is_narrow(atom)) and suits_int8(atom, shape_of(atom)):
             return plain_copy(atom)
-        return f16_copy(atom) if is_f16 else None
+        return f16_copy(self._graph, atom) if is_f16 else None
 
     def _region(self, node: Node) -> Node:
         op: Recomputed = node.op
@@ -202,18 +202,25 @@ class _Compressor:
                 steps = [*steps, node.cast(rounded, weight)]
         return self._recomputed(node, region, inputs, steps, inputs)
 
-    def _from_codes(self, atom: Any, reader: Node, *kind: bool) -> list[Node] | None:
+    def _from_codes(
+        self, atom: Any, reader: Node, takes_int8: bool, is_f16: bool
+    ) -> list[Node] | None:
         """Nodes that make `atom` again, unless something else keeps it as it is."""
         if atom in self._again:
             return self._again[atom]
         node = self._graph.producer(atom)
-        if node and getattr(node.op, "saves_its_result", False) and not kind[1]:
+        if node and getattr(node.op, "saves_its_result", False) and not is_f16:
             return None
         source = node.inputs[0] if node and node.name in _PASSED_ON else None
-        if node and source and (self._leads_back_to_a_saver(source) or self._copy(source, *kind)):
-            steps = self._from_codes(source, reader, *kind)
+        # An f16 copy is made beside its matmul, which says what a token is.
+        is_shared = source and (
+            self._leads_back_to_a_saver(source)
+            or (not is_f16 and self._copy(source, takes_int8, is_f16))
+        )
+        if node and source and is_shared:
+            steps = self._from_codes(source, reader, takes_int8, is_f16)
             return steps and [*steps, node if node.name in kinds.MOVES else node.cast(source, atom)]
-        copy = self._copy(atom, *kind)
+        copy = self._copy(atom, takes_int8, is_f16)
         return [self._restoring(atom, copy, reader).replace(outputs=(atom,))] if copy else None
 
     def _leads_back_to_a_saver(self, atom: Atom) -> bool:

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import jax
+from jax import lax
 
 from mpjax._autocast.context import Context
 from mpjax._autocast.facts import Origin
@@ -14,7 +15,7 @@ from mpjax._jaxpr.matching import source
 from mpjax._jaxpr.tracing import trace_in_place_of
 from mpjax._ops import thresholds
 from mpjax._ops.copies import F16, INT8, Copy, Restore, Save
-from mpjax._ops.scaled import RESULT
+from mpjax._ops.scaled import RESULT, sides_of
 from mpjax._policy import PrecisionPolicy
 
 _SHORTEST_ROW = 16  # The scales of a shorter one take a good part of what its codes save.
@@ -48,15 +49,28 @@ def saves_f16(policy: PrecisionPolicy | None) -> bool:
     return policy is not None and policy.compute_dtype == F16
 
 
-def f16_copy(var: Var) -> Copy | None:
-    """A copy with a scale for each row, unless `var` is too small to gain by one."""
+def f16_copy(graph: Graph, var: Var) -> Copy | None:
+    """A copy with a scale for each token, unless `var` is too small to gain by one."""
     shape = shape_of(var)
     if is_narrow(var) or not is_float(var) or size(var) < thresholds.RECOMPUTED_ELEMENTS:
         return None
     first = len(shape) - 1
     while first > 1 and isinstance(row := math.prod(shape[first:]), int) and row < _SHORTEST_ROW:
         first -= 1
-    return Copy(shape, tuple(range(first, len(shape))), False, F16) if shape else None
+    return Copy(shape, _features(graph, var) or tuple(range(first, len(shape))), False, F16)
+
+
+def _features(graph: Graph, var: Var) -> tuple[int, ...]:
+    """The axes of `var` that an f16 layer beside it writes or sums over, if there is one."""
+    for node in filter(None, (graph.producer(var), *graph.users[var])):
+        spec = kinds.matmul_spec(node)
+        if spec and spec.weight in (0, 1) and spec.base is lax.dot_general_p:
+            sides = sides_of(spec.params, *(len(shape_of(atom)) for atom in node.inputs[:2]))
+            weight, rank = sides[spec.weight], len(shape_of(var))
+            if var is node.result:
+                return tuple(rank + weight.kept[axis] for axis in weight.free)
+            return tuple(sorted(sides[1 - spec.weight].summed))
+    return ()
 
 
 def has_f16_digits(graph: Graph, atom: Atom) -> bool:

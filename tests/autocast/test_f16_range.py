@@ -1,0 +1,181 @@
+"""Under f16 a matmul has f32's range and f16's digits, with no loss scale."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import mpjax
+from tests.autocast.checks import AROUND, BUDGET, W, X, error, matmuls, normal, strict
+from tests.devices import make_mesh
+from tests.random_programs.check import small_thresholds
+
+POLICY = "f16/f32"
+LIMIT = BUDGET[POLICY]
+GROUPS = np.int32([20, 0, 28])
+
+
+def convolved(x, w, groups=1):
+    kernel = jnp.stack([w, w.T])[:, : 32 // groups]
+    numbers = "NWC", "WIO", "NWC"
+    rows = x.reshape(-1, 4, 32)
+    return lax.conv_general_dilated(
+        rows, kernel, (1,), "SAME", dimension_numbers=numbers, feature_group_count=groups
+    ).reshape(x.shape)
+
+
+LAYERS = {
+    "dot": lambda x, w: x @ w,
+    "weight on the left": lambda x, w: (w @ x.T).T,
+    "einsum": lambda x, w: jnp.einsum(
+        "btij,ijo->bto", x.reshape(-1, 4, 2, 16), w.reshape(2, 16, 32)
+    ).reshape(x.shape),
+    "convolution": convolved,
+    "grouped convolution": lambda x, w: convolved(x, w, groups=2),
+    "ragged dot": lambda x, w: lax.ragged_dot(x, jnp.stack([w, -w, w.T]), GROUPS),
+}
+
+
+def two_of(layer):
+    """The first one's result is rounded on its way to the second, and it is homogeneous."""
+    return lambda x, w: layer(layer(x, w), w)
+
+
+def with_gradients(fn):
+    def run(x, w, cotangent):
+        result, pullback = jax.vjp(fn, x, w)
+        return result, *pullback(cotangent)
+
+    return strict(run)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_operands_results_and_cotangents_of_any_size(name):
+    fn, cotangent = two_of(LAYERS[name]), normal(48, 32, seed=2)
+    narrow, plain = with_gradients(mpjax.autocast(fn, POLICY)), with_gradients(fn)
+    for x, w, g in [(1, 1, 1), (1e5, 1, 1), (1e25, 1, 1e-25), (1e-25, 1, 1e25), (1, 1e8, 1e-20)]:
+        arrays = X * x, W * w, cotangent * g
+        for found, expected in zip(narrow(*arrays), plain(*arrays), strict=True):
+            assert 1e-4 < error(found, expected) < LIMIT
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("bad", [1e20, 1e-20, np.nan, np.inf])
+def test_one_example_does_not_reach_another(name, bad):
+    fn, cotangent = two_of(LAYERS[name]), normal(48, 32, seed=2)
+    x, g = X.copy(), cotangent.copy()
+    x[:4] *= bad
+    g[:4] *= bad
+    found = with_gradients(mpjax.autocast(fn, POLICY))(x, W, g)
+    expected = with_gradients(fn)(X, W, cotangent)
+    for ours, theirs in zip(found[:2], expected[:2], strict=True):
+        assert error(ours[4:], theirs[4:]) < LIMIT
+        assert np.isfinite(ours[:4]).all() == np.isfinite(bad)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_huge_example_with_no_cotangent_leaves_the_weights_gradient_right(name):
+    fn, x, g = two_of(LAYERS[name]), X.copy(), normal(48, 32, seed=2)
+    x[:4], g[:4] = 1e20 * x[:4], 0
+    found = with_gradients(mpjax.autocast(fn, POLICY))(x, W, g)[2]
+    assert error(found, with_gradients(fn)(x, W, g)[2]) < LIMIT
+
+
+def test_the_largest_result_that_operands_can_give_fits():
+    fn = two_of(jnp.matmul)
+    for size in 2.0 ** np.linspace(0, 1, 9):
+        arrays = np.full((48, 1024), size, "f"), np.full((1024, 1024), size, "f")
+        assert error(strict(mpjax.autocast(fn, POLICY))(*arrays), fn(*arrays)) < LIMIT
+
+
+def test_a_masked_value_of_any_size_is_not_seen():
+    def fn(x, w):
+        h = x @ w
+        return jax.nn.softmax(jnp.where(np.arange(48) < 40, h[:40] @ h.T / 8, -np.inf)) @ h
+
+    x = np.concatenate([X[:40], 1e15 * X[40:]])
+    assert error(strict(mpjax.autocast(fn, POLICY + ",fuse=off"))(x, W), fn(x, W)) < LIMIT
+
+
+@pytest.mark.parametrize("name", ["dot", "convolution"])
+@pytest.mark.parametrize("axes", [(None, 0), (0, 0), (0, None)])
+def test_mapped_weights_and_gradients_have_scales_of_their_own(name, axes):
+    fn = two_of(LAYERS[name])
+    arrays = [
+        a if axis is None else np.stack([a, 1e8 * a]) for a, axis in zip((X, W), axes, strict=True)
+    ]
+
+    def mapped(fn):
+        return strict(jax.vmap(jax.grad(lambda x, w: (fn(x, w) * X).sum(), (0, 1)), axes))(*arrays)
+
+    for found, expected in zip(mapped(mpjax.autocast(fn, POLICY)), mapped(fn), strict=True):
+        assert max(map(error, found, expected)) < LIMIT
+
+
+def gated(x, w):
+    h = x @ w
+    return (jax.nn.silu(h @ w / 1e8) * (h @ w.T)) @ w
+
+
+def in_a_shard_map(fn):
+    mesh = make_mesh((2,), ("x",), jax.sharding.AxisType.Auto)
+    return jax.shard_map(fn, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+
+
+@pytest.mark.parametrize("around", [*AROUND.values(), in_a_shard_map])
+def test_inside_any_container(around):
+    def loss(w):
+        return (around(lambda x: gated(x, w))(1e8 * X) * X).sum() * 1e-20
+
+    assert error(strict(jax.grad(mpjax.autocast(loss, POLICY)))(W), jax.grad(loss)(W)) < LIMIT
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_a_second_derivative_through_what_is_saved(size):
+    def penalty(fn):
+        return lambda w: size * (jax.grad(lambda x: fn(x, w).sum())(1e8 * X) ** 2).sum()
+
+    found = strict(jax.grad(penalty(mpjax.autocast(gated, POLICY))))(W)
+    assert error(found, jax.grad(penalty(gated))(W)) < LIMIT
+
+
+@pytest.mark.parametrize("checkpoint", [jax.checkpoint, lambda fn: fn])
+def test_a_step_with_its_scales_placed_apart_has_the_gradient_and_its_derivative(checkpoint):
+    def loss(stack):
+        layer = checkpoint(lambda x, w: (x + gated(x, w), None))
+        logits = lax.scan(layer, 1e8 * X, stack)[0] @ jnp.tile(stack[0], 8) / 1e8
+        return jax.nn.logsumexp(logits, -1).mean()
+
+    def both(gradient):
+        return strict(lambda stack: jax.jvp(gradient, [stack], [stack]))(stack)
+
+    stack = jnp.stack([W, W.T])
+    state = mpjax.optimizer(optax.sgd(1.0), POLICY).init(stack)
+    with small_thresholds(1, 1):
+        gradient = mpjax.grad(mpjax.autocast(loss, POLICY), state)
+        found = strict(gradient)(stack), strict(lambda s: jax.jvp(gradient, [s], [s])[1])(stack)
+    for ours, theirs in zip(found, both(jax.grad(loss)), strict=True):
+        assert error(ours, theirs) < 3 * LIMIT
+
+
+@pytest.mark.parametrize(("policy", "rules"), [(POLICY, None), ("f32/f32", {"layers_2": POLICY})])
+def test_plain_grad_of_a_wrapped_model_with_a_small_loss(policy, rules):
+    net = nn.Sequential([nn.Dense(32), nn.tanh, nn.Dense(32)])
+    params = net.init(jax.random.key(0), X)
+
+    def gradient(model):
+        return strict(jax.grad(lambda p: 1e-9 * (model.apply(p, X) ** 2).mean()))(params)
+
+    assert 1e-5 < error(gradient(mpjax.wrap(net, policy, rules)), gradient(net)) < LIMIT
+
+
+def test_a_stored_f16_weight_is_multiplied_as_it_is_in_decoding():
+    model = mpjax.wrap(nn.Dense(64, use_bias=False), "f16/f16")
+    params = {"params": {"kernel": normal(32, 64).astype(np.float16)}}
+    x = 1e6 * X[:2]
+    assert matmuls(model.apply, params, x) == {"f16": 1}
+    assert "32x64xi32" not in jax.jit(model.apply).lower(params, x).as_text()  # It is not searched.
+    assert error(strict(model.apply)(params, x), x @ params["params"]["kernel"]) < LIMIT

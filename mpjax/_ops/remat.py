@@ -13,6 +13,7 @@ from jax.interpreters import partial_eval as pe
 
 from mpjax._jaxpr.graph import Op
 from mpjax._ops import taylor
+from mpjax._ops.copies import Copy
 
 _SPACES = {"device": jax.memory.Space.Device, "pinned_host": jax.memory.Space.Host}
 
@@ -20,18 +21,23 @@ _SPACES = {"device": jax.memory.Space.Device, "pinned_host": jax.memory.Space.Ho
 StandIn = Callable[[core.JaxprEqn], tuple[core.Primitive, Sequence[Any], dict[str, Any]]]
 
 
-def split_like(stand_in: StandIn) -> Callable[..., tuple]:
+# Gives the copy in which an equation's result is saved, if it has one.
+CopyOf = Callable[[core.JaxprEqn], Copy | None]
+
+
+def split_like(stand_in: StandIn, copy_of: CopyOf = lambda _: None) -> Callable[..., tuple]:
     """JAX's rule for a plain equation. A policy such as `dots_saveable` is shown the stand-in."""
-    return functools.partial(_split, stand_in)
+    return functools.partial(_split, stand_in, copy_of)
 
 
 def always_saved(_: Any, *args: Any) -> tuple:
     """The rule for a result that is small and takes a pass over memory, whatever the policy."""
-    return _split(lambda eqn: (eqn.primitive, (), {}), lambda _: True, *args)
+    return _split(lambda eqn: (eqn.primitive, (), {}), lambda _: None, lambda _: True, *args)
 
 
 def _split(
     stand_in: StandIn,
+    copy_of: CopyOf,
     policy: Callable[..., Any],
     unknown: Sequence[bool],
     present: Sequence[bool],
@@ -49,23 +55,34 @@ def _split(
         return None, eqn, yes, yes, missing
     primitive, avals, params = stand_in(eqn)
     verdict = policy(primitive, *avals, **params)
-    if isinstance(verdict, ad_checkpoint.Offloadable):
-        save, load = _offloaded(eqn, _SPACES[verdict.src], _SPACES[verdict.dst])
-        return save, load, no, yes, list(load.invars)
     if verdict is ad_checkpoint.Recompute or not verdict:
         return eqn, eqn, no, yes, missing
-    return eqn, None, no, no, []
+    offloading = verdict if isinstance(verdict, ad_checkpoint.Offloadable) else None
+    if not ((copy := copy_of(eqn)) or offloading):
+        return eqn, None, no, no, []
+    save, load = _stored(eqn, copy, offloading)
+    return save, load, no, yes, list(load.invars)
 
 
-def _offloaded(eqn: core.JaxprEqn, source: Any, destination: Any) -> tuple[Any, Any]:
+def _stored(eqn: core.JaxprEqn, copy: Copy | None, offloading: Any) -> tuple[Any, Any]:
+    """An equation that also stores the results of `eqn`, and one that loads them."""
+
     @jax.jit  # The rule may give only one equation to each pass.
     def forward(*operands: Any) -> tuple[Any, Any]:
         results = eqn.primitive.bind(*operands, **eqn.params)
-        return results, jax.device_put(results, destination)
+        stored = copy.save(results) if copy else results
+        return results, jax.device_put(stored, _SPACES[offloading.dst]) if offloading else stored
 
-    (save,) = jax.make_jaxpr(forward)(*(atom.aval for atom in eqn.invars)).eqns
+    @jax.jit
+    def backward(stored: Any) -> Any:
+        stored = jax.device_put(stored, _SPACES[offloading.src]) if offloading else stored
+        return copy.restore(stored, eqn.outvars[0].aval) if copy else stored
+
+    traced, (_, stored) = jax.make_jaxpr(forward, return_shape=True)(*(x.aval for x in eqn.invars))
+    (save,) = traced.eqns
     kept = save.outvars[len(eqn.outvars) :]
-    (load,) = jax.make_jaxpr(lambda *xs: jax.device_put(xs, source))(*(v.aval for v in kept)).eqns
+    avals = jax.tree.unflatten(jax.tree.structure(stored), [var.aval for var in kept])
+    (load,) = jax.make_jaxpr(backward)(avals).eqns
     save = save.replace(invars=eqn.invars, outvars=[*eqn.outvars, *kept])
     return save, load.replace(invars=[*kept], outvars=eqn.outvars)
 

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import jax
-from jax import lax
 
 from mpjax._autocast.context import Context
 from mpjax._autocast.facts import Origin
@@ -15,7 +14,7 @@ from mpjax._jaxpr.matching import source
 from mpjax._jaxpr.tracing import trace_in_place_of
 from mpjax._ops import thresholds
 from mpjax._ops.copies import F16, INT8, Copy, Restore, Save
-from mpjax._ops.scaled import RESULT, sides_of
+from mpjax._ops.scaled import RESULT
 from mpjax._policy import PrecisionPolicy
 
 _SHORTEST_ROW = 16  # The scales of a shorter one take a good part of what its codes save.
@@ -63,13 +62,10 @@ def f16_copy(graph: Graph, var: Var) -> Copy | None:
 def _features(graph: Graph, var: Var) -> tuple[int, ...]:
     """The axes of `var` that an f16 layer beside it writes or sums over, if there is one."""
     for node in filter(None, (graph.producer(var), *graph.users[var])):
-        spec = kinds.matmul_spec(node)
-        if spec and spec.weight in (0, 1) and spec.base is lax.dot_general_p:
-            sides = sides_of(spec.params, *(len(shape_of(atom)) for atom in node.inputs[:2]))
-            weight, rank = sides[spec.weight], len(shape_of(var))
-            if var is node.result:
-                return tuple(rank + weight.kept[axis] for axis in weight.free)
-            return tuple(sorted(sides[1 - spec.weight].summed))
+        spec, atoms = kinds.matmul_spec(node), [*node.inputs[:2], *node.outputs]
+        ranks = [len(shape_of(atom)) for atom in atoms]
+        if spec and var in atoms and (axes := spec.features(atoms.index(var), ranks)):
+            return axes
     return ()
 
 

@@ -19,7 +19,6 @@ from mpjax._jaxpr.tracing import varying
 from mpjax._ops.attention.spec import Arrays, AttentionSpec, Band, Block, Span, run_steps
 from mpjax._ops.identities import backward_barrier
 from mpjax._ops.matmul import dot
-from mpjax._ops.scaled import RESULT
 from mpjax._ops.softmax import softmax_derivative
 
 _F32 = np.dtype(np.float32)

@@ -25,6 +25,7 @@ from mpjax._jaxpr.graph import Graph, Lifted, Node, shape_of
 from mpjax._jaxpr.replay import bind, replay
 from mpjax._jaxpr.tracing import trace
 from mpjax._ops import taylor
+from mpjax._ops.copies import F16, Copy
 from mpjax._ops.matmul import lowering
 from mpjax._ops.matmul.spec import MatmulSpec, dot_spec, in_f32, spec_of
 from mpjax._ops.quantized.steps import is_codes, peak_type, stacked
@@ -252,6 +253,13 @@ def _as_jaxs_own(eqn: core.JaxprEqn) -> tuple[core.Primitive, Sequence[Any], dic
     return spec.base, spec.split([atom.aval for atom in eqn.invars])[0], spec.params
 
 
+def _copy_of_result(eqn: Any) -> Copy | None:
+    """A rounded result of an f16 layer is wide, but its codes lose nothing."""
+    spec, shape = eqn.params["spec"], eqn.outvars[0].aval.shape
+    axes = spec.features(RESULT, [*(atom.aval.ndim for atom in eqn.invars[:2]), len(shape)])
+    return Copy(shape, axes, False, F16) if axes and spec.rounded[RESULT] else None
+
+
 def _is_high(*avals: Any, spec: MatmulSpec) -> bool:
     """JAX 0.12 cannot lower a dot with an unreduced result, and rewrites it beforehand."""
     return spec.base.is_high(*spec.split(avals)[0], **spec.params)
@@ -270,7 +278,7 @@ def _to_lojax(lhs: Any, rhs: Any, *_: Any, spec: MatmulSpec) -> jax.Array:
 
 matmul_p.is_high = _is_high  # type: ignore[method-assign]
 matmul_p.to_lojax = _to_lojax  # type: ignore[method-assign]
-pe.partial_eval_jaxpr_custom_rules[matmul_p] = split_like(_as_jaxs_own)
+pe.partial_eval_jaxpr_custom_rules[matmul_p] = split_like(_as_jaxs_own, _copy_of_result)
 ad.primitive_jvps[matmul_p] = _jvp
 ad.primitive_transposes[matmul_p] = _transpose
 batching.fancy_primitive_batchers[matmul_p] = _batch

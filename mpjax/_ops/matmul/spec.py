@@ -18,7 +18,7 @@ from mpjax._jaxpr.graph import Node, shape_of
 from mpjax._jaxpr.tracing import trace
 from mpjax._ops.quantized.axes import operand_axes
 from mpjax._ops.quantized.support import quantizers_of
-from mpjax._ops.scaled import RESULT
+from mpjax._ops.scaled import RESULT, sides_of
 
 HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
 
@@ -86,6 +86,16 @@ class MatmulSpec:
         return (
             {} if quantizer.block else dict(enumerate(axes.scaled_by(quantizer) for axes in both))
         )
+
+    def features(self, place: int, ranks: Sequence[int]) -> tuple[int, ...]:
+        """The axes of an f16 layer's activation or result that one token has. Empty if unknown."""
+        if self.weight not in (0, 1) or self.base is not lax.dot_general_p:
+            return ()
+        sides = sides_of(self.params, ranks[0], ranks[1])
+        if place != RESULT:
+            return tuple(sorted(sides[place].summed))
+        weight = sides[self.weight]
+        return tuple(ranks[-1] + weight.kept[axis] for axis in weight.free)
 
     def rearranged(self, places: Sequence[int]) -> "MatmulSpec":
         """With the roles that this one has at `places` for its operands and its result."""

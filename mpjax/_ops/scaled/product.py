@@ -102,7 +102,9 @@ def scaled_product(
     elif is_layer:
         coded = _by_tokens(pair, is_rounded)
     else:
-        is_balanced = spec.scores != RESULT and groups[0] == 1 and _F16 not in (lhs.dtype, rhs.dtype)
+        is_balanced = (
+            spec.scores != RESULT and groups[0] == 1 and _F16 not in (lhs.dtype, rhs.dtype)
+        )
         order = -1 if spec.scores == 1 else 1
         left, right = _balanced(pair[::order])[::order] if is_balanced else pair
         coded = [_by_rows(left, *groups), _by_rows(right)]

@@ -8,7 +8,7 @@ to commute with the scale is handed true values, and a true term is scaled where
 
 import functools
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ import numpy as np
 
 from mpjax._jaxpr import compat, flow, kinds
 from mpjax._jaxpr.control import CONTROL
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_inexact
+from mpjax._jaxpr.graph import Atom, Graph, Node, dtype_of, is_inexact
 from mpjax._jaxpr.reentry import can_reenter, reenter
 from mpjax._jaxpr.replay import bind, replay
 from mpjax._jaxpr.tracing import trace
@@ -35,18 +35,17 @@ _POSITIONAL = kinds.names("optimization_barrier mpjax_after")  # Each result is 
 
 def with_true_cotangents(step: Graph, gradients: int) -> Graph:
     """`step`, whose one input is the loss scale, and whose first so many outputs are gradients."""
-    scaling = _Scaling(step, gradients, ())
+    scaling = _Scaling(step, gradients)
     if not scaling.has_work:
         return step
-    scaling = _Scaling(step, gradients, set(scaling.unscaled_f16_cotangents()))
     return trace(scaling.run, [step.inputs[0].aval], keeps_ambient_precision=True)[0].pruned()
 
 
 class _Scaling:
-    """Which values of a step are scaled. The `forced` are, though no scale reaches them."""
+    """Which values of a step are scaled."""
 
-    def __init__(self, step: Graph, gradients: int, forced: Collection[Var]) -> None:
-        self._step, self._gradients, self._forced = step, gradients, forced
+    def __init__(self, step: Graph, gradients: int) -> None:
+        self._step, self._gradients = step, gradients
         self._is_scaled = flow.forward(step, [True], False, self._of_results)
         self._is_nonzero = flow.forward(step, [True], False, _may_be_nonzero, _is_nonzero_constant)
         self._needs_work = functools.cache(self._find_work)
@@ -55,26 +54,6 @@ class _Scaling:
     def has_work(self) -> bool:
         is_lacking = any(self._differs(x, True) for x in self._step.outputs[: self._gradients])
         return is_lacking or any(map(self._needs_work, self._step.nodes))
-
-    def unscaled_f16_cotangents(self) -> Iterator[Var]:
-        """Those that only a rule's own term feeds. They would underflow as any other does."""
-        step = self._step
-        seeds = [position >= self._gradients for position in range(len(step.outputs))]
-        is_forward = flow.backward(step, seeds, False, lambda n, known: known.union(n.outputs))
-        for node, around in step.walk():
-            spec = kinds.matmul_spec(node)
-            if not (spec and _has_unscaled_f16(node) and node.record.is_gradient):
-                continue
-            if spec.gradient_operand is None or is_forward[node.result]:
-                continue
-            graph = next(b for b in around[-1].bodies if node in b.positions) if around else step
-            atom, source = node.inputs[spec.gradient_operand], None
-            while (maker := graph.producer(atom)) and not maker.bodies:
-                source, atom = atom, maker.inputs[0] if maker.inputs else atom
-                if maker.name not in (*kinds.MOVES, "convert_element_type"):
-                    break
-            if isinstance(source, Var) and not self._is_scaled[source]:
-                yield source
 
     def run(self, scale: Any) -> list[Any]:
         def converted(x: Any, atom: Atom, has: bool, wants: bool) -> Any:
@@ -117,7 +96,7 @@ class _Scaling:
         else:
             found = (any(operands),) * len(node.outputs)
         pairs = zip(node.outputs, found, strict=True)
-        return [is_inexact(var) and (yes or var in self._forced) for var, yes in pairs]
+        return [is_inexact(var) and yes for var, yes in pairs]
 
     def _differs(self, atom: Atom, is_scaled: bool) -> bool:
         return is_inexact(atom) and self._is_scaled[atom] != is_scaled and self._is_nonzero[atom]

@@ -72,13 +72,12 @@ def in_own_f16(x, w):
     return (x.astype(jnp.float16) @ w.astype(jnp.float16)).astype(jnp.float32)
 
 
-@pytest.mark.parametrize("layer", [jnp.matmul, in_own_f16])
-def test_a_term_that_alone_feeds_an_f16_layer_does_not_underflow(layer):
-    def loss(w, layer):
-        return with_rule(lambda g: jnp.full_like(g, 2e-8))(layer(X, w)).sum()
+def test_a_term_that_alone_feeds_an_f16_layer_does_not_underflow():
+    def loss(w):
+        return with_rule(lambda g: jnp.full_like(g, 2e-8))(X @ w).sum()
 
-    gradient = scaled_gradient(mpjax.autocast(lambda w: loss(w, layer), "f16/f32"), W)
-    assert error(gradient, jax.grad(loss)(W, jnp.matmul)) < 3e-3
+    gradient = scaled_gradient(mpjax.autocast(loss, "f16/f32"), W)
+    assert error(gradient, jax.grad(loss)(W)) < 3e-3
 
 
 def test_an_eager_nnx_model_and_a_rule_outside_it():

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mpjax._jaxpr.compat import varying_axes
 from mpjax._optimizer.state import Tree
 from mpjax._optimizer.weights import widen
 
@@ -19,32 +18,33 @@ def is_inexact(leaf: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
-def any_anywhere(flags: Iterable[jax.Array], like: jax.Array, axis_name: Hashable) -> jax.Array:
-    """Whether any flag is set on any of the devices that share the scalar `like`.
+def agreeing_axes(axis_name: Hashable) -> Hashable:
+    """The axes whose devices decide together: by default those of every `pmap` and `shard_map`."""
+    return jax.sharding.get_abstract_mesh().manual_axes if axis_name is None else axis_name
 
-    `shard_map` tracks which mesh axes a value varies over, so there they need no naming.
-    """
+
+def any_anywhere(flags: Iterable[jax.Array], like: jax.Array, axes: Hashable) -> jax.Array:
+    """Whether any flag is set on any device along `axes`, typed as the scalar `like` is."""
+    unset = jnp.zeros_like(like, bool)
     if not (flags := list(flags)):
-        return jnp.zeros_like(like, bool)
+        return unset
     flag = functools.reduce(jnp.logical_or, flags)
-    if axis_name is None:
-        axes = varying_axes(jax.typeof(flag)) - varying_axes(jax.typeof(like))
-        axis_name = tuple(sorted(axes, key=str))
-    if axis_name == ():
-        return flag
-    return jax.lax.psum(flag.astype(jnp.int32), axis_name) > 0
+    return unset | (flag if axes == () else jax.lax.psum(flag.astype(jnp.int32), axes) > 0)
 
 
-def all_finite(tree: Tree, like: jax.Array, axis_name: Hashable) -> jax.Array:
-    flags = (_overflows(leaf) for leaf in jax.tree.leaves(tree) if is_inexact(leaf))
-    return ~any_anywhere(flags, like, axis_name)
+def amax(tree: Tree) -> jax.Array:
+    """The sum of the leaves' largest magnitudes, which is finite if they are."""
+    sizes = [_amax(leaf) for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
+    return functools.reduce(jnp.add, sizes) if sizes else jnp.zeros(())
 
 
 @jax.jit
-def _overflows(leaf: jax.Array) -> jax.Array:
-    """Also true where the squares overflow: they would leave an inf in Adam's state for good."""
-    leaf = widen(leaf, jnp.float32)
-    return ~jnp.isfinite((leaf * leaf.conj()).sum())
+def _amax(leaf: jax.Array) -> jax.Array:
+    """A CPU would write `abs(leaf)` to memory, and its maximum may drop a NaN, unlike its sum."""
+    leaf = widen(jax.lax.stop_gradient(leaf), jnp.float32)
+    leaf = jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf
+    size = jnp.maximum(leaf.max(initial=0), -leaf.min(initial=0))
+    return jnp.where(jnp.isnan(leaf.sum()), jnp.nan, size)
 
 
 def cast_like(tree: Tree, like: Tree) -> Tree:

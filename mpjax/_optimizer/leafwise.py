@@ -1,9 +1,9 @@
 """Takes a step or skips it, in the way that suits the compiler.
 
-On an accelerator that is a select, which fuses into each leaf's update. XLA's CPU back end has no
-kernels with several results and schedules breadth first, so there a select makes it copy the whole
-state and hold every leaf's wide temporaries at once. For the CPU, the traced step is therefore cut
-into one conditional for each large leaf, and each waits for the one before it. The TPU compiler
+Mostly that is a select, which fuses into each leaf's update. XLA's CPU back end has no kernels with
+several results and schedules breadth first, so where a step unscales or widens its arrays, it would
+hold every leaf's wide temporaries at once. For the CPU, such a step is therefore cut into one
+conditional for each large leaf, and each waits for the one before it. The TPU compiler
 likewise unpacks every 8-bit moment at once, so there such a step's leaves wait behind barriers.
 """
 
@@ -25,32 +25,63 @@ _evaluate = functools.partial(evaluate, apply=bind)
 
 
 def take_or_skip(
-    step: Callable[[], tuple[Tree, Tree]], old: Tree, go: jax.Array, *, has_blocks: bool = False
-) -> Tree:
-    """`step()`, a pair of updates and a state like `old`; unless `go`, no updates and `old`."""
-    return _stage(step, old, go, lambda new: _select(go, new, old), has_blocks)
+    step: Callable[[], tuple[Tree, tuple[Tree, Tree]]],
+    old: Tree,
+    decide: Callable[[Tree], jax.Array],
+    *,
+    may_trace: bool,
+    in_turn: bool,
+    has_blocks: bool = False,
+) -> tuple[Tree, tuple[Tree, Tree]]:
+    """`step()`: a verdict, and a pair of updates and a state like `old`.
 
-
-def take_in_turn(
-    step: Callable[[], tuple[Tree, Tree]], old: Tree, always: jax.Array, *, has_blocks: bool = False
-) -> Tree:
-    """`step()`, for the sake of the CPU's memory. `always` is True, unknown to the compiler."""
-    return _stage(step, old, always, lambda new: new, has_blocks)
-
-
-def _stage(
-    step: Callable[[], Tree], old: Tree, go: jax.Array, finish: Callable, has_blocks: bool
-) -> Tree:
-    if not isinstance(go, jax.core.Tracer):
-        return finish(step())
+    Unless `decide(verdict)`, the pair is replaced by no updates and `old`. `in_turn` cuts the
+    step for a CPU, and `has_blocks` for a TPU too.
+    """
+    if not may_trace:
+        verdict, new = step()
+        return verdict, _select(decide(verdict), new, old)
     closed, shapes = jax.make_jaxpr(step, return_shape=True)()
-    graph, structure = open_calls(read(closed)), structure_of(shapes)
-    known = graph.consts
+    graph, count = open_calls(read(closed)), len(jax.tree.leaves(shapes[0]))
+    # Effects must keep their order, so with any, all of the step runs first.
+    first = graph if closed.effects else graph.replace(outputs=graph.outputs[:count]).pruned()
+    known = _evaluate(first.nodes, dict(graph.consts))
+    verdict = structure_of(shapes[0]).unflatten(read_values(known, graph.outputs[:count]))
+    rest = graph.replace(
+        nodes=tuple(node for node in graph.nodes if node not in first.positions),
+        outputs=graph.outputs[count:],
+        consts=known,
+    )
+    if not in_turn:
+        return verdict, _select_early(rest.pruned(), shapes[1], old, decide(verdict))
+    return verdict, _stage(rest.pruned(), shapes[1], old, decide(verdict), has_blocks)
+
+
+def _select_early(graph: Graph, shapes: Tree, old: Tree, go: jax.Array) -> Tree:
+    """Lets the updates read the chosen moments, so that a CPU overwrites the old ones in place."""
+    skipped = [None] * len(jax.tree.leaves(shapes[0])) + jax.tree.leaves(old)
+    pairs = list(zip(graph.outputs, skipped, strict=True))
+    olds = {var: old for var, old in pairs if isinstance(var, Var) and old is not None}
+    values, chosen = dict(graph.consts), {}
+    for node in graph.nodes:
+        _evaluate([node], values)
+        for var in filter(olds.__contains__, node.outputs):
+            values[var] = chosen[var, id(olds[var])] = _choose(go, values[var], olds[var])
+    return structure_of(shapes).unflatten(
+        chosen[atom, id(old)]
+        if isinstance(atom, Var) and (atom, id(old)) in chosen
+        else _choose(go, read_values(values, [atom])[0], old)
+        for atom, old in pairs
+    )
+
+
+def _stage(graph: Graph, shapes: Tree, old: Tree, go: jax.Array, has_blocks: bool) -> Tree:
+    structure, known = structure_of(shapes), graph.consts
     skipped = [None] * len(jax.tree.leaves(shapes[0])) + jax.tree.leaves(old)
 
     pieces = cut(graph.nodes)
-    if not pieces.leaves or closed.effects:  # Effects must keep their order.
-        return finish(structure.unflatten(replay(graph, [], bind)))
+    if not pieces.leaves:
+        return _select(go, structure.unflatten(replay(graph, [], bind)), old)
     leaves = leaf_programs(pieces, graph.outputs)
 
     def whole() -> Tree:
@@ -58,7 +89,7 @@ def _stage(
         for program, inputs, results in leaves:
             values.update(zip(results, run(program)(read_values(values, inputs)), strict=True))
         _evaluate(pieces.after, values)
-        return finish(structure.unflatten(read_values(values, graph.outputs)))
+        return _select(go, structure.unflatten(read_values(values, graph.outputs)), old)
 
     def leaf_by_leaf(take: Callable) -> Callable[[], Tree]:
         return lambda: structure.unflatten(
@@ -82,6 +113,8 @@ def _select(go: jax.Array, new: tuple[Tree, Tree], old: Tree) -> tuple[Tree, Tre
 
 
 def _choose(go: jax.Array, taken: Any, skipped: Any) -> jax.Array:
+    if taken is skipped:
+        return taken
     return jnp.where(go, taken, _no_update(jax.typeof(taken)) if skipped is None else skipped)
 
 

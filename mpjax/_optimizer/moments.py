@@ -66,6 +66,12 @@ def _map_moments(fn: Callable[..., Tree], state: Tree, *others: Tree) -> Tree:
     return jax.tree.map(visit, state, *others, is_leaf=lambda node: bool(_moment_fields(node)))
 
 
+def are_unsigned(state: Tree) -> list[bool]:
+    """For each leaf of a wide state, whether it is a second moment, which is never negative."""
+    marked = _map_moments(lambda code, moment: jax.tree.map(lambda _: code, moment), state)
+    return [leaf is _UNSIGNED for leaf in jax.tree.leaves(marked)]
+
+
 def plan(state: Tree, kind: str, shard_shape: Callable[[Any, Any], blocks.Shape]) -> Tree:
     """`state` with shapes and dtypes in place of the moments that `kind` narrows.
 

@@ -1,7 +1,13 @@
-"""The loss scale's settings, and how it moves from step to step."""
+"""The loss scale's settings, and how it moves from step to step.
+
+A large gradient needs a scale below 1 to pass through f16. But batches of NaN sink the scale too,
+and small gradients then underflow with no sign. So a scale that overflows have taken far below 1
+is *in doubt*: its first finite step is skipped, and it must come down from 1 a second time.
+"""
 
 import dataclasses
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -15,6 +21,10 @@ from mpjax._policy import PrecisionPolicy
 # Both the scale and its reciprocal must be normal f32 numbers.
 _LOWEST, _HIGHEST = 2.0**-126, 2.0**126
 _LARGEST_COUNT = 2**31 - 1
+_FLOOR = 2.0**-32
+_DOUBTFUL_BELOW = 2.0**-3
+_RETESTING = -1  # In `calm_steps`, on the second way down.
+_TRIES_THE_FLOOR_EVERY = 17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +50,7 @@ class LossScale:
     growth_interval: int = 2000
     growth: float = 2
     backoff: float = 0.5
-    minimum: float = 1
+    minimum: float = _FLOOR
     maximum: float = 2**32
     hysteresis: int = 1
 
@@ -165,24 +175,84 @@ def check_scale(state: ScaleState, scaling: Scaling, policy: PrecisionPolicy) ->
         )
 
 
-def next_scale(state: ScaleState, scaling: LossScale | float, finite: jax.Array) -> ScaleState:
-    """The state after a step whose gradient was finite, or was not."""
+def is_in_doubt(state: ScaleState) -> jax.Array:
+    """Whether NaN batches may have sunk the scale, so that even a finite gradient is not taken."""
+    if state.calm_steps is None or state.overflow_streak is None:
+        return jnp.zeros_like(state.loss_scale, bool)
+    is_low = jnp.less(state.loss_scale, _DOUBTFUL_BELOW)
+    return is_low & (state.overflow_streak > 0) & (state.calm_steps != _RETESTING)
+
+
+def scales_differ(state: ScaleState, axes: Hashable) -> jax.Array | np.bool_:
+    """Whether a restored state has scales that differ along `axes`, which falsifies gradients."""
+    if state.calm_steps is None or axes == ():
+        return np.False_
+    scale = jax.lax.stop_gradient(state.loss_scale)
+    return jax.lax.pmin(scale, axes) != jax.lax.pmax(scale, axes)
+
+
+def next_scale(
+    state: ScaleState, scaling: Scaling, finite: jax.Array, taken: jax.Array, axes: Hashable
+) -> ScaleState:
+    """The state after a step that was finite or not, and taken or not."""
+    if scaling is None:
+        return state._replace(
+            wide=(~taken).astype(state.wide.dtype),
+            loss_scale=jnp.maximum(state.loss_scale, 1) + (~taken).astype(jnp.float32),
+        )
     total: Any = state.skipped_total
     state = state._replace(
-        skipped=~finite, skipped_total=jnp.where(finite, total, optax.safe_increment(total))
+        skipped=~taken, skipped_total=jnp.where(taken, total, optax.safe_increment(total))
     )
     if not isinstance(scaling, LossScale):
         return state._replace(loss_scale=jnp.full_like(state.loss_scale, scaling), stalled=~finite)
+    state = _moved(state, scaling, finite)
+    if axes == ():
+        return state
+    return state._replace(
+        **{
+            name: jnp.zeros_like(value) + jax.lax.pmin(jax.lax.stop_gradient(value), axes)
+            for name, value in state._asdict().items()
+            if name in ("loss_scale", "calm_steps", "overflow_streak")
+        }
+    )
 
-    calm = jnp.where(finite, optax.safe_increment(state.calm_steps), 0)
+
+def _moved(state: ScaleState, scaling: LossScale, finite: jax.Array) -> ScaleState:
+    scale = jnp.asarray(state.loss_scale)
+    stalled = ~finite & ((scale <= scaling.minimum) | jnp.asarray(state.stalled))
+    starts_retest = finite & is_in_doubt(state)
+    is_retesting = starts_retest | (~finite & ~stalled & (state.calm_steps == _RETESTING))
+    calm = jnp.where(finite, optax.safe_increment(jnp.maximum(state.calm_steps, 0)), 0)  # type: ignore
     streak = jnp.where(finite, 0, optax.safe_increment(state.overflow_streak))
     grows = calm >= scaling.growth_interval
-    scale = jnp.asarray(state.loss_scale)
+
     moved = jnp.where(streak >= scaling.hysteresis, scale * scaling.backoff, scale)
     moved = jnp.where(grows, scale * scaling.growth, moved)
+    moved = jnp.where(starts_retest, 1, moved)
+    if scaling.minimum <= _FLOOR:
+        # No scale helps, so it waits at 1, where the next good step is right. It tries the floor
+        # now and then, in case the good steps are too large for 1.
+        waiting = jnp.where(streak % _TRIES_THE_FLOOR_EVERY == 0, scaling.minimum, 1)
+        moved = jnp.where(stalled, waiting, moved)
     return state._replace(
         loss_scale=jnp.clip(moved, scaling.minimum, scaling.maximum),
-        stalled=~finite & (scale <= scaling.minimum),
-        calm_steps=jnp.where(grows, 0, calm),
+        stalled=stalled,
+        calm_steps=jnp.where(is_retesting, _RETESTING, jnp.where(grows, 0, calm)),
         overflow_streak=streak,
+    )
+
+
+def with_counts(state: ScaleState) -> ScaleState:
+    """`state` with its record of skipped steps in the fields that are named for that.
+
+    With scaling off the stored format has no such fields, and two idle ones keep the record.
+    """
+    if state.skipped is not None:
+        return state
+    return state._replace(
+        loss_scale=jnp.ones_like(state.loss_scale),
+        skipped=jnp.not_equal(state.wide, 0),
+        skipped_total=(jnp.maximum(state.loss_scale, 1) - 1).astype(jnp.int32),
+        stalled=jnp.not_equal(state.wide, 0),
     )

@@ -23,12 +23,15 @@ class ScaleState(NamedTuple):
 
     Attributes:
         version: The format version.
-        wide: A zero, whose dtype is the narrowest that gradients are returned in.
-        loss_scale: The factor for the next step's loss, in f32.
+        wide: Its dtype is the narrowest that gradients are returned in. It is 0, but 1 after a
+            skipped step with scaling off.
+        loss_scale: The factor for the next step's loss, in f32. With scaling off there is no
+            factor, and this is 1 more than the steps skipped so far.
         skipped: Whether the last step was skipped. None with scaling off, as are all below.
         skipped_total: Steps skipped so far.
-        stalled: Whether the last step was skipped with the scale at its floor.
-        calm_steps: Finite steps since the last overflow or growth. None unless dynamic.
+        stalled: Whether every step has been skipped since the scale reached its floor.
+        calm_steps: Finite steps since the last overflow or growth, or -1 while a scale far below 1
+            is tested anew. None unless dynamic.
         overflow_streak: Overflows in a row. None unless dynamic.
     """
 

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mpjax._optimizer.search import check_arrangement, find_state
+from mpjax._optimizer.arrangements import check_arrangement
+from mpjax._optimizer.scale import with_counts
+from mpjax._optimizer.search import find_state
 from mpjax._optimizer.state import OptimizerState, Tree, scale_state
 
 
@@ -16,8 +18,8 @@ class Stats(NamedTuple):
         scale: The loss scale that the next step will use.
         skipped: Whether the last step was skipped.
         skipped_total: How many steps have been skipped.
-        stalled: Whether the last step was skipped with the scale at its floor, so that backing off
-            cannot help. A static scale is always at its floor.
+        stalled: Whether every step has been skipped since the scale reached its floor, so that
+            backing off cannot help. Without a dynamic scale it equals `skipped`.
         saturated: Whether an f16 weight is held at 65504 or -65504, the end of its range.
     """
 
@@ -44,9 +46,9 @@ def stats(opt_state: Tree) -> Stats:
     Returns:
         A named tuple of `scale`, `skipped`, `skipped_total`, `stalled` and `saturated`.
     """
-    check_arrangement(opt_state, strict=False)
+    check_arrangement(opt_state)
     state = find_state(opt_state)
-    scaling = scale_state(state)
+    scaling = with_counts(scale_state(state))
 
     # Copies, so that they outlive a state that is donated to the next step.
     def read(value: jax.Array | None, dtype: Any) -> jax.Array:

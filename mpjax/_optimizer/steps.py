@@ -1,6 +1,8 @@
 """The `init` and `update` of `optimizer`."""
 
 import dataclasses
+import functools
+import itertools
 import warnings
 from collections.abc import Hashable
 from typing import Any
@@ -10,11 +12,17 @@ import jax.numpy as jnp
 import optax
 
 from mpjax._optimizer import guard, moments, noise
-from mpjax._optimizer.averages import warn_if_misled_by_rounding
 from mpjax._optimizer.grid import is_16_bit
-from mpjax._optimizer.leafwise import take_in_turn, take_or_skip
+from mpjax._optimizer.leafwise import take_or_skip
 from mpjax._optimizer.placement import Placement, visible_sharding
-from mpjax._optimizer.scale import Scaling, check_scale, init_scale, next_scale
+from mpjax._optimizer.scale import (
+    Scaling,
+    check_scale,
+    init_scale,
+    is_in_doubt,
+    next_scale,
+    scales_differ,
+)
 from mpjax._optimizer.state import (
     ABSENT,
     OptimizerState,
@@ -25,11 +33,27 @@ from mpjax._optimizer.state import (
     structure_of,
 )
 from mpjax._optimizer.trainable import Trainable
-from mpjax._optimizer.weights import exact_weight, round_step, saturates, widen
+from mpjax._optimizer.verdict import Judged, judged_update, with_factors
+from mpjax._optimizer.weights import (
+    exact_weight,
+    guessed_residual,
+    round_step,
+    saturates,
+    sparing_infinite,
+    widen,
+)
 from mpjax._optimizer.widening import APPLY_WITH_OPTAX, WideningWatch
 from mpjax._policy import PrecisionPolicy
 
 _MOVE_IT = "Move it over with mpjax.convert(params, policy, tx, opt_state)."
+# These take their step size from how far the weights have moved. Nearest rounding drops their tiny
+# first steps, and Mechanic divides the noise of stochastic rounding by a tiny scale.
+_MISLED_BY = {
+    "MechanicState": ("nearest", "stochastic"),
+    "DoGState": ("nearest",),
+    "DoWGState": ("nearest",),
+    "ProdigyState": ("nearest",),
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,22 +85,21 @@ class Steps:
         return jax.jit(build, out_shardings=shardings, keep_unused=True)(weights)
 
     def _init(self, weights: Tree, placement: Placement) -> OptimizerState:
-        inner_state = self.inner.init(widen(weights, self.policy.compute_dtype))
+        residual = self._first_residual(weights)
+        inner_state = self.inner.init(jax.tree.map(self._exact, weights, residual))
         if any(map(is_ours, jax.tree.leaves(inner_state, is_leaf=is_ours))):
             raise ValueError(
                 "mpjax.optimizer already scales the loss, so the transformation inside it must not "
                 "hold mpjax.loss_scaling or another mpjax.optimizer. Remove the inner one."
             )
         inner_state = guard.cast_like(inner_state, inner_state)
-        dtypes = map(jnp.result_type, jax.tree.leaves(weights))
-        if any(map(is_16_bit, dtypes)):
-            warn_if_misled_by_rounding(inner_state, self.rounding)
+        if _has_16_bit(weights):
+            _refuse_misled(inner_state, self.rounding)
         step = jnp.zeros((), jnp.uint32)
         if self.moment_kind is not None:
             layout = moments.plan(inner_state, self.moment_kind, placement.shard_shape)
             self._warn_if_nothing_is_narrow(layout, weights)
             inner_state = moments.narrow(inner_state, layout, noise.step_key(self.seed, step))
-        residual = jax.tree.map(self._zero_residual, weights)
         # optax.tree_map_params probes `init` with a tree that has no leaves.
         is_probe = not jax.tree.leaves(weights) and self._residual_dtype(self.policy.param_dtype)
         return OptimizerState(
@@ -101,9 +124,15 @@ class Steps:
             return None
         return jnp.int8 if self.moment_kind == "int8" else jnp.int16
 
-    def _zero_residual(self, weight: Any) -> Any:
-        dtype = self._residual_dtype(jnp.result_type(weight))
-        return ABSENT if dtype is None else jnp.zeros_like(weight, dtype)
+    def _first_residual(self, weights: Tree) -> Tree:
+        key, numbers = noise.step_key(self.seed, jnp.uint32(2**32 - 1)), itertools.count()
+
+        def first(weight: Any) -> Any:
+            if (dtype := self._residual_dtype(jnp.result_type(weight))) is None:
+                return ABSENT
+            return guessed_residual(weight, noise.fork(key, next(numbers)), dtype)
+
+        return jax.tree.map(first, weights)
 
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any
@@ -115,54 +144,72 @@ class Steps:
         self.watch.at_update(weights)
         grads = updates if all(flags) else _only(flags, updates, params)
 
-        unscaled = state._replace(scaling=None)
+        unscaled, scaling = state._replace(scaling=None), state.scaling
+        axes = guard.agreeing_axes(self.axis_name)
+        may_go = ~(is_in_doubt(scaling) | scales_differ(scaling, axes))
+        # A function among these, such as SAM's, may change NNX objects, which a trace forbids.
+        may_trace = isinstance(may_go, jax.core.Tracer) and not any(
+            map(callable, extra_args.values())
+        )
 
-        def step() -> tuple[Tree, Any]:
-            return self._step(grads, unscaled, weights, residual, extra_args)
+        def step() -> tuple[Any, tuple[Tree, OptimizerState]]:
+            judged, new = self._step(grads, unscaled, weights, residual, extra_args, may_trace)
+            finite = ~guard.any_anywhere(judged.faults, scaling.loss_scale, axes)
+            return (finite, judged.factors), (judged.steps, new)
 
-        scaling = state.scaling
-        if self.scaling is not None:
-            finite = guard.all_finite(grads, scaling.loss_scale, self.axis_name)
-            steps, new = take_or_skip(step, unscaled, finite, has_blocks=self.moment_kind == "int8")
-            scaling = next_scale(scaling, self.scaling, finite)
-        elif self.moment_kind is not None or state.residual is not None:
-            # True of a state that was reset to zeros as well.
-            steps, new = take_in_turn(
-                step, unscaled, scaling.version >= 0, has_blocks=self.moment_kind == "int8"
-            )
-        else:
-            steps, new = step()
+        (finite, factors), (steps, new) = take_or_skip(
+            step,
+            unscaled,
+            lambda verdict: verdict[0] & may_go,
+            may_trace=may_trace,
+            in_turn=bool(self.scaling or self.moment_kind or _has_16_bit(weights)),
+            has_blocks=self.moment_kind == "int8",
+        )
+        taken = finite & may_go
+        steps = with_factors(steps, factors, taken, scaling.loss_scale)
+        scaling = next_scale(scaling, self.scaling, finite, taken, axes)
         pairs = zip(
             jax.tree.leaves(weights), structure_of(weights).flatten_up_to(steps), strict=True
         )
         at_limit = (saturates(w, u) for w, u in pairs if jnp.result_type(w) == jnp.float16)
-        saturated = guard.any_anywhere(at_limit, state.saturated, self.axis_name)
+        saturated = guard.any_anywhere(at_limit, state.saturated, axes)
         steps = jax.tree.map(
             lambda param, step: guard.no_update(param) if is_absent(step) else step, params, steps
         )
         return steps, new._replace(scaling=scaling, saturated=saturated)
 
     def _step(
-        self, grads: Tree, state: OptimizerState, weights: Tree, residual: Tree, extra_args: Any
-    ) -> tuple[Tree, OptimizerState]:
+        self,
+        grads: Tree,
+        state: OptimizerState,
+        weights: Tree,
+        residual: Tree,
+        extra_args: Any,
+        may_trace: bool,
+    ) -> tuple[Judged, OptimizerState]:
         exact = jax.tree.map(self._exact, weights, residual)
-        steps, inner_state = self.inner.update(
+        judged = judged_update(
+            functools.partial(self._inner_update, extra_args),
             widen(grads, self.policy.compute_dtype),
             self._wide_inner_state(state.inner_state, exact),
             exact,
-            **extra_args,
+            may_trace=may_trace,
         )
-        key = noise.step_key(self.seed, state.rounding_step)
+        inner_state, key = judged.state, noise.step_key(self.seed, state.rounding_step)
         if self.moment_kind is not None:
             inner_state = moments.narrow(inner_state, state.inner_state, noise.fork(key, 0))
-        steps, residual = self._round(weights, residual, exact, steps, noise.fork(key, 1))
+        judged, residual = self._round(weights, residual, exact, judged, noise.fork(key, 1))
         new = state._replace(
             rounding_step=state.rounding_step + jnp.uint32(1),
             residual=None if state.residual is None else residual,
             inner_state=inner_state,
         )
-        jax.tree.map_with_path(_refuse_truncation, inner_state, state.inner_state)
-        return steps, guard.cast_like(new, state)
+        return judged, guard.cast_like(new, state)
+
+    def _inner_update(self, extra_args: Any, grads: Tree, state: Tree, exact: Tree) -> Any:
+        steps, new = self.inner.update(grads, state, exact, **extra_args)
+        jax.tree.map_with_path(_refuse_truncation, new, state)
+        return steps, new
 
     def _check_call(self, state: Any, params: Tree) -> None:
         if not isinstance(state, OptimizerState):
@@ -227,19 +274,42 @@ class Steps:
         )
 
     def _round(
-        self, weights: Tree, residual: Tree, exact: Tree, steps: Tree, key: jax.Array
-    ) -> tuple[Tree, Tree]:
+        self, weights: Tree, residual: Tree, exact: Tree, judged: Judged, key: jax.Array
+    ) -> tuple[Judged, Tree]:
         """The updates to emit, and the new residual."""
         leaves, structure = jax.tree.leaves(weights), structure_of(weights)
-        kept, values, emitted = map(structure.flatten_up_to, (residual, exact, steps))
-        for index, weight in enumerate(leaves):
-            if not is_16_bit(jnp.result_type(weight)):
+        kept, values, emitted = map(structure.flatten_up_to, (residual, exact, judged.steps))
+        factors, given = [], iter(judged.factors)
+        for index, (weight, step) in enumerate(zip(leaves, emitted, strict=True)):
+            if step is None:
                 continue
-            target = values[index] + emitted[index].astype(values[index].dtype)
-            emitted[index], kept[index] = round_step(
-                weight, kept[index], target, noise.fork(key, index), self.rounding
-            )
-        return structure.unflatten(emitted), structure.unflatten(kept)
+            factor = next(given)
+            if is_16_bit(jnp.result_type(weight)):
+                step, factor = step if factor is None else factor * step, None
+                target = values[index] + step.astype(values[index].dtype)
+                step, kept[index] = round_step(
+                    weight, kept[index], target, noise.fork(key, index), self.rounding
+                )
+            emitted[index] = sparing_infinite(weight, step)
+            factors.append(factor)
+        judged = judged._replace(steps=structure.unflatten(emitted), factors=factors)
+        return judged, structure.unflatten(kept)
+
+
+def _refuse_misled(inner_state: Tree, rounding: str) -> None:
+    def is_misled(node: object) -> bool:
+        return moments.is_optax_state(node) and rounding in _MISLED_BY.get(type(node).__name__, ())
+
+    for state in filter(is_misled, jax.tree.leaves(inner_state, is_leaf=is_misled)):
+        raise ValueError(
+            f"{type(state).__name__.removesuffix('State')} takes its step size from how far the "
+            f"weights have moved, which rounding={rounding} falsifies, so training would stall or "
+            "diverge. Leave rounding at its default, compensated."
+        )
+
+
+def _has_16_bit(weights: Tree) -> bool:
+    return any(is_16_bit(jnp.result_type(leaf)) for leaf in jax.tree.leaves(weights))
 
 
 def _count_bf16(tree: Tree) -> int:

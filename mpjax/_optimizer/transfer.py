@@ -10,6 +10,7 @@ from jax.tree_util import GetAttrKey, SequenceKey, keystr
 
 from mpjax._optimizer import guard, moments, noise
 from mpjax._optimizer.placement import place_like
+from mpjax._optimizer.scale import with_counts
 from mpjax._optimizer.search import our_state
 from mpjax._optimizer.state import (
     OptimizerState,
@@ -103,9 +104,10 @@ def _carry_scale(source: OptimizerState | ScaleState | None, fresh: ScaleState) 
     old = scale_state(source)
     if old.calm_steps is not None and fresh.calm_steps is not None:
         return old._replace(version=fresh.version, wide=fresh.wide)
-    if old.skipped is not None and fresh.skipped is not None:
-        return fresh._replace(skipped=old.skipped, skipped_total=old.skipped_total)
-    return fresh
+    counts: Any = with_counts(old)
+    if fresh.skipped is None:
+        return fresh._replace(wide=counts.skipped, loss_scale=counts.skipped_total + 1)
+    return fresh._replace(skipped=counts.skipped, skipped_total=counts.skipped_total)
 
 
 def check_range(leaf: Any, dtype: Any, name: str) -> None:

@@ -11,7 +11,15 @@ import optax
 from mpjax._optimizer import guard
 from mpjax._optimizer.grid import is_16_bit
 from mpjax._optimizer.moments import STATE_DTYPES
-from mpjax._optimizer.scale import LossScale, check_scale, init_scale, next_scale, resolve_scaling
+from mpjax._optimizer.scale import (
+    LossScale,
+    check_scale,
+    init_scale,
+    is_in_doubt,
+    next_scale,
+    resolve_scaling,
+    scales_differ,
+)
 from mpjax._optimizer.state import ScaleState, Tree
 from mpjax._optimizer.steps import Steps
 from mpjax._optimizer.trainable import Trainable
@@ -34,7 +42,7 @@ def optimizer(
     """Makes an optax transformation safe for 16-bit weights and gradients.
 
     `inner` sees wide parameters and gradients, and updates too small for a 16-bit weight are not
-    lost. With loss scaling on, a step whose gradient is not finite changes nothing but the scale.
+    lost. A step whose gradient or update is not finite is skipped, which `stats` shows.
     Apply the result with `optax.apply_updates`. In a chain it goes last.
 
     Example:
@@ -49,7 +57,7 @@ def optimizer(
         inner: Any optax transformation, with the learning rate in it.
         policy: Anything that `get_policy` takes.
         loss_scale: None follows the policy, False is off, a number is a static scale, and True or
-            a `LossScale` is dynamic. 1 skips non-finite steps and scales nothing.
+            a `LossScale` is dynamic.
         rounding: How a 16-bit weight takes its update. `"compensated"` keeps what rounding dropped,
             `"stochastic"` keeps nothing and is unbiased, and `"nearest"` loses small updates.
             The default is the policy's `rounding=`, or else `"compensated"`.
@@ -58,8 +66,9 @@ def optimizer(
         trainable: Booleans shaped like the parameters or a prefix of them, or a function from the
             parameters to those. For a leaf marked False nothing is kept or changed.
         seed: Seeds all stochastic rounding.
-        axis_name: The mapped axis or axes whose devices must skip together, under `pmap` or a
-            `shard_map` with `check_vma=False`. Gradients are not averaged.
+        axis_name: The mapped axis or axes whose devices skip together and share a loss scale. The
+            default is every axis of a `pmap` or `shard_map`, and `()` is none, for separate runs.
+            Gradients are not averaged.
 
     Returns:
         A transformation whose `update` needs `params`, and passes extra arguments to `inner`.
@@ -130,13 +139,16 @@ def loss_scaling(
         check_scale(state, scaling, policy)
         if state.wide.dtype == jnp.bfloat16:
             updates = widen(updates, jnp.float32)
-        if scaling is None:
-            return updates, state
-        finite = guard.all_finite(updates, state.loss_scale, axis_name)
-        updates = jax.tree.map(
-            lambda leaf: jnp.where(finite, leaf, 0) if guard.is_inexact(leaf) else leaf, updates
+        axes = guard.agreeing_axes(axis_name)
+        # A square that overflows would leave an inf in Adam's state for good.
+        finite = ~guard.any_anywhere(
+            [~jnp.isfinite(guard.amax(updates) ** 2)], state.loss_scale, axes
         )
-        return updates, next_scale(state, scaling, finite)
+        taken = finite & ~(is_in_doubt(state) | scales_differ(state, axes))
+        updates = jax.tree.map(
+            lambda leaf: jnp.where(taken, leaf, 0) if guard.is_inexact(leaf) else leaf, updates
+        )
+        return updates, next_scale(state, scaling, finite, taken, axes)
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore
 

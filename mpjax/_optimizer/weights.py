@@ -31,6 +31,23 @@ def exact_weight(weight: jax.Array, residual: Any, dtype: Any) -> jax.Array:
     return (weight if is_absent(residual) else grid.join(weight, residual)).astype(dtype)
 
 
+@functools.partial(jax.jit, static_argnames="dtype")
+def guessed_residual(weight: jax.Array, key: jax.Array, dtype: Any) -> jax.Array:
+    """A compensation to start from, drawn as what rounding from f32 dropped was spread: evenly.
+
+    From zero, no weight would move until its steps added up to half a last place, and the model
+    would lag behind f32. From this, the right share of them moves at each step. Nothing was dropped
+    from a zero, nor from a leaf that leaves its last bit unused, such as a norm's ones.
+    """
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(weight), jnp.uint16) & 0x7FFF
+    was_rounded = (bits & 1).any() & (bits != 0) & jnp.isfinite(weight)
+    # 13 bits are all that an f32 has beyond an f16.
+    width = jnp.iinfo(dtype).bits
+    count = min(width, 13)
+    drawn = (noise.random_bits(key, weight.shape, count) - (1 << count - 1)) << width - count
+    return jnp.where(was_rounded, drawn, 0).astype(dtype)
+
+
 @functools.partial(jax.jit, static_argnames="rounding")
 def round_step(
     weight: jax.Array, residual: Any, target: jax.Array, key: jax.Array, rounding: str
@@ -44,12 +61,16 @@ def round_step(
     else:
         position, residual = grid.round_to_even(position), ABSENT
     chosen = grid.value_at(position, weight.dtype).astype(target.dtype)
-    # A run that diverged unguarded must show it, as it would in f32, not hide at the range's end.
-    chosen = grid.straight_through(jnp.where(jnp.isfinite(target), chosen, target), target)
-    # An infinite weight, such as a forbidden transition's, stays so, even under weight decay.
-    # With +0.0, a GPU's compiler would read the zeros from memory, where a scan's gradients start.
-    update = jnp.where(jnp.isinf(weight), -0.0, chosen - weight.astype(target.dtype))
-    return Rounded(update, residual)
+    chosen = grid.straight_through(chosen, target)
+    return Rounded(chosen - weight.astype(target.dtype), residual)
+
+
+@jax.jit
+def sparing_infinite(weight: jax.Array, update: jax.Array) -> jax.Array:
+    """Keeps an infinite weight, such as a forbidden transition's, as it is under weight decay."""
+    # A constant zero would let a compiler move the update's last product into the choice.
+    zeros = 1 / jax.lax.stop_gradient(weight).real.astype(update.dtype)
+    return jnp.where(jnp.isinf(weight), zeros, update)
 
 
 @jax.jit

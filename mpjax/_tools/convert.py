@@ -1,7 +1,6 @@
 """Moves parameters, and optimizer state with them, from one policy to another."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import jax
@@ -157,22 +156,39 @@ def _with_residuals(params: Tree, state: Tree, exact: dict[Name, Any]) -> tuple[
     ours = our_state(state)
     if not isinstance(ours, OptimizerState) or ours.residual is None:
         return params, state
-    empty, residuals = residuals_of(params, ours), {}
+    guessed, residuals = residuals_of(params, ours), {}
+    inner_state = _with_true_copies(ours.inner_state, by_name(params), guessed, exact)
 
     def split(path: Any, weight: Any) -> Any:
         name = name_of(path)
-        if name not in exact or is_absent(zeros := empty[name]):
+        if name not in exact or is_absent(like := guessed[name]):
             return weight
-        whole, rest = split_weight(exact.pop(name), weight.dtype, zeros.dtype)
-        residuals[name] = place_like(rest, zeros)
+        whole, rest = split_weight(exact.pop(name), weight.dtype, like.dtype)
+        residuals[name] = place_like(rest, like)
         return place_like(whole, weight)
 
     params = jax.tree.map_with_path(split, params)
-    residual = jax.tree.map_with_path(
-        lambda p, zeros: residuals.get(name_of(p), zeros), ours.residual
-    )
-    seeded = ours._replace(residual=residual)
+    residual = jax.tree.map_with_path(lambda p, old: residuals.get(name_of(p), old), ours.residual)
+    seeded = ours._replace(residual=residual, inner_state=inner_state)
     return params, jax.tree.map(lambda x: seeded if x is ours else x, state, is_leaf=is_ours)
+
+
+def _with_true_copies(
+    inner_state: Tree, weights: dict[Name, Any], guessed: dict[Name, Any], exact: dict[Name, Any]
+) -> Tree:
+    """Mends the weights that Prodigy and its like copied at `init`, with a guessed compensation."""
+
+    def corrected(path: Any, leaf: Any) -> Any:
+        own = name_of(path)
+        name = next((own[i:] for i in range(len(own) + 1) if own[i:] in exact), None)
+        if name is None or is_absent(guess := guessed[name]) or leaf.shape != guess.shape:
+            return leaf
+        copy = compensated(frozen.unboxed(weights[name]), guess, "")
+        if not (is_float_array(leaf) and guess.any() and (leaf == copy).all()):
+            return leaf
+        return place_like(jnp.array(exact[name], leaf.dtype), leaf)
+
+    return jax.tree.map_with_path(corrected, inner_state)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,29 +227,23 @@ def _targets(params: Tree, to: Any) -> dict[Name, Any]:
                 f"`to` must be a policy or be shaped like the parameters, but {'/'.join(name)!r} "
                 f"is {shapes[0]} in the parameters and {shapes[1]} in `to`."
             )
-    _warn_of_narrowed_non_weights(old, new)
-    return {
-        name: _Frozen(frozen.precision_of(like), frozen.parts_of(like)[1].shape, like)
-        if frozen.is_frozen(like)
-        else frozen.unboxed(like)
-        for name, like in new.items()
-    }
+    kept = {name for name in _non_weights(old) if _loses_digits(old[name], new[name])}
+    return {name: None if name in kept else _like(like) for name, like in new.items()}
 
 
-def _warn_of_narrowed_non_weights(old: dict[Name, Any], new: dict[Name, Any]) -> None:
-    """The new model decides, and it narrows a table that its author made a parameter."""
-    for name in sorted(_non_weights(old)):
-        value, like = frozen.unboxed(old[name]), frozen.unboxed(new[name])
-        dtype = np.int8 if frozen.is_frozen(like) else getattr(like, "dtype", None)
-        if dtype is None or not is_float_array(value):
-            continue
-        if not is_float_dtype(dtype) or narrows(value.dtype, dtype):
-            warnings.warn(
-                f"{'/'.join(name)!r} seems to be no weight, and loses digits since `to` stores it "
-                f"narrow. Keep it wide with a rule: rules={{'**/{name[-1]}': 'f32/f32'}}.",
-                stacklevel=5,
-            )
-            return
+def _like(parameter: Any) -> Any:
+    if frozen.is_frozen(parameter):
+        shape = frozen.parts_of(parameter)[1].shape
+        return _Frozen(frozen.precision_of(parameter), shape, parameter)
+    return frozen.unboxed(parameter)
+
+
+def _loses_digits(old: Any, new: Any) -> bool:
+    value = frozen.unboxed(old)
+    dtype = np.int8 if frozen.is_frozen(new) else getattr(frozen.unboxed(new), "dtype", None)
+    if dtype is None or not is_float_array(value):
+        return False
+    return not is_float_dtype(dtype) or narrows(value.dtype, dtype)
 
 
 def _array_like(parameter: Any) -> Any:

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._ops.identities import FEWEST_NARROW_GRADIENTS
+from mpjax._optimizer.arrangements import check_arrangement
 from mpjax._optimizer.guard import is_inexact
-from mpjax._optimizer.search import check_arrangement, find_state
+from mpjax._optimizer.search import find_state
 from mpjax._optimizer.state import Tree, scale_state
 from mpjax._optimizer.weights import widen
-from mpjax._training.nnx_arguments import Argnums, needs_nnx, nnx_grad, widened
+from mpjax._training.nnx_arguments import Argnums, differentiated, needs_nnx, nnx_grad, widened
 from mpjax._training.other_leaves import without_other_leaves
 from mpjax._training.whole_step import run_step
 
@@ -53,10 +54,11 @@ def value_and_grad(
             f"The first argument must be the loss function, not a {type(fn).__name__}. "
             "Write mpjax.value_and_grad(loss_fn, opt_state)(params, ...)."
         )
-    check_arrangement(opt_state, strict=True)
+    check_arrangement(opt_state)
 
     @functools.wraps(fn)
     def value_and_grad_fn(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        check_arrangement(opt_state, differentiated(argnums, args))
         # Read at each call, since an nnx.Optimizer changes in place.
         state = scale_state(find_state(opt_state))
         scale = None if state.skipped is None else jnp.asarray(state.loss_scale)

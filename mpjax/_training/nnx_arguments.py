@@ -24,6 +24,11 @@ def _entries(argnums: Argnums) -> Sequence[int | nnx.DiffState]:
     return argnums if isinstance(argnums, Sequence) else [argnums]
 
 
+def differentiated(argnums: Argnums, args: tuple[Any, ...]) -> list[Any]:
+    indices = (e.argnum if isinstance(e, nnx.DiffState) else e for e in _entries(argnums))
+    return [args[index] for index in indices if -len(args) <= index < len(args)]
+
+
 def needs_nnx(argnums: Argnums, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the call holds something whose changes NNX would carry out of the function."""
     return (

@@ -1,4 +1,4 @@
-"""`master_weights`, the averages built on it, and the warnings about 16-bit ones."""
+"""`master_weights`, the averages built on it, and the refusal of 16-bit ones."""
 
 import dataclasses
 from typing import Any
@@ -94,13 +94,36 @@ class WithAverage(TrainState):
     ema_params: Any
 
 
-def test_a_16_bit_average_in_sight_warns():
+def test_a_16_bit_average_in_sight_is_refused():
     params, tx = {"w": full(2, 1, jnp.bfloat16)}, mpjax.optimizer(optax.sgd(1.0), "bf16/bf16")
     state = WithAverage.create(apply_fn=None, params=params, tx=tx, ema_params=params)
-    for holder in (state, contrib.schedule_free(tx, 1.0).init(params)):
-        with pytest.warns(UserWarning, match=r"(ema_params|z)\['w'\] is bfloat16.*master_weights"):
+    beside = {"opt_state": state.opt_state, "target": params}
+    for holder in (state, beside, contrib.schedule_free(tx, 1.0).init(params)):
+        with pytest.raises(ValueError, match=r"\['w'\] is bfloat16.*master_weights"):
             mpjax.grad(jnp.sum, holder)
     mpjax.grad(jnp.sum, state.replace(ema_params=mpjax.master_weights(params)))
+    mpjax.grad(jnp.sum, {**beside, "target": full((8, 3), 1, jnp.bfloat16)})  # A batch.
+
+
+@pytest.mark.parametrize("graph", [True, False])
+def test_an_nnx_ema_is_refused_or_follows(graph):
+    layer = nnx.LoRALinear(1, 1, lora_rank=1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    model = mpjax.wrap(layer, "f32/bf16", {nnx.LoRAParam: "f32/f32"})
+    for holder in (model, nnx.Sequential(model)):
+        with pytest.raises(ValueError, match="running average stalls"):
+            nnx.EMA(holder, 1 - TAU, graph=graph)
+    nnx.EMA(model, 1 - TAU, only=nnx.LoRAParam, graph=graph)
+    ema = nnx.EMA(mpjax.master_weights(model), 1 - TAU, graph=graph)
+    optimizer = nnx.Optimizer(model, mpjax.optimizer(optax.sgd(RATE), "f32/bf16"), wrt=nnx.Param)
+
+    def step(_, carry):
+        model, optimizer, ema = carry
+        optimizer.update(model, mpjax.grad(lambda model: -model.kernel[0, 0], optimizer)(model))
+        ema.update(mpjax.master_weights(model, optimizer))
+        return carry
+
+    nnx.fori_loop(0, STEPS, step, (model, optimizer, ema))
+    assert ema.apply_to(model)(jnp.ones(1)).item() == pytest.approx(average_in_numpy(), abs=1e-4)
 
 
 def test_a_models_own_names_are_no_averages():
@@ -127,9 +150,9 @@ def regression(w):
     [(contrib.mechanize(optax.adam(1.0)), "stochastic"), (contrib.dog(), "nearest")],
     ids=["mechanize", "dog"],
 )
-def test_an_optimizer_that_reads_the_weights_path_works_or_warns(inner, rounding):
+def test_an_optimizer_that_reads_the_weights_path_works_or_is_refused(inner, rounding):
     start = normal(2, 64, scale=0.3, dtype=jnp.bfloat16)
-    with pytest.warns(UserWarning, match=f"which rounding={rounding} falsifies"):
+    with pytest.raises(ValueError, match=f"which rounding={rounding} falsifies"):
         jax.eval_shape(mpjax.optimizer(inner, "bf16/bf16", rounding=rounding).init, start)
 
     def gradient(w, _):
@@ -145,7 +168,7 @@ def test_schedule_free_is_evaluated_at_the_master_weights():
     inner, start = contrib.schedule_free_sgd(1e-3), normal(2, 64, dtype=jnp.bfloat16)
     tx, gradient = mpjax.optimizer(inner, "bf16/bf16"), lambda *_: normal(3, 64)
     params, state = run(tx, start, gradient, 50)
-    plain, plain_state = run(inner, start.astype(jnp.float32), gradient, 50)
+    plain, plain_state = run(inner, mpjax.master_weights(start, tx.init(start)), gradient, 50)
     np.testing.assert_allclose(
         contrib.schedule_free_eval_params(state.inner_state, mpjax.master_weights(params, state)),
         contrib.schedule_free_eval_params(plain_state, plain),

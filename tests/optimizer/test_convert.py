@@ -1,5 +1,4 @@
 import chex
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -66,7 +65,14 @@ def test_a_plain_run_continues_in_8_bits(plain_run):
 
 @pytest.mark.parametrize(
     ("before", "after", "expected"),
-    [(True, True, (2**14, 1)), (1, True, (2**15, 1)), (True, 8, (8, 1)), (False, True, (2**15, 0))],
+    [
+        (True, True, (2**14, 1)),
+        (1, True, (2**15, 1)),
+        (True, 8, (8, 1)),
+        (False, True, (2**15, 1)),
+        (True, False, (1, 1)),
+        (False, False, (1, 1)),
+    ],
 )
 def test_only_a_dynamic_scale_carries_over(before, after, expected):
     old, new = (mpjax.optimizer(optax.sgd(1.0), "f32", loss_scale=each) for each in (before, after))
@@ -138,18 +144,7 @@ def test_bad_input(plain_run, call, error, message):
         call(*plain_run)
 
 
-def test_a_template_that_narrows_a_rotary_table_warns_with_the_rule():
-    class Rotary(nn.Module):
-        @nn.compact
-        def __call__(self, x):
-            return nn.Dense(2)(x * self.param("inv_freq", lambda _: jnp.full(2, 1.001)))
-
-    def template(rules):
-        return jax.eval_shape(mpjax.wrap(Rotary(), "bf16/bf16", rules).init, key, x)
-
-    key, x = jax.random.key(0), np.ones(2, np.float32)
-    pretrained = jax.jit(Rotary().init)(key, x)
-    with pytest.warns(UserWarning, match=r"rules=\{'\*\*/inv_freq': 'f32/f32'\}"):
-        mpjax.convert(pretrained, template({"inv_freq": "bf16/bf16"}))
-    kept, _ = mpjax.convert(pretrained, template({}))
-    assert_same_bits(kept["params"]["inv_freq"], pretrained["params"]["inv_freq"])
+def test_a_table_among_the_parameters_keeps_its_digits_whatever_the_target_holds():
+    params = {"betas": full(2, 1.001), "kernel": full(2, 1.001)}
+    new, _ = convert(params, optax.tree.cast(params, jnp.bfloat16))
+    assert (new["betas"] == params["betas"]).all() and new["kernel"].dtype == jnp.bfloat16

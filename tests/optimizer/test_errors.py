@@ -1,5 +1,3 @@
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,10 +15,6 @@ def ours(policy="f16/f16", inner=SGD, **options):
     return mpjax.optimizer(inner, policy, **options)
 
 
-def with_rate(rate):
-    return ours(inner=optax.sgd(rate))
-
-
 def shapes_of_state(tx, params=F16):
     return jax.eval_shape(tx.init, params)
 
@@ -28,7 +22,7 @@ def shapes_of_state(tx, params=F16):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"initial": value} for value in (0, -1, np.nan, np.inf, 2.0**33, 0.5, "8", True)),
+        *({"initial": value} for value in (0, -1, np.nan, np.inf, 2.0**33, 2.0**-33, "8", True)),
         *({"growth": value} for value in (0.5, np.inf, np.nan)),
         *({"backoff": value} for value in (0, 1, 2, np.nan)),
         *({"growth_interval": value} for value in (0, 2.5, 2**31, np.nan, None)),
@@ -125,46 +119,6 @@ def test_a_state_must_hold_one_scale(use, state, message):
 def test_bad_losses(fn, has_aux, message):
     with pytest.raises(TypeError, match=message):
         jax.eval_shape(lambda w: mpjax.grad(fn, ours().init(w), has_aux=has_aux)(w), F16["w"])
-
-
-@pytest.mark.parametrize(
-    "tx", [optax.MultiSteps(ours(), 2), optax.apply_if_finite(optax.chain(ours()), 2)]
-)
-def test_a_wrapper_that_would_stall_training_is_said_loudly(tx):
-    with pytest.raises(ValueError, match="is around mpjax's transformation"):
-        mpjax.value_and_grad(jnp.sum, shapes_of_state(tx))
-    with pytest.warns(UserWarning, match="is around mpjax's transformation"):
-        jax.eval_shape(mpjax.stats, shapes_of_state(tx))
-
-
-@pytest.mark.parametrize(
-    ("tx", "message"),
-    [
-        (optax.chain(optax.trace(0.9), ours()), "TraceState comes before"),
-        (optax.chain(optax.zero_nans(), ours()), "ZeroNansState comes before"),
-        (optax.chain(ours(), optax.scale(-1.0)), "Something follows"),
-        (optax.chain(ours(rounding="stochastic"), optax.scale(-1.0)), "Something follows"),
-        (optax.inject_hyperparams(with_rate)(1e-8), "hyperparam_dtype"),
-    ],
-)
-def test_a_chain_in_the_wrong_order_warns(tx, message):
-    with pytest.warns(UserWarning, match=message):
-        mpjax.grad(jnp.sum, shapes_of_state(tx))
-
-
-@pytest.mark.parametrize(
-    "tx",
-    [
-        optax.MultiSteps(ours("bf16/bf16"), 2),
-        optax.chain(optax.inject_hyperparams(optax.clip)(1.0), ours()),
-        optax.inject_hyperparams(with_rate, hyperparam_dtype=jnp.float32)(1.0),
-    ],
-)
-def test_sound_arrangements_pass_quietly(tx):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        mpjax.grad(jnp.sum, shapes_of_state(tx))
-    assert not caught
 
 
 def test_bf16_moments_are_refused_where_they_would_be_rounded_to_nearest():

@@ -111,15 +111,6 @@ def test_argnums_aux_and_keywords_work_as_in_jax():
     chex.assert_trees_all_close((grads, aux), (reference[1][0], reference[0][1]), rtol=1e-6)
 
 
-def test_scaling_off_costs_nothing():
-    params = full(3, 1)
-    tx = mpjax.optimizer(optax.adam(1e-3), "bf16/f32")
-    state = init(tx, params)
-    step = jax.make_jaxpr(lambda p, s: apply(tx, p, s, mpjax.grad(jnp.sum, s)(p)))(params, state)
-    assert "is_finite" not in str(step)
-    assert jax.device_get(mpjax.stats(state)) == (1, False, 0, False, False)
-
-
 @pytest.mark.parametrize("policy", ["f64/f64", "f64/f32", "f64/f16"])
 def test_f64_policies_give_f64_gradients_and_state(x64, policy):
     params = full(2, 1, mpjax.get_policy(policy).param_dtype)

@@ -25,17 +25,21 @@ def tangled(a, b, c, old):
     return updates, [a + old[0], c, old[2], a.max() + c.max(), 1.0]
 
 
+@pytest.mark.parametrize("in_turn", [True, False])
 @pytest.mark.parametrize("go", [True, False])
 @pytest.mark.cpu
-def test_cutting_changes_no_result(go):
+def test_cutting_changes_no_result(go, in_turn):
     leaves = [normal(seed, SIZE) for seed in range(3)]
     old = [*(normal(seed, SIZE) for seed in range(3, 6)), normal(6), normal(7)]
 
     def staged(leaves, old, go):
-        return take_or_skip(lambda: tangled(*leaves, old), old, go)
+        def step():
+            return go, tangled(*leaves, old)
+
+        return take_or_skip(step, old, lambda go: go, may_trace=True, in_turn=in_turn)[1]
 
     compiled = jax.jit(staged).lower(leaves, old, go).compile()
-    assert compiled.as_text().count(" conditional(") == 2  # `b` is needed whole by `a`.
+    assert compiled.as_text().count(" conditional(") == 2 * in_turn  # `b` is needed whole by `a`.
     updates, new = jax.jit(tangled)(*leaves, old)
     if go:
         chex.assert_trees_all_close(compiled(leaves, old, go), (updates, new), rtol=1e-6)

@@ -51,7 +51,8 @@ def test_weight_and_residual_follow_f32(policy, dtype):
     start = (normal(0, 4096) * 10.0 ** np.linspace(-9, 3, 4096, dtype=np.float32)).astype(dtype)
     steps = normal(1, 50, 4096, scale=1e-3) * (np.abs(wide(start)).astype(np.float32) + 1e-7)
     params, state = run(adding(policy), start, lambda _, index: steps[index], 50)
-    expected = functools.reduce(np.add, np.asarray(steps), np.asarray(start, np.float32))
+    first = mpjax.master_weights(start, init(adding(policy), start))
+    expected = functools.reduce(np.add, np.asarray(steps), np.asarray(first))
     budget = 0 if dtype == jnp.bfloat16 else 50 * 2.0**-37
     np.testing.assert_allclose(grid.join(params, state.residual), expected, rtol=0, atol=budget)
     assert np.all(np.abs(wide(params) - expected) <= wide(np.spacing(np.abs(params))) / 2 + budget)
@@ -141,12 +142,6 @@ def test_a_bf16_weight_does_not_round_to_infinity():
     tx = adding("bf16/bf16", rounding="stochastic")
     params, _ = one_step(tx, full(256, largest, jnp.bfloat16), full(256, 1e36))
     np.testing.assert_array_equal(wide(params), wide(largest))
-
-
-def test_an_unguarded_nan_shows_and_stays():
-    grads = jnp.array([[np.nan, np.inf, 1], [0, 0, 0]])
-    params, _ = run(adding("bf16/bf16"), full(3, 1, jnp.bfloat16), lambda _, i: grads[i], 2)
-    np.testing.assert_array_equal(np.isfinite(wide(params)), [False, False, True])
 
 
 def test_each_leaf_is_treated_by_its_own_dtype():

@@ -48,8 +48,16 @@ def reference(settings, finites):
 @pytest.mark.parametrize(
     "settings",
     [
-        LossScale(initial=8, growth_interval=3, maximum=64),
-        LossScale(initial=4, growth_interval=4, growth=4, backoff=0.25, hysteresis=2, maximum=256),
+        LossScale(initial=8, growth_interval=3, minimum=1, maximum=64),
+        LossScale(
+            initial=4,
+            growth_interval=4,
+            growth=4,
+            backoff=0.25,
+            hysteresis=2,
+            minimum=0.25,
+            maximum=256,
+        ),
     ],
 )
 @pytest.mark.parametrize("make", [scaled, lambda settings: mpjax.loss_scaling("f32", settings)])
@@ -98,6 +106,56 @@ def test_200_nan_steps_show_as_stalled_and_the_next_step_is_right():
     after, state = step(after, state, good)
     assert_same_bits(after, step(params, init(tx, params), good)[0])
     assert not mpjax.stats(state).stalled
+
+
+def through_f16(tx, factors):
+    """Each step's gradient and `stats`, where the true gradient `factor` passes through f16."""
+
+    def step(carry, factor):
+        gradient = mpjax.grad(
+            lambda w: factor * w.astype(jnp.float16).astype(jnp.float32), carry[1]
+        )
+        gradient = gradient(carry[0])
+        carry = apply(tx, *carry, gradient)
+        return carry, (gradient, mpjax.stats(carry[1]))
+
+    scan = jax.jit(
+        lambda p, factors: jax.lax.scan(step, (p, tx.init(p)), factors)[1],
+        compiler_options={"xla_allow_excess_precision": False},
+    )
+    return jax.device_get(scan(np.float32(1), np.asarray(factors, np.float32)))
+
+
+@pytest.mark.parametrize("make", [scaled, lambda _: mpjax.loss_scaling("f16/f32")])
+@pytest.mark.parametrize(
+    ("factors", "most_skipped"),
+    [
+        ([1e9] * 200, 45),
+        ([NAN] * 10 + [1e-3] * 190, 0),
+        ([NAN] * 40 + [1e-3] * 160, 1),
+        ([NAN] * 100 + [1e-3] * 100, 0),
+        ([NAN] * 102 + [1e-3] * 98, 1),
+        ([NAN] * 100 + [1e9] * 100, 35),
+        ([NAN, 1e-3] * 100, 25),
+    ],
+    ids=["large", "short run", "run", "stall", "stall at the floor", "stall, large", "every other"],
+)
+def test_each_step_that_is_taken_has_the_true_gradient(make, factors, most_skipped):
+    gradients, seen = through_f16(make(True), factors)
+    factors, taken = np.array(factors), ~seen.skipped
+    np.testing.assert_allclose(gradients[taken], factors[taken], rtol=1e-3)
+    assert (seen.skipped & np.isfinite(factors)).sum() <= most_skipped
+
+
+def test_a_scale_that_nothing_stops_keeps_a_large_gradient():
+    tx = scaled(LossScale(growth_interval=1), optax.sgd(2.0**-100))
+
+    def step(carry, _):
+        carry = apply(tx, *carry, mpjax.grad(lambda w: 2.0**100 * w, carry[1])(carry[0]))
+        return carry, mpjax.stats(carry[1]).skipped
+
+    (end, _), skipped = jax.jit(lambda p: jax.lax.scan(step, (p, tx.init(p)), length=40))(0.0)
+    assert -end == (~skipped).sum() > 20  # From 2**28 on, the scaled gradient overflows f32.
 
 
 @pytest.mark.parametrize("size", [2048, 2**14], ids=["selected", "leaf by leaf"])

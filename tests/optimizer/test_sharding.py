@@ -91,7 +91,7 @@ def batches():
 
 @pytest.mark.cpu
 def test_pmap_replicas_round_alike_and_skip_together():
-    tx = mpjax.optimizer(optax.sgd(1.0), "f16/f16", rounding="stochastic", axis_name="x")
+    tx = mpjax.optimizer(optax.sgd(1.0), "f16/f16", rounding="stochastic")
     params = np.ones((4, 512), np.float16)
     step = jax.pmap(functools.partial(data_parallel_step, tx), "x")
     good, bad = batches()
@@ -117,7 +117,7 @@ def test_shard_map_gives_the_gradient_that_jax_gives():
     np.testing.assert_allclose(step(params, init(tx, params), batches()[0])[0], -2.5e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("check_vma", "axis_name"), [(True, None), (True, "x"), (False, "x")])
+@pytest.mark.parametrize(("check_vma", "axis_name"), [(True, None), (False, None), (False, "x")])
 def test_all_shards_skip_when_one_overflows(check_vma, axis_name):
     mesh = mesh_of((4,), ("x",))
     tx = mpjax.optimizer(optax.sgd(1.0, 0.9), "f16/f16", state="int8", axis_name=axis_name)
@@ -144,6 +144,38 @@ def test_all_shards_skip_when_one_overflows(check_vma, axis_name):
     after, taken = step(params, state, grads)
     assert np.asarray(after)[0, 0] == 0.5
     assert on_each_device(taken.saturated) == [True] * 4
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("policy", ["f16/f32", "bf16/f32"])
+@pytest.mark.parametrize(("axis_name", "skipped"), [(None, [1, 1, 1, 1]), ((), [0, 0, 1, 0])])
+def test_pmap_skips_together_unless_its_runs_are_separate(policy, axis_name, skipped):
+    tx = mpjax.optimizer(optax.sgd(1.0), policy, axis_name=axis_name)
+    step = jax.pmap(lambda params, grads: apply(tx, params, tx.init(params), grads))
+    params, state = step(np.zeros(4, np.float32), np.array([1, 1, np.nan, 1], np.float32))
+    np.testing.assert_array_equal(params, np.array(skipped) - 1)
+    np.testing.assert_array_equal(mpjax.stats(state).skipped_total, skipped)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_restored_scales_that_differ_are_joined_before_a_step_is_taken(check_vma):
+    """Each device holds a part of the weight, so its gradient is a sum over all their scales."""
+    tx = mpjax.optimizer(optax.sgd(1.0), "f16/f32")
+
+    def run(scale):
+        def step(carry, _):
+            gradient = mpjax.grad(lambda w: jax.lax.all_gather(w, "x").sum(), carry[1])(carry[0])
+            return apply(tx, *carry, gradient), None
+
+        params = 0 * scale
+        state = optax.tree.set(tx.init(params), loss_scale=scale[0])
+        state = jax.tree.map(lambda x: x + jnp.zeros_like(scale[0], x.dtype), state)
+        params, state = jax.lax.scan(step, (params, state), length=2)[0]
+        return params, mpjax.stats(state).scale[None]
+
+    specs = {"in_specs": P("x"), "out_specs": P("x"), "check_vma": check_vma}
+    mapped = jax.jit(jax.shard_map(run, mesh=mesh_of((4,), ("x",)), **specs))
+    np.testing.assert_array_equal(mapped(np.float32([8, 2, 8, 4])), [[-4] * 4, [2] * 4])
 
 
 @pytest.mark.slow

@@ -18,9 +18,10 @@ from mpjax._modules import caches, values
 from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.libraries import Split, owner_of
 from mpjax._modules.nnx.call import call_under_policy
+from mpjax._modules.nnx.ema import refuse_narrow_ema
 from mpjax._modules.nnx.frozen import FrozenParam, parts_of, swap_in
 from mpjax._modules.nnx.paths import TAG, NnxTree, tag_of
-from mpjax._modules.placement import ModuleTag, Placement
+from mpjax._modules.placement import ModuleTag, Placement, is_root
 from mpjax._modules.rules import Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
 from mpjax._policy import frozen
@@ -78,16 +79,18 @@ def _routed_class(cls: Any) -> type:
     containers = [base for base in (nnx.List, nnx.Dict) if issubclass(cls, base)]
     skipped = {"set_view"}.union(*map(dir, (nnx.Module, *containers)))
     members = routed_methods(cls, _route, skipped)
-    members["__getattribute__"] = _warning_of_bypass(cls.__getattribute__)
+    members["__getattribute__"] = _watching_reads(cls.__getattribute__)
     recipe = (_routed_class, (cls,))
     return same_named_subclass(cls, members, recipe, pytree=cls._pytree__is_pytree)
 
 
-def _warning_of_bypass(read: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
-    """`Original.method(wrapped, x)` has no hook. It shows only when it reads a parameter."""
+def _watching_reads(read: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+    """Notices `nnx.EMA(wrapped)` and `Original.method(wrapped, x)`, which have no other hook."""
 
     def __getattribute__(module: Any, name: str) -> Any:
         value = read(module, name)
+        if name == "__dict__" and TAG in value and is_root(value[TAG].placement):
+            refuse_narrow_ema(module)
         if isinstance(value, nnx.Param) and (tag := tag_of(module)) and not tag.is_traced:
             frame: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
             code = frame.f_code

@@ -44,7 +44,11 @@ def small_updates(storage: Precision, rounding: str) -> Outcome:
 
 def overflow() -> Outcome:
     """A step whose gradient overflows f16 halves the loss scale, and leaves the weights alone."""
-    tx, layer = optimizer(optax.sgd(1.0), "f16/f32"), autocast(jnp.matmul, "f16/f32")
+    tx = optimizer(optax.sgd(1.0), "f16/f32")
+
+    def layer(x: jax.Array, w: jax.Array) -> jax.Array:
+        """A model's own f16, which only the loss scale guards."""
+        return (x.astype(jnp.float16) @ w.astype(jnp.float16)).astype(jnp.float32)
 
     @jax.jit
     def step(x: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,0 +1,126 @@
+"""Runs the inner optimizer, and judges whether its step may be taken."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mpjax._jaxpr.control import read
+from mpjax._jaxpr.graph import Atom, Graph, Var, dtype_of, is_float, shape_of
+from mpjax._jaxpr.inlining import inline, is_plain_call
+from mpjax._jaxpr.replay import Values, bind, evaluate, read_values
+from mpjax._optimizer import guard, moments
+from mpjax._optimizer.pieces import is_large
+from mpjax._optimizer.stand_ins import Sign, StandIn, stand_ins
+from mpjax._optimizer.state import Tree, structure_of
+from mpjax._policy.leaves import names_on
+
+
+class Judged(NamedTuple):
+    """The inner optimizer's step.
+
+    Attributes:
+        steps: The updates, each without its factor.
+        factors: For each leaf of `steps`, the scalar that it was last multiplied by, or None. A
+            compiler fuses that product with the addition to the weight and rounds once, so a skip
+            that came between the two would change the last bit of a finite step.
+        state: The new state.
+        faults: Flags for the gradient, the updates and the moments, set where they are not finite.
+    """
+
+    steps: Tree
+    factors: list[Any]
+    state: Tree
+    faults: list[jax.Array]
+
+
+def judged_update(
+    update: Callable[[Tree, Tree, Tree], tuple[Tree, Tree]],
+    grads: Tree,
+    state: Tree,
+    weights: Tree,
+    *,
+    may_trace: bool,
+) -> Judged:
+    """`update(grads, state, weights)`, all of which are wide."""
+    amax = guard.amax(grads)
+    if may_trace:
+        closed, shapes = jax.make_jaxpr(update, return_shape=True)(grads, state, weights)
+        graph = inline(read(closed), lambda node: node.bodies[0] if is_plain_call(node) else None)
+        arguments = zip(graph.inputs, jax.tree.leaves((grads, state, weights)), strict=True)
+        values = evaluate(graph.nodes, {**graph.consts, **dict(arguments)}, bind)
+        steps, new = structure_of(shapes).unflatten(read_values(values, graph.outputs))
+        found = stand_ins(graph, values, _first_stand_ins(graph, amax, grads, state))
+        scalars = [
+            found.get(x) if isinstance(x, Var) and is_large(x) else None for x in graph.outputs
+        ]
+        split = [_split(graph, values, x) for x in graph.outputs[: len(jax.tree.leaves(steps))]]
+    else:
+        steps, new = update(grads, state, weights)
+        scalars = [None] * len(jax.tree.leaves((steps, new)))
+        split = [(step, None) for step in jax.tree.leaves(steps)]
+
+    faults = {id(amax): ~jnp.isfinite(amax)}
+    results = zip(jax.tree.leaves((steps, new)), _olds(steps, state, weights), scalars, strict=True)
+    for result, old, scalar in results:
+        if old is None or not guard.is_inexact(result):
+            continue
+        if scalar is None:
+            faults[id(result)] = _spoils(result, old)
+        elif id(scalar.value) not in faults:
+            faults[id(scalar.value)] = ~jnp.isfinite(scalar.value)
+    rests = structure_of(steps).unflatten(rest for rest, _ in split)
+    return Judged(rests, [factor for _, factor in split], new, list(faults.values()))
+
+
+def _first_stand_ins(graph: Graph, amax: jax.Array, grads: Tree, state: Tree) -> dict[Var, StandIn]:
+    """The gradient's is its largest magnitude. Weights and moments have passed earlier checks."""
+    one, inputs = jnp.ones(()), iter(graph.inputs)
+    first = {next(inputs): StandIn(amax, Sign.ANY) for _ in jax.tree.leaves(grads)}
+    for is_unsigned in moments.are_unsigned(state):
+        first[next(inputs)] = StandIn(one, Sign.NOT_NEGATIVE if is_unsigned else Sign.ANY)
+    first.update(dict.fromkeys(inputs, StandIn(one, Sign.ANY)))
+    return {var: each for var, each in first.items() if is_float(var)}
+
+
+def _olds(steps: Tree, state: Tree, weights: Tree) -> Iterator[Any]:
+    """What each update is added to and each moment replaces, and None for the rest of the state.
+
+    That may hold an inf on purpose, as a line search's does.
+    """
+    yield from structure_of(steps).flatten_up_to(weights)
+    shapes = set(map(jnp.shape, jax.tree.leaves(weights))) - {()}
+    for path, leaf in jax.tree.leaves_with_path(state):
+        is_named = not moments.MOMENT_NAMES.isdisjoint(names_on(path))
+        yield leaf if is_named or jnp.shape(leaf) in shapes else None
+
+
+@jax.jit
+def _spoils(result: jax.Array, old: jax.Array) -> jax.Array:
+    """An infinite weight, such as a forbidden transition's, is no fault of this step."""
+    return (~jnp.isfinite(result) & ~jnp.isinf(old)).any()
+
+
+def _split(graph: Graph, values: Values, update: Atom) -> tuple[Any, Any]:
+    """An update as an array and the scalar that multiplies it, if it ends in such a product."""
+    if node := graph.producer(update, "mul"):
+        factor, rest = sorted(node.inputs, key=lambda atom: len(shape_of(atom)))
+        if not shape_of(factor) and rest.aval == update.aval:
+            array, scalar = read_values(values, [rest, factor])
+            if not isinstance(factor, Var) and abs(scalar) == 1:  # The compiler looks past a sign.
+                array, inner = _split(graph, values, rest)
+                scalar = scalar if inner is None else scalar * inner
+            return array, jnp.asarray(scalar, dtype_of(update))
+    return read_values(values, [update])[0], None
+
+
+def with_factors(steps: Tree, factors: list[Any], taken: jax.Array, positive: jax.Array) -> Tree:
+    """The whole updates, given `steps` that are -0.0 unless `taken`.
+
+    `positive` is a scalar unknown to the compiler, which would merge the two choices of a constant.
+    """
+    return structure_of(steps).unflatten(
+        step if factor is None else jnp.where(taken, factor, positive.astype(factor.dtype)) * step
+        for step, factor in zip(jax.tree.leaves(steps), factors, strict=True)
+    )

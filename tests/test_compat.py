@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
+from jax.experimental import checkify
 from jax.sharding import AxisType
 
 from mpjax._jaxpr import compat
@@ -206,3 +207,22 @@ def with_vjp(x):
 )
 def test_a_coming_default_shows_its_body(flag, fn, name):
     assert [node.name for node, _ in read(jax.make_jaxpr(fn)(X)).walk()] == [name, "sin"]
+
+
+def test_checkify_checks_the_steps_that_a_primitive_stands_for():
+    primitive = compat.CheckedPrimitive("opaque")
+    primitive.def_abstract_eval(lambda aval, **_: [aval])
+    primitive.def_impl(lambda x, **_: [x + 1])
+    steps = jax.make_jaxpr(lambda x: [jnp.log(x)])(X)
+    checked = checkify.checkify(lambda x: primitive.bind_checked(steps, x), checkify.nan_checks)
+    failure, (result,) = checked(-X)
+    assert "log" in failure.get() and (result == 0).all()
+
+
+def test_a_trace_shows_how_far_it_has_come():
+    def fn(x):
+        ((positions, jaxpr),) = compat.traced_so_far([X, jnp.sin(x)])
+        assert positions == [1] and [eqn.primitive.name for eqn in jaxpr.eqns] == ["sin"]
+        return jnp.cos(x)
+
+    np.testing.assert_allclose(jax.jit(fn)(X), np.cos(X), rtol=1e-6)

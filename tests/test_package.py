@@ -32,8 +32,8 @@ PUBLIC = {
 
 MAY_IMPORT = {
     "_formats": set(),
-    "_policy": {"_formats"},
     "_jaxpr": set(),
+    "_policy": {"_formats", "_jaxpr"},
     "_ops": {"_formats", "_jaxpr"},
     "_autocast": {"_formats", "_policy", "_jaxpr", "_ops"},
     "_optimizer": {"_formats", "_policy", "_jaxpr"},

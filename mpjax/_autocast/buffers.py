@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from mpjax._autocast.accumulators import Use, find_uses
+from mpjax._autocast.uses import Use, find_uses
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Graph, Node, is_float, is_narrow
 
@@ -28,8 +28,10 @@ def find_buffers(graph: Graph, arguments: Collection[int]) -> dict[int, frozense
     tags: tuple[_Tags, ...] = flow.forward(graph, seeds, frozenset(), _step).of(graph.outputs)  # type: ignore[arg-type]
     buffers = {position: own for position, own in enumerate(tags) if _is_buffer(own)}
     if buffers and arguments:  # `total.at[i].set(total[i] + x)` does more than write.
-        uses = find_uses(graph, arguments)
-        buffers = {p: t for p, t in buffers.items() if uses[p].isdisjoint((i, Use.SUM) for i in t)}
+        uses = find_uses(graph, arguments).of(graph.outputs)
+        buffers = {
+            p: t for p, t in buffers.items() if all((i, Use.COMPUTED) not in uses[p] for i in t)
+        }
     floats = [own for own, atom in zip(tags, graph.outputs, strict=True) if is_float(atom)]
     if not any(_WRITTEN in own for own in buffers.values()) and any(t - {_NEW} for t in floats):
         return {}

@@ -40,8 +40,12 @@ def narrow_caches(graph: Graph, context: Context) -> Graph:
 
 
 def roundings_of(graph: Graph, inputs: Collection[Var]) -> Mapping[Var, set[Any]]:
-    """The dtypes that the contents of each input are rounded to. None is any other reading."""
-    return _uses(graph, _copies_of(graph, inputs))
+    """The dtypes that the contents of each input are rounded to. None is any other use."""
+    copies = _copies_of(graph, inputs)
+    uses = _uses(graph, copies)
+    for source in copies.union(graph.outputs):
+        uses[source].add(None)
+    return uses
 
 
 def _is_copy(node: Node) -> bool:

@@ -1,12 +1,13 @@
-"""The results whose dtype is not the policy's: caches, accumulators, and a 16-bit model's."""
+"""The results whose dtype is not the policy's: caches, state, and a 16-bit model's."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from mpjax._autocast.accumulators import find_accumulators, find_caches
+from mpjax._autocast.uses import Use, Uses, find_caches, find_uses, sources
 from mpjax._autocast.widening import Traceable, Traced
 from mpjax._jaxpr.graph import dtype_of, is_float, is_narrow, like, shape_of
 from mpjax._policy.leaves import is_provisional
@@ -41,15 +42,58 @@ def trace_with_caches(call: Traceable) -> tuple[Traceable, Traced]:
     return tried, traced._replace(graph=graph)
 
 
-def kept_wide(call: Traceable, traced: Traced, *, is_model: bool) -> Collection[int]:
-    """The running sums and averages. One that is given in 16 bits counts if its code widens it."""
-    policy = call.policy
-    if policy.output_dtype.itemsize >= 4 or (is_model and not policy.has_output_part):
-        return ()
-    provisional = {i for i, x in enumerate(call.arrays) if is_provisional(x)}
-    wide, narrow = find_accumulators(traced.graph, call.parameters, provisional)
-    dtypes = call.dtypes_as_given(traced) if narrow else {}
-    return wide | {p for p in narrow if p in dtypes and dtypes[p].itemsize >= 4}
+def state_dtypes(call: Traceable, traced: Traced, *, is_model: bool) -> dict[int, np.dtype]:
+    """The dtype of each output that derives from a wide argument of its own shape: that argument's.
+
+    Such an output may be passed in again, and rounding it at each step would lose small changes.
+    """
+    policy, graph = call.policy, traced.graph
+    if is_model and not (policy.has_output_part or traced.buffers):
+        return {}  # Its results are wide anyway.
+    arrays = {p: atom for p, atom in enumerate(graph.outputs) if is_float(atom) and shape_of(atom)}
+    shapes = set(map(shape_of, arrays.values()))
+    given = {
+        i: np.dtype(np.float32) if is_provisional(x) else x.dtype  # Nobody chose its 16 bits.
+        for i, x in enumerate(call.arrays)
+        if is_float(graph.inputs[i]) and x.shape in shapes and i not in call.parameters
+    }
+    is_kept = all(dtype.itemsize <= policy.output_dtype.itemsize >= 4 for dtype in given.values())
+    if not given or (is_kept and not traced.buffers):  # Beside a buffer it would be weakly typed.
+        return {}
+    found = find_uses(graph, given)
+    uses = {p: found[atom] for p, atom in arrays.items()}
+
+    def is_state(p: int, i: int) -> bool:
+        if call.arrays[i].shape != shape_of(arrays[p]):
+            return False
+        if not policy.has_output_part:
+            return True
+        # A third part asks for the layers' results, and for all of a residual model's one result.
+        ways = {use for source, use in uses[p] if source == i}
+        is_trunk = is_model and len(arrays) == 1 and Use.MULTIPLIED in ways
+        return ways != {Use.MULTIPLIED} and not is_trunk
+
+    dtypes, statistics = {}, []
+    for p in (p for p, atom in arrays.items() if not is_narrow(atom)):
+        state = [i for i in sources(uses[p]) & given.keys() if is_state(p, i)]
+        if wide := [given[i] for i in state if given[i].itemsize >= 4]:
+            dtypes[p] = max(wide, key=lambda dtype: dtype.itemsize)
+        elif policy.output_dtype.itemsize < 4 and any(_is_statistic(p, i, uses) for i in state):
+            statistics.append(p)
+    as_given = call.dtypes_as_given(traced) if statistics else {}
+    return dtypes | {
+        p: as_given[p] for p in statistics if p in as_given and as_given[p].itemsize >= 4
+    }
+
+
+def _is_statistic(position: int, argument: int, uses: Mapping[int, Uses]) -> bool:
+    """Whether an output adds up what another is made of, in an argument that no other reads.
+
+    If it comes in 16 bits and the function's own code promotes it, it stays promoted. A field of a
+    simulation, which its constants may promote too, is rounded.
+    """
+    others = sources(frozenset().union(*(own for p, own in uses.items() if p != position)))
+    return argument not in others and not others.isdisjoint(sources(uses[position]))
 
 
 def weakly_typed_outputs(call: Traceable, traced: Traced, *, is_model: bool) -> Collection[int]:

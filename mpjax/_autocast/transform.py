@@ -36,7 +36,7 @@ class PolicyResult:
     Attributes:
         result: With its arrays wide, but for `buffers`.
         buffers: Those of its arrays that only write into a 16-bit argument, and keep its dtype.
-        accumulators: Those that add to an argument, and stay wide.
+        state: Those that derive from a wide argument of their own shape, each with its dtype.
         weak: Those that the caller's code may expect in 16 bits. They are wide but weakly typed,
             so that they promote no 16-bit matmul or buffer that they meet.
         warnings: What the user is to be told of it.
@@ -44,20 +44,20 @@ class PolicyResult:
 
     result: Any
     buffers: Sequence[jax.Array] = ()
-    accumulators: Sequence[jax.Array] = ()
+    state: Sequence[tuple[jax.Array, Any]] = ()
     weak: Sequence[jax.Array] = ()
     warnings: Sequence[Warning] = ()
 
     def finish(self, leaf: Any, dtype: Any) -> Any:
-        """One floating array of the result in `dtype`, unless it is a buffer or an accumulator."""
+        """One floating array of the result in `dtype`, unless it is a buffer or wider state."""
 
         def is_among(arrays: Sequence[jax.Array]) -> bool:
             return any(leaf is array for array in arrays)
 
         if is_among(self.buffers):
             return leaf
-        if is_among(self.accumulators):
-            return cast(leaf, jnp.promote_types(leaf.dtype, jnp.float32))
+        if given := [own for array, own in self.state if array is leaf]:
+            return cast(leaf, jnp.promote_types(dtype, given[0]))
         is_weak = dtype.itemsize >= 4 and is_among(self.weak)
         return weakly_typed(leaf, dtype) if is_weak else cast(leaf, dtype)
 
@@ -103,7 +103,7 @@ def _run(
     call = Traceable(variants, arrays, policy, parameters, state, fields)
     call, traced = results.trace_with_caches(call)
     graph, rebuild, attempt, buffers = traced
-    accumulators = results.kept_wide(call, traced, is_model=roles is None)
+    state_dtypes = results.state_dtypes(call, traced, is_model=roles is None)
     weak = results.weakly_typed_outputs(call, traced, is_model=roles is None)
     arrays = list(call.arrays)
     call.forget_traces()
@@ -141,7 +141,8 @@ def _run(
     def at(positions: Iterable[int]) -> list[jax.Array]:
         return [outputs[position] for position in positions]
 
-    return PolicyResult(rebuild(outputs), at(buffers), at(accumulators), at(weak), warnings)
+    carried = [(outputs[position], dtype) for position, dtype in state_dtypes.items()]
+    return PolicyResult(rebuild(outputs), at(buffers), carried, at(weak), warnings)
 
 
 def _closed_over(graph: Graph) -> list[Any]:

@@ -113,6 +113,19 @@ def takes_custom_partitioning(context: Any) -> bool:
     return set(axes.manual_axes) == set(axes.mesh.axis_names)
 
 
+def takes_callbacks(context: Any) -> bool:
+    """Whether each device of a lowering can call Python with no sharding on the call."""
+    module = context.module_context
+    if is_export(context) or set(module.platforms) - {"cpu", "cuda", "rocm"}:
+        return False
+    axes = module.axis_context
+    is_whole_mesh = isinstance(axes, mlir.ShardingContext) or takes_custom_partitioning(context)
+    try:
+        return is_whole_mesh and bool(module.get_backend(optional=True))
+    except RuntimeError:  # It is compiled for devices that this machine lacks.
+        return False
+
+
 def with_numbered_devices(context: Any) -> Any:
     """A lowering's context with numbers for the devices that `custom_partitioning` asks for.
 
@@ -146,6 +159,30 @@ def is_wrapped_function(value: Any) -> bool:
     return hasattr(value, "call_wrapped")
 
 
+class CheckedPrimitive(core.Primitive):
+    """A primitive that stands for other steps, which `checkify` checks in its place.
+
+    `checkify` has no public table of rules. But it checks any parameter named `call_jaxpr`, and
+    binds the primitive again with the checked function, whose first results are the errors.
+    """
+
+    multiple_results = True
+
+    def bind_checked(self, steps: core.ClosedJaxpr, /, *operands: Any, **params: Any) -> Any:
+        """`steps` has the primitive's operands and results. The rules ignore the new parameters."""
+        arity = len(steps.in_avals), len(steps.out_avals)
+        return self.bind(*operands, **params, call_jaxpr=steps, arity=arity)
+
+    def bind(self, *args: Any, subfuns: Sequence[Any] = (), **params: Any) -> Any:
+        if not subfuns:
+            return super().bind(*args, **params)
+        # The values are still the primitive's, so the compiler drops all that no check reads.
+        taken, given = params.pop("arity")
+        # The `jit` holds the checks' constants, on which the rule for a checkpoint would fail.
+        checked = jax.jit(subfuns[0].call_wrapped)(*map(jax.lax.stop_gradient, args))
+        return [*checked[: len(checked) - given], *super().bind(*args[-taken:], **params)]
+
+
 def open_traces() -> Iterator[Any]:
     """The transformations that are running, innermost first, up to the nearest `jit`."""
     with core.take_current_trace() as trace:
@@ -153,6 +190,19 @@ def open_traces() -> Iterator[Any]:
     while trace is not None and not hasattr(trace, "frame"):
         yield trace
         trace = getattr(trace, "parent_trace", None)
+
+
+def traced_so_far(arrays: Sequence[Any]) -> Iterator[tuple[list[int], core.ClosedJaxpr]]:
+    """For each `jit` that traces some of `arrays`, their positions and a jaxpr of them."""
+    by_trace: dict[Any, list[int]] = {}
+    for position, x in enumerate(arrays):
+        if isinstance(x, jax.core.Tracer) and hasattr(x._trace, "frame"):
+            by_trace.setdefault(x._trace, []).append(position)
+    for trace, positions in by_trace.items():
+        tracers = [arrays[position] for position in positions]
+        names = trace.frame.debug_info.with_unknown_names()
+        jaxpr, consts = trace.to_jaxpr(tracers, names, source_info_util.current())
+        yield positions, core.ClosedJaxpr(jaxpr, consts)
 
 
 def is_vmap(trace: Any) -> bool:

@@ -10,19 +10,19 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from mpjax._jaxpr.compat import mesh_axis_of
+from mpjax._jaxpr.compat import CheckedPrimitive, mesh_axis_of
 
-shortcut_p = core.Primitive("mpjax_shortcut")
+shortcut_p = CheckedPrimitive("mpjax_shortcut")
 Body = Callable[..., Sequence[Any]]
 
 
 def with_shortcut(whole: Body, shortcut: Body, operands: Sequence[Any]) -> list[Any]:
     """`whole(*operands)`. Neither function may close over a traced value."""
     bodies = [jax.make_jaxpr(fn)(*operands) for fn in (whole, shortcut)]
-    return list(shortcut_p.bind(*operands, whole=bodies[0], shortcut=bodies[1]))
+    return list(shortcut_p.bind_checked(bodies[1], *operands, whole=bodies[0], shortcut=bodies[1]))
 
 
-def _jvp(primals: Any, tangents: Any, *, whole: Any, shortcut: Any) -> Any:
+def _jvp(primals: Any, tangents: Any, *, whole: Any, **_: Any) -> Any:
     moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
 
     def of_moving(moved: dict[int, Any]) -> Any:
@@ -43,11 +43,10 @@ def _batch(axis: Any, operands: Any, dims: Any, **bodies: Any) -> Any:
     return results, [0] * len(results)
 
 
-def _lower(context: Any, *operands: Any, whole: Any, shortcut: Any) -> Any:
+def _lower(context: Any, *operands: Any, shortcut: Any, **_: Any) -> Any:
     return mlir.lower_fun(core.jaxpr_as_fun(shortcut), multiple_results=True)(context, *operands)
 
 
-shortcut_p.multiple_results = True
 shortcut_p.def_impl(lambda *operands, whole, **_: core.jaxpr_as_fun(whole)(*operands))
 shortcut_p.def_abstract_eval(lambda *avals, whole, **_: whole.out_avals)
 ad.primitive_jvps[shortcut_p] = _jvp

@@ -1,4 +1,4 @@
-"""Telling which of a model's new variables are KV caches, to be held in the compute dtype."""
+"""Telling which of a model's new variables are KV caches, to be held in bf16."""
 
 import collections
 import re
@@ -7,11 +7,14 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from mpjax._autocast.caches import roundings_of
+from mpjax._jaxpr.fills import find_fills
 from mpjax._jaxpr.tracing import trace
 from mpjax._modules.rules import Path
 from mpjax._policy.leaves import is_float_dtype, weakly_typed
+from mpjax._policy.policy import PrecisionPolicy
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -48,7 +51,8 @@ def named_pairs(paths: Mapping[Key, Path]) -> set[Key]:
 def find_roundings(
     next_call: Callable[[dict[Key, Any]], Any], variables: dict[Key, Any]
 ) -> dict[Key, set[Any]]:
-    """The dtypes to which `next_call(variables)` rounds what each holds. None is a wide reading.
+    """The dtypes to which `next_call(variables)` rounds what each holds. None is a wide reading,
+    as of all that it returns.
 
     All the sets are empty if that call cannot be made, as when a cache is sized by a longer input
     than a step takes.
@@ -66,13 +70,19 @@ def find_roundings(
     return {key: roundings[var] for key, var in zip(variables, graph.inputs, strict=True)}
 
 
-def held_in(value: Any, dtype: Any, *, is_proven: bool = False) -> Any:
-    """A cache in its compute `dtype`, if that is narrow.
+def may_narrow(policy: PrecisionPolicy) -> bool:
+    """Whether a cache can be held in the compute dtype. In f16 it would lose f32's range."""
+    return bool(policy.compute_dtype == jnp.bfloat16)
 
-    Unless a call was seen to only write into it, it is provisional, and the calls to come decide.
+
+def as_provisional(variables: Mapping[Key, Any]) -> dict[Key, Any]:
+    """Those that hold only zeros, in bf16 for as long as the calls to come only multiply them.
+
+    Only their names say that they are caches, so any other starting values must not be rounded.
     """
-
-    def narrow(leaf: Any) -> Any:
-        return leaf.astype(dtype) if is_proven else weakly_typed(leaf, dtype)
-
-    return jax.tree.map(narrow, value) if dtype.itemsize < 4 else value
+    fills = find_fills([jax.tree.leaves(value)[0] for value in variables.values()])
+    return {
+        key: jax.tree.map(lambda leaf: weakly_typed(leaf, jnp.dtype(jnp.bfloat16)), value)
+        for (key, value), own in zip(variables.items(), fills, strict=True)
+        if own == {0}
+    }

@@ -10,6 +10,7 @@ from flax import nnx
 
 from mpjax._autocast import PolicyResult, run_function
 from mpjax._modules import libraries
+from mpjax._modules.nnx.call import call_on_objects, is_object
 from mpjax._modules.rules import Plan, make_plan
 from mpjax._modules.scopes import Scopes
 from mpjax._policy.leaves import is_float_array
@@ -48,9 +49,10 @@ def autocast(
 
     Returns:
         A function like `fn`. Its floating results have the policy's output dtype, except
-        scalars, fields with a role and running sums, which stay wide, and a 16-bit argument that
-        it only writes into, which keeps its dtype, as does an Equinox or Haiku state. If `fn` is a
-        module that holds its parameters, the function is a pytree with the same leaves.
+        scalars, fields with a role and what derives from a wide argument of its own shape, which
+        stay wide, and a 16-bit argument that it only writes into, which keeps its dtype, as does
+        an Equinox or Haiku state. If `fn` is a module that holds its parameters, the function is a
+        pytree with the same leaves.
 
     Raises:
         ValueError: From a call in which a rule matches nothing, or two rules tie.
@@ -92,7 +94,8 @@ class Settings:
                 scopes.check_all_rules_match()
             return graph
 
-        returned = run_function(self.plan.policy, fn, args, kwargs, self.roles, mark)
+        run = functools.partial(run_function, self.plan.policy, roles=self.roles, mark=mark)
+        returned = call_on_objects(run, fn, (args, kwargs))
         self.plan.warn_once(returned.warnings)
         if self.plan.policy.is_off:
             return returned.result
@@ -119,7 +122,7 @@ class Settings:
             dtype = policy.wide_dtype(leaf.dtype) if is_wide else policy.output_dtype
             return returned.finish(leaf, dtype)
 
-        return jax.tree.map_with_path(finish, result, is_leaf=is_state)
+        return jax.tree.map_with_path(finish, result, is_leaf=lambda x: is_state(x) or is_object(x))
 
 
 def taken_apart(fn: Any) -> tuple[Settings, Callable[..., Any]] | None:

@@ -12,7 +12,7 @@ from mpjax._autocast import PolicyResult, suppress_trace_errors
 from mpjax._modules.rules import Path, Plan
 from mpjax._modules.sparing import Parameters, spared_among
 from mpjax._policy import frozen
-from mpjax._policy.casts import cast_floats
+from mpjax._policy.casts import cast_checked
 from mpjax._policy.leaves import cast, is_float_array, is_float_dtype, is_provisional, weakly_typed
 from mpjax._policy.policy import PrecisionPolicy
 
@@ -100,10 +100,8 @@ def store(
         else:
             groups[policy].append(key)
     for policy, keys in groups.items():
-        values = cast_floats([parameters[key][1] for key in keys], policy.param_dtype)
-        for key, value in zip(keys, _cast_abstract(values, policy), strict=True):
-            _check_fits(*parameters[key], value)
-            stored[key] = value
+        values = _cast_all([parameters[key][:2] for key in keys], policy)
+        stored.update(zip(keys, values, strict=True))
     return stored
 
 
@@ -124,29 +122,15 @@ def _storable(value: Any, policy: PrecisionPolicy) -> Any:
     return frozen.thaw(value) if is_other else value
 
 
-def _cast_abstract(tree: Any, policy: PrecisionPolicy) -> Any:
+def _cast_all(parameters: Sequence[tuple[Path, Any]], policy: PrecisionPolicy) -> list[Any]:
+    """Casts abstract values too."""
+
+    def name(keys: Any) -> str:
+        return f"The parameter {'/'.join(parameters[keys[0].idx][0])!r}"
+
     def retype(leaf: Any) -> Any:
         is_float = isinstance(leaf, jax.ShapeDtypeStruct) and is_float_dtype(leaf.dtype)
         return leaf.update(dtype=policy.param_dtype) if is_float else leaf
 
-    return jax.tree.map(retype, tree)
-
-
-def _check_fits(path: Sequence[str], value: Any, policy: PrecisionPolicy, stored: Any) -> None:
-    for old, new in zip(jax.tree.leaves(value), jax.tree.leaves(stored), strict=True):
-        if not is_float_array(old) or jnp.finfo(new.dtype).nexp >= jnp.finfo(old.dtype).nexp:
-            continue
-        if isinstance(new, jax.core.Tracer):
-            continue
-        with jax.ensure_compile_time_eval():
-            if _has_overflowed(old, new):
-                raise ValueError(
-                    f"The parameter {'/'.join(path)!r} holds a value beyond the range of "
-                    f"{new.dtype}, in which '{policy}' stores it. Give it a rule with wider "
-                    "storage, such as 'f32/f32'."
-                )
-
-
-@jax.jit
-def _has_overflowed(old: jax.Array, new: jax.Array) -> jax.Array:
-    return jnp.any(jnp.isfinite(old) & jnp.isinf(new))
+    values = [value for _, value in parameters]
+    return jax.tree.map(retype, cast_checked(values, policy.param_dtype, name))

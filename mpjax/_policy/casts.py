@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, Sharding
@@ -15,6 +14,7 @@ from jax.tree_util import keystr
 from mpjax._policy.frozen import is_in_frozen
 from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows
 from mpjax._policy.non_weights import Name, find_non_weights
+from mpjax._policy.overflow import without_overflow
 from mpjax._policy.roles import Fields, as_fields
 
 _Shardings = Sharding | tuple[Sharding, ...]
@@ -27,15 +27,30 @@ def cast_weights(tree: Any, dtype: np.dtype, fields: Fields | None = None) -> An
     narrowed = {i for i, x in enumerate(leaves) if is_float_array(x) and narrows(x.dtype, dtype)}
     if not narrowed:
         return cast_floats(tree, dtype, fields)
+    return cast_checked(
+        tree, dtype, lambda path: f"tree{keystr(path)}", fields, narrowed & _non_weights(tree)
+    )
+
+
+def cast_checked(
+    tree: Any,
+    dtype: np.dtype,
+    name: Callable[[Any], str],
+    fields: Fields | None = None,
+    kept: Collection[int] = (),
+) -> Any:
+    """As `cast_floats`, but refuses a value beyond `dtype`. `name` names a leaf by its key path."""
+    given, structure = jax.tree.flatten_with_path(tree)
     with np.errstate(over="ignore"):
-        result = cast_floats(tree, dtype, fields, narrowed & _non_weights(tree))
-    for (path, new), old in zip(jax.tree.leaves_with_path(result), leaves, strict=True):
-        if new is not old and _has_overflowed(old, new):
-            raise ValueError(
-                f"tree{keystr(path)} holds a value beyond the range of {dtype}. Store it wider, "
-                "with another policy or with a role in `fields`."
-            )
-    return result
+        cast = jax.tree.leaves(cast_floats(tree, dtype, fields, kept))
+
+    def error(position: int) -> str:
+        return (
+            f"{name(given[position][0])} holds a value beyond the range of {dtype}. Store it "
+            "wider, with a rule or a policy such as 'f32/f32'."
+        )
+
+    return jax.tree.unflatten(structure, without_overflow([x for _, x in given], cast, error))
 
 
 def _non_weights(tree: Any) -> set[int]:
@@ -51,20 +66,6 @@ def _non_weights(tree: Any) -> set[int]:
                 dtypes[name] = leaf.dtype
     found = state | find_non_weights(dtypes, declared)
     return {i for i, name in enumerate(names) if name in found}
-
-
-def _has_overflowed(old: Any, new: Any) -> bool:
-    """False under a transformation, where there are no values to ask."""
-    if isinstance(new, jax.core.Tracer) or jnp.finfo(new.dtype).nexp >= jnp.finfo(old.dtype).nexp:
-        return False
-    if not isinstance(new, jax.Array):
-        return bool((np.isinf(new) & np.isfinite(old)).any())
-    return bool(_any_became_infinite(old, new))
-
-
-@jax.jit
-def _any_became_infinite(old: jax.Array, new: jax.Array) -> jax.Array:
-    return (jnp.isinf(new) & jnp.isfinite(old)).any()
 
 
 def cast_floats(

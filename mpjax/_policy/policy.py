@@ -202,7 +202,7 @@ class PrecisionPolicy(metaclass=_Constants):
         It narrows only weights: statistics, tables and an optimizer's state keep their dtypes.
 
         Raises:
-            ValueError: Outside `jit`, naming a weight that would become infinite.
+            ValueError: Naming a weight that would become infinite. Under `jit` the program fails.
         """
         self.check_usable()
         return cast_weights(tree, self.param_dtype, fields)

@@ -3,12 +3,13 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
 
 import mpjax
-from tests.autocast.checks import W, X, error
+from tests.autocast.checks import W, X, error, strict
 
 BF16 = jnp.bfloat16
 WRITES = {
@@ -120,10 +121,11 @@ UPDATES = {
 @pytest.mark.parametrize("update", UPDATES)
 def test_running_statistics_do_not_stall(update, dtype):
     def layer(w, state, x):
-        return x @ w, UPDATES[update](state.astype(jnp.float32), x @ w)
+        y = x.astype(jnp.float32) @ w
+        return y, UPDATES[update](state.astype(jnp.float32), y)
 
     def train(call):
-        args = jnp.eye(32, dtype=BF16), jnp.zeros(32, dtype), 3 * jnp.ones((2, 32))
+        args = jnp.eye(32, dtype=BF16), jnp.zeros(32, dtype), jnp.full((2, 32), 3, BF16)
         y, first = call(*args)
         return y, lax.fori_loop(0, 600, lambda _, state: call(args[0], state, args[2])[1], first)
 
@@ -137,14 +139,85 @@ def test_stacked_averages_that_the_layers_read_stay_wide():
         return (x - mean) @ W, 0.99 * mean + 0.01 * x.mean(0)
 
     stack = mpjax.autocast(lambda x, means: lax.scan(layer, x, means), "bf16/bf16")
-    y, means = jax.eval_shape(stack, X, jnp.zeros((2, 32)))
+    y, means = jax.eval_shape(stack, X.astype(BF16), jnp.zeros((2, 32)))
     assert (y.dtype, means.dtype) == (BF16, jnp.float32)
 
 
 def test_a_running_product_does_not_stall():
     layer = mpjax.autocast(lambda x, wealth: (x @ W, wealth * (1 + x[0] / 1024)), "bf16/bf16")
-    y, wealth = layer(jnp.ones((2, 32)), jnp.ones(32))
+    y, wealth = layer(jnp.ones((2, 32), BF16), jnp.ones(32))
     assert y.dtype == BF16 and wealth.dtype == jnp.float32 and (wealth == 1 + 1 / 1024).all()
+
+
+STEPS = {
+    "decay": lambda s: s * 0.999,
+    "residual": lambda s: s + (2 - s) @ (jnp.eye(32) / 1000),
+    "rotation": lambda s: jnp.dot(s, jnp.eye(32) * 0.999, precision="highest"),
+    "spectral": lambda s: jnp.fft.irfft(jnp.fft.rfft(s) * 0.999),
+    "counter": lambda s: (s.astype(int) + 1).astype(s.dtype),
+    "loop": lambda s: lax.fori_loop(0, 2, lambda _, s: s - jnp.sin(s) / 2000, s),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_wide_state_does_not_stall(step):
+    def run(step):
+        return strict(lambda s: lax.fori_loop(0, 500, lambda _, s: step(s), s))(
+            np.ones((4, 32), "f")
+        )
+
+    assert error(run(mpjax.autocast(STEPS[step], "bf16/bf16")), run(STEPS[step])) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("policy", "given", "returned"),
+    [("bf16/f32", "f8", "f8"), ("f64/f16", "f4", "f4"), ("f64/f64", "f4", "f8")],
+)
+def test_state_is_as_wide_as_it_came(policy, given, returned):
+    with jax.enable_x64():
+        step = mpjax.autocast(STEPS["decay"], policy)
+        assert jax.eval_shape(step, np.ones(4, given)).dtype == returned
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda u, wide: wide @ W[:, :8],
+        lambda u, wide: jnp.where(wide > 0, u + 1, 0),
+        lambda u, wide: jnp.take_along_axis(2 * u, wide.astype(int), 1),
+        lambda u, wide: (u + wide).astype(BF16),
+    ],
+    ids=["another shape", "a mask", "an index", "the author's cast"],
+)
+def test_what_is_no_wide_state_has_the_output_dtype(fn):
+    assert jax.eval_shape(mpjax.autocast(fn, "bf16/bf16"), X.astype(BF16), X).dtype == BF16
+
+
+def test_a_third_part_rounds_layers_and_a_models_trunk_but_no_carry():
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x, *carry):
+            y = nn.Dense(32)(x)
+            return (y, carry[0] + y) if carry else x + y
+
+    def dtypes(fn, *args):
+        return [x.dtype.name for x in jax.tree.leaves(jax.eval_shape(fn, *args))]
+
+    policy = "bf16/f32/bf16"
+    model = mpjax.wrap(Block(), policy)
+    variables = jax.eval_shape(model.init, jax.random.key(0), X)
+    assert dtypes(model.apply, variables, X) == ["bfloat16"]
+    assert dtypes(model.apply, variables, X, X) == ["bfloat16", "float32"]
+    assert dtypes(mpjax.autocast(lambda x: jnp.tanh(x @ W), policy), X) == ["bfloat16"]
+    assert dtypes(mpjax.autocast(STEPS["residual"], policy), X) == ["float32"]
+
+
+def test_wide_state_beside_a_buffer_is_not_weakly_typed():
+    def step(total, cache):
+        return total + 1, cache.at[0].set((X @ W)[0].astype(BF16))
+
+    total, _ = mpjax.autocast(step, "bf16/f32")(jnp.full(4, 1000, "f"), X.astype(BF16))
+    assert (total + jnp.zeros(4, BF16) == 1001).all()
 
 
 @pytest.mark.parametrize("policy", ["bf16/bf16", "bf16/f32/bf16"])

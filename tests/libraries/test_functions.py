@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import mpjax
 from tests.autocast.checks import AROUND, BUDGET, error, normal, strict
@@ -147,8 +148,11 @@ def test_tune_finds_and_cures_a_planted_overflow(fn, path):
 
 @pytest.mark.slow
 def test_tune_judges_what_autocast_does_and_so_no_storage():
-    tuning = mpjax.tune(loss_fn, unscoped, PARAMS, X, policy="f32/bf16", progress=False)
-    found = error(gradient(mpjax.autocast(unscoped, "f32/bf16"), X), gradient(unscoped, X))
+    def fn(params, x):  # A result of the shape of `x` would stay wide.
+        return unscoped(params, x)[None]
+
+    tuning = mpjax.tune(loss_fn, fn, PARAMS, X, policy="f32/bf16", progress=False)
+    found = error(gradient(mpjax.autocast(fn, "f32/bf16"), X), gradient(fn, X))
     assert found > 1e-4 and tuning.error == pytest.approx(found, rel=0.3)
 
 
@@ -193,3 +197,26 @@ def test_wrong_calls_say_what_to_write():
         mpjax.tune(loss_fn, narrow, PARAMS, X, policy="f16/f32")
     with pytest.raises(ValueError, match="Tune 'bf16/bf16'"):
         mpjax.tune(loss_fn, scoped, PARAMS, X, policy="bf16/nf4")
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize("transform", [lambda fn: fn, nnx.jit], ids=["eager", "jit"])
+def test_what_a_function_does_to_an_nnx_argument_is_kept(transform, is_wrapped):
+    def network():
+        rngs = nnx.Rngs(0)
+        layers = nnx.Linear(32, 32, rngs=rngs), nnx.BatchNorm(32, rngs=rngs)
+        return nnx.Sequential(*layers, nnx.Dropout(0.5, rngs=rngs))
+
+    def call(batch, *, model):
+        return model(batch["x"])[:, :16], model
+
+    plain, batch = network(), {"x": np.random.default_rng(0).normal(size=(8, 32)).astype("f")}
+    ours = mpjax.wrap(network(), "bf16/f32") if is_wrapped else network()
+    narrow = mpjax.autocast(call, "bf16/bf16")
+    step = transform(lambda model: narrow(batch, model=model)[0])
+    for _ in range(2):
+        y = step(ours)
+        assert y.dtype == jnp.bfloat16
+        np.testing.assert_allclose(y.astype("f"), call(batch, model=plain)[0], atol=0.08)
+    np.testing.assert_allclose(ours.layers[1].var[...], plain.layers[1].var[...], atol=5e-4)
+    assert narrow(batch, model=ours)[1] is ours

@@ -1,4 +1,6 @@
-"""KV caches are held in the compute dtype, and state that accumulates is not."""
+"""KV caches are held in bf16, and state that accumulates is not."""
+
+import functools
 
 import flax.linen as nn
 import haiku as hk
@@ -50,7 +52,7 @@ def widened(tree):
 @pytest.mark.parametrize(
     ("module", "x", "policy"),
     [
-        (Layer(), WHOLE, "f16/f32"),
+        (Layer(), WHOLE, "bf16/f32"),
         (stack(Layer), WHOLE, "bf16/f32"),
         (Latent(), TOKENS[0], "bf16/f32"),
     ],
@@ -79,9 +81,10 @@ def test_what_is_read_wide_stays_wide_whatever_its_name():
 
 
 @pytest.mark.parametrize(
-    ("policy", "rules"), [("f32/bf16", None), ("bf16/f32", {nn.MultiHeadAttention: "f32/f32"})]
+    ("policy", "rules"),
+    [("f32/bf16", None), ("bf16/f32", {nn.MultiHeadAttention: "f32/f32"}), ("f16/f16", None)],
 )
-def test_wide_attention_keeps_a_wide_cache(policy, rules):
+def test_only_bf16_attention_has_a_narrow_cache(policy, rules):
     cache = abstract_init(mpjax.wrap(Layer(), policy, rules), WHOLE)["cache"]
     assert dtypes(cache) == {"float32", "int32"}
 
@@ -110,6 +113,97 @@ def test_nnx_narrows_only_a_pair_of_keys_and_values():
     model = nnx.Dict({name: nnx.Cache(jnp.zeros((2, 4))) for name in names})
     wrapped = mpjax.wrap(model, "bf16/bf16")
     assert {name for name in names if wrapped[name].dtype == jnp.bfloat16} == set(names[:2])
+
+
+def nnx_table(start, policy):
+    class Table(nnx.Module):
+        def __init__(self):
+            self.keys, self.values = nnx.Cache(start()), nnx.Cache(start())
+
+    return nnx.state(mpjax.wrap(Table(), policy))
+
+
+def nnx_late_table(start, policy):
+    class Table(nnx.Module):
+        def init_cache(self):
+            self.keys, self.values = nnx.Cache(start()), nnx.Cache(start())
+
+    model = mpjax.wrap(Table(), policy)
+    model.init_cache()
+    return nnx.state(model)
+
+
+def linen_table(start, policy):
+    class Table(nn.Module):
+        @nn.compact
+        def __call__(self):
+            for name in ("keys", "values"):
+                self.variable("cache", name, start)
+
+    return mpjax.wrap(Table(), policy).init(KEY)
+
+
+def haiku_table(start, policy):
+    def table():
+        for name in ("k_cache", "v_cache"):
+            hk.get_state(name, (2, 4), init=lambda *_: start())
+
+    return mpjax.wrap(hk.transform_with_state(table), policy).init(KEY)[1]
+
+
+STARTS = {
+    "zeros": lambda: jnp.zeros((2, 4)),
+    "mapped zeros": lambda: jax.vmap(lambda _: jnp.zeros(4))(jnp.arange(2)),
+    "NumPy's zeros": lambda: jnp.asarray(np.zeros((2, 4), np.float32)),
+    "digits": lambda: jnp.full((2, 4), 1001.0),
+    "range": lambda: jnp.zeros((2, 4)).at[1, 1].set(100001.0),
+    "random": lambda: jax.random.normal(KEY, (2, 4)),
+}
+
+
+@pytest.mark.parametrize("build", [nnx_table, nnx_late_table, linen_table, haiku_table])
+@pytest.mark.parametrize("policy", ["bf16/f32", "f16/f16"])
+def test_a_cache_keeps_its_starting_values(build, policy):
+    for name, start in STARTS.items():
+        make = functools.partial(build, start, policy)
+        dtype = "bfloat16" if "zeros" in name and policy == "bf16/f32" else "float32"
+        assert dtypes(jax.eval_shape(make)) == {dtype}, name
+        for cache in jax.tree.leaves(make()):
+            assert cache.dtype == dtype
+            np.testing.assert_array_equal(cache.astype(jnp.float32), start())
+
+
+def test_an_abstract_cache_stays_wide_for_what_is_restored_into_it():
+    abstract = nnx.eval_shape(lambda: nnx.Dict({n: nnx.Cache(jnp.ones((2, 4))) for n in "kv"}))
+    assert dtypes(nnx.state(mpjax.wrap(abstract, "bf16/f32"))) == {"float32"}
+
+
+def test_a_linen_cache_that_is_multiplied_and_returned_stays_wide():
+    class Table(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            table = self.variable("cache", "table", jnp.full, (16, 16), 1001.0).value
+            return nn.Dense(16)(table) + x, table[0]
+
+    model = mpjax.wrap(Table(), "bf16/f32")
+    assert (model.apply(init(model, WHOLE[0, 0]), WHOLE[0, 0])[1] == 1001).all()
+
+
+@pytest.mark.parametrize(("is_projected", "dtype"), [(True, "bfloat16"), (False, "float32")])
+def test_a_call_that_only_writes_rounds_only_a_layers_results(is_projected, dtype):
+    class Prefill(nnx.Module):
+        def __init__(self):
+            self.layer = nnx.Linear(16, 16, rngs=nnx.Rngs(0))
+            self.k, self.v = (nnx.Cache(jnp.zeros((4, 16))) for _ in "kv")
+
+        def __call__(self, x):
+            row = (self.layer(x) if is_projected else x)[0]
+            self.k.set_value(self.k[...].at[0].set(row.astype(self.k.dtype)))
+
+    model = mpjax.wrap(Prefill(), "bf16/f32")
+    model(jnp.full((1, 16), 1001.0))
+    assert (model.k.dtype, model.v.dtype) == (dtype, "bfloat16")
+    assert is_projected or model.k[0, 0] == 1001
 
 
 STEPS = 600  # In bf16 a sum of ones stalls at 256.
@@ -219,5 +313,5 @@ def test_what_is_named_as_a_cache_but_accumulates_does_not_stall(build, update):
         return loop(0, STEPS, lambda _, state: step(state, x), state)
 
     keys, values = jax.tree.leaves(repeated(step, state))
-    assert keys.dtype == jnp.bfloat16
+    assert keys.dtype == jnp.float32, "no matmul has made or read them"
     np.testing.assert_allclose(values, repeated(UPDATES[update], 0 * x), rtol=1e-5)

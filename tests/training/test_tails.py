@@ -7,7 +7,6 @@ import optax
 import pytest
 from flax import nnx
 from jax import P, lax
-from jax.experimental import checkify
 
 import mpjax
 from tests.autocast.checks import error, strict
@@ -95,12 +94,6 @@ def test_no_option_brings_the_logits_back(policy):
     args, scores = (parameters(), TOKENS), scores_of(mpjax.wrap(Model(), policy), "a loop")
     assert not loops_and_wholes(mpjax.autocast(scores, policy), *args)[1]
     assert not loops_and_wholes(gradient_of(scores, policy), *args)[1]
-
-
-def test_scoring_runs_under_checkify():
-    scores = mpjax.autocast(scores_of(Model(), "nothing"), "bf16/f32")
-    checked = checkify.checkify(scores, checkify.float_checks)
-    assert loops_and_wholes(checked, parameters(), TOKENS) == (1, False)
 
 
 def test_scoring_under_vmap_and_under_another_autocast():

@@ -48,10 +48,9 @@ def _opened(node: Node) -> Graph | None:
 def _labels(node: Node, logits: jax.Array, indices: jax.Array) -> jax.Array:
     labels = lax.slice_in_dim(indices, indices.shape[-1] - 1, None, axis=-1)
     labels = labels.reshape(*logits.shape[:-1], 1)
-    is_dropped = node.params["mode"] is lax.GatherScatterMode.FILL_OR_DROP
-    # XLA takes a gather's index that is out of bounds to the nearest bound, and drops a scatter's.
-    is_clipped = node.params["mode"] is lax.GatherScatterMode.CLIP or node.name == "gather"
-    return labels.clip(0, logits.shape[-1] - 1) if is_clipped and not is_dropped else labels
+    # A gather sees to its own bounds, which `checkify` checks. A comparison drops what is beyond.
+    is_clipped = node.params["mode"] is lax.GatherScatterMode.CLIP and node.name != "gather"
+    return labels.clip(0, logits.shape[-1] - 1) if is_clipped else labels
 
 
 def _gather(node: Node, logits: jax.Array, indices: jax.Array) -> jax.Array:

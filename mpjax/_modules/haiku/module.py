@@ -98,10 +98,12 @@ def _init(init: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs: 
 def _narrow_caches(state: Any, recorder: PathRecorder) -> Any:
     held = _by_path(state)
     wide = {path: path for path, x in held.items() if caches.is_named(path) and caches.is_wide(x)}
-    for path in caches.named_pairs(wide):
-        dtype = recorder.placement_at(path_of(path[0])).policy.compute_dtype
-        held[path] = caches.held_in(held[path], dtype)
-    return _filled(state, held)
+    named = {
+        path: held[path]
+        for path in sorted(caches.named_pairs(wide))
+        if caches.may_narrow(recorder.placement_at(path_of(path[0])).policy)
+    }
+    return _filled(state, held | caches.as_provisional(named))
 
 
 def _apply(apply: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import linen
 from flax.core import Scope
 
@@ -71,7 +72,7 @@ def call_under_policy(
 
         def next_call(variables: dict[Address, Any]) -> Any:
             after = lifted.after(written | variables)
-            return run_under(policy, [on_inputs], *after, *inputs[2:]).result
+            return run_under(policy, [on_inputs], *after, *inputs[2:]).result[0]
 
         def rerun(parameters: dict[Address, Any], *rest: Any) -> Any:
             with lifted.keeping_rng_counts():
@@ -110,23 +111,20 @@ def _narrow_caches(
     new: dict[Address, Any], lifted: Lifted, recorder: PathRecorder, next_call: Callable
 ) -> dict[Address, Any]:
     """Rounds each new cache that the next call would only round. Failing that, a named pair."""
-    dtypes = {
-        address: policy.compute_dtype
+    wide = {
+        address: value
         for address, value in new.items()
         if "cache" in address[1].lower() and caches.is_wide(value)
-        if (policy := recorder.module_policy(lifted.path_of(address)))
-        if policy.compute_dtype.itemsize < 4
+        if (policy := recorder.module_policy(lifted.path_of(address))) and caches.may_narrow(policy)
     }
-    if not dtypes:
+    if not wide:
         return {}
     with lifted.keeping_rng_counts():
-        roundings = caches.find_roundings(next_call, {address: new[address] for address in dtypes})
-    named = caches.named_pairs({address: tuple(map(str, address)) for address in dtypes})
-    return {
-        address: caches.held_in(new[address], dtype, is_proven=bool(roundings[address]))
-        for address, dtype in dtypes.items()
-        if roundings[address] == {dtype} or (not roundings[address] and address in named)
-    }
+        roundings = caches.find_roundings(next_call, wide)
+    named = caches.named_pairs({address: tuple(map(str, address)) for address in wide})
+    proven = {a: value for a, value in wide.items() if roundings[a] == {jnp.dtype(jnp.bfloat16)}}
+    unseen = {a: value for a, value in wide.items() if a in named and not roundings[a]}
+    return jax.tree.map(lambda x: x.astype(jnp.bfloat16), proven) | caches.as_provisional(unseen)
 
 
 def _is_statistic(address: Address) -> bool:

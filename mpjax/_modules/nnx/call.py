@@ -1,5 +1,6 @@
 """One traced call on NNX objects, and one call of a wrapped NNX module."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import jax
 from flax import nnx
 
-from mpjax._autocast import BoundaryCast
+from mpjax._autocast import BoundaryCast, PolicyResult
 from mpjax._autocast.frozen import placeholder
 from mpjax._modules import values
+from mpjax._modules.containers import Arguments
 from mpjax._modules.nnx.changes import Changes, Snapshot, apply_changes
 from mpjax._modules.nnx.frozen import is_node, thaw_in
 from mpjax._modules.rules import Plan
@@ -109,22 +111,64 @@ def call_under_policy(
             thaw_in(copies.values(), placeholder)
             enter(trees[0], [copies[index] for index in range(flat.counts[0])], boundary)
 
-        return flat.call(method, parameters | state | inputs, prepare, rounded)
-
-    def rounded(index: int, new: Any) -> Any:
-        variable = flat.objects[index]
-        is_cache = isinstance(variable, nnx.Cache)
-        return values.rounded_like(new, variable.get_raw_value()) if is_cache else new
+        return flat.call(
+            method, parameters | state | inputs, prepare, functools.partial(_rounded, flat)
+        )
 
     variants = [functools.partial(on_inputs, enter) for enter in enters]
     returned = plan.run(variants, parameters, state, inputs)
-    result, changes = flat.unpack(returned.result)
+    result = _written_back(flat, returned.result)
+    leave([node for index, node in flat.objects.items() if index >= flat.counts[-1]])
+    return jax.tree.map(
+        lambda leaf: values.finish_result(leaf, plan.policy, returned), result, is_leaf=is_node
+    )
+
+
+def is_object(value: Any) -> bool:
+    """Whether it is a module or the like. A `State` is a plain value, though it holds variables."""
+    return isinstance(value, nnx.Pytree)
+
+
+def call_on_objects(
+    run: Callable[..., PolicyResult], fn: Callable[..., Any], arguments: Arguments
+) -> PolicyResult:
+    """`run(fn, args, kwargs)`, which keeps what `fn` does to the NNX objects among the arguments.
+
+    As pytrees they would be copied, and a dropout would draw the same mask at every call.
+    """
+    structure: Any
+    leaves, structure = jax.tree.flatten(arguments, is_object)
+    objects = {i: leaf for i, leaf in enumerate(leaves) if is_object(leaf)}
+    if not objects:
+        return run(fn, *arguments)
+    flat = Flattened(objects)
+
+    def on_arrays(held: dict[int, Any], others: Arguments) -> Any:
+        def on_copies(copies: dict[int, Any]) -> Any:
+            given = enumerate(structure.flatten_up_to(others))
+            args, kwargs = structure.unflatten(copies.get(i, leaf) for i, leaf in given)
+            return fn(*args, **kwargs)
+
+        return flat.call(on_copies, held, finish=functools.partial(_rounded, flat))
+
+    held = (x.get_raw_value() if isinstance(x, nnx.Variable) else x for x in flat.leaves)
+    others = structure.unflatten(None if is_object(leaf) else leaf for leaf in leaves)
+    returned = run(on_arrays, (dict(enumerate(held)), others), {})
+    return dataclasses.replace(returned, result=_written_back(flat, returned.result))
+
+
+def _rounded(flat: Flattened, index: int, new: Any) -> Any:
+    variable = flat.objects[index]
+    is_cache = isinstance(variable, nnx.Cache)
+    return values.rounded_like(new, variable.get_raw_value()) if is_cache else new
+
+
+def _written_back(flat: Flattened, packed: Any) -> Any:
+    """The result of a call, once its changes are made to the objects, in their own dtypes."""
+    result, changes = flat.unpack(packed)
     for index, new in changes.values.items():
         variable = flat.objects[index]
         old, is_statistic = variable.get_raw_value(), isinstance(variable, nnx.BatchStat)
         changes.values[index] = values.next_state(new, old, is_statistic=is_statistic)
     apply_changes(changes, flat.objects)
-    leave([node for index, node in flat.objects.items() if index >= flat.counts[-1]])
-    return jax.tree.map(
-        lambda leaf: values.finish_result(leaf, plan.policy, returned), result, is_leaf=is_node
-    )
+    return result

@@ -172,10 +172,13 @@ def _store(tree: NnxTree, ids: Collection[int]) -> None:
     # A cache is made apart from any call that reads it, so those calls must confirm its dtype.
     found = [(cache, paths) for cache, paths in tree.each(nnx.Cache) if id(cache) in ids]
     wide = {i: own[0] for i, (c, own) in enumerate(found) if caches.is_wide(c.get_raw_value())}
-    for cache, paths in map(found.__getitem__, caches.named_pairs(wide)):
-        policy, *others = tree.owner_policies(paths)
-        if not others:
-            cache.set_raw_value(caches.held_in(cache.get_raw_value(), policy.compute_dtype))
+    named = {
+        i: found[i][0].get_raw_value()
+        for i in caches.named_pairs(wide)
+        if all(map(caches.may_narrow, tree.owner_policies(found[i][1])))
+    }
+    for i, value in caches.as_provisional(named).items():
+        found[i][0].set_raw_value(value)
 
 
 def _check_variables(module: nnx.Module) -> None:

@@ -49,11 +49,21 @@ class Loop:
     def __repr__(self) -> str:
         return f"{self.base.numbers.size}x{self.width}"
 
-    def run(self, count: int, *operands: jax.Array) -> list[jax.Array]:
-        """The results and the totals, from `count` chunks."""
+    def run(self, count: int, *operands: jax.Array, padding: str = "constant") -> list[jax.Array]:
+        """The results and the totals, from `count` chunks.
+
+        `padding` is the mode of `jnp.pad` for the rows that are not real, and that reach no result.
+        Zeros are cheapest, but `checkify` would report a division by them.
+        """
         cut = _Cut(self.base.shape, count)
+
+        def chunks_of(x: jax.Array, rows: Rows) -> jax.Array:
+            is_flag = x.dtype == bool and not x.ndim  # It tells a pad which rows are real.
+            mode = "constant" if is_flag else padding
+            return cut.split(rows.stack(x, mode), mode)
+
         parts = [
-            x if rows is None else cut.split(rows.stack(jnp.asarray(x)))
+            x if rows is None else chunks_of(jnp.asarray(x), rows)
             for x, rows in zip(operands, self.operands, strict=True)
         ]
         views = [total.operands[0].view for total in self.totals]
@@ -99,11 +109,11 @@ class _Cut:
         self._length = shape[-1] if shape[-1] >= 16 * count else math.prod(shape)
         self._padding = -self._length % count
 
-    def split(self, x: jax.Array) -> jax.Array:
+    def split(self, x: jax.Array, padding: str = "constant") -> jax.Array:
         """As (rows of a chunk, chunks, ...)."""
         one = x.shape[len(self._shape) :]
         x = x.reshape(math.prod(self._shape) // self._length, self._length, *one)
-        x = jnp.pad(x, [(0, 0), (0, self._padding), *[(0, 0)] * len(one)])
+        x = jnp.pad(x, [(0, 0), (0, self._padding), *[(0, 0)] * len(one)], padding)
         return x.reshape(x.shape[0] * x.shape[1] // self._count, self._count, *one)
 
     def join(self, x: jax.Array) -> jax.Array:

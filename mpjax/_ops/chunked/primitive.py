@@ -8,15 +8,15 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from mpjax._jaxpr.compat import CheckedPrimitive
 from mpjax._jaxpr.graph import Op
 from mpjax._ops import thresholds
 from mpjax._ops.chunked.loop import Loop
-from mpjax._ops.matmul import PLATFORMS, checkable
+from mpjax._ops.matmul import PLATFORMS
 
-chunked_p = core.Primitive("mpjax_chunked")
+chunked_p = CheckedPrimitive("mpjax_chunked")
 
 
 def chunk_count(loop: Loop, platform: str | None, devices: int = 1) -> int:
@@ -42,11 +42,11 @@ class Chunked(Op):
         return run(*map(jnp.asarray, operands))
 
     def _run(self, *operands: jax.Array) -> list[jax.Array]:
-        results = chunked_p.bind(*operands, loop=self.loop)
-        return [checkable(x) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in results]
+        steps = jax.make_jaxpr(functools.partial(_run, self.loop))(*operands)
+        return chunked_p.bind_checked(steps, *operands, loop=self.loop)
 
 
-def _abstract_eval(*avals: Any, loop: Loop) -> list[Any]:
+def _abstract_eval(*avals: Any, loop: Loop, **_: Any) -> list[Any]:
     # A constant, such as a mask of banned classes, has no mesh.
     shardings = (aval.sharding for aval in avals if not aval.sharding.mesh.empty)
     sharding = next(shardings, avals[0].sharding).update(spec=jax.P())
@@ -54,29 +54,28 @@ def _abstract_eval(*avals: Any, loop: Loop) -> list[Any]:
 
 
 def _run(loop: Loop, *operands: jax.Array) -> list[jax.Array]:
-    """For a transformation, which comes before the platform is known."""
-    return loop.run(chunk_count(loop, None), *operands)
+    """For a transformation, which comes before the platform is known, and may be `checkify`."""
+    return loop.run(chunk_count(loop, None), *operands, padding="edge")
 
 
-def _lower(platform: str | None, context: Any, *operands: Any, loop: Loop) -> Any:
+def _lower(platform: str | None, context: Any, *operands: Any, loop: Loop, **_: Any) -> Any:
     devices = getattr(context.module_context.axis_context, "num_devices", 1)
     run = functools.partial(loop.run, chunk_count(loop, platform, devices))
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
 
-def _jvp(primals: Any, tangents: Any, *, loop: Loop) -> Any:
+def _jvp(primals: Any, tangents: Any, *, loop: Loop, **_: Any) -> Any:
     tangents = tuple(map(ad.instantiate_zeros, tangents))
     return jax.jvp(functools.partial(_run, loop), tuple(primals), tangents)
 
 
-def _batch(axis: Any, operands: Any, dims: Any, *, loop: Loop) -> Any:
+def _batch(axis: Any, operands: Any, dims: Any, *, loop: Loop, **params: Any) -> Any:
     if all(dim is None for dim in dims):
-        return chunked_p.bind(*operands, loop=loop), [None] * len(loop.avals)
+        return chunked_p.bind(*operands, loop=loop, **params), [None] * len(loop.avals)
     return jax.vmap(functools.partial(_run, loop), tuple(dims))(*operands), [0] * len(loop.avals)
 
 
-chunked_p.multiple_results = True
-chunked_p.def_impl(lambda *operands, loop: _run(loop, *operands))
+chunked_p.def_impl(lambda *operands, loop, **_: _run(loop, *operands))
 chunked_p.def_abstract_eval(_abstract_eval)
 ad.primitive_jvps[chunked_p] = _jvp
 batching.fancy_primitive_batchers[chunked_p] = _batch

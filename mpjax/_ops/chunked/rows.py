@@ -48,16 +48,16 @@ class View:
         numbers = self.numbers[*window]
         return self if numbers.shape == self.shape else View(numbers, self, tuple(window))
 
-    def to_base(self, x: jax.Array) -> jax.Array:
-        """`x`, whose leading axes are this view, with zeros for the rows that it lacks."""
+    def to_base(self, x: jax.Array, padding: str = "constant") -> jax.Array:
+        """`x`, whose leading axes are this view, with `padding` for the rows that it lacks."""
         if self.parent is None:
             return x
         rest = x.shape[len(self.shape) :]
         if self.window is None:
-            return self.parent.to_base(x.reshape(*self.parent.shape, *rest))
+            return self.parent.to_base(x.reshape(*self.parent.shape, *rest), padding)
         sizes = zip(self.window, self.parent.shape, strict=True)
         widths = [(part.start, size - part.stop) for part, size in sizes]
-        return self.parent.to_base(jnp.pad(x, widths + [(0, 0)] * len(rest)))
+        return self.parent.to_base(jnp.pad(x, widths + [(0, 0)] * len(rest), padding), padding)
 
     def from_base(self, x: jax.Array) -> jax.Array:
         if self.parent is None:
@@ -79,13 +79,13 @@ class Rows:
         """The shape of one row of a value. It keeps the value's rank."""
         return tuple(1 if axis in self.axes else size for axis, size in enumerate(shape))
 
-    def stack(self, x: jax.Array) -> jax.Array:
+    def stack(self, x: jax.Array, padding: str) -> jax.Array:
         """The rows of `x`, along leading axes that are those of the base view."""
         held = [axis for axis in self.axes if axis is not None]
         sizes = [1 if axis is None else x.shape[axis] for axis in self.axes]
         one = self.of_one(x.shape)
         x = jnp.moveaxis(x, held, range(len(held))).reshape(*sizes, *one)
-        return self.view.to_base(jnp.broadcast_to(x, (*self.view.shape, *one)))
+        return self.view.to_base(jnp.broadcast_to(x, (*self.view.shape, *one)), padding)
 
     def unstack(self, x: jax.Array) -> jax.Array:
         count = len(self.axes)

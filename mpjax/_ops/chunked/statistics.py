@@ -25,6 +25,8 @@ class RowStatistics(Op):
 
     def __call__(self, *operands: Any) -> list[jax.Array]:
         logits, *indices = operands
+        for x in indices:
+            _pick(logits, x)  # Only `checkify` reads this: it has the labels before the clip.
         labels = [x.reshape(logits.shape[:-1]).clip(0, logits.shape[-1] - 1) for x in indices]
         peak, total, *picked = lax.platform_dependent(
             logits, *labels, cuda=_at_once, rocm=_at_once, default=_in_turn
@@ -46,6 +48,11 @@ class ShiftedSum(Op):
         return [total * jnp.exp(peak - lax.squeeze(shift, [-1]))]
 
 
+def _pick(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    labels = labels.reshape(*logits.shape[:-1], 1)
+    return jnp.take_along_axis(logits, labels, -1, "clip", wrap_negative_indices=False)[..., 0]
+
+
 def _finite(peak: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(peak), peak, 0)
 
@@ -53,8 +60,7 @@ def _finite(peak: jax.Array) -> jax.Array:
 def _in_turn(logits: jax.Array, *labels: jax.Array) -> list[jax.Array]:
     peak = logits.max(-1)
     total = jnp.exp(logits - _finite(peak)[..., None]).sum(-1)
-    picked = (jnp.take_along_axis(logits, y[..., None], -1, mode="clip")[..., 0] for y in labels)
-    return [peak, total, *picked]
+    return [peak, total, *(_pick(logits, y) for y in labels)]
 
 
 def _at_once(logits: jax.Array, *labels: jax.Array) -> list[jax.Array]:

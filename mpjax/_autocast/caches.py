@@ -2,11 +2,16 @@
 
 Code that writes wide keys into a cache can only be traced with the cache widened. Where all that
 is read from it is rounded again, it changes no value to round the keys instead.
+
+An f16 matmul rounds under a scale, which a cache has not. So an f16 cache counts only if the
+program rounds it again anyway, and nothing is joined to it that the cache does not take.
 """
 
 import collections
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from mpjax._autocast.context import Context
 from mpjax._autocast.facts import Origin
@@ -14,7 +19,9 @@ from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import CONTROL, has_rule
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, is_narrow, like, renamed
 
-_WRITES = kinds.names("dynamic_update_slice scatter concatenate select_n")
+_UPDATES = kinds.names("dynamic_update_slice scatter")
+_WRITES = _UPDATES | kinds.names("concatenate select_n")
+_F16 = np.dtype(np.float16)
 
 
 def narrow_caches(graph: Graph, context: Context) -> Graph:
@@ -27,6 +34,7 @@ def narrow_caches(graph: Graph, context: Context) -> Graph:
     uses = _uses(graph, copies)
     written = copies.union(node.result for node, _ in graph.walk() if node.name in _WRITES)
     caches = {var for var in written - copies.union(graph.outputs) if uses[var] == {dtypes[var]}}
+    caches -= _losing_range(graph, copies)
     copies = _copies_of(graph, caches)
     while mixed := _in_mixed_links(graph, copies):
         caches -= mixed
@@ -74,9 +82,26 @@ def _uses(graph: Graph, copies: flow.Facts[frozenset[Var]]) -> Mapping[Var, set[
             is_rounding = kinds.is_narrowing(node) and is_narrow(node.result)
             # This one reads only a derivative from its second operand.
             read = node.inputs[:1] if node.name == "with_gradient_of" else node.inputs
+            rounded = dtype_of(node.result) if is_rounding else None
             for source in copies.union(read):
-                uses[source].add(dtype_of(node.result) if is_rounding else None)
+                uses[source].add(_F16 if kinds.scales_to_f16(node) else rounded)
     return uses
+
+
+def _losing_range(graph: Graph, copies: flow.Facts[frozenset[Var]]) -> frozenset[Var]:
+    """The sources that an f16 matmul reads, and in which it may find what is never cast to f16."""
+    nodes = [node for node, _ in graph.walk()]
+    scaled = copies.union(x for node in nodes if kinds.scales_to_f16(node) for x in node.inputs)
+    if not scaled:
+        return scaled
+
+    def step(node: Node, is_cast: flow.Facts[bool]) -> bool:
+        return kinds.is_narrowing(node) or (_is_copy(node) and is_cast.union(node.outputs))
+
+    is_cast = flow.backward(graph, [False] * len(graph.outputs), False, step)
+    joins = kinds.names("concatenate select_n stack pad")
+    wide = (n for n in nodes if n.name in joins or (n.name in _UPDATES and not is_cast[n.result]))
+    return scaled & copies.union(node.result for node in wide)
 
 
 def _in_mixed_links(graph: Graph, copies: flow.Facts[frozenset[Var]]) -> frozenset[Var]:
@@ -100,6 +125,11 @@ def _retyped(graph: Graph, names: Mapping[Var, Var]) -> Graph:
                 if is_float(atom) and dtype_of(atom) != dtype:
                     inputs[position] = like(atom, dtype)
                     yield node.cast(atom, inputs[position])
+        for position, atom in enumerate(node.inputs if kinds.scales_to_f16(node) else ()):
+            if inputs[position] is not atom:  # A later pass hands it the cache itself.
+                widened = like(atom, dtype_of(atom))
+                yield node.cast(inputs[position], widened)
+                inputs[position] = widened
         outputs = renamed(node.outputs, names)
         if node.name == "convert_element_type" and node.result in names:
             yield node.cast(inputs[0], outputs[0])

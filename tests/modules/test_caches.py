@@ -11,6 +11,7 @@ import pytest
 from flax import nnx
 
 import mpjax
+from tests.autocast.checks import error
 from tests.modules.helpers import KEY, abstract_init, dtypes, init
 
 LENGTH = 5
@@ -73,6 +74,47 @@ def test_linen_decodes_as_from_an_f32_cache(module, x, policy):
     np.testing.assert_array_equal(ys, expected)
     text = jax.jit(step).trace(narrow, TOKENS[0]).lower(lowering_platforms=("cuda",)).as_text()
     assert f"{LENGTH}x2x8xf32" not in text
+
+
+@pytest.mark.parametrize("module", [Layer(), stack(Layer)], ids=["flax", "scanned"])
+def test_a_cache_that_is_given_in_f16_has_no_wide_copy(module):
+    model = mpjax.wrap(module, "f16/f32")
+    variables = init(model, WHOLE, None)
+
+    def decode(model, cache):
+        def step(cache, token):
+            (y, _), state = model.apply({**variables, "cache": cache}, token, None, mutable="cache")
+            return state["cache"], y
+
+        return jax.lax.scan(step, cache, TOKENS)
+
+    narrow = mpjax.get_policy("f16/f32").cast_to_compute(variables["cache"])
+    ours = jax.jit(functools.partial(decode, model), compiler_options=EXACT)
+    cache, ys = ours(narrow)
+    assert dtypes(cache) == {"float16", "int32"}
+    assert error(ys, decode(module, variables["cache"])[1]) < 3e-3
+    text = ours.trace(narrow).lower(lowering_platforms=("cuda",)).as_text()
+    assert f"{LENGTH}x2x8xf32" not in text
+
+
+def test_a_new_cache_has_f32s_range_under_f16():
+    plain = nn.MultiHeadAttention(2, decode=True)
+    variables = init(model := mpjax.wrap(plain, "f16/f32"), WHOLE)
+    found, expected = (m.apply(variables, 1e6 * TOKENS[0], mutable="cache") for m in (model, plain))
+    assert error(found, expected) < 3e-3
+
+
+@pytest.mark.parametrize(
+    "join",
+    [lambda a, b: jnp.concatenate([a, b]), lambda a, b: a.astype("f").at[:1].set(b)],
+    ids=["concatenated", "set"],
+)
+def test_what_is_joined_to_an_f16_argument_keeps_its_range(join):
+    def fn(memory, x, w):
+        return join(memory, x) @ w
+
+    args = jnp.ones((4, 16), jnp.float16), 1e6 * TOKENS[0, 0], jnp.eye(16)
+    assert error(jax.jit(mpjax.autocast(fn, "f16/f32"))(*args), fn(*args)) < 1e-3
 
 
 def test_what_is_read_wide_stays_wide_whatever_its_name():

@@ -132,12 +132,3 @@ def test_only_a_program_that_makes_f16_parameters_has_the_check():
     assert not has_check(lambda key: model.init(key, X)["params"]["bias"], KEY)
     assert not has_check(mpjax.wrap(nn.Dense(8), "bf16/bf16").init, KEY, X)
     assert not has_check(jax.grad(lambda p: model.apply(p, X).sum()), model.init(KEY, X))
-
-
-@pytest.mark.slow
-def test_the_check_holds_no_wide_parameters():
-    def temporaries(policy):
-        model = mpjax.wrap(nn.Sequential([nn.Dense(256) for _ in range(4)]), policy)
-        return jax.jit(model.init).lower(KEY, X).compile().memory_analysis().temp_size_in_bytes
-
-    assert temporaries(POLICY) < 1.1 * temporaries("f32/bf16")

@@ -59,7 +59,7 @@ def test_values_that_are_not_arrays_pass_through():
 def test_fields_with_a_role_are_never_narrowed():
     def fn(batch):
         atoms = batch["molecules"][0]
-        return {"E": (atoms["Ra"][::-1] @ W).sum(1), "other": atoms["other"] @ W}
+        return {"E": (atoms["Ra"][::-1] @ W).sum(1), "other": atoms["other"] @ W[:, :16]}
 
     batch = {"molecules": [{"Ra": X, "other": X}]}
     result = jax.jit(mpjax.autocast(fn, "f16/f16", fields=ATOMISTIC))(batch)

@@ -33,7 +33,7 @@ def find_fills(arrays: Sequence[Any]) -> list[Fills]:
 
 
 def _of_constant(x: Any) -> Fills:
-    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) or not np.size(x):
+    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct | jax.Ref) or not np.size(x):
         return _UNKNOWN
     if not any(jnp.issubdtype(jax.typeof(x).dtype, kind) for kind in (jnp.floating, jnp.integer)):
         return _UNKNOWN

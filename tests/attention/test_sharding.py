@@ -1,5 +1,7 @@
 """Sharded attention's values, through the partitioning rule and the arguments that cuDNN gets."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,6 +35,11 @@ def test_each_way_to_share_attention(name, like_cudnn):
     assert_right(CHOSEN[name])
     if name != "half manual":
         assert SHARES[name] * np.prod(like_cudnn[-1].queries) == CHOSEN[name].arrays()[0].size
+
+
+@pytest.mark.parametrize("name", slow_but(["an explicit mesh that is set"], CHOSEN))
+def test_each_way_with_f16s_scales(name, like_cudnn):
+    assert_right(dataclasses.replace(CHOSEN[name], policy="f16/f32"))
 
 
 @pytest.mark.slow

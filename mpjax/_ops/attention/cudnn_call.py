@@ -150,7 +150,9 @@ class Call:
             return jax.tree.map(flat, shapes[-1])
 
         rare, usual = (functools.partial(run, branch) for branch in (rare, usual))
-        found = lax.cond(is_rare, rare, usual, jax.tree.map(flat, args))
+        # Without barriers, XLA moves the reshapes into the branches.
+        leaves = jax.tree.map(lambda x: lax.optimization_barrier(flat(x)), args)
+        found = lax.cond(is_rare, rare, usual, leaves)
         return jax.tree.map(shaped, found, shapes[-1])
 
     def _offsets(self, block: Block, allowed: jax.Array | None) -> tuple[jax.Array, jax.Array]:

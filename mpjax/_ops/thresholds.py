@@ -11,6 +11,9 @@ from typing import NamedTuple
 RECOMPUTED_ELEMENTS = 1024
 INT8_ELEMENTS = 2**12  # Of an activation that `saved=int8` encodes.
 TABLE_ELEMENTS = 2**18  # Of an embedding that is rounded before its rows are looked up.
+# The inputs, and the outputs, from which an f16 layer gives up range to write its result in f16.
+BOUNDED_FEATURES = 257
+BOUNDED_CHANNELS = 33  # A convolution with a wide result is slow on a GPU.
 OPENED_ELEMENTS = 2**22  # Of an operand or the result of an f16 layer, for `open_f16_layers`.
 
 ATTENTION_LENGTH = 32  # With fewer queries or keys, the scores are no larger than the operands.

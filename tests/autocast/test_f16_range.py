@@ -9,6 +9,8 @@ import pytest
 from jax import lax
 
 import mpjax
+from mpjax._ops import thresholds
+from mpjax._ops.matmul import lowering
 from tests.autocast.checks import AROUND, BUDGET, W, X, error, matmuls, normal, strict
 from tests.devices import make_mesh
 from tests.random_programs.check import small_thresholds
@@ -39,6 +41,13 @@ LAYERS = {
 }
 
 
+@pytest.fixture(params=[1, 2**20], ids=["as wide layers", "as narrow layers"])
+def either_width(request, monkeypatch):
+    """Only a wide layer writes its result in f16."""
+    monkeypatch.setattr(thresholds, "BOUNDED_FEATURES", request.param)
+    monkeypatch.setattr(thresholds, "BOUNDED_CHANNELS", request.param)
+
+
 def two_of(layer):
     """The first one's result is rounded on its way to the second, and it is homogeneous."""
     return lambda x, w: layer(layer(x, w), w)
@@ -53,7 +62,7 @@ def with_gradients(fn):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_operands_results_and_cotangents_of_any_size(name):
+def test_operands_results_and_cotangents_of_any_size(name, either_width):
     fn, cotangent = two_of(LAYERS[name]), normal(48, 32, seed=2)
     narrow, plain = with_gradients(mpjax.autocast(fn, POLICY)), with_gradients(fn)
     for x, w, g in [(1, 1, 1), (1e5, 1, 1), (1e25, 1, 1e-25), (1e-25, 1, 1e25), (1, 1e8, 1e-20)]:
@@ -63,21 +72,49 @@ def test_operands_results_and_cotangents_of_any_size(name):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("bad", [1e20, 1e-20, np.nan, np.inf])
-def test_one_example_does_not_reach_another(name, bad):
+def test_one_example_does_not_reach_another(name):
     fn, cotangent = two_of(LAYERS[name]), normal(48, 32, seed=2)
-    x, g = X.copy(), cotangent.copy()
-    x[:4] *= bad
-    g[:4] *= bad
-    found = with_gradients(mpjax.autocast(fn, POLICY))(x, W, g)
+    narrow = with_gradients(mpjax.autocast(fn, POLICY))
     expected = with_gradients(fn)(X, W, cotangent)
-    for ours, theirs in zip(found[:2], expected[:2], strict=True):
-        assert error(ours[4:], theirs[4:]) < LIMIT
-        assert np.isfinite(ours[:4]).all() == np.isfinite(bad)
+    for bad in (1e20, 1e-20, np.nan, np.inf):
+        factors = np.where(np.arange(48) < 4, bad, 1).astype(np.float32)[:, None]
+        for ours, theirs in zip(
+            narrow(X * factors, W, cotangent * factors), expected[:2], strict=False
+        ):
+            assert error(ours[4:], theirs[4:]) < LIMIT
+            assert np.isfinite(ours[:4]).all() == np.isfinite(bad)
+
+
+@pytest.mark.parametrize("name", ["dot", "convolution"])
+def test_features_in_units_of_their_own(name):
+    units = np.logspace(-4, 4, 32, dtype=np.float32)
+
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            first, second = (self.param(name, lambda _: W) for name in "ab")
+            layer = LAYERS[name] if name == "dot" else _by_one_pixel
+            return layer(layer(x, first / units[:, None]), second * units)
+
+    def run(model):
+        result, pullback = jax.vjp(
+            lambda p: model.apply(p, X * units), {"params": {"a": W, "b": W}}
+        )
+        return result / units, *jax.tree.leaves(pullback(X / units))
+
+    found, expected = (strict(lambda m=m: run(m))() for m in (mpjax.wrap(Layer(), POLICY), Layer()))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert max(map(error, ours, theirs)) < LIMIT
+        assert max(map(error, ours.T, theirs.T)) < LIMIT
+
+
+def _by_one_pixel(x, w):
+    numbers = "NWC", "WIO", "NWC"
+    return lax.conv_general_dilated(x[None], w[None], (1,), "SAME", dimension_numbers=numbers)[0]
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_huge_example_with_no_cotangent_leaves_the_weights_gradient_right(name):
+def test_a_huge_example_with_no_cotangent_leaves_the_weights_gradient_right(name, either_width):
     fn, x, g = two_of(LAYERS[name]), X.copy(), normal(48, 32, seed=2)
     x[:4], g[:4] = 1e20 * x[:4], 0
     found = with_gradients(mpjax.autocast(fn, POLICY))(x, W, g)[2]
@@ -89,6 +126,19 @@ def test_the_largest_result_that_operands_can_give_fits():
     for size in 2.0 ** np.linspace(0, 1, 9):
         arrays = np.full((48, 1024), size, "f"), np.full((1024, 1024), size, "f")
         assert error(strict(mpjax.autocast(fn, POLICY))(*arrays), fn(*arrays)) < LIMIT
+
+
+def test_a_convolutions_gradient_fits_where_a_gpu_writes_it_in_f16(monkeypatch):
+    monkeypatch.setattr(
+        lowering, "_writes_narrow_gradient", lambda spec, _: spec.gradient_operand is not None
+    )
+    net, x = nn.Conv(40, (3, 3), use_bias=False), np.full((5, 16, 16, 40), 1.99, np.float32)
+    params = {"params": {"kernel": np.full((3, 3, 40, 40), 1.99, np.float32)}}
+
+    def gradients(model):
+        return strict(jax.grad(lambda p, x: 1.99 * model.apply(p, x).sum(), (0, 1)))(params, x)
+
+    assert max(map(error, gradients(mpjax.wrap(net, POLICY)), gradients(net))) < LIMIT
 
 
 def test_a_masked_value_of_any_size_is_not_seen():

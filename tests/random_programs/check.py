@@ -30,6 +30,7 @@ def small_thresholds(blocks, shapes):
         "RECOMPUTED_ELEMENTS": 128,
         "INT8_ELEMENTS": 128,
         "TABLE_ELEMENTS": 1024,
+        **dict.fromkeys(["BOUNDED_FEATURES", "BOUNDED_CHANNELS"], WIDTH if blocks % 2 else 2**20),
         "OPENED_ELEMENTS": 1024,
         "ATTENTION_LENGTH": 8,
         "PICKED_LOGITS": 1024,

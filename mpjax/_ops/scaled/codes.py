@@ -32,16 +32,12 @@ def inverse(scale: jax.Array) -> jax.Array:
 
 
 def encode(x: jax.Array, scale: jax.Array, limit: float = LARGEST_CODE) -> jax.Array:
-    """The f16 codes of `x`, which is about `codes * scale`."""
-    return in_range(x.astype(np.float32) * inverse(scale), limit)
-
-
-def in_range(x: jax.Array, limit: float = LARGEST_CODE) -> jax.Array:
-    """`x` in f16, held within `limit` if it is finite, and else NaN.
+    """The f16 codes of `x`, which is about `codes * scale`. They are within `limit`, or NaN.
 
     A compiler may compute a value once for the search and once for this, with other roundings. A
     row that cancels to zero in the first then need not in the second.
     """
+    x = x.astype(np.float32) * inverse(scale)
     return (lax.clamp(np.float32(-limit), x, np.float32(limit)) + 0 * x).astype(np.float16)
 
 

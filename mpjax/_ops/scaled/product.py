@@ -3,8 +3,10 @@
 Each token has a scale of its own, so that no example's size or NaN reaches another. A layer's
 three matmuls find the same codes for a value that they share, which a compiler then makes once.
 
-A layer's operands are scaled until each row and column has a norm below 2**8. By the
-Cauchy-Schwarz inequality its result then fits f16, and can be written so with no search.
+A wide layer's operands are scaled until each row and column has a norm below 2**8. By the
+Cauchy-Schwarz inequality its result then fits f16, and can be written so with no search. That
+costs range within a token. So a layer with few inputs or outputs, which may be raw data in units
+of their own, takes all of f16's range and writes f32, as any other matmul does.
 """
 
 import functools
@@ -17,12 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mpjax._ops import thresholds
 from mpjax._ops.quantized.axes import size_of
 from mpjax._ops.scaled.codes import (
     LARGEST_CODE,
     amax,
     encode,
-    in_range,
     inverse,
     scale_for,
 )
@@ -96,12 +98,15 @@ def scaled_product(
     if is_layer and weight in (0, 1) and not spec.weight_fits:
         is_layer = not _is_cheaper_as_it_is(pair[weight], pair[1 - weight])
     if is_layer and weight in (0, 1):
-        values, side, _ = pair[weight]
+        (values, side, _), other = pair[weight], pair[1 - weight]
+        is_bounded = _is_wide(_channels(values, side), side)
         whole = (values,) if spec.weight_fits else encode_weight(values, side, peaks.get(weight))
-        coded = [_Coded(*whole) if x is pair[weight] else _by_norms(x) for x in pair]
+        coded = [_Coded(*whole), _by_token(other, other.side.summed, is_bounded)][:: 1 - 2 * weight]
     elif is_layer:
-        coded = _by_tokens(pair, is_rounded)
+        is_bounded = _is_wide([_known_size(x.values, x.side.free) for x in pair], sides[0])
+        coded = _for_a_weights_gradient(pair, is_bounded, is_rounded and is_bounded)
     else:
+        is_bounded = False
         is_balanced = (
             spec.scores != RESULT and groups[0] == 1 and _F16 not in (lhs.dtype, rhs.dtype)
         )
@@ -109,7 +114,7 @@ def scaled_product(
         left, right = _balanced(pair[::order])[::order] if is_balanced else pair
         coded = [_by_rows(left, *groups), _by_rows(right)]
 
-    written = _F16 if is_layer and is_rounded else _F32
+    written = _F16 if is_bounded and is_rounded else _F32
     product = kernel(coded[0].codes, coded[1].codes, written).astype(_F32)
     if is_rounded and written == _F32:
         product = lax.reduce_precision(product, exponent_bits=8, mantissa_bits=10)
@@ -118,7 +123,7 @@ def scaled_product(
         for (_, scale), side in zip(coded, sides, strict=True)
         if scale is not None
     ]
-    if len(scales) == 2 and not is_layer:
+    if len(scales) == 2 and not is_bounded:
         # Their product could underflow, and the larger one alone overflow.
         return product * jnp.minimum(*scales), jnp.maximum(*scales)
     return product, functools.reduce(jnp.multiply, scales, jnp.float32(1))
@@ -134,9 +139,25 @@ def _coded(x: jax.Array, scale: jax.Array) -> _Coded:
     return _Coded(encode(x, scale), scale)
 
 
-def _by_norms(x: _Operand, axes: tuple[int, ...] | None = None) -> _Coded:
-    axes = x.side.summed if axes is None else axes
-    limit = _NORM / math.sqrt(max(_known_size(x.values, axes), 1))
+def _is_wide(channels: Sequence[int], side: Side) -> bool:
+    """Whether a layer of so many inputs and outputs is to bound its result."""
+    return min(channels) >= (
+        thresholds.BOUNDED_CHANNELS if side.is_convolved else thresholds.BOUNDED_FEATURES
+    )
+
+
+def _channels(weight: jax.Array, side: Side) -> list[int]:
+    inputs = tuple(axis for axis in side.summed if axis not in side.window)
+    return [_known_size(weight, inputs), _known_size(weight, side.free)]
+
+
+def _limit(terms: int, is_bounded: bool) -> float:
+    """The largest code of so many in one sum."""
+    return _NORM / math.sqrt(max(terms, 1)) if is_bounded else LARGEST_CODE
+
+
+def _by_token(x: _Operand, axes: tuple[int, ...], is_bounded: bool) -> _Coded:
+    limit = _limit(_known_size(x.values, axes), is_bounded)
     scale = scale_for(amax(x.searched, axes), limit)
     return _Coded(encode(x.values, scale, limit), scale)
 
@@ -144,35 +165,33 @@ def _by_norms(x: _Operand, axes: tuple[int, ...] | None = None) -> _Coded:
 def encode_weight(
     values: jax.Array, side: Side, peak: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """A weight's codes and their one scale, which bounds the norms of its columns and its rows."""
-    inputs = tuple(axis for axis in side.summed if axis not in side.window)
-    terms = max(_known_size(values, inputs), _known_size(values, side.free))
-    limit = _NORM / math.sqrt(max(terms * _known_size(values, side.window), 1))
+    """A weight's codes and their one scale, which serve its layer's backward pass too."""
+    channels = _channels(values, side)
+    limit = _limit(max(channels) * _known_size(values, side.window), _is_wide(channels, side))
     peak = amax(values, (*side.free, *side.summed)) if peak is None else peak
     return encode(values, scale := scale_for(peak, limit)), scale
 
 
-def _by_tokens(pair: Sequence[_Operand], is_rounded: bool) -> list[_Coded]:
-    """Codes for a weight's gradient, which sums over the tokens.
+def _for_a_weights_gradient(
+    pair: Sequence[_Operand], is_bounded: bool, must_fit: bool
+) -> list[_Coded]:
+    """Codes for a sum over the tokens.
 
     The larger operand keeps its scale for each token, and the smaller one makes up for that.
     """
     sizes = [_known_size(x.values, x.within_token) for x in pair]
     order = 1 if sizes[0] <= sizes[1] else -1
     small, large = pair[::order]
-    (_, own), (codes, other) = (_by_norms(x, x.within_token) for x in (small, large))
-    assert own is not None and other is not None
-    terms = own * small.from_other(other, large)  # Each bounds a token's share of the result.
-    headroom = LARGEST_CODE / _NORM
-    if is_rounded:  # Each element of the result reads one channel of each operand.
-        channels = math.sqrt(math.prod(sizes)) / max(
-            _known_size(pair[1].values, pair[1].side.window), 1
-        )
-        scale = scale_for(terms.sum(small.side.summed, keepdims=True), min(channels, headroom) or 1)
+    codes, own = _by_token(large, large.within_token, is_bounded)
+    factor = small.from_other(own, large)  # type: ignore[arg-type]
+    largest = amax(small.searched, small.within_token) * factor
+    if must_fit:  # A result is at most the sum of each token's largest products.
+        places = max(_known_size(pair[1].values, pair[1].side.window), 1)
+        limit = _NORM**2 / (_limit(max(sizes), is_bounded) * places)
+        scale = scale_for(largest.sum(small.side.summed, keepdims=True), min(limit, LARGEST_CODE))
     else:
-        scale = scale_for(amax(terms, small.side.summed), headroom)
-    values = small.values.astype(_F32) * inverse(own) * (terms * inverse(scale))
-    return [_Coded(in_range(values), scale), _Coded(codes)][::order]
+        scale = scale_for(amax(largest, small.side.summed))
+    return [_coded(small.values.astype(_F32) * factor, scale), _Coded(codes)][::order]
 
 
 def _balanced(pair: Sequence[_Operand]) -> list[_Operand]:

@@ -24,6 +24,7 @@ class Side(NamedTuple):
     paired: tuple[int, ...]
     kept: Mapping[int, int]
     window: tuple[int, ...] = ()
+    is_convolved: bool = False
 
 
 def sides_of(params: Mapping[str, Any], lhs_rank: int, rhs_rank: int) -> tuple[Side, Side]:
@@ -31,7 +32,14 @@ def sides_of(params: Mapping[str, Any], lhs_rank: int, rhs_rank: int) -> tuple[S
     if "feature_group_count" in params:
         *operands, result = params["dimension_numbers"]
         left, right = (
-            Side((free,), (inner, *window), (inner,), {free: place - len(result)}, tuple(window))
+            Side(
+                (free,),
+                (inner, *window),
+                (inner,),
+                {free: place - len(result)},
+                tuple(window),
+                True,
+            )
             for (free, inner, *window), place in zip(operands, result, strict=False)
         )
         return left, right

@@ -40,9 +40,19 @@ def amax(tree: Tree) -> jax.Array:
 
 @jax.jit
 def _amax(leaf: jax.Array) -> jax.Array:
-    """A CPU would write `abs(leaf)` to memory, and its maximum may drop a NaN, unlike its sum."""
     leaf = widen(jax.lax.stop_gradient(leaf), jnp.float32)
     leaf = jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf
+    return jax.lax.platform_dependent(leaf, cpu=_amax_by_extremes, default=_amax_by_bits)
+
+
+def _amax_by_bits(leaf: jax.Array) -> jax.Array:
+    """One reduction. Bits sort as magnitudes do, with NaN last."""
+    bits = jax.lax.bitcast_convert_type(abs(leaf), jnp.dtype(f"uint{8 * leaf.dtype.itemsize}"))
+    return jax.lax.bitcast_convert_type(bits.max(initial=0), leaf.dtype)
+
+
+def _amax_by_extremes(leaf: jax.Array) -> jax.Array:
+    """A CPU would write `abs(leaf)` to memory, and its maximum may drop a NaN, unlike its sum."""
     size = jnp.maximum(leaf.max(initial=0), -leaf.min(initial=0))
     return jnp.where(jnp.isnan(leaf.sum()), jnp.nan, size)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._jaxpr.control import read
-from mpjax._jaxpr.graph import Atom, Graph, Var, dtype_of, is_float, shape_of
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, shape_of
 from mpjax._jaxpr.inlining import inline, is_plain_call
 from mpjax._jaxpr.replay import Values, bind, evaluate, read_values
 from mpjax._optimizer import guard, moments
@@ -47,7 +47,7 @@ def judged_update(
     amax = guard.amax(grads)
     if may_trace:
         closed, shapes = jax.make_jaxpr(update, return_shape=True)(grads, state, weights)
-        graph = inline(read(closed), lambda node: node.bodies[0] if is_plain_call(node) else None)
+        graph = inline(read(closed), _opened)
         arguments = zip(graph.inputs, jax.tree.leaves((grads, state, weights)), strict=True)
         values = evaluate(graph.nodes, {**graph.consts, **dict(arguments)}, bind)
         steps, new = structure_of(shapes).unflatten(read_values(values, graph.outputs))
@@ -61,7 +61,9 @@ def judged_update(
         scalars = [None] * len(jax.tree.leaves((steps, new)))
         split = [(step, None) for step in jax.tree.leaves(steps)]
 
-    faults = {id(amax): ~jnp.isfinite(amax)}
+    # What `MultiSteps` has summed cannot be taken out again when its square overflows.
+    accumulates = any("acc_grads" in names_on(path) for path, _ in jax.tree.leaves_with_path(state))
+    faults = {id(amax): ~jnp.isfinite(amax**2 if accumulates else amax)}
     results = zip(jax.tree.leaves((steps, new)), _olds(steps, state, weights), scalars, strict=True)
     for result, old, scalar in results:
         if old is None or not guard.is_inexact(result):
@@ -72,6 +74,14 @@ def judged_update(
             faults[id(scalar.value)] = ~jnp.isfinite(scalar.value)
     rests = structure_of(steps).unflatten(rest for rest, _ in split)
     return Judged(rests, [factor for _, factor in split], new, list(faults.values()))
+
+
+def _opened(node: Node) -> Graph | None:
+    """The body of a call, or the branch that is always taken, as that of `MultiSteps` is."""
+    if node.name == "cond" and not isinstance(index := node.inputs[0], Var):
+        branch = node.bodies[int(index.val)]
+        return branch.replace(inputs=(Var(index.aval), *branch.inputs))
+    return node.bodies[0] if is_plain_call(node) else None
 
 
 def _first_stand_ins(graph: Graph, amax: jax.Array, grads: Tree, state: Tree) -> dict[Var, StandIn]:

@@ -99,6 +99,10 @@ def stand_ins(graph: Graph, values: Values, inputs: Mapping[Var, StandIn]) -> di
     return found
 
 
+def is_elementwise(node: Node) -> bool:
+    return _spelt_plainly(node)[0] in _RULES
+
+
 def _spelt_plainly(node: Node) -> tuple[str, tuple[Atom, ...]]:
     """The node's name and operands, with first and second powers as `copy` and `square`."""
     if node.name == "integer_pow":

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from mpjax._jaxpr.control import read
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, shape_of
 from mpjax._jaxpr.inlining import inline, is_plain_call
-from mpjax._jaxpr.replay import Values, bind, evaluate, read_values
+from mpjax._jaxpr.replay import Values, bind, evaluate, read_values, replaying
 from mpjax._optimizer import guard, moments
 from mpjax._optimizer.pieces import is_large
-from mpjax._optimizer.stand_ins import Sign, StandIn, stand_ins
+from mpjax._optimizer.stand_ins import Sign, StandIn, is_elementwise, stand_ins
 from mpjax._optimizer.state import Tree, structure_of
 from mpjax._policy.leaves import names_on
 
@@ -55,17 +55,21 @@ def judged_update(
         scalars = [
             found.get(x) if isinstance(x, Var) and is_large(x) else None for x in graph.outputs
         ]
+        pairs = zip(graph.outputs, scalars, strict=True)
+        unknown = tuple(x for x, scalar in pairs if scalar is None and is_large(x))
+        again = _computed_again(graph.replace(outputs=unknown).pruned(), values)
+        results = read_values(again, graph.outputs)
         split = [_split(graph, values, x) for x in graph.outputs[: len(jax.tree.leaves(steps))]]
     else:
         steps, new = update(grads, state, weights)
-        scalars = [None] * len(jax.tree.leaves((steps, new)))
+        results = jax.tree.leaves((steps, new))
+        scalars = [None] * len(results)
         split = [(step, None) for step in jax.tree.leaves(steps)]
 
     # What `MultiSteps` has summed cannot be taken out again when its square overflows.
     accumulates = any("acc_grads" in names_on(path) for path, _ in jax.tree.leaves_with_path(state))
     faults = {id(amax): ~jnp.isfinite(amax**2 if accumulates else amax)}
-    results = zip(jax.tree.leaves((steps, new)), _olds(steps, state, weights), scalars, strict=True)
-    for result, old, scalar in results:
+    for result, old, scalar in zip(results, _olds(steps, state, weights), scalars, strict=True):
         if old is None or not guard.is_inexact(result):
             continue
         if scalar is None:
@@ -92,6 +96,22 @@ def _first_stand_ins(graph: Graph, amax: jax.Array, grads: Tree, state: Tree) ->
         first[next(inputs)] = StandIn(one, Sign.NOT_NEGATIVE if is_unsigned else Sign.ANY)
     first.update(dict.fromkeys(inputs, StandIn(one, Sign.ANY)))
     return {var: each for var, each in first.items() if is_float(var)}
+
+
+def _computed_again(graph: Graph, values: Values) -> Values:
+    """`values`, with the large elementwise results of `graph` made a second time, for the check.
+
+    A compiler would keep one result in memory from the check to the update. It cannot tell that
+    these are the same, since their scalars come through a barrier.
+    """
+    again = dict(values)
+    for node in graph.nodes:
+        if is_elementwise(node) and is_large(node.result):
+            operands = read_values(again, node.inputs)
+            hidden = [x if jnp.ndim(x) else jax.lax.optimization_barrier(x) for x in operands]
+            with replaying(node):
+                (again[node.result],) = bind(node, hidden)
+    return again
 
 
 def _olds(steps: Tree, state: Tree, weights: Tree) -> Iterator[Any]:

@@ -157,6 +157,27 @@ def test_pmap_skips_together_unless_its_runs_are_separate(policy, axis_name, ski
     np.testing.assert_array_equal(mpjax.stats(state).skipped_total, skipped)
 
 
+@pytest.mark.parametrize("is_manual", [True, False], ids=["shard_map", "explicit"])
+@pytest.mark.parametrize(
+    ("inner", "bad"),
+    [(optax.MultiSteps(optax.adam(0.5), 1), 1e21), (optax.adam(0.5, eps=0.0), 0.0)],
+    ids=["by stand-ins", "read in full"],
+)
+def test_one_shards_bad_update_is_skipped_by_all(inner, bad, is_manual):
+    tx, mesh = mpjax.optimizer(inner, "bf16/f32"), mesh_of((4,), ("x",), AxisType.Explicit)
+
+    def step(grads):
+        params = jnp.zeros_like(grads)
+        return apply(tx, params, tx.init(params), grads)[0]
+
+    with jax.set_mesh(mesh):
+        step = jax.jit(jax.shard_map(step, out_specs=P("x")) if is_manual else step)
+        grads = np.ones(2**16, np.float32)
+        np.testing.assert_allclose(step(jax.device_put(grads, P("x"))), -0.5, rtol=1e-4)
+        grads = np.where(np.arange(2**16) == 5, np.float32(bad), grads)
+        np.testing.assert_array_equal(step(jax.device_put(grads, P("x"))), 0)
+
+
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_restored_scales_that_differ_are_joined_before_a_step_is_taken(check_vma):
     """Each device holds a part of the weight, so its gradient is a sum over all their scales."""

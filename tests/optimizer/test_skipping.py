@@ -49,6 +49,7 @@ BAD_UPDATES = {
     "a choice": (mapping(lambda g: jnp.where(g == 0.5, jnp.nan, g)), 0.5),
     "a scalar": (mapping(lambda g: g * jnp.log(g.min())), -1.0),
     "accumulated": (optax.MultiSteps(optax.sgd(1e30), 1), 1e10),
+    "a sum that Adam would square": (optax.MultiSteps(optax.adam(1.0), 2), 1e21),
 }
 
 

@@ -32,25 +32,28 @@ GAIN = 1e5  # On one layer's weights. The norm after it undoes that, so f32 does
 
 
 class LinenBlock(nn.Module):
+    dtype: Any
+
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        hidden = nn.RMSNorm(name="norm")(nn.Dense(2 * WIDTH, name="up")(x))
+        hidden = nn.RMSNorm(name="norm")(nn.Dense(2 * WIDTH, dtype=self.dtype, name="up")(x))
         return x + nn.Dense(WIDTH, name="down")(jnp.tanh(hidden)) / 4
 
 
 class LinenStack(nn.Module):
     depth: int
+    dtype: Any
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for index in range(self.depth):
-            x = LinenBlock(name=f"blocks_{index}")(x)
+            x = LinenBlock(self.dtype, name=f"blocks_{index}")(x)
         return x
 
 
 class NnxBlock(nnx.Module):
-    def __init__(self, rngs: nnx.Rngs) -> None:
-        self.up = nnx.Linear(WIDTH, 2 * WIDTH, rngs=rngs)
+    def __init__(self, dtype: Any, rngs: nnx.Rngs) -> None:
+        self.up = nnx.Linear(WIDTH, 2 * WIDTH, dtype=dtype, rngs=rngs)
         self.norm = nnx.RMSNorm(2 * WIDTH, rngs=rngs)
         self.down = nnx.Linear(2 * WIDTH, WIDTH, rngs=rngs)
 
@@ -59,8 +62,8 @@ class NnxBlock(nnx.Module):
 
 
 class NnxStack(nnx.Module):
-    def __init__(self, depth: int, rngs: nnx.Rngs) -> None:
-        self.blocks = nnx.List([NnxBlock(rngs) for _ in range(depth)])
+    def __init__(self, depth: int, dtype: Any, rngs: nnx.Rngs) -> None:
+        self.blocks = nnx.List([NnxBlock(dtype, rngs) for _ in range(depth)])
 
     def __call__(self, x: jax.Array) -> jax.Array:
         for block in self.blocks:
@@ -68,8 +71,13 @@ class NnxStack(nnx.Module):
         return x
 
 
-def planted(family: str, depth: int, layer: int) -> tuple[Callable, Any, tuple, str]:
-    """A loss, a model, its arguments, and the path of the one module in it that overflows f16."""
+def planted(
+    family: str, depth: int, layer: int, dtype: Any = None
+) -> tuple[Callable, Any, tuple, str]:
+    """A loss, a model, its arguments, and the path of the one module with weights beyond f16.
+
+    They overflow in f16 storage, or if the model casts its layers to a `dtype` of f16.
+    """
     random = np.random.default_rng(0)
     x = random.standard_normal((8, WIDTH), np.float32)
 
@@ -80,11 +88,11 @@ def planted(family: str, depth: int, layer: int) -> tuple[Callable, Any, tuple, 
         return values * np.float32(gain / np.sqrt(len(values)))
 
     if family == "linen":
-        model: Any = LinenStack(depth)
+        model: Any = LinenStack(depth, dtype)
         variables = jax.tree.map_with_path(fill, jax.eval_shape(model.init, jax.random.key(0), x))
         path = f"blocks_{layer}/up"
         return lambda model, v, x: (model.apply(v, x) ** 2).mean(), model, (variables, x), path
-    graph, state = nnx.split(nnx.eval_shape(lambda: NnxStack(depth, nnx.Rngs(0))))
+    graph, state = nnx.split(nnx.eval_shape(lambda: NnxStack(depth, dtype, nnx.Rngs(0))))
     model = nnx.merge(graph, jax.tree.map_with_path(fill, state))
     return lambda model, x: (model(x) ** 2).mean(), model, (x,), f"blocks/{layer}/up"
 
@@ -114,8 +122,9 @@ def statistics_bytes(loss_fn: Callable, model: Any, *args: Any) -> tuple[int, in
     """The scratch memory of the f32 run, by its compiler, without the statistics and with them."""
     subject = read_subject(loss_fn, model, args)
     traced = subject.trace(mpjax.get_policy("f32"))
-    counting, _ = probed(traced, MatmulIndex(traced, len(subject.parameters)))
-    plain = jax.jit(lambda *args: unrounded.run(traced, args, unrounded.exact_matmul))
+    index = MatmulIndex(traced, len(subject.parameters))
+    counting, _ = probed(traced, index)
+    plain = jax.jit(lambda *args: unrounded.run(traced, args, unrounded.exact, index.probes))
     arrays = (*subject.parameters, *subject.inputs, np.float32(1))
     without, including = (
         program.lower(*arrays).compile().memory_analysis().temp_size_in_bytes
@@ -152,13 +161,12 @@ def cure(depth: int) -> None:
     rows = []
     for family in ("linen", "nnx"):
         loss_fn, model, args, path = planted(family, depth, layer=depth * 2 // 3)
-        named = mpjax.inspect(loss_fn, mpjax.wrap(model, "f16/f32"), *args).first_overflow
         jax.clear_caches()
         with compilations() as compiled:
-            tuned = mpjax.tune(loss_fn, model, *args, policy="f16/f32", tolerance=0.01)
+            tuned = mpjax.tune(loss_fn, model, *args, policy="f16/f16", tolerance=0.01)
         figures = [f"{tuned.error:.2g}", f"{tuned.narrow_share:.1%}", str(len(compiled))]
-        rows.append([family, path, str(named), ", ".join(tuned.rules), *figures])
-    header = ["family", "planted", "named", "rules", "error", "narrow", "compilations"]
+        rows.append([family, path, ", ".join(tuned.rules), *figures])
+    header = ["family", "planted", "rules", "error", "narrow", "compilations"]
     print(report.table(header, rows))
 
 

@@ -24,6 +24,8 @@ def describe(parts: Parts) -> str:
     compute = ROWS[parts.compute].words
     if parts.compute.is_scaled:
         compute += " (weight matmuls; the other matmuls in bf16)"
+    if parts.compute is Precision.FP16:
+        compute += " (under scales, with f32's range)"
     text = f"{parts}: computes in {compute} and stores parameters in {parts.store}."
     if parts.store in FROZEN:
         text += (
@@ -33,6 +35,8 @@ def describe(parts: Parts) -> str:
     if parts.output is not None:
         text += f" Results are {parts.output}."
     if Precision.FP16 in parts.precisions:
-        text += " It needs loss scaling, which mpjax.optimizer turns on."
+        text += (
+            " mpjax.optimizer turns on loss scaling, for gradients that pass through f16 arrays."
+        )
     options = (_OPTIONS[name].format(value) for name, value in parts.options)
     return " ".join([text, *options, training])

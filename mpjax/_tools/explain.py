@@ -12,6 +12,8 @@ from mpjax._policy import PrecisionPolicy
 from mpjax._policy.footprint import describe_training, stored_bytes
 from mpjax._policy.spellings import parse
 
+_SCALED = "dynamic, for gradients that pass through f16 arrays"
+
 
 def print_policy(policy: PrecisionPolicy) -> None:
     """Prints what is stored and computed in what, at what cost, and how this device runs it."""
@@ -20,7 +22,7 @@ def print_policy(policy: PrecisionPolicy) -> None:
         "Parameters": _parameters(policy),
         "With Adam": describe_training(parse(str(policy))),
         "Results": _results(policy),
-        "Loss scaling": "dynamic" if policy.needs_loss_scaling else "not needed",
+        "Loss scaling": _SCALED if policy.needs_loss_scaling else "not needed",
         "This device": _device(policy),
     }
     try:
@@ -37,6 +39,8 @@ def _matmuls(policy: PrecisionPolicy) -> str:
     if policy.is_off:
         return "JAX's default: tf32 on recent NVIDIA GPUs, bf16 on TPUs, f32 elsewhere"
     others = " for weight matmuls" if policy.compute_precision.is_scaled else ""
+    if policy.compute_precision is Precision.FP16:
+        others = " under power-of-two scales, which give them f32's range"
     sums = "i32" if policy.compute_precision is Precision.INT8 else get_format(policy.wide_dtype())
     return f"{policy.compute_precision} operands{others}, summed in {sums}"
 

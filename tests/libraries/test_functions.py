@@ -40,15 +40,23 @@ def unscoped(params, x):
 
 
 FIRST_LINE = f"test_functions.py:{inspect.getsourcelines(unscoped)[1] + 1}"
-PLANTED = [(scoped, "encoder/first"), (unscoped, FIRST_LINE)]
+SECOND_LINE = f"test_functions.py:{inspect.getsourcelines(unscoped)[1] + 3}"
+PLANTED = [(scoped, "encoder/second"), (unscoped, SECOND_LINE)]
+# A dead unit's outgoing weights are so large that they flush the others under their f16 scale.
+SIZES = np.float32([2**50] + 63 * [1])
+OUTLIERS = {
+    **PARAMS,
+    "a": {name: x * (SIZES == 1) for name, x in PARAMS["a"].items()},
+    "b": {**PARAMS["b"], "w": PARAMS["b"]["w"] * SIZES[:, None]},
+}
 
 
 def loss_fn(fn, params, x):
     return ((fn(params, x) - X) ** 2).mean()
 
 
-def gradient(fn, x):
-    return strict(jax.grad(lambda params: loss_fn(fn, params, x)))(PARAMS)
+def gradient(fn, x, params=PARAMS):
+    return strict(jax.grad(lambda params: loss_fn(fn, params, x)))(params)
 
 
 @pytest.mark.parametrize(
@@ -126,13 +134,13 @@ def test_bad_rules(fn, rules, kind, words):
 @pytest.mark.parametrize(
     ("fn", "path"), [pytest.param(*PLANTED[0], marks=pytest.mark.slow), PLANTED[1]]
 )
-def test_inspect_names_a_planted_overflow_and_its_line_cures_it(fn, path):
-    report = mpjax.inspect(loss_fn, mpjax.autocast(fn, "f16/f32"), PARAMS, 1e6 * X)
-    assert report.first_overflow == path and report.advice.rules == {path: "f32/f32"}
+def test_inspect_names_a_planted_underflow_and_its_line_cures_it(fn, path):
+    report = mpjax.inspect(loss_fn, mpjax.autocast(fn, "f16/f32"), OUTLIERS, X)
+    assert report.advice.rules == {path: "f32/f32"}
     names = {"mpjax": mpjax, "fn": fn}
     exec(next(line for line in report.advice.text if "autocast" in line).strip(), names)
-    cured = mpjax.inspect(loss_fn, names["model"], PARAMS, 1e6 * X)
-    found = error(gradient(names["model"], 1e6 * X), gradient(fn, 1e6 * X))
+    cured = mpjax.inspect(loss_fn, names["model"], OUTLIERS, X)
+    found = error(gradient(names["model"], X, OUTLIERS), gradient(fn, X, OUTLIERS))
     assert cured.first_overflow is None and cured.modules[path].work.keys() == {"f32"}
     assert found < BUDGET["f16/f32"] and cured.gradient_error == pytest.approx(found, rel=0.3)
 
@@ -140,8 +148,8 @@ def test_inspect_names_a_planted_overflow_and_its_line_cures_it(fn, path):
 @pytest.mark.parametrize(
     ("fn", "path"), [PLANTED[0], pytest.param(*PLANTED[1], marks=pytest.mark.slow)]
 )
-def test_tune_finds_and_cures_a_planted_overflow(fn, path):
-    tuning = mpjax.tune(loss_fn, fn, PARAMS, 1e6 * X, policy="f16/f32", progress=False)
+def test_tune_finds_and_cures_a_planted_underflow(fn, path):
+    tuning = mpjax.tune(loss_fn, fn, OUTLIERS, X, policy="f16/f32", progress=False)
     assert tuning.met and tuning.rules == {path: "f32/f32"}
     assert "model = mpjax.autocast(fn, " in str(tuning)
 
@@ -172,7 +180,7 @@ def test_a_parameter_belongs_to_the_scope_that_uses_it():
 
 def test_inspect_keeps_a_functions_fields():
     def fn(params, batch):
-        return unscoped(params, batch["y"]) * 1e6 @ params["c"]["w"] / 1e6
+        return (unscoped(params, batch["y"]) * SIZES) @ (params["c"]["w"] / SIZES[:, None])
 
     narrow = mpjax.autocast(fn, "f16/f32", fields=mpjax.Fields(y=mpjax.Field(target=True)))
     report = mpjax.inspect(loss_fn, narrow, PARAMS, {"y": X})

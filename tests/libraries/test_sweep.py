@@ -148,27 +148,35 @@ def test_convert_brings_an_f32_run_over(family, policy):
     assert error(run.matrices(mpjax.master_weights(params, opt_state)), WEIGHTS) < 1e-6
 
 
+@pytest.fixture
+def raw(monkeypatch):
+    """An input whose first feature is far larger than the rest, and weights that undo that."""
+    sizes = np.where(np.arange(X.shape[1]) == 0, np.float32(2**40), np.float32(1))
+    monkeypatch.setitem(WEIGHTS, "first", WEIGHTS["first"] / sizes[:, None])
+    return X * sizes
+
+
 @pytest.mark.parametrize("policy", POLICIES)
-def test_tune_finds_and_cures_a_planted_overflow(family, policy):
-    plain, x = FAMILIES[family](None), X * 1e6  # The norm takes the factor out again.
+def test_tune_finds_and_cures_a_planted_underflow(family, policy, raw):
+    plain, x = FAMILIES[family](None), raw
     arguments = (*plain.variables, x)
     tuning = mpjax.tune(
         plain.loss_fn, plain.model, *arguments, policy=policy, tolerance=0.03, progress=False
     )
-    overflows = policy.startswith("f16")
-    assert tuning.met and tuning.rules == ({"first": "f32/f32"} if overflows else {})
-    before, after = FAMILIES[family](policy), FAMILIES[family](policy, tuning.rules)
-    assert np.isfinite(strict(before.forward)(before.params, before.state, x)[0]).all() != overflows
+    assert tuning.met and tuning.rules == (
+        {"first": "f32/f32"} if "f16" in policy.split("/") else {}
+    )
+    after = FAMILIES[family](policy, tuning.rules)
     y, _ = strict(after.forward)(after.params, after.state, x)
     assert error(y, reference(WEIGHTS, x)) < budget(policy)
 
 
-def test_inspect_names_the_overflow(family):
-    run = FAMILIES[family]("f16/f16")
-    report = mpjax.inspect(run.loss_fn, run.model, *run.variables, X * 1e6)
+def test_inspect_names_the_underflow(family, raw):
+    run = FAMILIES[family]("f16/bf16")
+    report = mpjax.inspect(run.loss_fn, run.model, *run.variables, raw)
     assert list(report.modules) == ["first", "norm", "second", "head"]
-    assert report.first_overflow == "first" and report.advice.rules == {"first": "f32/f32"}
-    assert report.modules["head"].storage == {"f16": 2 * WEIGHTS["head"].size}
+    assert report.first_overflow is None and report.advice.rules == {"first": "f32/f32"}
+    assert report.modules["head"].storage == {"bf16": 2 * WEIGHTS["head"].size}
 
 
 def frozen_but_for_the_head(family, storage):

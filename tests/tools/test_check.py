@@ -6,6 +6,7 @@ import pytest
 
 from mpjax._ops.attention import blocks
 from mpjax._ops.matmul import cpu, lowering
+from mpjax._ops.scaled import product
 from mpjax._tools import cli
 from mpjax._tools.check import command
 
@@ -35,6 +36,10 @@ def summed_in_16_bits(*arguments, **cpu_facts):
     return jax.lax.reduce_precision(multiply(*arguments, **cpu_facts), 8, 7).astype(spec.out_dtype)
 
 
+def unscaled(bound, *_):
+    return jnp.ones_like(bound)
+
+
 def refusing(*_, **__):
     raise NotImplementedError("no such kernel")
 
@@ -53,6 +58,7 @@ REAL_MULTIPLY = cpu.multiply
         ("bf16 long sum", cpu, "multiply", summed_in_16_bits, "WRONG"),
         ("f16 matmul", cpu, "multiply", lambda *a, **k: REAL_MULTIPLY(*a, **k) * jnp.nan, "WRONG"),
         ("f16 matmul", cpu, "multiply", refusing, "NotImplementedError: no such kernel"),
+        ("f16 matmul, beyond its range", product, "scale_for", unscaled, "WRONG"),
         ("bf16 attention, causal", blocks, "_softmax", unnormalized, "WRONG"),
     ],
 )
@@ -63,8 +69,9 @@ def test_a_planted_fault_fails(run_only, monkeypatch, name, module, attribute, p
     assert f"- {name}: {verdict}" in output
 
 
-def test_a_sound_back_end_passes(run_only):
-    status, output = run_only("bf16 matmul")
+@pytest.mark.parametrize("name", ["bf16 matmul", "f16 matmul, beyond its range", "f16 overflow"])
+def test_a_sound_back_end_passes(run_only, name):
+    status, output = run_only(name)
     assert status == 0
     assert f"jax {jax.__version__}" in output and "All checks passed" in output
 

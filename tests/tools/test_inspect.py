@@ -42,7 +42,7 @@ def run_advice(report, **names):
 
 @pytest.fixture(scope="module", params=["linen", "nnx"])
 def overflowing(request):
-    loss_fn, model, args, path = planted(request.param, depth=2, layer=1)
+    loss_fn, model, args, path = planted(request.param, depth=2, layer=1, dtype=jnp.float16)
     model = mpjax.wrap(model, "f16/f32")
     return mpjax.inspect(loss_fn, model, *args), (loss_fn, model, args, path)
 
@@ -53,19 +53,96 @@ def test_names_the_layer_that_overflows(overflowing):
     assert [name for name, row in report.modules.items() if row.overflows] == [path]
     assert report.gradient_error == math.inf
     assert math.isfinite(report.reference_loss)
+    assert report.advice.rules is None
+    assert f"No rule widens {path!r}. Remove the cast to f16" in report.advice.text[1]
 
 
-def test_pasted_advice_cures_it(overflowing, monkeypatch):
-    report, (loss_fn, model, args, path) = overflowing
+@pytest.mark.parametrize(
+    ("size", "factor", "loss_scale"), [(1e9, 1e9, None), (1e-9, 1e-12, False), (1, 1e12, 2**15)]
+)
+def test_finds_no_fault_in_values_that_scales_bring_into_range(size, factor, loss_scale):
+    plain = nn.Sequential([nn.Dense(32, use_bias=False), nn.relu, nn.Dense(16, use_bias=False)])
+    report = mpjax.inspect(
+        lambda *args: factor / size * mean_square(*args),
+        mpjax.wrap(plain, "f16/f32"),
+        variables_of(plain, X),
+        size * X,
+        loss_scale=loss_scale,
+    )
+    assert report.gradient_error < 0.002
+    assert report.first_overflow is report.advice.rules is report.advice.loss_scale is None
+    assert report.loss_scale == (1 if loss_scale is False else 2**15)
+    for row in report.modules.values():
+        assert list(row.work) == ["f16"]
+        for found in (row.activations, row.weights, row.gradients):
+            assert (found.format, found.overflow, found.underflow) == (mpjax.Format.FP32, 0, 0)
+        assert not -14 < row.gradients.exponents[1] < 16
+
+
+def with_raw_feature(variables, x, name):
+    """The same function, of an input whose first feature is 2**50 times as large as the others."""
+    sizes = np.where(np.arange(x.shape[-1]) == 0, np.float32(2**50), np.float32(1))
+    variables["params"][name]["kernel"] /= sizes[:, None]
+    return variables, x * sizes
+
+
+@pytest.mark.parametrize("rules", [{}, {nn.LayerNorm: "f32/f32"}])
+def test_pasted_advice_cures_values_flushed_beside_a_larger_one(rules, monkeypatch):
     monkeypatch.setenv("COLUMNS", "60")
-    assert report.advice.rules == {path: "f32/f32"}
-    cured = mpjax.inspect(loss_fn, run_advice(report, model=model)["model"], *args)
-    assert cured.first_overflow is None
-    assert cured.gradient_error < 0.005
-    assert cured.advice.rules is None
-    assert cured.modules[path].wide_reasons == {
-        "its policy is wide": cured.modules[path].work["f32"]
-    }
+    plain = nn.Sequential([nn.Dense(16), nn.LayerNorm(), nn.Dense(16)])
+    args = with_raw_feature(variables_of(plain, X), X, "layers_0")
+    report = mpjax.inspect(mean_square, mpjax.wrap(plain, "f16/f32", rules), *args)
+    first = report.modules["layers_0"]
+    assert first.activations.underflow * sum(first.activations.histogram.values()) == 8 * 15
+    assert first.weights.underflow == 1 / 16
+    assert report.gradient_error > 0.1 and report.first_overflow is None
+    assert report.advice.rules == {**rules, "layers_0": "f32/f32"}
+    model = run_advice(report, model=plain, LayerNorm=nn.LayerNorm)["model"]
+    cured = mpjax.inspect(mean_square, model, *args)
+    assert cured.gradient_error < 0.005 and cured.advice.rules is None
+    row = cured.modules["layers_0"]
+    assert row.wide_reasons == {"its policy is wide": row.work["f32"]}
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"), [(nn.Dense(16), (4, 4096, 32)), (nn.Conv(16, (3,)), (256, 64, 32))]
+)
+def test_estimates_what_is_flushed_in_a_large_activation(layer, shape):
+    x = np.ones(shape, np.float32)
+    x[: len(x) // 4, ..., 0] = 2.0**40
+    report = mpjax.inspect(
+        lambda model, v, x: model.apply(v, x).mean(),
+        mpjax.wrap(layer, "f16/f32"),
+        variables_of(layer, x),
+        x,
+    )
+    row = report.modules[""]
+    flushed = row.activations.underflow * sum(row.activations.histogram.values())
+    assert flushed == pytest.approx(x.size / 4 * 31 / 32, rel=0.05)
+    assert row.gradients.underflow == 0
+
+
+def test_names_the_weights_that_overflowed_their_f16_storage():
+    plain = nn.Sequential([nn.Dense(16), nn.Dense(4)])
+    variables = jax.tree.map(np.float16, variables_of(plain, X))
+    variables["params"]["layers_1"]["bias"][0] = np.inf
+    report = mpjax.inspect(mean_square, mpjax.wrap(plain, "f16/f16"), variables, X)
+    assert report.first_overflow == "layers_1"
+    assert report.modules["layers_1"].weights.overflow == 1 / (16 * 4 + 4)
+    assert report.advice.rules == {"layers_1": "f32/f32"}
+
+
+def test_finds_an_overflow_in_a_cast_that_no_matmul_reads():
+    class Squeeze(nn.Module):
+        def __call__(self, x):
+            return x.astype(jnp.float16).astype(jnp.float32) / 1e6
+
+    plain = nn.Sequential([nn.Dense(16), Squeeze(), nn.Dense(4)])
+    report = mpjax.inspect(
+        mean_square, mpjax.wrap(plain, "f16/f32"), variables_of(plain, X), 1e6 * X
+    )
+    assert [path for path, row in report.modules.items() if row.overflows] == ["layers_1"]
+    assert (report.first_overflow, report.advice.rules) == ("layers_1", None)
 
 
 def test_prints_in_80_columns_and_as_html_and_json(overflowing, monkeypatch):
@@ -98,20 +175,24 @@ def test_plots_each_layer(overflowing):
 
 
 def test_ranges_and_shares_match_numpy():
-    """The loss is linear, so the gradient of the layer's result is `slopes` times the scale.
-
-    That result is the model's, and so is not rounded.
-    """
+    """The loss is linear, so the gradient of the cast is `slopes` times the scale."""
     x = np.ldexp(X, RANDOM.integers(-34, 20, X.shape)).astype(np.float32)
     x[0, :4] = [0, 65504, 65519, 65520]
     slopes = np.ldexp(X, RANDOM.integers(-45, 0, X.shape)).astype(np.float32)
-    model = mpjax.wrap(nn.Dense(16, use_bias=False), "f16/f32")
-    variables = {"params": {"kernel": np.eye(16, dtype=np.float32) / 2}}
+
+    class Cast(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return (x * self.param("one", nn.initializers.ones, ())).astype(jnp.float16)
+
+    model, variables = mpjax.wrap(Cast(), "f16/f32"), {"params": {"one": np.float32(1)}}
     report = mpjax.inspect(
-        lambda model, v: (model.apply(v, x) * slopes).sum(), model, variables, loss_scale=1000
+        lambda model, v, x: (model.apply(v, x) * slopes).sum(), model, variables, x, loss_scale=1000
     )
-    row = report.modules[""]
-    for found, values in (row.activations, x), (row.gradients, 1000 * slopes):
+    rows = report.modules.values()
+    (activations,) = (row.activations for row in rows if row.activations)
+    (gradients,) = (row.gradients for row in rows if row.gradients)
+    for found, values in (activations, x), (gradients, 1000 * slopes):
         values = values[values != 0]
         with np.errstate(over="ignore"):
             rounded = values.astype(np.float16)
@@ -120,15 +201,15 @@ def test_ranges_and_shares_match_numpy():
         assert sum(found.histogram.values()) == values.size
         low, high = np.log2([abs(values).min(), abs(values).max()])
         assert found.exponents == (math.floor(low), math.ceil(high))
-    assert row.weights.histogram == {-1: 16}
     assert (report.first_overflow, report.loss_scale) == ("", 1000)
 
 
-def test_errors_match_plain_gradients():
+@pytest.mark.parametrize("policy", ["bf16/f32", "f16/f32", "f16/f32,saved=int8"])
+def test_errors_match_plain_gradients(policy):
     plain = nn.Sequential([nn.Dense(64), nn.gelu, nn.Dense(4)])
-    x = RANDOM.standard_normal((32, 16), np.float32)
-    model, variables = mpjax.wrap(plain, "bf16/f32"), variables_of(plain, x)
-    report = mpjax.inspect(mean_square, model, variables, x)
+    x = RANDOM.standard_normal((1024, 16), np.float32)
+    model, variables = mpjax.wrap(plain, policy), variables_of(plain, x)
+    report = mpjax.inspect(mean_square, model, variables, x, loss_scale=False)
     (loss, exact), (_, rounded) = (
         jax.jit(jax.value_and_grad(lambda v, m=m: mean_square(m, v, x)))(variables)
         for m in (plain, model)
@@ -153,15 +234,15 @@ def test_errors_match_plain_gradients():
 )
 def test_advised_loss_scale_cures_the_gradients(factor, given, finding):
     def loss_fn(model, variables, x):
-        return factor * mean_square(model, variables, x)
+        return factor * (model.apply(variables, x).astype(jnp.float32) ** 2).mean()
 
     plain = nn.Dense(4)
-    model, variables = mpjax.wrap(plain, "f16/f32"), variables_of(plain, X)
+    model, variables = mpjax.wrap(plain, "f16/f32/f16"), variables_of(plain, X)
     report = mpjax.inspect(loss_fn, model, variables, X, loss_scale=given)
     assert finding in report.advice.text[0]
     assert report.advice.rules is None
     # A dynamic scale backs off by itself, so its overflow is no fault of the model's.
-    assert report.first_overflow == ("" if finding == "Lower it" else None)
+    assert report.first_overflow == ("(loss)" if finding == "Lower it" else None)
     assert (report.gradient_error > 0.5) == (given is not None)
 
     state = run_advice(report, inner=optax.sgd(1))["tx"].init(variables)
@@ -222,12 +303,17 @@ def test_blames_no_policy_for_what_is_not_finite_in_f32():
     assert re.search("not finite in f32 either.*'layers_2'", report.advice.text[0])
 
 
-def test_advises_a_rule_for_tiny_activations_and_keeps_the_present_ones():
-    plain = nn.Sequential([nn.Dense(4, use_bias=False), lambda x: x * 1e8, nn.LayerNorm()])
-    model = mpjax.wrap(plain, "f16/f32", {nn.LayerNorm: "f32/f32"})
-    report = mpjax.inspect(mean_square, model, variables_of(plain, X), X * 1e-8)
+def test_finds_activations_too_small_for_an_authors_f16():
+    first = nn.Dense(4, use_bias=False, dtype=jnp.float16)
+    plain = nn.Sequential([first, lambda x: x.astype(jnp.float32) * 1e8, nn.LayerNorm()])
+    report = mpjax.inspect(
+        mean_square, mpjax.wrap(plain, "f16/f32"), variables_of(plain, X), X * 1e-8
+    )
     assert report.modules["layers_0"].activations.underflow > 0.9
-    assert report.advice.rules == {nn.LayerNorm: "f32/f32", "layers_0": "f32/f32"}
+    assert any(
+        line.startswith("Underflow: a whole tensor in 'layers_0'") for line in report.advice.text
+    )
+    assert report.advice.rules is None
 
 
 def test_an_overflow_in_an_authors_cast_gets_no_useless_rule():
@@ -236,7 +322,7 @@ def test_an_overflow_in_an_authors_cast_gets_no_useless_rule():
     report = mpjax.inspect(mean_square, model, variables_of(plain, X), X * 1e5)
     assert report.first_overflow == "layers_0"
     assert report.advice.rules is None
-    assert "remove the 16-bit cast" in report.advice.text[1]
+    assert "Remove the cast to f16" in report.advice.text[1]
 
 
 @pytest.mark.filterwarnings("ignore:.* matmuls are emulated:UserWarning")
@@ -272,8 +358,8 @@ def test_leaves_an_nnx_model_and_its_arguments_as_they_were():
 def test_points_at_a_third_part_when_only_the_loss_overflows():
     model = mpjax.wrap(nn.Dense(4), "f16/f32/f16")
     report = mpjax.inspect(mean_square, model, variables_of(model, X), 300 * X)
-    assert (report.loss, report.first_overflow) == (math.inf, None)
-    assert "Drop the policy's third part" in report.advice.text[-1]
+    assert (report.loss, report.first_overflow) == (math.inf, "(loss)")
+    assert "make the policy's third part f32" in report.advice.text[1]
 
 
 def test_explains_bad_input():

@@ -33,12 +33,13 @@ def report_of(model, policy, loss_fn=mean_square, x=X):
 
 
 @pytest.mark.parametrize("name", ["gelu", "scanned", "checkpointed"])
-def test_the_parts_are_what_a_step_holds(name):
-    report, variables = report_of(MODELS[name], "bf16/bf16")
+@pytest.mark.parametrize("policy", ["bf16/bf16", "f16/f16"])
+def test_the_parts_are_what_a_step_holds(name, policy):
+    report, variables = report_of(MODELS[name], policy)
     memory, weights = report.memory, size(variables)
     assert (memory.weights, memory.gradients) == (weights, 2 * weights)
     assert memory.state == pytest.approx(5 * weights, abs=64)
-    assert memory.saved == pytest.approx(saved_bytes(MODELS[name], "bf16/bf16", variables), 0.1)
+    assert memory.saved == pytest.approx(saved_bytes(MODELS[name], policy, variables), 0.1)
     assert memory.total == memory.weights + memory.state + memory.gradients + memory.saved
 
 
@@ -51,8 +52,9 @@ def test_each_option_saves_what_the_report_says():
 
 
 @pytest.mark.parametrize("name", ["gelu", "scanned"])
-def test_saved_activations_go_to_the_module_that_makes_them(name):
-    saved = report_of(MODELS[name], "bf16/f32")[0].memory.saved_by_module
+@pytest.mark.parametrize("policy", ["bf16/f32", "f16/f32"])
+def test_saved_activations_go_to_the_module_that_makes_them(name, policy):
+    saved = report_of(MODELS[name], policy)[0].memory.saved_by_module
     hidden = 8 * 128 * 128 * 2 * (3 if name == "scanned" else 1)
     block = "ScanBlock_0" if name == "scanned" else "Block_1"
     assert hidden <= saved[f"{block}/Dense_0"] < 2 * hidden

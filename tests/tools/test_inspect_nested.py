@@ -89,8 +89,8 @@ def test_first_overflow_in_a_scan_goes_by_round_and_then_by_order():
     class Cell(nn.Module):
         @nn.compact
         def __call__(self, x, _):
-            x = nn.Dense(16, use_bias=False, name="early")(x)
-            return nn.Dense(16, use_bias=False, name="late")(x), None
+            x = nn.Dense(16, use_bias=False, dtype=jnp.float16, name="early")(x)
+            return nn.Dense(16, use_bias=False, dtype=jnp.float16, name="late")(x), None
 
     cells = nn.scan(Cell, variable_broadcast="params", split_rngs={"params": False}, length=6)
     model = nn.Sequential([cells(), lambda x, _: x, nn.Dense(16, use_bias=False)])
@@ -100,7 +100,7 @@ def test_first_overflow_in_a_scan_goes_by_round_and_then_by_order():
         lambda model, params, x: 1e-9 * model.apply({"params": params}, x, None).sum(),
         mpjax.wrap(model, "f16/f32"),
         {"layers_0": cell, "layers_2": {"kernel": eye}},
-        2 * eye,
+        np.float16(2 * eye),
     )
     assert report.first_overflow == "layers_0/late"
     assert report.modules["layers_0/early"].overflows
@@ -120,22 +120,38 @@ def test_takes_a_batch_that_an_explicit_mesh_shards():
 @pytest.mark.parametrize(
     "name", ["transformer", *(pytest.param(n, marks=pytest.mark.slow) for n in ("decoder", "cnn"))]
 )
-def test_the_reference_is_the_plain_models_gradient(name):
+@pytest.mark.parametrize("policy", ["bf16/f32", "f16/f32"])
+def test_the_reference_is_the_plain_models_gradient(name, policy):
     """It is the narrow program widened, so any rounding left in it would show here."""
     workload = WORKLOADS["tiny"][name]
     shapes = jax.eval_shape(workload.batch, jax.random.key(0))
     batch = [np.random.default_rng(0).uniform(0, 10, x.shape).astype(x.dtype) for x in shapes]
     variables = variables_of(workload.model, batch[0])
-    subject = read_subject(
-        cross_entropy, mpjax.wrap(workload.model, "bf16/f32"), (variables, *batch)
-    )
-    traced = subject.trace(mpjax.get_policy("bf16/f32"))
+    subject = read_subject(cross_entropy, mpjax.wrap(workload.model, policy), (variables, *batch))
+    traced = subject.trace(mpjax.get_policy(policy))
     found = Reference.run(
         subject, traced, MatmulIndex(traced, len(subject.parameters)), None
     ).gradients
     exact = jax.jit(jax.grad(lambda v: cross_entropy(workload.model, v, *batch)))(variables)
     found, exact = (np.hstack([np.ravel(x) for x in jax.tree.leaves(g)]) for g in (found, exact))
     assert np.linalg.norm(found - exact) < 1e-5 * np.linalg.norm(exact)
+
+
+def test_no_value_of_a_transformer_has_only_f16s_range():
+    workload = WORKLOADS["tiny"]["transformer"]
+    batch = workload.batch(jax.random.key(0))
+    report = mpjax.inspect(
+        lambda *args: 1e9 * cross_entropy(*args),
+        mpjax.wrap(workload.model, "f16/f32"),
+        variables_of(workload.model, batch[0]),
+        *batch,
+    )
+    rows = [row for row in report.modules.values() if row.work]
+    assert any(row.attention for row in rows) and all(list(row.work) == ["f16"] for row in rows)
+    formats = {found.format for row in rows for found in (row.activations, row.gradients)}
+    assert formats == {mpjax.Format.FP32}
+    assert (report.first_overflow, report.loss_scale) == (None, 2**15)
+    assert report.gradient_error < 0.002
 
 
 @pytest.mark.parametrize("shape", [(2 * CHUNK + 5,), (2, 3, 50, CHUNK // 32)])
@@ -152,7 +168,7 @@ def test_counts_a_tensor_of_several_chunks_once(shape):
 def test_measures_gradients_of_any_size_and_blames_a_nan_on_the_policy(size):
     exact = np.full((64, 128), size, np.float32)
     reference = Reference(1.0, [exact, exact], [], None)
-    outcome = reference.measure(lambda _: [1.0, 1.25 * exact, np.nan * exact], 0)
+    outcome = reference.measure(lambda _: [1.0, 1.25 * exact, np.nan * exact])
     assert outcome.error([0]) == pytest.approx(0.25, rel=1e-4)
     assert outcome.error([1]) == np.inf
     np.testing.assert_allclose(outcome.squares[:, 1], exact.size * size**2, rtol=1e-4)

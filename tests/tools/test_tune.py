@@ -16,7 +16,7 @@ from benchmarks.inspection import compilations, planted
 from mpjax._modules.rules import Plan, read_rules
 from mpjax._tools.inspection.rule_writing import write_rules
 from mpjax._tools.tuning.search import choose_wide
-from tests.tools.test_inspect import X, mean_square, variables_of
+from tests.tools.test_inspect import X, mean_square, variables_of, with_raw_feature
 
 quiet_tune = functools.partial(mpjax.tune, progress=False)
 
@@ -42,17 +42,37 @@ def true_error(loss_fn, plain, wrapped, args):
 def test_cures_a_planted_overflow_in_few_compilations(family, depth, capsys):
     loss_fn, model, args, path = planted(family, depth, layer=depth // 2)
     with compilations() as compiled:
-        tuned = mpjax.tune(loss_fn, model, *args, policy="f16/f32", tolerance=0.01)
+        tuned = mpjax.tune(loss_fn, model, *args, policy="f16/f16", tolerance=0.01)
     assert tuned.rules == {path: "f32/f32"}
     assert 0 < len(compiled) <= 20
     assert tuned.met
     # Each layer has three products of one size, but the first has no input gradient.
     assert tuned.narrow_share == pytest.approx(1 - 3 / (6 * depth - 1))
-    assert f"1 of {2 * depth} modules wide" in capsys.readouterr().err
+    assert f"1 of {3 * depth} modules wide" in capsys.readouterr().err
     wrapped = mpjax.wrap(model, tuned.policy, yaml.safe_load(yaml.safe_dump(tuned.rules)))
     assert true_error(loss_fn, model, wrapped, args) < 0.01
-    if depth == 24:
-        assert mpjax.inspect(loss_fn, mpjax.wrap(model, "f16/f32"), *args).first_overflow == path
+
+
+def test_cures_values_flushed_beside_a_larger_one_and_leaves_large_ones_narrow():
+    model = nn.Sequential([nn.Dense(16), lambda x: 1e9 * x, nn.Dense(16), nn.LayerNorm()])
+    args = with_raw_feature(variables_of(model, X), X, "layers_0")
+    tuned = quiet_tune(mean_square, model, *args, policy="f16/f32")
+    assert tuned.rules == {"layers_0": "f32/f32"}
+    assert true_error(mean_square, model, mpjax.wrap(model, "f16/f32", tuned.rules), args) < 0.01
+
+
+def test_counts_the_rounding_of_activations_saved_in_8_bits():
+    model = nn.Sequential([nn.Dense(64), nn.gelu, nn.Dense(4)])
+    args = variables_of(model, X), np.random.default_rng(0).standard_normal((1024, 16), np.float32)
+    tuned = quiet_tune(mean_square, model, *args, policy="f16/f32,saved=int8", loss_scale=False)
+    wrapped = mpjax.wrap(model, tuned.policy)
+    assert tuned.error == pytest.approx(true_error(mean_square, model, wrapped, args), rel=0.02)
+
+
+def test_refuses_to_give_rules_under_which_the_gradient_is_not_finite():
+    model = nn.Sequential([nn.Dense(4), nn.Dense(4, dtype=jnp.float16), nn.LayerNorm()])
+    with pytest.raises(ValueError, match="not finite even with every module in f32"):
+        quiet_tune(mean_square, model, variables_of(model, X), 1e6 * X, policy="f16/f32")
 
 
 def test_gives_no_rules_where_none_are_needed(capsys):
@@ -82,11 +102,13 @@ def test_counts_the_rounding_of_stored_parameters():
 
 @pytest.mark.slow
 def test_leaves_the_children_of_a_wide_module_narrow():
+    sizes = np.float32([2**40] + 15 * [1])
+
     class Parent(nn.Module):
         @nn.compact
         def __call__(self, x):
-            a, b = nn.Dense(4, name="a")(x), nn.Dense(4, name="b")(x)
-            return (1e6 * a) @ b.T / 1e6
+            a, b = nn.Dense(16, name="a")(x), nn.Dense(16, name="b")(x)
+            return (a * sizes) @ (b / sizes).T
 
     model = Parent()
     args = (variables_of(model, X), X)
@@ -143,13 +165,6 @@ def test_search_prefers_two_cheap_modules_to_a_costly_one():
         return math.sqrt(sum(square for path, square in squares.items() if path not in wide))
 
     assert choose_wide(costs, error, math.sqrt(7.5)) == {"a", "b"}
-
-
-def test_search_finds_a_module_that_harms_only_others():
-    def error(wide):
-        return 1.0 if "loud" not in wide and not {"a", "b"} <= wide else 0.0
-
-    assert choose_wide({"a": 1, "b": 1, "loud": 1}, error, 0.1, suspects={"loud"}) == {"loud"}
 
 
 F16 = mpjax.get_policy("f16/f32")

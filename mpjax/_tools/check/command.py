@@ -39,6 +39,7 @@ def checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
     for precision in matmuls.BUDGETS:
         yield f"{precision} matmul", bound(matmuls.matmul, precision)
         yield f"{precision} long sum", bound(matmuls.long_sum, precision)
+    yield "f16 matmul, beyond its range", matmuls.far_range
     for half in _HALVES:
         yield f"{half} convolution", bound(matmuls.convolution, half)
         for name, form in fused.forms():

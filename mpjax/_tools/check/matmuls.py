@@ -25,6 +25,23 @@ def matmul(precision: Precision) -> Outcome:
     return _outcome(precision, (error(result, x @ w), error(gradients, expected)))
 
 
+def far_range() -> Outcome:
+    """An f16 layer on tokens, weights and cotangents far outside f16's range, token by token."""
+    x, w, cotangent = normal((256, 512), (512, 256), (256, 256))
+    sizes = np.logspace(-15, 15, len(x), dtype=np.float32)[:, None]
+    x, w, cotangent = x * sizes, w * np.float32(1e-10), cotangent / sizes * np.float32(1e8)
+
+    @jax.jit
+    def run(x: jax.Array, w: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, ...]:
+        result, pull_back = jax.vjp(autocast(jnp.matmul, "f16/f32"), x, w)
+        return result, *pull_back(cotangent)
+
+    result, of_x, of_w = run(x, w, cotangent)
+    values = error(result / sizes, x @ w / sizes)
+    gradients = error((of_x * sizes, of_w), (cotangent @ w.T * sizes, x.T @ cotangent))
+    return _outcome(Precision.FP16, (values, gradients))
+
+
 def convolution(precision: Precision) -> Outcome:
     convolve = functools.partial(lax.conv, window_strides=(1, 1), padding="SAME")
     arrays = normal((4, 32, 16, 16), (32, 32, 3, 3))

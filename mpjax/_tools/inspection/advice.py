@@ -5,12 +5,14 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from mpjax._formats import Format
 from mpjax._jaxpr.record import Reason
 from mpjax._modules.globs import escape_path
 from mpjax._modules.rules import Plan
 from mpjax._optimizer.scale import LossScale
-from mpjax._tools.inspection.matmul_index import OUTSIDE, MatmulIndex
+from mpjax._tools.inspection.matmul_index import OUTSIDE, STORED, MatmulIndex
 from mpjax._tools.inspection.models import line_to_paste
 from mpjax._tools.inspection.ranges import Histogram, combine
 from mpjax._tools.inspection.reference import Outcome, Reference
@@ -53,40 +55,51 @@ def advise(
     template: str,
 ) -> Advice:
     histograms, error = reference.histograms, outcome.error()
+    if stored := [t for t in histograms if t.probe.slot == STORED and t.headroom() < 0]:
+        paths = {histogram.probe.path for histogram in stored}
+        rules = _with_wide(plan, rows, index.paths, paths)
+        text = (
+            f"Overflow: weights of {listed(paths)} are infinite in f16 storage, which ends at "
+            f"{Format.FP16.max:.5g}. Store them wide, and load them again:"
+        )
+        return Advice(rules, None, (text, line_to_paste(template, plan.policy, rules)))
     if not math.isfinite(reference.loss) or not math.isfinite(outcome.squares[:, 1].sum()):
         first = first_histogram(histograms, Histogram.non_finite_time)
         place = "" if first is None else f" It first shows in {_what(first)}."
         text = f"The loss or its gradient is not finite in f32 either, so no policy helps.{place}"
         return Advice(None, None, (text,))
 
-    # No loss scale helps a gradient that overflows unscaled.
-    unscaled = min(outcome.shift, -math.ceil(math.log2(reference.scale(0))))
-    narrow = [histogram for histogram in histograms if histogram.probe.format.bits == 16]
-    too_large = [histogram for histogram in narrow if histogram.headroom(unscaled) < 0]
-    forward = [histogram for histogram in narrow if histogram.probe.kind != "gradients"]
-    too_small = [
-        histogram for histogram in forward if error > LARGE_ERROR and histogram.is_subnormal()
-    ]
-    lines = [*_on_range(too_large, too_small, outcome.shift)]
+    in_f16 = [t for t in histograms if t.probe.format is Format.FP16 and t.probe.slot != STORED]
+    gradients = [histogram for histogram in in_f16 if histogram.probe.kind == "gradients"]
+    lines: list[str] = []
+    unfit: set[str] = set()
+    flushed: list[Histogram] = []
+    if error > LARGE_ERROR or not math.isfinite(outcome.loss):
+        # No loss scale helps a gradient that overflows at the lowest.
+        lowest = min(outcome.shift, math.floor(math.log2(LossScale().minimum / reference.scale(0))))
+        too_large = [histogram for histogram in in_f16 if histogram.headroom(lowest) < 0]
+        too_small = [t for t in in_f16 if t.probe.kind != "gradients" and t.is_subnormal()]
+        unfit = {histogram.probe.path for histogram in (*too_large, *too_small)}
+        lines += _on_range(too_large, too_small, outcome.shift)
+        flushed = [t for t in histograms if t.is_flushed() and t.probe.path != OUTSIDE]
+    if unfit:
+        lines.append(f"No rule widens {listed(unfit)}. {_on_casts(plan, unfit)}")
 
-    unfit = {histogram.site.path for histogram in (*too_large, *too_small)}
-    cast = {t.site.path for t in (*too_large, *too_small) if not t.site.is_narrow} | unfit & {
-        OUTSIDE
-    }
-    if cast:
-        lines.append(f"No rule widens {listed(cast)}: remove the 16-bit cast or `dtype=` there.")
-    rules = _with_wide(plan, rows, index.paths, unfit - cast) if unfit - cast else None
-    if rules is not None:
-        lines += ["Keep wide what does not fit:", line_to_paste(template, plan.policy, rules)]
-
-    scaled = [t for t in narrow if t.probe.kind == "gradients" and t.site.path not in unfit]
+    scaled = [histogram for histogram in gradients if histogram.probe.path not in unfit]
     scale, scale_lines = _on_scale(plan, scaled, reference, outcome.shift)
     lines += scale_lines
-    if not math.isfinite(outcome.loss) and all(histogram.headroom() >= 0 for histogram in forward):
-        lines.append(_on_stray_overflow(plan, "loss"))
-    elif rules is None and scale is None and not cast:
-        lines += _on_error(plan, error)
-    return Advice(rules, scale, (*lines, *_on_wide_work(rows, index)))
+    if unfit or (scale is not None and math.isfinite(outcome.loss)):
+        return Advice(None, scale, (*lines, *_on_wide_work(rows, index)))
+    if flushed and math.isfinite(error):
+        rules = _with_wide(plan, rows, index.paths, {t.probe.path for t in flushed})
+        lines += [
+            f"Underflow: most of {_what(flushed[0])} round to zero, beside far larger values that "
+            "share their scale. Keep wide what does not fit:",
+            line_to_paste(template, plan.policy, rules),
+        ]
+        return Advice(rules, None, (*lines, *_on_wide_work(rows, index)))
+    lines += _on_error(plan, error, outcome.loss)
+    return Advice(None, scale, (*lines, *_on_wide_work(rows, index)))
 
 
 def first_histogram(
@@ -98,13 +111,13 @@ def first_histogram(
 
 
 def _what(histogram: Histogram) -> str:
-    return f"the {histogram.probe.kind} of {listed([histogram.site.path])}"
+    return f"the {histogram.probe.kind} of {listed([histogram.probe.path])}"
 
 
 def _on_range(too_large: list[Histogram], too_small: list[Histogram], shift: int) -> list[str]:
     lines = []
     if first := first_histogram(too_large, lambda histogram: histogram.overflow_time(shift)):
-        fmt, others = first.probe.format, {t.site.path for t in too_large} - {first.site.path}
+        fmt, others = first.probe.format, {t.probe.path for t in too_large} - {first.probe.path}
         lines.append(
             f"Overflow: {_what(first)} pass 2**{max(first.by_exponent(shift))}, and {fmt} ends at "
             f"{fmt.max:.5g}." + (f" Later it also strikes {listed(others)}." if others else "")
@@ -112,7 +125,7 @@ def _on_range(too_large: list[Histogram], too_small: list[Histogram], shift: int
     if too_small:
         fmt = too_small[0].probe.format
         lines.append(
-            f"Underflow: a whole tensor in {listed({t.site.path for t in too_small})} is under "
+            f"Underflow: a whole tensor in {listed({t.probe.path for t in too_small})} is under "
             f"{power(fmt.smallest_normal)}, where {fmt} runs out of digits."
         )
     return lines
@@ -124,21 +137,21 @@ def _with_wide(
     present = {key: str(policy) for key, policy in plan.rules_by_key.items()}
     if present:  # Among those, only an exact path is sure to win.
         return present | {escape_path(path): wide_policy(plan.policy) for path in sorted(wide)}
-    states = {path: path in wide for path, row in rows.items() if row.work and path != OUTSIDE}
+    states = {p: p in wide for p, row in rows.items() if (row.work or p in wide) and p != OUTSIDE}
     return {**write_rules(states, paths, plan.policy)}
 
 
 def _on_scale(
     plan: Plan, gradients: list[Histogram], reference: Reference, shift: int
 ) -> tuple[LossScale | None, list[str]]:
-    gradients = [t for t in gradients if t.probe.format is Format.FP16 and t.by_exponent()]
+    gradients = [histogram for histogram in gradients if histogram.by_exponent()]
     now = combine(gradients, shift)
     if now is None:
         return None, []
     room = int(min(histogram.headroom(shift) for histogram in gradients))
     assumed = reference.scale(shift)
     largest = 2.0 ** math.floor(math.log2(assumed) + room)
-    advised = min(max(largest / 2**_SCALE_MARGIN, 1), LossScale().maximum)
+    advised = min(max(largest / 2**_SCALE_MARGIN, LossScale().minimum), LossScale().maximum)
     then = combine(gradients, shift + round(math.log2(advised / assumed))) or now
     fit = f"Gradients fit f16 up to a loss scale of {power(largest)}."
     if now.overflow:
@@ -158,19 +171,21 @@ def _on_scale(
     return LossScale(advised), [f"{fit} {finding}", code]
 
 
-def _on_stray_overflow(plan: Plan, what: str) -> str:
-    remedy = "Look for a 16-bit cast in the model or the loss."
-    if plan.policy.has_output_part:
-        remedy = "Drop the policy's third part, or cast the model's result to f32 before the loss."
-    return (
-        f"The {what} is not finite, though no matmul overflows. {remedy} Rounding can also make a "
-        "difference negative or a matrix singular, and mpjax.tune finds the module that does."
-    )
+def _on_casts(plan: Plan, paths: Collection[str]) -> str:
+    remedy = "Remove the cast to f16 or the `dtype=` that makes it f16."
+    if plan.policy.output_dtype == np.float16 and OUTSIDE in paths:
+        remedy += " If it is the model's result, make the policy's third part f32."
+    return remedy
 
 
-def _on_error(plan: Plan, error: float) -> list[str]:
-    if not math.isfinite(error):
-        return [_on_stray_overflow(plan, "gradient")]
+def _on_error(plan: Plan, error: float, loss: float) -> list[str]:
+    if not math.isfinite(error + loss):
+        return [
+            f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite, though no matmul "
+            "or cast overflows. Look for arithmetic on f16 arrays, in the model or the loss. "
+            f"{_on_casts(plan, [OUTSIDE])} Rounding can also make a difference negative or a "
+            "matrix singular, and mpjax.tune finds the module that does."
+        ]
     if error == 0:
         return ["No rule is needed: the gradient equals f32's."]
     if error <= LARGE_ERROR:

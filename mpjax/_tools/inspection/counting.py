@@ -1,5 +1,6 @@
 """Counting a tensor's values by exponent on its device, in memory that its size does not change."""
 
+import functools
 import math
 
 import jax
@@ -10,6 +11,7 @@ from jax import lax
 from mpjax._ops.matmul import MatmulSpec
 from mpjax._ops.quantized import count_lost
 from mpjax._ops.quantized.axes import dot_numbers, operand_axes
+from mpjax._ops.scaled import RESULT, amax, sides_of
 
 # A bin is f32's exponent field: the first holds zeros, and the last what is not finite.
 BINS = 256
@@ -18,6 +20,8 @@ CHUNK = 2**17  # Values. XLA stores a scatter's indices, so a whole tensor's wou
 
 # With half of f16's last place added, the bins from 2**16 hold just what f16 rounds to infinity.
 _HALF_PLACE = 1 << 12
+# A layer's largest code is under 2**8, and f16 rounds what is under 2**-25 to zero.
+_OCTAVES = 33
 
 
 @jax.jit
@@ -48,6 +52,35 @@ def count_flushed(spec: MatmulSpec, slot: int, operands: list[jax.Array]) -> jax
     axes = operand_axes(operands[0].ndim, operands[1].ndim, dot_numbers(spec.params))[slot]
     x = _replicated(operands[slot]).astype(jnp.bfloat16)
     return count_lost(x, axes, spec.precision, slot, spec.gradient_operand)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def count_flushed_in_f16(
+    spec: MatmulSpec, slot: int, operands: list[jax.Array], counts: jax.Array
+) -> jax.Array:
+    """The same for an f16 layer, whose scales are for each token and for the whole weight.
+
+    `counts` are the operand's bins. A large activation is judged by evenly spaced tokens.
+    """
+    x, side = _replicated(operands[slot]), sides_of(spec.params, *map(jnp.ndim, operands[:2]))[slot]
+    is_grouped = any(spec.params.get(f"{name}_group_count", 1) > 1 for name in ("feature", "batch"))
+    if spec.weight is None or is_grouped or not x.size:
+        return jnp.uint32(0)
+    shared = {slot: (*side.free, *side.summed), RESULT: (*side.free, *side.window)}
+    axes = shared.get(spec.weight, side.summed)
+    tokens = () if slot == spec.weight else set(range(x.ndim)).difference(axes)
+
+    def count(values: jax.Array) -> jax.Array:
+        if tokens:
+            axis = max(tokens, key=x.shape.__getitem__)
+            values = lax.slice_in_dim(values, 0, None, max(x.size // CHUNK, 1), axis)
+        is_flushed = (values != 0) & (jnp.abs(values) < amax(values, axes) * 2.0**-_OCTAVES)
+        return jnp.round(is_flushed.mean(dtype=np.float32) * float(x.size)).astype(np.uint32)
+
+    # The branch also keeps XLA from fusing the sample with what made `x`, and holding that longer.
+    is_filled = counts[1:-1] > 0
+    span = len(is_filled) - 1 - is_filled[::-1].argmax() - is_filled.argmax()
+    return lax.cond(span >= _OCTAVES, count, lambda x: jnp.zeros_like(x, np.uint32, shape=()), x)
 
 
 def _bin(values: jax.Array) -> jax.Array:

@@ -35,13 +35,14 @@ def inspect(
 
     Example:
         >>> import flax.linen as nn, jax, jax.numpy as jnp, mpjax
-        >>> model = mpjax.wrap(nn.Sequential([nn.Dense(8), nn.Dense(2)]), "f16/f32")
-        >>> x = jnp.full((4, 32), 1e5)
+        >>> layers = [nn.Dense(32), nn.Dense(8, dtype=jnp.float16)]  # The second casts to f16.
+        >>> model = mpjax.wrap(nn.Sequential(layers), "f16/f32")
+        >>> x = jnp.full((4, 32), 1e6)
         >>> variables = model.init(jax.random.key(0), x)
         >>> def loss_fn(model, variables, x):
         ...     return model.apply(variables, x).mean()
         >>> mpjax.inspect(loss_fn, model, variables, x).first_overflow
-        'layers_0'
+        'layers_1'
 
     Args:
         loss_fn: `loss_fn(model, *args)` returns a scalar.
@@ -87,12 +88,13 @@ def inspect(
     if subject.is_abstract:
         return Report(plan.policy, rows, advise_statically(rows, index), memory=memory)
 
-    reference = Reference.run(subject, traced, index, scaling)
+    wide = traced
+    if "saved" in plan.policy.options:  # The reference cannot undo 8-bit codes.
+        with warnings.catch_warnings(action="ignore"):
+            wide = open_attention(trace_under(models.with_option(plan.policy, "saved", None)))
+    reference = Reference.run(subject, wide, MatmulIndex(wide, subject.weight_count), scaling)
     program = jax.jit(as_function(traced, bind))
-    outcome = reference.measure(
-        lambda scale: program(*subject.parameters, *subject.inputs, scale),
-        reference.settled_shift(reference.histograms),
-    )
+    outcome = reference.measure(lambda scale: program(*subject.parameters, *subject.inputs, scale))
     rows = measured_rows(rows, subject, reference.histograms, outcome)
     first = first_histogram(
         reference.histograms, lambda histogram: histogram.overflow_time(outcome.shift)
@@ -104,7 +106,7 @@ def inspect(
         loss=outcome.loss,
         reference_loss=reference.loss,
         gradient_error=outcome.error(),
-        first_overflow=None if first is None else first.site.path,
+        first_overflow=None if first is None else first.probe.path,
         loss_scale=reference.scale(outcome.shift),
         memory=memory,
     )

@@ -1,4 +1,4 @@
-"""Every matmul of a forward and backward pass: whose it is, its work, and what it rounds."""
+"""Every matmul and f16 cast of both passes: whose it is, its work, and what it rounds."""
 
 import dataclasses
 import enum
@@ -11,7 +11,7 @@ import numpy as np
 from mpjax._formats import Format, get_format
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import runs_of_body
-from mpjax._jaxpr.graph import Graph, Node, Var, dtype_of, is_float
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, is_narrow
 from mpjax._jaxpr.record import Decision, Finding, Reason, Record
 from mpjax._ops.matmul import flops
 from mpjax._policy.leaves import is_float_dtype
@@ -20,6 +20,7 @@ Kind = Literal["activations", "weights", "gradients"]
 
 OUTSIDE = "(loss)"  # The path of what the loss function computes by itself.
 RESULT = 2  # The slot after the two operands'.
+STORED = 3  # The slot of a parameter in its storage, which comes before all nodes.
 
 
 class _Source(enum.Flag):
@@ -29,11 +30,24 @@ class _Source(enum.Flag):
 
 
 class Probe(NamedTuple):
-    """An operand or the result of a matmul, with the format that it is rounded to."""
+    """A tensor whose values are counted.
+
+    Attributes:
+        slot: Its place among a node's operands and result.
+        format: The one whose range it must fit. Under scales, that is its format before them.
+        path: The module that rounds it.
+        position: The node's place in the program.
+        loop: That of the outermost loop around the node, or else its own.
+        calls_per_round: How often it runs in one round of that loop.
+    """
 
     slot: int
     kind: Kind
     format: Format
+    path: str
+    position: int
+    loop: int = -1
+    calls_per_round: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +60,6 @@ class Site:
         decision: What was chosen for it and why, unless it is outside the wrapped model.
         is_narrow: Whether it follows a narrow policy.
         flops: Its work, over all rounds of the scans around it.
-        probes: Its values that no earlier matmul of the module has covered.
-        position: Its place in the program.
-        loop: That of the outermost loop around it, or else its own.
-        calls_per_round: How often it runs in one round of that loop.
     """
 
     path: str
@@ -57,10 +67,6 @@ class Site:
     decision: Decision | None
     is_narrow: bool
     flops: int
-    probes: tuple[Probe, ...]
-    position: int
-    loop: int
-    calls_per_round: int
 
     @property
     def reason(self) -> Reason:
@@ -72,6 +78,7 @@ class MatmulIndex:
 
     Attributes:
         sites: The matmuls, in the order of the program.
+        probes: For each matmul and cast to f16, its values that are new to its module.
         paths: Every module that ran, in the order in which they first did.
         kernels: The path and a description of each opaque kernel.
         has_unread_requests: Whether casts to f32 could not be looked for.
@@ -79,6 +86,7 @@ class MatmulIndex:
 
     def __init__(self, graph: Graph, parameter_count: int) -> None:
         self.sites: dict[Node, Site] = {}
+        self.probes: dict[Node, list[Probe]] = {}
         self.paths: dict[str, None] = {}
         self.kernels: dict[tuple[str, str], None] = {}
         self.has_unread_requests = False
@@ -87,13 +95,19 @@ class MatmulIndex:
         self._sources = flow.forward(graph, seeds, _Source(0), _source_of_result)
         self._covered: set[tuple[str, Var]] = set()
         self._positions = {node: position for position, (node, _) in enumerate(graph.walk())}
+        # Saved codes are made under a scale, and then held as bits.
+        codes = {node.inputs[0] for node in self._positions if is_bitcast_of_codes(node)}
+        codes |= {n.inputs[0] for n in self._positions if n.name == "mpjax_materialize"}
         for node, around in graph.walk():
             path = path_of(node.record)
             self.paths.setdefault(path)
             if node.name in kinds.MATMULS:
-                self.sites[node] = self._site(node, around, path)
+                self.sites[node] = _site(node, around, path)
+                self.probes[node] = list(self._new_probes(node, around, path))
                 decision = node.record.decision
                 self.has_unread_requests |= bool(decision and decision.are_requests_unread)
+            elif _casts_to_f16(node) and node.result not in codes:
+                self.probes[node] = list(self._new_probes(node, around, path))
             elif kinds.is_kernel(node):
                 dtypes = ", ".join(dtype_name(dtype_of(a)) for a in node.inputs if is_float(a))
                 self.kernels.setdefault((path, f"{node.name}({dtypes})"))
@@ -105,29 +119,20 @@ class MatmulIndex:
                 "first argument, and not a model from outside."
             )
 
-    def _site(self, node: Node, around: tuple[Node, ...], path: str) -> Site:
-        spec = kinds.matmul_spec(node)
-        is_narrow = spec is not None and not spec.is_wide
-        widest = max(map(dtype_of, node.inputs[:2]), key=lambda dtype: dtype.itemsize)
+    def _new_probes(self, node: Node, around: tuple[Node, ...], path: str) -> Iterator[Probe]:
         first = next((i for i, n in enumerate(around) if n.name in ("scan", "while")), len(around))
-        return Site(
-            path,
-            str(spec.precision) if is_narrow else dtype_name(widest),
-            node.record.decision,
-            is_narrow=is_narrow,
-            flops=flops(node) * math.prod(map(runs_of_body, around)),
-            probes=tuple(self._new_probes(node, path)),
-            position=self._positions[node],
-            loop=self._positions[(*around, node)[first]],
-            calls_per_round=math.prod(map(runs_of_body, around[first + 1 :])),
-        )
-
-    def _new_probes(self, node: Node, path: str) -> Iterator[Probe]:
-        for probe in _probes(node, self._sources.of(node.inputs[:2])):
-            atom = (*node.inputs[:2], node.result)[probe.slot]
-            if isinstance(atom, Var) and (path, atom) not in self._covered:
+        position, loop = self._positions[node], self._positions[(*around, node)[first]]
+        calls = math.prod(map(runs_of_body, around[first + 1 :]))
+        for slot, atom, kind, dtype in _rounded(node, self._sources.of(node.inputs[:2])):
+            if isinstance(atom, Var) and _has_format(dtype) and (path, atom) not in self._covered:
                 self._covered.add((path, atom))
-                yield probe
+                yield Probe(slot, kind, get_format(dtype), path, position, loop, calls)
+
+
+def is_bitcast_of_codes(node: Node) -> bool:
+    """Whether `node` moves saved f16 codes into the bf16 array that holds them, or out of it."""
+    atoms = (*node.inputs, *node.outputs)
+    return node.name == "bitcast_convert_type" and all(is_float(a) and is_narrow(a) for a in atoms)
 
 
 def path_of(record: Record | Finding) -> str:
@@ -147,23 +152,43 @@ def _source_of_result(node: Node, sources: flow.Facts[_Source]) -> _Source:
     )
 
 
-def _probes(node: Node, sources: tuple[_Source, ...]) -> Iterator[Probe]:
-    dtypes = list(map(dtype_of, (*node.inputs[:2], node.result)))
-    if spec := kinds.matmul_spec(node):
-        dtypes[:2] = [spec.operand_dtype] * 2
-    found: list[Kind | None]
-    is_gradient = [_Source.SCALE in source for source in sources]
-    if any(is_gradient):
-        # Its other operand is the forward pass's, and a wide result is a weight's gradient.
-        found = ["gradients" if yes else None for yes in (*is_gradient, dtypes[2].itemsize < 4)]
-    elif node.record.is_recomputed:
+def _site(node: Node, around: tuple[Node, ...], path: str) -> Site:
+    spec = kinds.matmul_spec(node)
+    follows_policy = spec is not None and not spec.is_wide
+    widest = max(map(dtype_of, node.inputs[:2]), key=lambda dtype: dtype.itemsize)
+    precision = str(spec.precision) if follows_policy else dtype_name(widest)
+    work = flops(node) * math.prod(map(runs_of_body, around))
+    return Site(path, precision, node.record.decision, follows_policy, work)
+
+
+def _casts_to_f16(node: Node) -> bool:
+    is_cast = node.name == "convert_element_type" and isinstance(node.inputs[0], Var)
+    return is_cast and dtype_of(node.result) == np.float16 != dtype_of(node.inputs[0])
+
+
+def _rounded(node: Node, sources: tuple[_Source, ...]) -> Iterator[tuple[int, Atom, Kind, Any]]:
+    """The values of a matmul or a cast, each with its slot and the dtype whose range it has."""
+    found: list[Kind] = [_kind(source) for source in sources]
+    is_backward = "gradients" in found
+    if node.record.is_recomputed and not is_backward:
         return
-    else:
-        found = ["weights" if source == _Source.PARAMETER else "activations" for source in sources]
-        found.append("activations")
-    for slot, (kind, dtype) in enumerate(zip(found, dtypes, strict=True)):
-        if kind is not None and _has_format(dtype):
-            yield Probe(slot, kind, get_format(dtype))
+    if node.name not in kinds.MATMULS:
+        yield RESULT, node.result, found[0], dtype_of(node.result)
+        return
+    spec, is_f16 = kinds.matmul_spec(node), kinds.scales_to_f16(node)
+    for slot, (atom, kind) in enumerate(zip(node.inputs, found, strict=False)):
+        if kind == "gradients" or not is_backward:  # The forward pass has shown the other.
+            yield slot, atom, kind, spec.operand_dtype if spec and not is_f16 else dtype_of(atom)
+    # In the backward pass, a wide result is a weight's gradient.
+    if is_narrow(node.result) or (spec.rounded[RESULT] if is_f16 else not is_backward):
+        kind = "gradients" if is_backward else "activations"
+        yield RESULT, node.result, kind, dtype_of(node.result)
+
+
+def _kind(source: _Source) -> Kind:
+    if _Source.SCALE in source:
+        return "gradients"
+    return "weights" if source == _Source.PARAMETER else "activations"
 
 
 def _has_format(dtype: np.dtype) -> bool:

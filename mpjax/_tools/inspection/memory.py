@@ -15,9 +15,9 @@ from mpjax._jaxpr.control import CONTROL
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, size, variables
 from mpjax._jaxpr.inlining import inline, is_plain_call
 from mpjax._optimizer import optimizer
-from mpjax._policy import PrecisionPolicy, get_policy
-from mpjax._policy.options import Options, spell
+from mpjax._policy import PrecisionPolicy
 from mpjax._tools.inspection.matmul_index import path_of
+from mpjax._tools.inspection.models import with_option
 from mpjax._tools.inspection.subject import Subject
 from mpjax._training import gradient_dtype, rewrite_step
 
@@ -78,8 +78,8 @@ def count_memory(
     """An option of the model's is judged by a trace of the model with it."""
     memory = _count(subject, policy, saved)
     for option in (*_LEANER, _UNCOMPENSATED):
-        leaner = _with_option(policy, option)
-        if leaner is policy:
+        leaner = with_option(policy, *option)
+        if leaner == policy:
             continue
         held = saved
         if option[0] in _OF_THE_MODEL and policy.compute_dtype.itemsize < 4:
@@ -90,13 +90,6 @@ def count_memory(
         if (saving := memory.total - _count(subject, leaner, held).total) > 0:
             memory.savings["=".join(option)] = saving
     return memory
-
-
-def _with_option(policy: PrecisionPolicy, option: tuple[str, str]) -> PrecisionPolicy:
-    if policy.is_off:
-        return policy
-    options: Options = tuple({**policy.options, option[0]: option[1]}.items())
-    return get_policy(str(policy).partition(",")[0] + spell(options))
 
 
 def _count(subject: Subject, policy: PrecisionPolicy, saved: dict[str, int]) -> Memory:
@@ -141,6 +134,9 @@ def _viewed(graph: Graph, atom: Atom) -> Any:
 
 def _owner(graph: Graph, atom: Atom, outer: str = "") -> str:
     """The module that makes `atom`, which may lie inside a loop."""
+    copy = graph.producer(atom, "with_gradient_of")
+    if copy and copy.record.module == outer:  # It has only the loop's module.
+        return _owner(graph, copy.inputs[1], outer)
     node = graph.producer(_viewed(graph, atom))
     if node is None:
         return outer

@@ -39,7 +39,7 @@ def draw(report: Findings) -> Any:
         _draw_panel(axes, [getattr(row, kind) for row in modules.values()])
         scaled = f", at a loss scale of {power(report.loss_scale)}" * (kind == "gradients")
         axes.set_title(kind + scaled, fontsize=10)
-    names = [f"{label(path)} ({'+'.join(row.work)})" for path, row in modules.items()]
+    names = [f"{label(path)} ({'+'.join(row.work) or 'cast'})" for path, row in modules.items()]
     panels[0].set_yticks(-np.arange(len(names)), names, fontsize=8, parse_math=False)
     panels[0].set_ylim(0.5 - len(names), 0.5)
     for tick, row in zip(panels[0].get_yticklabels(), modules.values(), strict=True):
@@ -52,7 +52,7 @@ def draw(report: Findings) -> Any:
         Patch(color=_OVERFLOWS, label="overflows"),
     ]
     figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
-    figure.suptitle(f"What each module's matmuls round under {report.policy}", fontsize=12)
+    figure.suptitle(f"What each module rounds under {report.policy}", fontsize=12)
     return figure
 
 

@@ -1,4 +1,4 @@
-"""The values that a module's matmuls round, against the format that they are rounded to."""
+"""The values that a module rounds, against the format that they are rounded to."""
 
 import collections
 import dataclasses
@@ -9,7 +9,7 @@ import numpy as np
 
 from mpjax._formats import Format
 from mpjax._tools.inspection.counting import BIAS, BINS
-from mpjax._tools.inspection.matmul_index import Probe, Site
+from mpjax._tools.inspection.matmul_index import Probe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,10 +17,11 @@ class Range:
     """The magnitudes of one module's activations, weights or gradients, before rounding.
 
     Attributes:
-        format: What they are rounded to. Under a quantized format that is bf16, and then scaled.
+        format: The one whose range they must fit. For values that a matmul scales, it is their
+            format before that: f32 under f16, and bf16 under a quantized format.
         histogram: For each exponent `e`, how many lie between `2**e` and `2**(e + 1)`.
         overflow: The share of the finite, nonzero values that round to infinity.
-        underflow: The share of them that round to zero.
+        underflow: The share of them that round to zero, also beside far larger ones under a scale.
     """
 
     format: Format
@@ -42,8 +43,8 @@ def limits(fmt: Format) -> tuple[int, int]:
 class Histogram:
     """What one probe has seen, over all its calls. `shift` multiplies gradients by 2**shift."""
 
-    def __init__(self, site: Site, probe: Probe) -> None:
-        self.site, self.probe = site, probe
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
         self.flushed = 0
         self._counts = np.zeros(BINS, np.int64)
         self._first_call = np.zeros(BINS, np.int64)
@@ -52,7 +53,7 @@ class Histogram:
     def add(self, counts: np.ndarray, flushed: int) -> None:
         self._first_call[self._counts == 0] = self._calls
         self._counts += counts
-        self.flushed += flushed
+        self.flushed += min(flushed, int(counts[1:].sum()))  # It may be an estimate.
         self._calls += 1
 
     def by_exponent(self, shift: int = 0) -> dict[int, int]:
@@ -69,6 +70,10 @@ class Histogram:
         largest = max(self.by_exponent(shift), default=math.inf)
         return largest < math.log2(self.probe.format.smallest_normal)
 
+    def is_flushed(self) -> bool:
+        """Whether most values round to zero beside far larger ones that share their f16 scale."""
+        return self.probe.format is Format.FP32 and 2 * self.flushed > int(self._counts[1:].sum())
+
     def overflow_time(self, shift: int) -> tuple | None:
         """When it first overflowed, as a key that sorts in the order of the program."""
         excess = -self.headroom(shift)
@@ -82,7 +87,7 @@ class Histogram:
 
     def _time(self, bins: np.ndarray) -> tuple:
         call = self._first_call[bins[self._counts[bins] > 0]].min()
-        return self.site.loop, call // self.site.calls_per_round, self.site.position
+        return self.probe.loop, call // self.probe.calls_per_round, self.probe.position
 
 
 def combine(histograms: Sequence[Histogram], shift: int) -> Range | None:

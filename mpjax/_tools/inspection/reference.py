@@ -4,19 +4,20 @@ import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mpjax._formats import Format
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, Node
 from mpjax._optimizer.scale import LossScale, Scaling, first_scale
 from mpjax._tools.inspection import unrounded
-from mpjax._tools.inspection.counting import count_exponents, count_flushed
-from mpjax._tools.inspection.matmul_index import RESULT, MatmulIndex
+from mpjax._tools.inspection.counting import count_exponents, count_flushed, count_flushed_in_f16
+from mpjax._tools.inspection.matmul_index import RESULT, STORED, MatmulIndex, Probe
 from mpjax._tools.inspection.ranges import Histogram
 from mpjax._tools.inspection.subject import Subject
 
@@ -44,7 +45,7 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Reference:
-    """The loss, the gradients and the matmuls' values in f32, under the first loss scale."""
+    """The loss, the gradients and the rounded values in f32, under the first loss scale."""
 
     loss: float
     gradients: list[jax.Array]
@@ -61,7 +62,7 @@ class Reference:
             program(*subject.parameters, *subject.inputs, scale)
         )
         jax.effects_barrier()
-        return cls(float(loss), gradients, histograms, scaling)
+        return cls(float(loss), gradients, [*_of_storage(subject), *histograms], scaling)
 
     def scale(self, shift: int) -> float:
         return math.ldexp(first_scale(self.scaling), shift)
@@ -73,16 +74,10 @@ class Reference:
             return 0
         return math.ceil(math.log2(self.scaling.minimum / self.scaling.initial))
 
-    def settled_shift(self, histograms: Iterable[Histogram]) -> int:
-        """Where the scale stops backing off, given the histograms of what is rounded."""
-        room = (
-            histogram.headroom() for histogram in histograms if histogram.probe.kind == "gradients"
-        )
-        return int(max(self.lowest_shift, min([0, *room])))
-
-    def measure(self, program: Callable[[np.float32], Sequence[Any]], shift: int) -> Outcome:
+    def measure(self, program: Callable[[np.float32], Sequence[Any]]) -> Outcome:
         """Runs `program(scale)`, and backs off as training would if only its gradient overflows."""
-        outcomes = []
+        room = (each.headroom() for each in self.histograms if each.probe.kind == "gradients")
+        shift, outcomes = int(max(self.lowest_shift, min([0, *room]))), []
         for lower in range(shift, self.lowest_shift - 1, -1):
             loss, *gradients = program(np.float32(self.scale(lower)))
             unit, *norms = np.asarray(_compare(gradients, self.gradients), np.float64).T
@@ -97,10 +92,7 @@ class Reference:
 
 def probed(traced: Graph, index: MatmulIndex) -> tuple[Any, list[Histogram]]:
     """The f32 form of `traced`, jitted, and the histograms that a run of it adds to."""
-    histograms = {
-        node: [Histogram(site, probe) for probe in site.probes]
-        for node, site in index.sites.items()
-    }
+    histograms = {node: list(map(Histogram, probes)) for node, probes in index.probes.items()}
     lock = threading.Lock()
 
     def record(node: Node, counts: Any) -> None:
@@ -108,15 +100,10 @@ def probed(traced: Graph, index: MatmulIndex) -> tuple[Any, list[Histogram]]:
             for histogram, row in zip(histograms[node], np.asarray(counts), strict=True):
                 histogram.add(row[:-1], int(row[-1]))
 
-    def multiply(node: Node, operands: list[Any]) -> jax.Array:
-        result = unrounded.exact_matmul(node, operands)
-        spec = kinds.matmul_spec(node)
+    def evaluate(node: Node, operands: list[Any]) -> jax.Array:
+        result = unrounded.exact(node, operands)
         values = [*operands[:2], result]
-        rows = []
-        for slot, _, _ in index.sites[node].probes:
-            is_scaled = spec is not None and spec.precision.is_scaled and slot != RESULT
-            flushed = count_flushed(spec, slot, values) if is_scaled else np.uint32(0)
-            rows.append(jnp.append(count_exponents(values[slot]), flushed))
+        rows = [_counts(node, probe, values) for probe in index.probes[node]]
         if rows:
             # Left free, the compiler may count last, and keep every tensor until then. So
             # the result waits for the counts. A barrier does not bind every release's scheduler.
@@ -126,8 +113,33 @@ def probed(traced: Graph, index: MatmulIndex) -> tuple[Any, list[Histogram]]:
             jax.debug.callback(functools.partial(record, node), counts)
         return result
 
-    program = jax.jit(lambda *args: unrounded.run(traced, args, multiply))
+    program = jax.jit(lambda *args: unrounded.run(traced, args, evaluate, index.probes))
     return program, [histogram for group in histograms.values() for histogram in group]
+
+
+def _counts(node: Node, probe: Probe, values: list[Any]) -> jax.Array:
+    """A probe's values in each bin, and last those that are flushed under a scale."""
+    counts = count_exponents(values[-1 if probe.slot == RESULT else probe.slot])
+    spec, flushed = kinds.matmul_spec(node), jnp.uint32(0)
+    if spec and probe.slot != RESULT and spec.precision.is_scaled:
+        flushed = count_flushed(spec, probe.slot, values)
+    elif kinds.scales_to_f16(node) and probe.slot != RESULT and probe.format is not Format.FP16:
+        flushed = count_flushed_in_f16(spec, probe.slot, values, counts)
+    return jnp.append(counts, flushed)
+
+
+def _of_storage(subject: Subject) -> Iterator[Histogram]:
+    """Those of the parameters in f16, in which an infinity is one that has overflowed."""
+    for position, (path, x) in enumerate(zip(subject.owners, subject.parameters, strict=True)):
+        if x.dtype == np.float16:
+            histogram = Histogram(Probe(STORED, "weights", Format.FP16, path, position))
+            histogram.add(np.asarray(_count_stored(x)), 0)
+            yield histogram
+
+
+@jax.jit
+def _count_stored(x: jax.Array) -> jax.Array:
+    return count_exponents(x.astype(np.float32).clip(-(2.0**16), 2.0**16))
 
 
 @jax.jit

@@ -24,7 +24,7 @@ class Report(Findings):
 
     Attributes:
         policy: The model's policy.
-        modules: Each module that has parameters or matmuls of its own, by path. The model
+        modules: Each module with parameters, matmuls or casts to f16 of its own, by path. The model
             itself is `""`, and what the loss function multiplies is `"(loss)"`.
         loss: The loss under the policy.
         reference_loss: The loss in f32.

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
@@ -20,15 +21,15 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 
 @dataclasses.dataclass(frozen=True)
 class ModuleReport:
-    """One module's own parameters and matmuls, without those of its submodules.
+    """One module's own parameters, matmuls and casts to f16, without those of its submodules.
 
     Attributes:
         storage: The bytes of its parameters, by dtype.
         work: The floating-point operations of its matmuls and convolutions in both passes, by
             the precision that they run in.
         wide_reasons: The part of that work which is not narrowed, by the reason.
-        activations: What its matmuls take and give in the forward pass, other than weights.
-        weights: The parameters that they take.
+        activations: What those take and give in the forward pass, other than weights.
+        weights: The parameters that they take, and any that are stored in f16.
         gradients: The activations' gradients, under the report's loss scale.
         gradient_error: The relative L2 error of its parameters' gradient against f32's.
         narrow_reasons: The rest of the work, by the reason why it follows the policy.
@@ -72,6 +73,8 @@ def static_rows(subject: Subject, index: MatmulIndex, step: Graph) -> dict[str, 
         if (decision := site.decision) and decision.request:
             requests = row.overridden if decision.is_overridden else row.honoured
             _add(requests, decision.request.value, site.flops)
+    for probe in itertools.chain(*index.probes.values()):
+        rows.setdefault(probe.path, ModuleReport({}, {}, {}))
     for path, kernel in index.kernels:
         rows[path].kernels.append(kernel)
     for path, rewrite, words in dict.fromkeys(_rewrites(step)):
@@ -107,7 +110,7 @@ def measured_rows(
     """`rows` with their ranges and errors."""
     groups, owned = collections.defaultdict(list), collections.defaultdict(list)
     for histogram in histograms:
-        groups[histogram.site.path, histogram.probe.kind].append(histogram)
+        groups[histogram.probe.path, histogram.probe.kind].append(histogram)
     for position, path in enumerate(subject.owners):
         owned[path].append(position)
     return {

@@ -4,7 +4,7 @@ That is the f32 reference, and it has the very matmuls of the real program. So w
 would round can be looked at, or its rounding switched back on, with no second trace to match up.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -16,8 +16,9 @@ from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, Lifted, Node, like
 from mpjax._jaxpr.replay import bind, bind_around, replay
 from mpjax._ops.matmul import HIGHEST
+from mpjax._tools.inspection.matmul_index import is_bitcast_of_codes
 
-Multiply = Callable[[Node, list[Any]], jax.Array]
+Evaluate = Callable[[Node, list[Any]], jax.Array]
 
 _NARROW = (np.dtype(jnp.float16), np.dtype(jnp.bfloat16))
 # Like the cheap operations, these take any floating dtype.
@@ -25,24 +26,26 @@ _GENERIC = kinds.COPIES - {"scatter"} | kinds.names("sort top_k psum psum_invari
 _KEPT_AROUND_BODIES = kinds.names("cond scan while shard_map")
 
 
-def run(graph: Graph, args: Sequence[Any], multiply: Multiply) -> list[Any]:
-    """Evaluates `graph` wide, and leaves each of its matmuls to `multiply`."""
+def run(graph: Graph, args: Sequence[Any], evaluate: Evaluate, nodes: Container[Node]) -> list[Any]:
+    """Evaluates `graph` wide, and leaves `nodes`, among them all its matmuls, to `evaluate`."""
 
     def apply(node: Node, operands: list[Any]) -> list[Any]:
         operands = _widen(operands)
-        if node.name in kinds.MATMULS:
-            return _widen([multiply(node, operands)])
+        if node in nodes:
+            return _widen([evaluate(node, operands)])
         if not _changes(node):
             return bind(node, operands)
         if node.bodies and node.name != "custom_linear_solve":
-            return _run_nested(node, operands, multiply)
+            return _run_nested(node, operands, lambda body, args: run(body, args, evaluate, nodes))
         return _widen(_run_simple(node, operands))
 
     return _widen(replay(graph, args, apply))
 
 
-def exact_matmul(node: Node, operands: list[Any]) -> jax.Array:
-    """The matmul `node` of wide operands, in true f32 or wider."""
+def exact(node: Node, operands: list[Any]) -> jax.Array:
+    """The matmul or cast `node` of wide operands, in true f32 or wider."""
+    if node.name not in kinds.MATMULS:
+        return _run_simple(node, operands)[0]
     if spec := kinds.matmul_spec(node):
         return spec.reference(*operands)
     written = node.params["preferred_element_type"]
@@ -58,15 +61,17 @@ def rounded_matmul(node: Node, operands: list[Any]) -> jax.Array:
 def _run_simple(node: Node, operands: list[Any]) -> list[Any]:
     if node.name == "convert_element_type" and _is_16_bit(node.result.aval):
         return bind(node, operands, new_dtype=np.dtype(np.float32))
+    if is_bitcast_of_codes(node):
+        return operands
     is_ours = isinstance(node.op, Lifted) or node.name.startswith("mpjax_")
     if kinds.is_cheap(node) or node.name in _GENERIC or is_ours:
         return bind(node, operands)
     return bind(node, _as_traced(node, operands))  # Such as a kernel that is written for 16 bits.
 
 
-def _run_nested(node: Node, args: list[Any], multiply: Multiply) -> list[Any]:
+def _run_nested(node: Node, args: list[Any], run_body: Callable[..., list[Any]]) -> list[Any]:
     def as_function(body: Graph) -> Callable[..., list[Any]]:
-        return lambda *args: run(body, args, multiply)
+        return lambda *args: run_body(body, args)
 
     def as_jaxpr(body: Graph) -> Any:
         inputs = (like(v, np.float32) if _is_16_bit(v.aval) else v for v in body.inputs)
@@ -82,7 +87,7 @@ def _run_nested(node: Node, args: list[Any], multiply: Multiply) -> list[Any]:
     is_manual = jax.sharding.get_abstract_mesh().manual_axes
     if is_recomputation and not node.has_effects and not is_manual:
         args = lax.optimization_barrier(args)  # Or the memory that remat saves would be spent.
-    return run(node.bodies[0], args, multiply)
+    return run_body(node.bodies[0], args)
 
 
 def _is_16_bit(value: Any) -> bool:

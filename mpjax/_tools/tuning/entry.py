@@ -70,16 +70,18 @@ def tune(
     """Finds few modules to keep in f32, so that a policy's gradient is close to f32's.
 
     The search runs the batch many times, but compiles only a few programs, however many modules
-    there are. It warns if the tolerance cannot be met, or only with every module wide.
+    there are. It warns if the tolerance cannot be met, or only with every module wide, and raises
+    if no rules make the gradient finite.
 
     Example:
         >>> import flax.linen as nn, jax, jax.numpy as jnp, mpjax
         >>> model = nn.Sequential([nn.Dense(32), nn.LayerNorm(), nn.Dense(2)])
-        >>> x = 1e6 * jax.random.normal(jax.random.key(1), (4, 32))
+        >>> x = jax.random.normal(jax.random.key(1), (4, 32))
         >>> variables = model.init(jax.random.key(0), x)
+        >>> variables["params"]["layers_0"]["kernel"] *= 1e6  # Too large to store in f16.
         >>> def loss_fn(model, variables, x):
         ...     return model.apply(variables, x).var()
-        >>> mpjax.tune(loss_fn, model, variables, x, policy="f16/f32", progress=False).rules
+        >>> mpjax.tune(loss_fn, model, variables, x, policy="f16/f16", progress=False).rules
         {'layers_0': 'f32/f32'}
 
     Args:
@@ -125,6 +127,12 @@ def tune(
         wide, trial = _search(trials, tolerance, say)
     figures = trial.error, tolerance, trial.narrow_share, trial.loss_scale
     result = Tuning(resolved, trial.rules, *figures, models.line_template(model))
+    if not math.isfinite(trial.error):
+        raise ValueError(
+            f"Under '{resolved}' the gradient is not finite even with every module in f32, so no "
+            "rule can help. The cause is a 16-bit cast in the model, in the loss, or by the "
+            "policy's third part. mpjax.inspect shows where."
+        )
     if not result.met:
         warnings.warn(
             f"The tolerance {tolerance:g} cannot be met: the error is {trial.error:.2g} with every "
@@ -171,7 +179,7 @@ def _search(
         say("searching", True)
         if estimate(wide) <= aim:  # The estimate was too kind, so aim lower by as much.
             aim = estimate(wide) * max(0.9 * tolerance / error, 0.25)
-        wide = choose_wide(trials.costs, estimate, aim, trials.scale_limiters)
+        wide = choose_wide(trials.costs, estimate, aim)
     return everything, verify(everything)
 
 

@@ -1,33 +1,25 @@
 """Choosing the cheapest modules to keep wide, given a way to measure any choice."""
 
 import bisect
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 Error = Callable[[frozenset[str]], float]  # Of the gradient, with these modules wide.
 
 
-def choose_wide(
-    costs: Mapping[str, float], error: Error, tolerance: float, suspects: Collection[str] = ()
-) -> frozenset[str]:
+def choose_wide(costs: Mapping[str, float], error: Error, tolerance: float) -> frozenset[str]:
     """Modules whose widening meets `tolerance`, none of them needlessly. All, if none can.
 
     Args:
         costs: What is lost by widening each module. All are positive.
         error: Measures a choice. It is asked the same thing more than once.
         tolerance: The largest error to accept.
-        suspects: Modules that may harm others while they do well alone.
     """
     everything = frozenset(costs)
     if error(everything) > tolerance:
         return everything
     blame = _blame(costs, error, tolerance)
     order = sorted(costs, key=lambda path: -blame[path] / costs[path])
-    orders = [order]
-    if suspects:
-        orders.append(sorted(order, key=lambda p: math.isfinite(blame[p]) and p not in suspects))
-    choices = [_shortest(order, costs, error, tolerance) for order in orders]
-    return min(choices, key=lambda wide: sum(costs[path] for path in wide))
+    return _shortest(order, costs, error, tolerance)
 
 
 def _blame(costs: Mapping[str, float], error: Error, tolerance: float) -> dict[str, float]:

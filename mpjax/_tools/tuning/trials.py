@@ -18,7 +18,7 @@ from mpjax._policy.leaves import is_float_dtype
 from mpjax._policy.policy import PrecisionPolicy, get_policy
 from mpjax._tools.inspection import unrounded
 from mpjax._tools.inspection.matmul_index import OUTSIDE, MatmulIndex
-from mpjax._tools.inspection.models import under
+from mpjax._tools.inspection.models import under, with_option
 from mpjax._tools.inspection.reference import Outcome, Reference
 from mpjax._tools.inspection.rule_writing import write_rules
 from mpjax._tools.inspection.subject import Subject
@@ -51,7 +51,8 @@ class Trials:
         """`stores` says whether the policy stores the parameters, as it does under `wrap`."""
         self._subject, self._policy, self._stores = subject, policy, stores
         self._rounds_parameters = stores and policy.param_dtype.itemsize < 4
-        self._traced, self._index = self._trace({})
+        # The reference cannot undo 8-bit codes, so only `verify` runs with them.
+        self._traced, self._index = self._trace(with_option(policy, "saved", None), {})
         self._index.check_model_ran()
         self._owners = [self._module_around(path) for path in subject.owners]
         self.costs = self._costs()
@@ -59,15 +60,6 @@ class Trials:
         self.reference = Reference.run(subject, self._traced, self._index, scaling)
         self._switchable = jax.jit(self._run_switched)
         self._store = jax.jit(self._stored)
-
-    @property
-    def scale_limiters(self) -> set[str]:
-        """The modules whose large gradients hold the loss scale down for all the others."""
-        histograms = self.reference.histograms
-        paths = {
-            t.site.path for t in histograms if t.probe.kind == "gradients" and t.headroom() < 0
-        }
-        return paths & self.costs.keys()
 
     def estimate(self, wide: frozenset[str]) -> float:
         """The error, from one program in which each module's rounding has a switch."""
@@ -77,7 +69,8 @@ class Trials:
         """Writes the rules, and compiles and runs the model that `wrap` makes with them."""
         states = {path: path in wide for path in self.costs}
         rules = write_rules(states, {"", *self._index.paths}, self._policy) if wide else {}
-        traced, index = self._trace(rules) if rules else (self._traced, self._index)
+        is_new = rules or "saved" in self._policy.options
+        traced, index = self._trace(self._policy, rules) if is_new else (self._traced, self._index)
         outcome = self._measure(jax.jit(as_function(traced, bind)), wide)
         sites = index.sites.values()
         narrow = sum(site.flops for site in sites if site.is_narrow)
@@ -86,8 +79,10 @@ class Trials:
             rules, outcome.error(), narrow / (total or 1), self.reference.scale(outcome.shift)
         )
 
-    def _trace(self, rules: Mapping[str, str]) -> tuple[Graph, MatmulIndex]:
-        policy, computed = self._policy, {key: get_policy(value) for key, value in rules.items()}
+    def _trace(
+        self, policy: PrecisionPolicy, rules: Mapping[str, str]
+    ) -> tuple[Graph, MatmulIndex]:
+        computed = {key: get_policy(value) for key, value in rules.items()}
         if self._stores:
             policy = _stored_wide(policy)
             computed = {key: _stored_wide(value) for key, value in computed.items()}
@@ -98,11 +93,7 @@ class Trials:
         parameters, inputs = self._subject.parameters, self._subject.inputs
         if self._rounds_parameters:
             parameters = self._store(self._flags(wide), parameters)
-        rounded = (
-            histogram for histogram in self.reference.histograms if histogram.site.path not in wide
-        )
-        shift = self.reference.settled_shift(rounded)
-        return self.reference.measure(lambda scale: program(*parameters, *inputs, scale), shift)
+        return self.reference.measure(lambda scale: program(*parameters, *inputs, scale))
 
     def _flags(self, wide: frozenset[str]) -> np.ndarray:
         return np.array([path in wide for path in self.costs], bool)
@@ -122,13 +113,13 @@ class Trials:
 
         def multiply(node: Node, operands: list[Any]) -> jax.Array:
             site = self._index.sites[node]
-            exact = functools.partial(unrounded.exact_matmul, node)
+            exact = functools.partial(unrounded.exact, node)
             rounded = functools.partial(unrounded.rounded_matmul, node)
             if not site.is_narrow or site.path == OUTSIDE:
                 return rounded(operands)
             return lax.cond(flags[self._positions[site.path]], exact, rounded, operands)
 
-        return unrounded.run(self._traced, args, multiply)
+        return unrounded.run(self._traced, args, multiply, self._index.sites)
 
     def _module_around(self, path: str) -> str:
         while path and path not in self._index.paths:

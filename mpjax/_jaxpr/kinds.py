@@ -7,7 +7,6 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from mpjax._formats import Precision
 from mpjax._jaxpr.compat import defined_at
 from mpjax._jaxpr.graph import Node, dtype_of, is_float
 
@@ -61,7 +60,7 @@ def matmul_spec(node: Node) -> Any:
 
 def scales_to_f16(node: Node) -> bool:
     """Whether it is a matmul or an attention in f16, which rounds its wide operands by itself."""
-    return node.name in ("matmul", "attention") and node.op.spec.precision is Precision.FP16
+    return node.name in ("matmul", "attention") and node.op.spec.precision.value == "f16"
 
 
 def as_jaxs_own(node: Node) -> tuple[str, Mapping[str, Any]]:

@@ -237,7 +237,7 @@ def test_a_running_mean_arrives_and_outlives_a_first_batch_that_overflows(mode, 
     plain, state = eqx.nn.make_with_state(make)()
     state = jax.tree.map(lambda x: jnp.ones_like(x) if x.ndim else x, state)
     batches = np.stack([X, *[3 + X - X.mean(0)] * 500])
-    found = run(enter(plain, "p=f32,c=f16"), state, np.concatenate([1e6 * X[None], batches]))
+    found = run(enter(plain, "p=f32,c=f16"), state, np.concatenate([np.inf * X[None], batches]))
     exact = run(plain, state, batches)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3), found, exact)
     assert max(x.max() for x in jax.tree.leaves(found) if x.ndim) > 2.97

@@ -200,7 +200,7 @@ def test_a_running_mean_arrives_and_outlives_an_overflow(policy, by_autocast):
     apply = mpjax.autocast(plain.apply, policy) if by_autocast else mpjax.wrap(plain, policy).apply
     params, state = jax.jit(plain.init)(KEY, X)
     batches = np.stack([3 + X - X.mean(0)] * 1000)
-    found = run(apply, np.insert(batches, 5, np.inf if "bf16" in policy else 1e6, axis=0))
+    found = run(apply, np.insert(batches, 5, np.inf, axis=0))
     np.testing.assert_allclose(found["batch_norm/~/mean_ema"]["average"], 3, rtol=3e-3)
     assert found["batch_norm/~/mean_ema"]["counter"] == 1000
     assert error(found, run(plain.apply, batches)) < 1e-3

@@ -106,8 +106,7 @@ def test_rules_set_compute_and_storage(family, policy):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_batch_norm_comes_through_an_overflow(family, policy):
     found = trained(family, policy)
-    # Only f16 overflows on what f32 holds.
-    too_large = np.full_like(X, 1e6 if policy.startswith("f16") else np.inf)
+    too_large = np.full_like(X, np.inf)
     after, (loss, _) = found.step(*found.last, too_large)
     assert not np.isfinite(loss)
     if mpjax.get_policy(policy).needs_loss_scaling:

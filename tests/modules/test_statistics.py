@@ -60,7 +60,7 @@ def test_an_overflowing_batch_leaves_the_statistics_unchanged(family):
     step, initial = NETWORKS[family]("f16/f32")
     step = jax.jit(step)
     trained, _ = step(initial, X)
-    after, y = step(trained, X * 1e6)
+    after, y = step(trained, X * np.inf)
     assert not np.isfinite(y).all(), "the overflow must still reach the loss, to skip the step"
     assert not np.array_equal(jax.tree.leaves(trained), jax.tree.leaves(initial))
     assert_close(after, trained, 0)

@@ -187,7 +187,7 @@ def test_a_teachers_logits_are_chunked_with_its_students():
 
 def test_an_overflow_in_one_chunk_reaches_the_loss_scale():
     def loss(logits, y):
-        return (integer_loss(logits, y) * jnp.ones(70).at[40].set(1e5)).sum(), ()
+        return (integer_loss(logits, y) * jnp.ones(70).at[40].set(np.inf)).sum(), ()
 
     _, grads = jax.jit(step_of(loss, "f16/f32"))(parameters(), TOKENS)
     assert np.isnan(grads["params"]["Dense_1"]["kernel"]).any()

@@ -5,6 +5,7 @@ scale is found once a step, under a scan and a checkpoint too.
 """
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ def with_peaks(graph: Graph) -> Graph:
         nodes, peaks = [], {}
         for slot, axes in _scaled_axes(node).items():
             value = source(around, node.inputs[slot], ["with_gradient_of"])
-            if not isinstance(value, Var) or not is_float(value):
+            if not isinstance(value, Var) or not is_float(value) or _is_reduced(value.aval):
                 continue
             key = value, Peak(node.op.spec.precision, axes)
             if key not in found:
@@ -52,6 +53,11 @@ def _scaled_axes(node: Node) -> dict[int, tuple[int, ...]]:
     if spec is None or may_be_cut(node) or all(dtype_of(x) == np.float16 for x in node.inputs):
         return {}
     return spec.scaled_axes([len(shape_of(atom)) for atom in node.inputs])
+
+
+def _is_reduced(aval: Any) -> bool:
+    """Whether its gradient is left unreduced on a mesh. Its peak would have no type."""
+    return bool(aval.sharding.spec.reduced)
 
 
 def may_be_cut(matmul: Node) -> bool:

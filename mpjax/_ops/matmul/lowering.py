@@ -16,6 +16,7 @@ from jax import lax
 from jax.interpreters import mlir
 
 from mpjax._formats import Format, Precision, devices
+from mpjax._jaxpr.compat import is_unreduced
 from mpjax._ops import ragged
 from mpjax._ops.matmul import cpu
 from mpjax._ops.matmul.spec import HIGHEST, MatmulSpec, dot_spec
@@ -34,6 +35,9 @@ def lower(context: Any, *operands: Any, spec: MatmulSpec, platform: str | None) 
     numbers = spec.params.get("ragged_dot_dimension_numbers")
     if numbers and spec.params["group_offset"] is not None:
         raise NotImplementedError("JAX does not implement ragged_dot's group_offset. Drop it.")
+    has_scales = spec.precision.is_scaled or spec.precision is Precision.FP16
+    if has_scales and is_unreduced(context.avals_out[0]):
+        return mlir.lower_fun(unreduced, multiple_results=False)(context, *operands, spec=spec)
     if spec.precision.is_scaled:
         warn_if_emulated(spec.precision, platform)
         compute = _with_auto_axes(context, functools.partial(_quantized, spec, platform, context))
@@ -49,6 +53,17 @@ def lower(context: Any, *operands: Any, spec: MatmulSpec, platform: str | None) 
     if is_tiled or needs_scales:
         compute = _with_auto_axes(context, compute)
     return mlir.lower_fun(compute, multiple_results=False)(context, *operands)
+
+
+def unreduced(lhs: Any, rhs: Any, *_: Any, spec: MatmulSpec) -> jax.Array:
+    """A result that is yet to be summed over devices. JAX cannot scale it, so f16's stays wide."""
+    if spec.precision.is_scaled or spec.precision is Precision.TF32:
+        raise NotImplementedError(
+            f"A {spec.precision} matmul cannot leave its result unreduced. Use bf16 or f16 for "
+            "this layer, or drop `reduced` and `unreduced` from its shardings."
+        )
+    lhs, rhs = (x.astype(spec.operand_dtype) for x in (lhs, rhs))
+    return spec.bind_base(lhs, rhs, preferred_element_type=spec.out_dtype)
 
 
 def _with_auto_axes(context: Any, compute: Callable[..., Any]) -> Callable[..., Any]:

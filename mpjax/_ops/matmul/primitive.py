@@ -265,19 +265,8 @@ def _is_high(*avals: Any, spec: MatmulSpec) -> bool:
     return spec.base.is_high(*spec.split(avals)[0], **spec.params)
 
 
-def _to_lojax(lhs: Any, rhs: Any, *_: Any, spec: MatmulSpec) -> jax.Array:
-    if spec.precision.is_scaled or spec.precision is Precision.TF32:
-        raise NotImplementedError(
-            f"A {spec.precision} matmul cannot leave its result unreduced. Use bf16 or f16 for "
-            "this layer, or drop `reduced` and `unreduced` from its shardings."
-        )
-    # JAX cannot scale an unreduced result, so under f16 its operands stay wide.
-    lhs, rhs = (x.astype(spec.operand_dtype) for x in (lhs, rhs))
-    return spec.bind_base(lhs, rhs, preferred_element_type=spec.out_dtype)
-
-
 matmul_p.is_high = _is_high  # type: ignore[method-assign]
-matmul_p.to_lojax = _to_lojax  # type: ignore[method-assign]
+matmul_p.to_lojax = lowering.unreduced  # type: ignore[method-assign]
 pe.partial_eval_jaxpr_custom_rules[matmul_p] = split_like(_as_jaxs_own, _copy_of_result)
 ad.primitive_jvps[matmul_p] = _jvp
 ad.primitive_transposes[matmul_p] = _transpose

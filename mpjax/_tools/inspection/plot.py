@@ -22,7 +22,9 @@ def draw(report: Findings) -> Any:
         raise ImportError("plot needs matplotlib: pip install 'mpjax[plot]'") from None
     if report.loss_scale is None:
         raise ValueError("Nothing was run, so there is nothing to plot. Give inspect real arrays.")
-    modules = {path: row for path, row in report.modules.items() if row.activations}
+    modules = {
+        path: row for path, row in report.modules.items() if row.activations or row.overflows
+    }
     if not modules:
         raise ValueError("The model has no matmuls, so no value is rounded and none is plotted.")
 

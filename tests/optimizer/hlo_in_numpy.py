@@ -26,6 +26,8 @@ ELEMENTWISE = {
     "is-finite": np.isfinite,
     "maximum": np.maximum,
     "minimum": np.minimum,
+    "divide": np.divide,
+    "remainder": np.fmod,
     "multiply": np.multiply,
     "negate": np.negative,
     "not": np.invert,

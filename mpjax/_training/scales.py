@@ -20,8 +20,8 @@ from mpjax._jaxpr.matching import constant
 from mpjax._jaxpr.reentry import reenter
 from mpjax._jaxpr.replay import replay
 from mpjax._ops import thresholds
-from mpjax._ops.matmul import MatmulSpec, matmul_p
-from mpjax._ops.scaled import RESULT, scaled_product
+from mpjax._ops.matmul import MatmulSpec, product_and_scale
+from mpjax._ops.scaled import RESULT
 
 _SLOW = kinds.names("logistic tanh erf erfc exp exp2 expm1 log log1p sin cos pow")
 _FUSED = (
@@ -45,14 +45,7 @@ class _Opened(Op):
     name = "opened_matmul"
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
-        spec, ((lhs, rhs), peaks) = self.spec, self.spec.split(operands[:-2])
-
-        def kernel(lhs: jax.Array, rhs: jax.Array, dtype: np.dtype) -> jax.Array:
-            return matmul_p.bind(
-                lhs, rhs, spec=dataclasses.replace(spec, out_dtype=dtype, peaks=())
-            )
-
-        product, scale = scaled_product(kernel, spec, lhs, rhs, peaks, operands[-2:])
+        product, scale = product_and_scale(self.spec, *operands[:-2], searched=operands[-2:])
         return [product, scale.reshape(())] if self.gives_scale else [product * scale]
 
 

@@ -211,6 +211,25 @@ def test_a_step_with_its_scales_placed_apart_has_the_gradient_and_its_derivative
         assert error(ours, theirs) < 3 * LIMIT
 
 
+@pytest.mark.parametrize("growth", [1e-12, 1e12])
+def test_a_chunked_heads_gradient_from_chunks_of_any_size(growth):
+    # A chunk takes every eighth token, so each is far larger, or smaller, than the one before.
+    weights = np.float32(growth ** (np.arange(48) % 8 / 7))
+
+    def loss(w, head):
+        return (weights * jax.nn.logsumexp(head(X, w), -1)).sum()
+
+    def head(x, w):
+        return jnp.tanh(x @ w[:, :32]) @ w
+
+    w = normal(32, 256, scale=0.2)
+    state = mpjax.optimizer(optax.sgd(1.0), POLICY).init(w)
+    with small_thresholds(1, 1):
+        step = strict(lambda w: mpjax.grad(loss, state)(w, mpjax.autocast(head, POLICY)))
+        assert "mpjax_chunked" in str(step.trace(w).jaxpr)
+        assert error(step(w), jax.grad(loss)(w, head)) < LIMIT
+
+
 @pytest.mark.parametrize(("policy", "rules"), [(POLICY, None), ("f32/f32", {"layers_2": POLICY})])
 def test_plain_grad_of_a_wrapped_model_with_a_small_loss(policy, rules):
     net = nn.Sequential([nn.Dense(32), nn.tanh, nn.Dense(32)])

@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend import core
 
 from mpjax._autocast.heads.following import Followed, follow, is_complete
-from mpjax._autocast.heads.one_row import Step, add_up, on_one_row
+from mpjax._autocast.heads.one_row import Step, add_up, in_f16, on_one_row
 from mpjax._autocast.heads.region import Region
 from mpjax._jaxpr.axes import dot_numbers
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, variables
@@ -78,7 +78,7 @@ class _LoopWriter:
             node: Any = region.graph.producer(var)
             rows: Any = region.members[node][:-1]
             outputs += map(self._read, node.inputs, rows)
-            totals.append(Total(functools.partial(add_up, node), tuple(rows)))
+            totals.append(Total(functools.partial(add_up, node), tuple(rows), in_f16(node)))
         loop = Loop(
             functools.partial(_run, list(self._operands), self._steps, outputs),
             region.base,

@@ -20,10 +20,12 @@ class Total(NamedTuple):
     Attributes:
         add_up: Gives the sum in a dtype, from that dtype and the operands.
         operands: The rows of each.
+        in_f16: For an f16 layer's gradient, `product_and_scale` with its spec.
     """
 
     add_up: Callable[..., jax.Array]
     operands: tuple[Rows, ...]
+    in_f16: Callable[..., tuple[jax.Array, jax.Array]] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -49,12 +51,13 @@ class Loop:
     def __repr__(self) -> str:
         return f"{self.base.numbers.size}x{self.width}"
 
-    def run(self, count: int, *operands: jax.Array, padding: str = "constant") -> list[jax.Array]:
+    def run(self, count: int, *operands: jax.Array, is_lowered: bool) -> list[jax.Array]:
         """The results and the totals, from `count` chunks.
 
-        `padding` is the mode of `jnp.pad` for the rows that are not real, and that reach no result.
-        Zeros are cheapest, but `checkify` would report a division by them.
+        `is_lowered` says that no transformation follows. The rows that are not real can then be
+        zeros, by which `checkify` would report a division, and a total can be summed as codes.
         """
+        padding = "constant" if is_lowered else "edge"
         cut = _Cut(self.base.shape, count)
 
         def chunks_of(x: jax.Array, rows: Rows) -> jax.Array:
@@ -71,30 +74,57 @@ class Loop:
         axes = [None if rows is None else 0 for rows in self.operands]
         summed = self.avals[len(self.results) :]
 
-        def of_chunk(index: Any) -> tuple[list[jax.Array], Sequence[jax.Array]]:
+        def of_chunk(index: Any) -> tuple[list[list[jax.Array]], Sequence[jax.Array]]:
+            """The operands of each total, and the results."""
+
             def pick(x: jax.Array) -> jax.Array:
                 return lax.dynamic_index_in_dim(x, index, 1, False, allow_negative_indices=False)
 
             chunk = [x if axis is None else pick(x) for x, axis in zip(parts, axes, strict=True)]
             values = jax.vmap(self.of_row, axes)(*chunk)
-            terms, sums = iter(values[len(self.results) :]), []
-            for total, mask, aval in zip(self.totals, masks, summed, strict=True):
+            terms, given = iter(values[len(self.results) :]), []
+            for total, mask in zip(self.totals, masks, strict=True):
                 is_real = None if mask is None else pick(mask)
-                own = [_as_operand(next(terms), rows, is_real) for rows in total.operands]
-                sums.append(total.add_up(aval.dtype if count == 1 else _wide(aval), *own))
-            return sums, values[: len(self.results)]
+                given.append([_as_operand(next(terms), rows, is_real) for rows in total.operands])
+            return given, values[: len(self.results)]
 
-        def step(totals: list[jax.Array], index: Any) -> tuple[Any, Any]:
-            sums, results = of_chunk(index)
-            return jax.tree.map(jnp.add, totals, sums), results
+        def step(sums: list[_Sum], index: Any) -> tuple[Any, Any]:
+            given, results = of_chunk(index)
+            return list(map(_added, sums, self.totals, given)), results
 
         if count == 1:
-            totals, results = of_chunk(0)
+            given, results = of_chunk(0)
+            totals = [
+                t.add_up(a.dtype, *x) for t, a, x in zip(self.totals, summed, given, strict=True)
+            ]
             results = [x[None] for x in results]
         else:
-            totals, results = lax.scan(step, list(map(_zeros, summed)), np.arange(count, dtype="i"))
+            sums = [
+                _Sum(_zeros(a), _zeros(a, shape=()) if is_lowered and total.in_f16 else None)
+                for total, a in zip(self.totals, summed, strict=True)
+            ]
+            sums, results = lax.scan(step, sums, np.arange(count, dtype="i"))
+            totals = [value if scale is None else value * scale for value, scale in sums]
         results = [rows.unstack(cut.join(x)) for x, rows in zip(results, self.results, strict=True)]
         return [x.astype(a.dtype) for x, a in zip((*results, *totals), self.avals, strict=True)]
+
+
+class _Sum(NamedTuple):
+    """A total so far. With a scale, which is zero at first, it is `value` times that."""
+
+    value: jax.Array
+    scale: jax.Array | None
+
+
+def _added(old: _Sum, total: Total, operands: Sequence[jax.Array]) -> _Sum:
+    """A matmul adds to a sum in place only if nothing is scaled, so the chunks share a scale."""
+    if old.scale is None or total.in_f16 is None:
+        return _Sum(old.value + total.add_up(old.value.dtype, *operands), None)
+    term, scale = total.in_f16(*operands, least=old.scale)
+    scale = scale.reshape(())
+    has_grown, factor = (scale != old.scale) & (old.scale != 0), old.scale / scale
+    value = lax.cond(has_grown, lambda x: x * factor, lambda x: x, old.value)
+    return _Sum(value + term, scale)
 
 
 class _Cut:
@@ -143,6 +173,7 @@ def _wide(aval: Any) -> Any:
     return np.dtype(np.float32) if is_narrow else aval.dtype
 
 
-def _zeros(aval: Any) -> jax.Array:
-    zeros, axes = jnp.zeros(aval.shape, _wide(aval)), tuple(varying_axes(aval))
+def _zeros(aval: Any, shape: Any = None) -> jax.Array:
+    zeros = jnp.zeros(aval.shape if shape is None else shape, _wide(aval))
+    axes = tuple(varying_axes(aval))
     return lax.pcast(zeros, axes, to="varying") if axes else zeros

@@ -55,12 +55,12 @@ def _abstract_eval(*avals: Any, loop: Loop, **_: Any) -> list[Any]:
 
 def _run(loop: Loop, *operands: jax.Array) -> list[jax.Array]:
     """For a transformation, which comes before the platform is known, and may be `checkify`."""
-    return loop.run(chunk_count(loop, None), *operands, padding="edge")
+    return loop.run(chunk_count(loop, None), *operands, is_lowered=False)
 
 
 def _lower(platform: str | None, context: Any, *operands: Any, loop: Loop, **_: Any) -> Any:
     devices = getattr(context.module_context.axis_context, "num_devices", 1)
-    run = functools.partial(loop.run, chunk_count(loop, platform, devices))
+    run = functools.partial(loop.run, chunk_count(loop, platform, devices), is_lowered=True)
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
 

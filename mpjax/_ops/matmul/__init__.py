@@ -1,7 +1,7 @@
 """The narrow matmul: a dot, convolution or ragged dot of JAX's, tagged with a precision."""
 
 from mpjax._ops.matmul.lowering import PLATFORMS
-from mpjax._ops.matmul.primitive import Matmul, checkable, dot, matmul_p
+from mpjax._ops.matmul.primitive import Matmul, checkable, dot, matmul_p, product_and_scale
 from mpjax._ops.matmul.spec import HIGHEST, MatmulSpec, flops, spec_of
 
 __all__ = [
@@ -13,5 +13,6 @@ __all__ = [
     "dot",
     "flops",
     "matmul_p",
+    "product_and_scale",
     "spec_of",
 ]

@@ -30,7 +30,7 @@ from mpjax._ops.matmul import lowering
 from mpjax._ops.matmul.spec import MatmulSpec, dot_spec, in_f32, spec_of
 from mpjax._ops.quantized.steps import is_codes, peak_type, stacked
 from mpjax._ops.remat import split_like
-from mpjax._ops.scaled import RESULT
+from mpjax._ops.scaled import RESULT, scaled_product
 
 matmul_p = core.Primitive("mpjax_matmul")
 
@@ -66,6 +66,18 @@ def dot(
     """`lax.dot_general` as a narrow matmul, with a result of `dtype` and a spec's `roles`."""
     spec = dataclasses.replace(dot_spec(lhs, rhs, numbers, precision, dtype), **roles)
     return _bind(spec, lhs, rhs)
+
+
+def product_and_scale(
+    spec: MatmulSpec, *operands: Any, searched: Any = None, least: Any = None
+) -> tuple[jax.Array, jax.Array]:
+    """An f16 layer's dot as two factors, with no derivative. See `scaled_product`."""
+    (lhs, rhs), peaks = spec.split(operands)
+
+    def kernel(lhs: jax.Array, rhs: jax.Array, dtype: np.dtype) -> jax.Array:
+        return _bind(dataclasses.replace(spec, out_dtype=dtype), lhs, rhs)
+
+    return scaled_product(kernel, spec, lhs, rhs, peaks, searched, least)
 
 
 def checkable(result: jax.Array) -> jax.Array:

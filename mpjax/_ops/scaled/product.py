@@ -79,6 +79,7 @@ def scaled_product(
     rhs: jax.Array,
     peaks: Mapping[int, jax.Array],
     searched: Sequence[jax.Array] | None = None,
+    least: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The product of the codes in f32, and the scale to multiply it with.
 
@@ -89,6 +90,8 @@ def scaled_product(
         rhs: The right operand.
         peaks: The largest magnitude of a layer's weight by its place, if that is known.
         searched: Copies of a layer's operands, to find their scales in.
+        least: For a part of a weight's gradient, the scale of the parts so far. It is kept if it
+            serves, and else raised with room to spare.
     """
     params, weight, is_rounded = spec.params, spec.weight, spec.rounded[RESULT]
     sides = sides_of(params, lhs.ndim, rhs.ndim)
@@ -104,7 +107,7 @@ def scaled_product(
         coded = [_Coded(*whole), _by_token(other, other.side.summed, is_bounded)][:: 1 - 2 * weight]
     elif is_layer:
         is_bounded = _is_wide([_known_size(x.values, x.side.free) for x in pair], sides[0])
-        coded = _for_a_weights_gradient(pair, is_bounded, is_rounded and is_bounded)
+        coded = _for_a_weights_gradient(pair, is_bounded, is_rounded and is_bounded, least)
     else:
         is_bounded = False
         is_balanced = (
@@ -173,7 +176,7 @@ def encode_weight(
 
 
 def _for_a_weights_gradient(
-    pair: Sequence[_Operand], is_bounded: bool, must_fit: bool
+    pair: Sequence[_Operand], is_bounded: bool, must_fit: bool, least: jax.Array | None
 ) -> list[_Coded]:
     """Codes for a sum over the tokens.
 
@@ -190,7 +193,10 @@ def _for_a_weights_gradient(
         limit = _NORM**2 / (_limit(max(sizes), is_bounded) * places)
         scale = scale_for(largest.sum(small.side.summed, keepdims=True), min(limit, LARGEST_CODE))
     else:
-        scale = scale_for(amax(largest, small.side.summed))
+        largest = amax(largest, small.side.summed)
+        scale = scale_for(largest)
+        if least is not None:
+            scale = jnp.where(scale <= least, least, scale_for(largest, LARGEST_CODE / 16))
     return [_coded(small.values.astype(_F32) * factor, scale), _Coded(codes)][::order]
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from mpjax._ops.attention.blocks import Blocks
-from mpjax._ops.attention.coded import Coded, decoded, for_rows
+from mpjax._ops.attention.coded import Coded, by_parts, decoded, for_rows
 from mpjax._ops.attention.cudnn_call import Call
 from mpjax._ops.attention.scales import UnderScales, coded_cotangent, shift
 from mpjax._ops.attention.shortcuts import BackEnd, Shortcut
@@ -38,7 +38,7 @@ class Checked:
             return self._exact(arrays).forward(arrays)[:1]
 
         result, statistics = self._first.forward(arrays)
-        (result,) = self._mended([result], self._marked_rows(arrays, statistics), exact, arrays)
+        (result,) = self._mended([result], self._marked_rows(arrays, statistics), exact, (), arrays)
         return result, statistics
 
     def backward(
@@ -60,7 +60,9 @@ class Checked:
             written = (x.codes if isinstance(x, Coded) else x for x in gradients)
             doubts += [~jnp.isfinite(x.sum(-1, jnp.float32)) for x in written]
         doubts += self._marked_rows(arrays, saved[1])
-        return [decoded(x) for x in self._mended(gradients, doubts, exact, arrays, cotangent)]
+        return [
+            decoded(x) for x in self._mended(gradients, doubts, exact, moving, arrays, cotangent)
+        ]
 
     @property
     def _shortcut(self) -> Shortcut:
@@ -83,7 +85,12 @@ class Checked:
         return Blocks(self.spec, max(arrays[0].shape[-2] // _EXACT_ROWS, 1))
 
     def _mended(
-        self, found: Any, doubts: Sequence[jax.Array], exact: Callable[..., Any], *operands: Any
+        self,
+        found: Any,
+        doubts: Sequence[jax.Array],
+        exact: Callable[..., Any],
+        moving: Sequence[int],
+        *operands: Any,
     ) -> Any:
         """`found`, with `exact(*operands)` for each example and head in which a doubt holds."""
         if not doubts:
@@ -97,10 +104,14 @@ class Checked:
             is_taken = is_wrong.any(shared, keepdims=True)
             return jnp.where(for_rows(is_taken, fast), right, fast)
 
-        def mend(found: Any, *operands: Any) -> Any:
+        def again(*operands: Any) -> list[Any]:
             wide = jax.tree.map(decoded, operands, is_leaf=lambda x: isinstance(x, Coded))
             pairs = zip(exact(*wide), found, strict=True)
-            right = [Coded.by_rows(x) if isinstance(like, Coded) else x for x, like in pairs]
+            return [Coded.by_rows(x) if isinstance(like, Coded) else x for x, like in pairs]
+
+        def mend(found: Any, *operands: Any) -> Any:
+            is_coded = isinstance(arrays[0], Coded)
+            right = by_parts(again, moving, *operands) if is_coded else again(*operands)
             return jax.tree.map(choose, right, found)
 
         cond = Call(self.spec, arrays).cond if self._is_kernel else lax.cond

@@ -5,7 +5,8 @@ go to the kernel as they are. Any other row keeps its digits under its own, and 
 """
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -66,6 +67,28 @@ def row_amax(x: jax.Array) -> jax.Array:
 def for_rows(of_heads: jax.Array, x: Any) -> jax.Array:
     """An array with only the batch's axes, lined up with `x`."""
     return jnp.expand_dims(of_heads, range(of_heads.ndim, x.ndim))
+
+
+def by_parts(fn: Callable[..., Any], moving: Sequence[int], arrays: Any, *others: Any) -> Any:
+    """`fn(arrays, *others)`, a slice of the longest batch axis at a time.
+
+    It is for a rare branch that decodes its operands, and would else set the step's peak memory.
+    A bias's gradient is summed over the batch, so with one of those it runs whole.
+    """
+    batch = arrays[1].shape[:-2]
+    is_known = all(isinstance(size, int) for size in batch)
+    if not is_known or math.prod(batch) < 2 or any(i >= 3 for i in moving):
+        return fn(arrays, *others)
+    axis = batch.index(max(batch))
+
+    def on_part(index: jax.Array) -> Any:
+        def cut(x: jax.Array) -> jax.Array:
+            return x if x.shape[axis] == 1 else lax.dynamic_index_in_dim(x, index, axis)
+
+        return fn(*jax.tree.map(cut, (arrays, *others)))
+
+    parts = lax.map(on_part, lax.iota(np.int32, batch[axis]))
+    return jax.tree.map(lambda x: jnp.moveaxis(x.squeeze(axis + 1), 0, axis), parts)
 
 
 def for_a_kernel(arrays: Sequence[jax.Array], shift: int) -> list[Coded]:

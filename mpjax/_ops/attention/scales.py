@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from mpjax._formats.rounding import bits_of, from_bits
-from mpjax._ops.attention.coded import VALUES_TOP, Coded, decoded, for_rows, row_amax
+from mpjax._ops.attention.coded import VALUES_TOP, Coded, by_parts, decoded, for_rows, row_amax
 from mpjax._ops.attention.cudnn_call import Call, scale
 from mpjax._ops.attention.shortcuts import Shortcut
 from mpjax._ops.attention.spec import AttentionSpec, Scale
@@ -69,6 +69,9 @@ class UnderScales:
             return self._gradients(arrays, moving, saved, cotangent.codes, product)
 
         def in_bands(arrays: Any, saved: Any, cotangent: Coded, _: jax.Array) -> list[Any]:
+            return by_parts(of_part, moving, arrays, saved, cotangent)
+
+        def of_part(arrays: Any, saved: Any, cotangent: Coded) -> list[Any]:
             totals = self._sum_of_bands(arrays, moving, saved, decoded(cotangent))
             return [Coded.by_rows(x) if i < 3 else x for i, x in zip(moving, totals, strict=True)]
 

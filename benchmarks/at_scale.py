@@ -65,6 +65,7 @@ class Study(NamedTuple):
 
 STUDIES = {
     "bf16": Study(Step("expert"), Step(f"bf16/f32,{LEAN}"), {"time": 0.99, "temporary": 0.78}),
+    "f16": Study(Step("bf16/f32"), Step("f16/f32"), {"time": 1.06, "temporary": 1.03}),
     "fp8": Study(Step("expert-fp8"), Step(f"fp8/f32,{LEAN}"), {"time": 1.0, "temporary": 0.62}),
     "leanest": Study(
         Step("expert"),

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, shape_of
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, shape_of
 from mpjax._jaxpr.replay import Values
 
 
@@ -63,6 +63,7 @@ _RULES: dict[str, tuple[Callable[..., Any], Callable[..., Sign | None]]] = {
     "square": (jnp.square, lambda _: Sign.NOT_NEGATIVE),
     "sub": (jnp.subtract, lambda *_: Sign.ANY),
 }
+_MAY_ABSORB = {"max", "min", "rsqrt", "sign"}
 
 
 def stand_ins(graph: Graph, values: Values, inputs: Mapping[Var, StandIn]) -> dict[Var, StandIn]:
@@ -97,6 +98,24 @@ def stand_ins(graph: Graph, values: Values, inputs: Mapping[Var, StandIn]) -> di
             shared[key] = jnp.asarray(compute(*scalars)).astype(dtype)
         found[node.result] = StandIn(shared[key], sign)
     return found
+
+
+def never_absorbed(graph: Graph) -> set[Var]:
+    """The inputs whose every inf or NaN is sure to leave one in some output."""
+    carried: dict[Atom, frozenset[Var]] = {var: frozenset([var]) for var in graph.inputs}
+
+    def of(atom: Atom) -> frozenset[Var]:
+        return carried.get(atom, frozenset()) if isinstance(atom, Var) else frozenset()
+
+    for node in graph.nodes:
+        name, atoms = _spelt_plainly(node)
+        if name not in _RULES or name in _MAY_ABSORB or not is_float(node.result):
+            continue
+        if name == "select_n":
+            carried[node.result] = frozenset.intersection(*map(of, atoms[1:]))
+        else:
+            carried[node.result] = frozenset().union(*map(of, atoms[: 1 if name == "div" else 2]))
+    return set().union(*map(of, graph.outputs))
 
 
 def is_elementwise(node: Node) -> bool:

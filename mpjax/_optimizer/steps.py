@@ -194,6 +194,7 @@ class Steps:
             self._wide_inner_state(state.inner_state, exact),
             exact,
             may_trace=may_trace,
+            is_scaled=self.scaling is not None,
         )
         inner_state, key = judged.state, noise.step_key(self.seed, state.rounding_step)
         if self.moment_kind is not None:

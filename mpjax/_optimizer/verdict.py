@@ -1,5 +1,6 @@
 """Runs the inner optimizer, and judges whether its step may be taken."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -7,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._jaxpr.control import read
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, shape_of
-from mpjax._jaxpr.inlining import inline, is_plain_call
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, shape_of, variables
+from mpjax._jaxpr.inlining import free_variables, inline, is_plain_call
 from mpjax._jaxpr.replay import Values, bind, evaluate, read_values, replaying
 from mpjax._optimizer import guard, moments
 from mpjax._optimizer.pieces import is_large
-from mpjax._optimizer.stand_ins import Sign, StandIn, is_elementwise, stand_ins
+from mpjax._optimizer.stand_ins import Sign, StandIn, is_elementwise, never_absorbed, stand_ins
 from mpjax._optimizer.state import Tree, structure_of
 from mpjax._policy.leaves import names_on
 
@@ -42,33 +43,47 @@ def judged_update(
     weights: Tree,
     *,
     may_trace: bool,
+    is_scaled: bool,
 ) -> Judged:
-    """`update(grads, state, weights)`, all of which are wide."""
-    amax = guard.amax(grads)
+    """`update(grads, state, weights)`, all of which are wide.
+
+    A loss scale must learn of every overflow, so with one, a gradient that is read must be finite.
+    Without, `update` may absorb an inf or a NaN, as clipping and `zero_nans` do.
+    """
+    leaves = jax.tree.leaves(grads)
     if may_trace:
         closed, shapes = jax.make_jaxpr(update, return_shape=True)(grads, state, weights)
         graph = inline(read(closed), _opened)
         arguments = zip(graph.inputs, jax.tree.leaves((grads, state, weights)), strict=True)
         values = evaluate(graph.nodes, {**graph.consts, **dict(arguments)}, bind)
         steps, new = structure_of(shapes).unflatten(read_values(values, graph.outputs))
-        found = stand_ins(graph, values, _first_stand_ins(graph, amax, grads, state))
+        pairs = zip(graph.outputs, _olds(steps, state, weights), strict=True)
+        judged = graph.replace(outputs=tuple(x for x, old in pairs if old is not None))
+        decisive = _read_inputs(graph) if is_scaled else never_absorbed(judged)
+        counts = [var in decisive for var in graph.inputs[: len(leaves)]]
+        amax = guard.amax(list(itertools.compress(leaves, counts)))
+        found = stand_ins(graph, values, _first_stand_ins(graph, amax, counts, state))
         scalars = [
             found.get(x) if isinstance(x, Var) and is_large(x) else None for x in graph.outputs
         ]
-        pairs = zip(graph.outputs, scalars, strict=True)
-        unknown = tuple(x for x, scalar in pairs if scalar is None and is_large(x))
+        unknown = tuple(
+            x for x, each in zip(graph.outputs, scalars, strict=True) if not each and is_large(x)
+        )
         again = _computed_again(graph.replace(outputs=unknown).pruned(), values)
         results = read_values(again, graph.outputs)
         split = [_split(graph, values, x) for x in graph.outputs[: len(jax.tree.leaves(steps))]]
     else:
         steps, new = update(grads, state, weights)
+        counts, amax = [is_scaled], guard.amax(leaves if is_scaled else [])
         results = jax.tree.leaves((steps, new))
         scalars = [None] * len(results)
         split = [(step, None) for step in jax.tree.leaves(steps)]
 
     # What `MultiSteps` has summed cannot be taken out again when its square overflows.
-    accumulates = any("acc_grads" in names_on(path) for path, _ in jax.tree.leaves_with_path(state))
-    faults = {id(amax): ~jnp.isfinite(amax**2 if accumulates else amax)}
+    sums = [x for path, x in jax.tree.leaves_with_path(new) if "acc_grads" in names_on(path)]
+    faults = {id(amax): ~jnp.isfinite(amax**2 if sums else amax)}
+    if sums and not (is_scaled or all(counts)):
+        faults[id(sums)] = ~jnp.isfinite(guard.amax(sums) ** 2)
     for result, old, scalar in zip(results, _olds(steps, state, weights), scalars, strict=True):
         if old is None or not guard.is_inexact(result):
             continue
@@ -88,10 +103,17 @@ def _opened(node: Node) -> Graph | None:
     return node.bodies[0] if is_plain_call(node) else None
 
 
-def _first_stand_ins(graph: Graph, amax: jax.Array, grads: Tree, state: Tree) -> dict[Var, StandIn]:
-    """The gradient's is its largest magnitude. Weights and moments have passed earlier checks."""
+def _read_inputs(graph: Graph) -> set[Var]:
+    return {*free_variables(graph.pruned().nodes), *variables(graph.outputs)}
+
+
+def _first_stand_ins(
+    graph: Graph, amax: jax.Array, counts: list[bool], state: Tree
+) -> dict[Var, StandIn]:
+    """`amax` is that of the gradients that it counts. Weights and moments passed earlier checks."""
     one, inputs = jnp.ones(()), iter(graph.inputs)
-    first = {next(inputs): StandIn(amax, Sign.ANY) for _ in jax.tree.leaves(grads)}
+    counted = itertools.compress([next(inputs) for _ in counts], counts)
+    first = dict.fromkeys(counted, StandIn(amax, Sign.ANY))
     for is_unsigned in moments.are_unsigned(state):
         first[next(inputs)] = StandIn(one, Sign.NOT_NEGATIVE if is_unsigned else Sign.ANY)
     first.update(dict.fromkeys(inputs, StandIn(one, Sign.ANY)))

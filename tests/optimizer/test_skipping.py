@@ -77,8 +77,9 @@ def test_an_extreme_step_that_is_finite_is_taken(size, gradient):
     assert after[0] == -np.inf and 0 < after[1] < 1
 
 
-def test_adamw_reads_a_large_leaf_only_for_its_gradients_range():
-    tx, params = mpjax.optimizer(optax.adamw(1e-3), "bf16/f32"), full(LARGE, 1)
+@pytest.mark.parametrize("first", [optax.identity(), optax.clip_by_global_norm(1.0)])
+def test_adamw_reads_a_large_leaf_only_for_its_gradients_range(first):
+    tx, params = mpjax.optimizer(optax.chain(first, optax.adamw(1e-3)), "bf16/f32"), full(LARGE, 1)
     text = stepper(tx).lower(params, init(tx, params), params).as_text()
     assert not [line for line in text.splitlines() if "is_finite" in line and str(LARGE) in line]
 
@@ -145,3 +146,37 @@ def test_a_stored_state_with_no_field_for_skips_restores_by_orbax_and_counts(tmp
     _, state = stepper(tx)(run["params"], run["opt_state"], bad)
     state = serialization.from_bytes(fresh["opt_state"], serialization.to_bytes(state))
     assert (*mpjax.stats(state)[:3], state.rounding_step) == (1, True, 1, stored.STEPS)
+
+
+FROZEN = optax.partition({"t": optax.sgd(0.5), "f": optax.set_to_zero()}, ["t", "f"])
+ZEROED = optax.chain(optax.zero_nans(), optax.sgd(0.5))
+CLIPPED = optax.chain(optax.clip(1.0), optax.sgd(0.5))
+
+
+@each_size
+@pytest.mark.parametrize(
+    ("inner", "policy", "bad", "is_taken"),
+    [
+        (FROZEN, "bf16/f32", np.nan, True),
+        (FROZEN, "f16/f32", np.nan, True),
+        (ZEROED, "f32", np.nan, True),
+        (ZEROED, "f32", np.inf, False),
+        (ZEROED, "f16/f32", np.nan, False),
+        (CLIPPED, "bf16/f32", -np.inf, True),
+        (CLIPPED, "bf16/f32", np.nan, False),
+        (CLIPPED, "f16/f32", np.inf, False),
+        (mapping(lambda g: jnp.minimum(g, 1)), "f32", -np.inf, False),
+    ],
+)
+def test_a_bad_gradient_may_be_absorbed_unless_a_scale_must_know(
+    inner, policy, bad, is_taken, size
+):
+    tx, params = mpjax.optimizer(inner, policy), [full(size, 1), full(size, 1)]
+    grads = [full(size, 1), full(size, 1).at[5].set(bad)]
+    expected = apply(inner, params, inner.init(params), grads)[0] if is_taken else params
+    runs = [stepper(tx)(params, tx.init(params), grads)]
+    if policy != "f16/f32":
+        runs.append(apply(tx, params, tx.init(params), grads))
+    for after, state in runs:
+        assert mpjax.stats(state).skipped != is_taken
+        assert_same_bits(after, expected)

@@ -27,8 +27,10 @@ def cast_weights(tree: Any, dtype: np.dtype, fields: Fields | None = None) -> An
     narrowed = {i for i, x in enumerate(leaves) if is_float_array(x) and narrows(x.dtype, dtype)}
     if not narrowed:
         return cast_floats(tree, dtype, fields)
+    kept = narrowed & _non_weights(tree)
+    # This may be in a train step, which a callback would slow and keep from being cached.
     return cast_checked(
-        tree, dtype, lambda path: f"tree{keystr(path)}", fields, narrowed & _non_weights(tree)
+        tree, dtype, lambda path: f"tree{keystr(path)}", fields, kept, may_call_python=False
     )
 
 
@@ -38,6 +40,8 @@ def cast_checked(
     name: Callable[[Any], str],
     fields: Fields | None = None,
     kept: Collection[int] = (),
+    *,
+    may_call_python: bool = True,
 ) -> Any:
     """As `cast_floats`, but refuses a value beyond `dtype`. `name` names a leaf by its key path."""
     given, structure = jax.tree.flatten_with_path(tree)
@@ -50,7 +54,8 @@ def cast_checked(
             "wider, with a rule or a policy such as 'f32/f32'."
         )
 
-    return jax.tree.unflatten(structure, without_overflow([x for _, x in given], cast, error))
+    checked = without_overflow([x for _, x in given], cast, error, may_call_python)
+    return jax.tree.unflatten(structure, checked)
 
 
 def _non_weights(tree: Any) -> set[int]:

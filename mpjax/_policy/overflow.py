@@ -22,12 +22,12 @@ refuse_p = core.Primitive("mpjax_refuse")
 
 
 def without_overflow(
-    given: Sequence[Any], cast: Sequence[Any], error: Callable[[int], str]
+    given: Sequence[Any], cast: Sequence[Any], error: Callable[[int], str], may_call_python: bool
 ) -> list[Any]:
     """The leaves `cast`, checked against those `given`. `error` words the error for a position.
 
     It is a `ValueError` where the value is known, and otherwise the compiled program fails.
-    One that cannot call Python, as an exported one cannot, fills the parameter with NaN.
+    One that may not call Python, or cannot, as an exported one, fills the parameter with NaN.
     """
     leaves = list(cast)
     at_risk = [i for i, pair in enumerate(zip(given, cast, strict=True)) if _loses_range(*pair)]
@@ -41,9 +41,10 @@ def without_overflow(
             _refuse(check(known, cast[i].dtype), errors=(error(i),))
     if unknown:
         marked = [_marked(given[i], cast[i].dtype) for i in unknown]
-        flags = ((~_bits(x) == 0).any() for x in marked)
-        checked = refuse_p.bind(*flags, errors=tuple(map(error, unknown)))
-        for i, leaf, flag in zip(unknown, marked, checked, strict=True):
+        flags = [(~_bits(x) == 0).any() for x in marked]
+        if may_call_python:
+            flags = refuse_p.bind(*flags, errors=tuple(map(error, unknown)))
+        for i, leaf, flag in zip(unknown, marked, flags, strict=True):
             leaves[i] = jnp.where(flag, jnp.nan, leaf)  # This keeps the check in the program.
     return leaves
 

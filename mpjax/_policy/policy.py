@@ -202,7 +202,7 @@ class PrecisionPolicy(metaclass=_Constants):
         It narrows only weights: statistics, tables and an optimizer's state keep their dtypes.
 
         Raises:
-            ValueError: Naming a weight that would become infinite. Under `jit` the program fails.
+            ValueError: Naming a weight that would become infinite. A traced one is filled with NaN.
         """
         self.check_usable()
         return cast_weights(tree, self.param_dtype, fields)

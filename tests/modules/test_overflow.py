@@ -60,14 +60,22 @@ def assert_checked(make, place=jnp.asarray):
         jax.block_until_ready(make(place(np.minimum(65520 * ROW, 0))))
 
 
-@pytest.mark.parametrize("make", [linen_bias, nnx_bias, haiku_bias, equinox_bias, cast_bias])
+@pytest.mark.parametrize("make", [linen_bias, nnx_bias, haiku_bias, equinox_bias])
 def test_each_library(make):
     assert_checked(make)
     assert_checked(jax.jit(make))
 
 
-def test_numpy_arrays():
-    assert_checked(cast_bias, np.asarray)
+@pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
+def test_a_cast_of_known_values(place):
+    assert_checked(cast_bias, place)
+
+
+def test_a_traced_cast_fills_with_nan_and_never_calls_python():
+    cast = jax.jit(cast_bias)
+    assert "callback" not in cast.lower(ROW).as_text()
+    np.testing.assert_array_equal(cast(65519 * ROW), (65519 * ROW).astype(np.float16))
+    assert np.isnan(cast(65520 * ROW)).all()
 
 
 @pytest.mark.parametrize(
@@ -83,7 +91,7 @@ def test_one_model_among_several(transform):
 def test_one_shard_among_several(how):
     mesh = make_mesh((2,), ("d",), (getattr(AxisType, how, AxisType.Auto),))
     sharding = NamedSharding(mesh, P("d"))
-    make = cast_bias
+    make = nnx_bias
     if how == "shard_map":
         make = jax.shard_map(make, mesh=mesh, in_specs=P("d"), out_specs=P("d"))
     with jax.set_mesh(mesh):
@@ -103,8 +111,9 @@ def test_a_sharded_init_fails_on_every_device():
     assert np.isfinite(first()["kernel"]).all(), "what is not asked for is not computed"
 
 
-def test_the_cast_keeps_its_derivative():
-    grad = jax.grad(lambda x: cast_bias(x).astype(jnp.float32) @ ROW)
+@pytest.mark.parametrize("make", [cast_bias, linen_bias])
+def test_the_cast_keeps_its_derivative(make):
+    grad = jax.grad(lambda x: make(x).astype(jnp.float32) @ ROW)
     for run in (grad, jax.jit(grad)):
         np.testing.assert_array_equal(run(ROW), ROW.astype(np.float16))
 

@@ -122,9 +122,12 @@ def test_a_folder_must_be_empty_and_force_keeps_what_is_no_checkpoint(kind, refu
 def test_force_leaves_nothing_of_the_old_checkpoint(old, new):
     save(new)
     save(old, OUT, {name: np.float32([7]) for name in "abc"})
-    write("out/model-00003-of-00009.safetensors")
+    if new != "orbax":
+        write("out/model-00003-of-00009.safetensors")
+    write("out/notes.txt")
+    write("out/.git/HEAD")
     assert command(IN, OUT, "bf16", "--force") == command(IN, "fresh", "bf16") == 0
-    assert sorted(os.listdir(OUT)) == sorted(os.listdir("fresh"))
+    assert {*os.listdir(OUT)} == {*os.listdir("fresh"), "notes.txt", ".git"}
     assert_is_converted(new)
 
 
@@ -265,6 +268,16 @@ def test_a_private_folder_or_a_private_old_file_keeps_the_new_one_private():
     IN.chmod(0o700)
     assert command(IN, "closed.safetensors", "bf16") == 0
     assert [*map(mode, (OUT, "open.safetensors", "closed.safetensors"))] == [0o600, 0o644, 0o600]
+
+
+@pytest.mark.parametrize("source", ["in/model/model.safetensors", "in/model"])
+@pytest.mark.parametrize("private", ["in", "in/model"])
+def test_what_leaves_a_private_folder_stays_private(source, private):
+    IN.mkdir()
+    save("single", IN / "model")
+    os.chmod(private, 0o700)
+    assert command(source, OUT, "bf16") == 0
+    assert mode(OUT) & 0o077 == 0
 
 
 def test_one_groups_permissions_go_to_no_other(monkeypatch):

@@ -103,13 +103,13 @@ class Destination:
     def _old_checkpoint(self) -> list[str]:
         """The files in a folder at OUT that a loader could take for ours, or mix with ours."""
         names = [path.name for path in self.entries()]
-        if not set(kinds.ORBAX_MARKS).isdisjoint(names):
-            return names
+        is_orbax = not set(kinds.ORBAX_MARKS).isdisjoint(names)
+        old = [name for name in names if is_orbax and kinds.is_orbax_entry(self.home, name)]
         if not (names and self.main):
-            return []
+            return old
         whole, index = sorted((self.main, kinds.rival_of(self.main)))
         stem, suffix = map(re.escape, os.path.splitext(whole))
-        old = [whole, index, *filter(re.compile(rf"{stem}-\d+-of-\d+{suffix}").fullmatch, names)]
+        old += [whole, index, *filter(re.compile(rf"{stem}-\d+-of-\d+{suffix}").fullmatch, names)]
         with contextlib.suppress(WeightFileError, OSError):
             old += shards.shards_of(shards.read_index(self.home / index))
         return old

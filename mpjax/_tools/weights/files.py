@@ -125,6 +125,13 @@ def _set_permissions(old: _Checkpoint, new: pathlib.Path, place: Destination, de
     # Orbax's new files have no one original, so each goes by the strictest of the old.
     of_files = {Access.of(file) for file in old.files}
     of_folders = {Access.of(root / p) for p in old.contents.folders if old.is_rewritten(p)}
+    # The folders around the input keep readers from it, and only some are around the output too.
+    around = {folder for path in (root, old.weights) for folder in path.resolve().parents}
+    home = place.home.resolve()
+    shields = {Access.through(folder) for folder in around - {root.resolve(), home, *home.parents}}
+    is_shielded = root.resolve() in (home, *home.parents)
+    if not (is_shielded or (old.path.is_dir() and not home.exists())):  # That one gets IN's mode.
+        shields.add(Access.through(root))
     for path in new.rglob("*"):
         name = path.relative_to(new)
         if path.is_symlink():
@@ -133,12 +140,10 @@ def _set_permissions(old: _Checkpoint, new: pathlib.Path, place: Destination, de
             limits = set(of_folders if path.is_dir() else of_files)
         else:
             limits = {Access.of(old.weights if str(name) == place.main else root / name)}
-        if old.path.is_dir() and place.home.exists():  # No new folder shields it as IN did.
-            limits.add(Access.through(old.path))
         if (there := place.home / name).exists() and there.is_dir() == path.is_dir():
             limits.add(Access.of(there))
-        restrict(path, limits, default)
-    restrict(new, [Access.of(old.path)] if old.path.is_dir() else [], default)
+        restrict(path, limits | shields, default)
+    restrict(new, shields | ({Access.of(old.path)} if old.path.is_dir() else set()), default)
 
 
 def _size(paths: Iterable[pathlib.Path]) -> int:

@@ -67,6 +67,17 @@ def is_written_by_orbax(checkpoint: pathlib.Path, path: pathlib.Path) -> bool:
     return (is_array or is_named) and (entry.parent / "_METADATA").exists()
 
 
+def is_orbax_entry(checkpoint: pathlib.Path, name: str) -> bool:
+    """Whether Orbax would read `name` in `checkpoint`: as a mark, a pytree's part or an item."""
+    is_mark = name in (*ORBAX_MARKS, "commit_success.txt")
+    if is_mark or is_written_by_orbax(checkpoint, pathlib.Path(name)):
+        return True
+    is_step = not (checkpoint / "_METADATA").exists()
+    held = {path.name for path in (checkpoint / name).glob("*")} - {"commit_success.txt"}
+    is_pytree = "_METADATA" in held and "_CHECKPOINT_METADATA" not in held
+    return is_step and (is_pytree or held in ({"metadata"}, {"metrics"}))
+
+
 def weights_in(folder: pathlib.Path) -> pathlib.Path:
     """The Orbax checkpoint, the index or the weights file that a folder stands for."""
     steps = [file.parent for file in folder.glob("*/_CHECKPOINT_METADATA")]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mpjax._optimizer.arrangements import check_arrangement
+from mpjax._optimizer.arrangements import check_arrangement, check_not_stuck
 from mpjax._optimizer.scale import with_counts
 from mpjax._optimizer.search import find_state
 from mpjax._optimizer.state import OptimizerState, Tree, scale_state
@@ -47,6 +47,7 @@ def stats(opt_state: Tree) -> Stats:
         A named tuple of `scale`, `skipped`, `skipped_total`, `stalled` and `saturated`.
     """
     check_arrangement(opt_state)
+    check_not_stuck(opt_state)
     state = find_state(opt_state)
     scaling = with_counts(scale_state(state))
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._ops.identities import FEWEST_NARROW_GRADIENTS
-from mpjax._optimizer.arrangements import check_arrangement
+from mpjax._optimizer.arrangements import check_arrangement, check_not_stuck
 from mpjax._optimizer.guard import is_inexact
 from mpjax._optimizer.search import find_state
 from mpjax._optimizer.state import Tree, scale_state
@@ -59,6 +59,7 @@ def value_and_grad(
     @functools.wraps(fn)
     def value_and_grad_fn(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         check_arrangement(opt_state, differentiated(argnums, args))
+        is_stuck = check_not_stuck(opt_state)
         # Read at each call, since an nnx.Optimizer changes in place.
         state = scale_state(find_state(opt_state))
         scale = None if state.skipped is None else jnp.asarray(state.loss_scale)
@@ -97,6 +98,9 @@ def value_and_grad(
         )
         if scale is not None:
             grads = rounded(jax.tree.map(lambda leaf: _unscale(leaf, scale), grads))
+        if is_stuck is not None:  # A callback that raised would keep the step from being cached.
+            loss = jnp.where(is_stuck, jnp.nan, _loss_of(result, has_aux))
+            result = (loss, result[1]) if has_aux else loss
         return result, grads
 
     return value_and_grad_fn

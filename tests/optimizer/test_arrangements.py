@@ -1,5 +1,7 @@
 """Chains and wrappers around the optimizer: each trains as it does in f32, or is refused."""
 
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,6 +39,17 @@ def accumulated(wrap):
     return optax.MultiSteps(wrap(optax.adam(1e-3)), 2)
 
 
+Own = collections.namedtuple("Own", "total")
+
+
+def own_link(state=Own):
+    """A hand-written link, which keeps a float and scales the updates."""
+    return optax.GradientTransformation(
+        lambda _: state(total=jnp.zeros(())),
+        lambda updates, kept, _=None: (optax.tree.scale(0.5, updates), kept),
+    )
+
+
 def built(make, policy):
     return make(lambda inner: mpjax.optimizer(inner, policy))
 
@@ -48,8 +61,10 @@ def built(make, policy):
         (rate_after, "f32/f16,rounding=stochastic", "Something follows"),
         (named_rate_after, "bf16/bf16", "Something follows"),
         (before(optax.trace(0.9)), "f16/f32", "TraceState comes before"),
-        (before(optax.zero_nans()), "f16/f32", "ZeroNansState comes before"),
+        (before(optax.zero_nans()), "f16/f32", "ZeroNansState comes before.*Remove it"),
         (before(optax.masked(optax.zero_nans(), True)), "f16/f32", "ZeroNansState comes before"),
+        (before(own_link()), "f16/f32", "Own comes before"),
+        (lambda wrap: optax.chain(wrap(optax.sgd(1.0)), own_link()), "bf16/bf16", "follows"),
         (injected(b2=0.999), "bf16/bf16", "rounds b2.*hyperparam_dtype"),
         (injected(learning_rate=1e-8), "f32/f16", "rounds learning_rate"),
         (accumulated, "f16/f32", "MultiSteps is around"),
@@ -73,6 +88,7 @@ def test_what_cannot_train_is_refused(make, policy, message):
         (before(optax.trace(0.9)), "bf16/f32"),
         (before(optax.inject_hyperparams(optax.clip)(1.0)), "f16/f32"),
         (before(contrib.reduce_on_plateau()), "f16/f32"),
+        (before(optax.snapshot("norm", optax.tree.norm)), "f16/f32"),
         (injected(learning_rate=1e-3), "bf16/bf16"),
         (injected(b2=jnp.array(0.999, jnp.float32)), "bf16/bf16"),
         (accumulated, "bf16/f32"),
@@ -102,3 +118,33 @@ def test_a_rate_may_follow_where_only_wide_adapters_train():
     state = tx.init(params)
     after, _ = apply(tx, params, state, mpjax.grad(optax.tree.sum, state)(params))
     np.testing.assert_allclose(after["adapter"], 0.999, rtol=1e-6)
+
+
+def test_a_users_own_tuple_is_no_chain():
+    params = {"w": full(2, 1, jnp.float16)}
+    tx = mpjax.optimizer(optax.sgd(1.0), "f16/f16")
+    for own in (params, params["w"], collections.namedtuple("Params", "a")(params)):
+        mpjax.grad(optax.tree.sum, (own, tx.init(params), own, 0))(params)
+    net = collections.namedtuple("Net", "first")(params)
+    mpjax.grad(optax.tree.sum, (net, tx.init(net)))(net)
+    chained = optax.chain(own_link(dict), tx).init(params)
+    with pytest.raises(ValueError, match="dict comes before"):
+        mpjax.stats({"params": params, "opt_state": chained})
+
+
+@pytest.mark.parametrize("make", [before(optax.trace(0.9)), accumulated])
+def test_a_nan_kept_outside_with_no_scale_is_loud(make):
+    tx, params = built(make, "bf16/f32"), full(4, 1)
+
+    @jax.jit
+    def step(params, state, batch):
+        loss, grads = mpjax.value_and_grad(lambda p: (p * batch).sum(), state)(params)
+        return *apply(tx, params, state, grads), loss
+
+    state, losses = tx.init(params), []
+    for batch in (1.0, 1.0, np.nan, 1.0, 1.0):
+        params, state, loss = step(params, state, batch)
+        losses.append(loss)
+    assert np.isfinite(losses[:2]).all() and np.isnan(losses[-1]) and np.isfinite(params).all()
+    with pytest.raises(ValueError, match="every step is skipped"):
+        mpjax.stats(state)

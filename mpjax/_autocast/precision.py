@@ -218,7 +218,10 @@ class _Assignment:
             rounded = (*(not is_weight for is_weight in are_weights), is_rounded)
             is_weighting = [Origin.ATTENTION in origin for origin in site.origins]
             scores = is_weighting.index(True) if any(is_weighting) else spec.scores
-            spec = dataclasses.replace(spec, weight=weight, scores=scores, rounded=rounded)
+            known = weight if self._context.knows_parameters else None
+            spec = dataclasses.replace(
+                spec, weight=known, likely_weight=weight, scores=scores, rounded=rounded
+            )
             are_kept = [dtype_of(atom) == np.float16 for atom in operands[:2]]
         else:
             spec = dataclasses.replace(spec, out_dtype=spec.operand_dtype) if is_rounded else spec

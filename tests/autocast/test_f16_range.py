@@ -41,11 +41,33 @@ LAYERS = {
 }
 
 
-@pytest.fixture(params=[1, 2**20], ids=["as wide layers", "as narrow layers"])
-def either_width(request, monkeypatch):
-    """Only a wide layer writes its result in f16."""
-    monkeypatch.setattr(thresholds, "BOUNDED_FEATURES", request.param)
-    monkeypatch.setattr(thresholds, "BOUNDED_CHANNELS", request.param)
+def wrapped(fn):
+    """`fn(x, w)` as a model under the policy, with `w` for its parameter."""
+
+    def run(x, w):
+        class Model(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                return fn(x, self.param("w", lambda _: jnp.zeros(w.shape)))
+
+        return mpjax.wrap(Model(), POLICY).apply({"params": {"w": w}}, x)
+
+    return run
+
+
+@pytest.fixture(
+    params=[
+        "wide layers",
+        pytest.param("narrow layers", marks=pytest.mark.slow),
+        "a plain function",
+    ]
+)
+def under(request, monkeypatch):
+    """Each way of scaling. Only a model's wide layer writes its result in f16."""
+    if request.param == "wide layers":
+        monkeypatch.setattr(thresholds, "BOUNDED_FEATURES", 1)
+        monkeypatch.setattr(thresholds, "BOUNDED_CHANNELS", 1)
+    return (lambda fn: mpjax.autocast(fn, POLICY)) if "plain" in request.param else wrapped
 
 
 def two_of(layer):
@@ -62,9 +84,9 @@ def with_gradients(fn):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_operands_results_and_cotangents_of_any_size(name, either_width):
+def test_operands_results_and_cotangents_of_any_size(name, under):
     fn, cotangent = two_of(LAYERS[name]), normal(48, 32, seed=2)
-    narrow, plain = with_gradients(mpjax.autocast(fn, POLICY)), with_gradients(fn)
+    narrow, plain = with_gradients(under(fn)), with_gradients(fn)
     for x, w, g in [(1, 1, 1), (1e5, 1, 1), (1e25, 1, 1e-25), (1e-25, 1, 1e25), (1, 1e8, 1e-20)]:
         arrays = X * x, W * w, cotangent * g
         for found, expected in zip(narrow(*arrays), plain(*arrays), strict=True):
@@ -72,9 +94,9 @@ def test_operands_results_and_cotangents_of_any_size(name, either_width):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_one_example_does_not_reach_another(name):
+def test_one_example_does_not_reach_another(name, under):
     fn, cotangent = two_of(LAYERS[name]), normal(48, 32, seed=2)
-    narrow = with_gradients(mpjax.autocast(fn, POLICY))
+    narrow = with_gradients(under(fn))
     expected = with_gradients(fn)(X, W, cotangent)
     for bad in (1e20, 1e-20, np.nan, np.inf):
         factors = np.where(np.arange(48) < 4, bad, 1).astype(np.float32)[:, None]
@@ -114,18 +136,35 @@ def _by_one_pixel(x, w):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_huge_example_with_no_cotangent_leaves_the_weights_gradient_right(name, either_width):
+def test_a_huge_example_with_no_cotangent_leaves_the_weights_gradient_right(name, under):
     fn, x, g = two_of(LAYERS[name]), X.copy(), normal(48, 32, seed=2)
     x[:4], g[:4] = 1e20 * x[:4], 0
-    found = with_gradients(mpjax.autocast(fn, POLICY))(x, W, g)[2]
+    found = with_gradients(under(fn))(x, W, g)[2]
     assert error(found, with_gradients(fn)(x, W, g)[2]) < LIMIT
+
+
+@pytest.mark.parametrize("name", ["dot", "convolution"])
+def test_an_outlier_that_fits_f16_leaves_the_values_beside_it(name, under):
+    fn, x, w = two_of(LAYERS[name]), 1e-3 * X, W.copy()
+    x[:, 0], w[0], w[:, 0] = -9999, 0, 0  # It is a marker, which the layer does not read.
+    found, expected = (with_gradients(f)(x, w, X) for f in (under(fn), fn))
+    assert error(found[0], expected[0]) < LIMIT
+    assert error(found[2][1:, 1:], expected[2][1:, 1:]) < LIMIT
+
+
+def test_a_plain_functions_batch_is_not_scaled_as_a_weight():
+    def fn(x, w):
+        return x @ (w + w @ w)
+
+    x = np.concatenate([1e15 * X[:1], X[1:]])
+    assert error(strict(mpjax.autocast(fn, POLICY))(x, W)[1:], fn(x, W)[1:]) < LIMIT
 
 
 def test_the_largest_result_that_operands_can_give_fits():
     fn = two_of(jnp.matmul)
     for size in 2.0 ** np.linspace(0, 1, 9):
         arrays = np.full((48, 1024), size, "f"), np.full((1024, 1024), size, "f")
-        assert error(strict(mpjax.autocast(fn, POLICY))(*arrays), fn(*arrays)) < LIMIT
+        assert error(strict(wrapped(fn))(*arrays), fn(*arrays)) < LIMIT
 
 
 def test_a_convolutions_gradient_fits_where_a_gpu_writes_it_in_f16(monkeypatch):
@@ -161,7 +200,7 @@ def test_mapped_weights_and_gradients_have_scales_of_their_own(name, axes):
     def mapped(fn):
         return strict(jax.vmap(jax.grad(lambda x, w: (fn(x, w) * X).sum(), (0, 1)), axes))(*arrays)
 
-    for found, expected in zip(mapped(mpjax.autocast(fn, POLICY)), mapped(fn), strict=True):
+    for found, expected in zip(mapped(wrapped(fn)), mapped(fn), strict=True):
         assert max(map(error, found, expected)) < LIMIT
 
 
@@ -177,10 +216,10 @@ def in_a_shard_map(fn):
 
 @pytest.mark.parametrize("around", [*AROUND.values(), in_a_shard_map])
 def test_inside_any_container(around):
-    def loss(w):
-        return (around(lambda x: gated(x, w))(1e8 * X) * X).sum() * 1e-20
+    def loss(x, w):
+        return (around(lambda x: gated(x, w))(1e8 * x) * x).sum() * 1e-20
 
-    assert error(strict(jax.grad(mpjax.autocast(loss, POLICY)))(W), jax.grad(loss)(W)) < LIMIT
+    assert error(strict(jax.grad(wrapped(loss), 1))(X, W), jax.grad(loss, 1)(X, W)) < LIMIT
 
 
 @pytest.mark.parametrize("size", [1e-12, 1e12])
@@ -188,15 +227,17 @@ def test_a_second_derivative_through_what_is_saved(size):
     def penalty(fn):
         return lambda w: size * (jax.grad(lambda x: fn(x, w).sum())(1e8 * X) ** 2).sum()
 
-    found = strict(jax.grad(penalty(mpjax.autocast(gated, POLICY))))(W)
+    found = strict(jax.grad(penalty(wrapped(gated))))(W)
     assert error(found, jax.grad(penalty(gated))(W)) < LIMIT
 
 
-@pytest.mark.parametrize("checkpoint", [jax.checkpoint, lambda fn: fn])
+@pytest.mark.parametrize(
+    "checkpoint", [jax.checkpoint, pytest.param(lambda fn: fn, marks=pytest.mark.slow)]
+)
 def test_a_step_with_its_scales_placed_apart_has_the_gradient_and_its_derivative(checkpoint):
-    def loss(stack):
+    def loss(stack, x=X):
         layer = checkpoint(lambda x, w: (x + gated(x, w), None))
-        logits = lax.scan(layer, 1e8 * X, stack)[0] @ jnp.tile(stack[0], 8) / 1e8
+        logits = lax.scan(layer, 1e8 * x, stack)[0] @ jnp.tile(stack[0], 8) / 1e8
         return jax.nn.logsumexp(logits, -1).mean()
 
     def both(gradient):
@@ -205,7 +246,7 @@ def test_a_step_with_its_scales_placed_apart_has_the_gradient_and_its_derivative
     stack = jnp.stack([W, W.T])
     state = mpjax.optimizer(optax.sgd(1.0), POLICY).init(stack)
     with small_thresholds(1, 1):
-        gradient = mpjax.grad(mpjax.autocast(loss, POLICY), state)
+        gradient = mpjax.grad(lambda s: wrapped(lambda x, s: loss(s, x))(X, s), state)
         found = strict(gradient)(stack), strict(lambda s: jax.jvp(gradient, [s], [s])[1])(stack)
     for ours, theirs in zip(found, both(jax.grad(loss)), strict=True):
         assert error(ours, theirs) < 3 * LIMIT
@@ -225,7 +266,7 @@ def test_a_chunked_heads_gradient_from_chunks_of_any_size(growth):
     w = normal(32, 256, scale=0.2)
     state = mpjax.optimizer(optax.sgd(1.0), POLICY).init(w)
     with small_thresholds(1, 1):
-        step = strict(lambda w: mpjax.grad(loss, state)(w, mpjax.autocast(head, POLICY)))
+        step = strict(lambda w: mpjax.grad(loss, state)(w, wrapped(head)))
         assert "mpjax_chunked" in str(step.trace(w).jaxpr)
         assert error(step(w), jax.grad(loss)(w, head)) < LIMIT
 

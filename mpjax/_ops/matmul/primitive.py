@@ -239,6 +239,7 @@ def _run_rule(
             swapped,
             gradient_operand=position,
             weight=roles.weight,
+            likely_weight=roles.likely_weight,
             scores=roles.scores,
             rounded=roles.rounded,
             weight_fits=spec.weight_fits,

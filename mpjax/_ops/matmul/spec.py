@@ -32,6 +32,8 @@ class MatmulSpec:
         gradient_operand: Which operand is a cotangent. fp8 gives it more range.
         peaks: The operands of a quantized dot whose peaks follow them as further operands.
         weight: Under f16, the place of a layer's weight among the two operands and the result.
+        likely_weight: The same by a guess, which is all that a plain function allows. It may be
+            the batch, so nothing is scaled as a weight by it.
         scores: Under f16, that of attention's scores or weights, and else of the forward result.
             Where it is an operand, the sum is over tokens, and it takes up the other's scales.
         rounded: Under f16, whether the operands' cotangents and the result have only its digits.
@@ -46,6 +48,7 @@ class MatmulSpec:
     gradient_operand: int | None = None
     peaks: tuple[int, ...] = ()
     weight: int | None = None
+    likely_weight: int | None = None
     scores: int = RESULT
     rounded: tuple[bool, ...] = (False, False, False)
     weight_fits: bool = False
@@ -89,20 +92,24 @@ class MatmulSpec:
 
     def features(self, place: int, ranks: Sequence[int]) -> tuple[int, ...]:
         """The axes of an f16 layer's activation or result that one token has. Empty if unknown."""
-        if self.weight not in (0, 1) or self.base is not lax.dot_general_p:
+        if self.likely_weight not in (0, 1) or self.base is not lax.dot_general_p:
             return ()
         sides = sides_of(self.params, ranks[0], ranks[1])
         if place != RESULT:
             return tuple(sorted(sides[place].summed))
-        weight = sides[self.weight]
+        weight = sides[self.likely_weight]
         return tuple(ranks[-1] + weight.kept[axis] for axis in weight.free)
 
     def rearranged(self, places: Sequence[int]) -> "MatmulSpec":
         """With the roles that this one has at `places` for its operands and its result."""
-        weight = None if self.weight is None else places.index(self.weight)
+        weight, likely = (
+            None if x is None else places.index(x) for x in (self.weight, self.likely_weight)
+        )
         scores = places.index(self.scores)
         rounded = tuple(self.rounded[place] for place in places)
-        return dataclasses.replace(self, weight=weight, scores=scores, rounded=rounded)
+        return dataclasses.replace(
+            self, weight=weight, likely_weight=likely, scores=scores, rounded=rounded
+        )
 
     def bind_base(self, *operands: Any, **changes: Any) -> jax.Array:
         return self.base.bind(*operands, **{**self.params, **changes})

@@ -3,10 +3,10 @@
 Each token has a scale of its own, so that no example's size or NaN reaches another. A layer's
 three matmuls find the same codes for a value that they share, which a compiler then makes once.
 
-A wide layer's operands are scaled until each row and column has a norm below 2**8. By the
-Cauchy-Schwarz inequality its result then fits f16, and can be written so with no search. That
-costs range within a token. So a layer with few inputs or outputs, which may be raw data in units
-of their own, takes all of f16's range and writes f32, as any other matmul does.
+A wide layer's result is written in f16, with no search. By Hölder's inequality it fits if a token's
+magnitudes sum to less than 2**15 and the weight's are each below 2. A lone outlier so leaves its
+token all of f16's range, but the weight has half. So a layer with few inputs or outputs, whose
+weight may convert raw data's units, writes f32, as any other matmul does.
 """
 
 import functools
@@ -27,11 +27,13 @@ from mpjax._ops.scaled.codes import (
     encode,
     inverse,
     scale_for,
+    total,
 )
 from mpjax._ops.scaled.sides import Side, moved, sides_of
 
 RESULT = 2  # Its place, after the operands'.
-_NORM = 2.0**8
+_LARGEST_RESULT = 2.0**16
+_LARGEST_PIXEL = 2.0**12  # The sum of its codes. A convolution's result sums a window of them.
 _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
 
 
@@ -104,7 +106,9 @@ def scaled_product(
         (values, side, _), other = pair[weight], pair[1 - weight]
         is_bounded = _is_wide(_channels(values, side), side)
         whole = (values,) if spec.weight_fits else encode_weight(values, side, peaks.get(weight))
-        coded = [_Coded(*whole), _by_token(other, other.side.summed, is_bounded)][:: 1 - 2 * weight]
+        coded = [_Coded(*whole), _by_token(other, _inputs(other.side), is_bounded)][
+            :: 1 - 2 * weight
+        ]
     elif is_layer:
         is_bounded = _is_wide([_known_size(x.values, x.side.free) for x in pair], sides[0])
         coded = _for_a_weights_gradient(pair, is_bounded, is_rounded and is_bounded, least)
@@ -149,28 +153,34 @@ def _is_wide(channels: Sequence[int], side: Side) -> bool:
     )
 
 
+def _inputs(side: Side) -> tuple[int, ...]:
+    return tuple(axis for axis in side.summed if axis not in side.window)
+
+
 def _channels(weight: jax.Array, side: Side) -> list[int]:
-    inputs = tuple(axis for axis in side.summed if axis not in side.window)
-    return [_known_size(weight, inputs), _known_size(weight, side.free)]
+    return [_known_size(weight, _inputs(side)), _known_size(weight, side.free)]
 
 
-def _limit(terms: int, is_bounded: bool) -> float:
-    """The largest code of so many in one sum."""
-    return _NORM / math.sqrt(max(terms, 1)) if is_bounded else LARGEST_CODE
+def _largest_token(side: Side) -> float:
+    return _LARGEST_PIXEL if side.is_convolved else LARGEST_CODE
 
 
-def _by_token(x: _Operand, axes: tuple[int, ...], is_bounded: bool) -> _Coded:
-    limit = _limit(_known_size(x.values, axes), is_bounded)
-    scale = scale_for(amax(x.searched, axes), limit)
-    return _Coded(encode(x.values, scale, limit), scale)
+def _by_token(x: _Operand, features: tuple[int, ...], is_bounded: bool) -> _Coded:
+    """Codes with a scale for each token, or each example of a convolution."""
+    if not is_bounded:
+        return _coded(x.values, scale_for(amax(x.searched, (*features, *x.side.window))))
+    largest = total(x.searched, features).max(x.side.window, keepdims=True, initial=0)
+    return _coded(x.values, scale_for(largest, _largest_token(x.side)))
 
 
 def encode_weight(
     values: jax.Array, side: Side, peak: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """A weight's codes and their one scale, which serve its layer's backward pass too."""
-    channels = _channels(values, side)
-    limit = _limit(max(channels) * _known_size(values, side.window), _is_wide(channels, side))
+    limit = LARGEST_CODE
+    if _is_wide(_channels(values, side), side):
+        window = max(_known_size(values, side.window), 1) if side.is_convolved else 1
+        limit = _LARGEST_RESULT / (_largest_token(side) * window)
     peak = amax(values, (*side.free, *side.summed)) if peak is None else peak
     return encode(values, scale := scale_for(peak, limit)), scale
 
@@ -185,19 +195,29 @@ def _for_a_weights_gradient(
     sizes = [_known_size(x.values, x.within_token) for x in pair]
     order = 1 if sizes[0] <= sizes[1] else -1
     small, large = pair[::order]
-    codes, own = _by_token(large, large.within_token, is_bounded)
-    factor = small.from_other(own, large)  # type: ignore[arg-type]
-    largest = amax(small.searched, small.within_token) * factor
-    if must_fit:  # A result is at most the sum of each token's largest products.
-        places = max(_known_size(pair[1].values, pair[1].side.window), 1)
-        limit = _NORM**2 / (_limit(max(sizes), is_bounded) * places)
-        scale = scale_for(largest.sum(small.side.summed, keepdims=True), min(limit, LARGEST_CODE))
+    tokens = small.side.summed
+    if must_fit:  # By the Cauchy-Schwarz inequality, for each example of a convolution.
+        limit = math.sqrt(_LARGEST_RESULT / max(_known_size(small.values, _inputs(small.side)), 1))
+        codes, own = _coded(large.values, scale_for(_channel_norm(large), limit))
     else:
-        largest = amax(largest, small.side.summed)
+        codes, own = _by_token(large, large.side.free, is_bounded)
+    factor = small.from_other(own, large)  # type: ignore[arg-type]
+    if must_fit:
+        bound = total(_channel_norm(small) * factor, tokens)
+        scale = scale_for(bound, min(_LARGEST_RESULT / limit, LARGEST_CODE))
+    else:
+        search = total if is_bounded else amax  # The one that its other matmul has made.
+        largest = amax(search(small.searched, small.side.free) * factor, tokens)
         scale = scale_for(largest)
         if least is not None:
             scale = jnp.where(scale <= least, least, scale_for(largest, LARGEST_CODE / 16))
     return [_coded(small.values.astype(_F32) * factor, scale), _Coded(codes)][::order]
+
+
+def _channel_norm(x: _Operand) -> jax.Array:
+    """For each example, a bound of the 2-norm of any one channel."""
+    pixels = total(x.searched, x.side.free)
+    return jnp.sqrt(amax(pixels, x.side.window)) * jnp.sqrt(total(pixels, x.side.window))
 
 
 def _balanced(pair: Sequence[_Operand]) -> list[_Operand]:

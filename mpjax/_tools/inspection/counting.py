@@ -20,8 +20,8 @@ CHUNK = 2**17  # Values. XLA stores a scatter's indices, so a whole tensor's wou
 
 # With half of f16's last place added, the bins from 2**16 hold just what f16 rounds to infinity.
 _HALF_PLACE = 1 << 12
-# A layer's largest code is under 2**8, and f16 rounds what is under 2**-25 to zero.
-_OCTAVES = 33
+# A layer's largest code is under 2**15, and f16 rounds what is under 2**-25 to zero.
+_OCTAVES = 40
 
 
 @jax.jit

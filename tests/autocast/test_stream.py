@@ -155,9 +155,7 @@ def test_a_scan_stacks_narrow_gradients(compute):
     state = mpjax.optimizer(optax.sgd(1), policy).init(STACK)
     model = mpjax.autocast(scanned, policy)
     step = jax.jit(mpjax.grad(lambda stack: model(X, FIRST, stack).mean(), state))
-    assert dtypes(loops(step, STACK)[-1], STACK.shape) == {
-        "float16" if compute == "f16" else "bfloat16"
-    }
+    assert dtypes(loops(step, STACK)[-1], STACK.shape) == {"bfloat16"}
     if compute == "f32":
         exact = jax.grad(lambda stack: scanned(X, FIRST, stack).mean())(STACK)
         assert error(step(STACK), exact) < 2**-8

@@ -86,7 +86,7 @@ def test_a_rule_reaches_into_calls_loops_and_branches(fn, path, name):
 
     narrow = mpjax.autocast(around, "f16/f32", rules={path: "f32"})
     found = matmuls(narrow, PARAMS, X)
-    assert found[0] == "f32" and set(found[1:]) == {"f16"}
+    assert found.pop(1) == "f32" and set(found) == {"f16"}
 
 
 def test_one_jitted_function_follows_each_scope_that_calls_it():

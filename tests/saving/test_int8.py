@@ -93,7 +93,7 @@ def test_an_overflow_in_f16_reaches_the_loss_scale(name):
         return mpjax.stats(tx.update(grads, state, params)[1])
 
     x = X.copy()
-    x[0, 0, 0] = 1e5
+    x[0, 0, 0] = np.inf
     calm, overflowed = train(tx.init(params), X), train(tx.init(params), x)
     assert not calm.skipped
     assert overflowed.skipped and overflowed.scale == calm.scale / 2

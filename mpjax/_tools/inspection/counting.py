@@ -58,13 +58,14 @@ def count_flushed(spec: MatmulSpec, slot: int, operands: list[jax.Array]) -> jax
 def count_flushed_in_f16(
     spec: MatmulSpec, slot: int, operands: list[jax.Array], counts: jax.Array
 ) -> jax.Array:
-    """The same for an f16 layer, whose scales are for each token and for the whole weight.
+    """The same for an f16 matmul, whose scales are for each row, or for a whole weight.
 
     `counts` are the operand's bins. A large activation is judged by evenly spaced tokens.
     """
     x, side = _replicated(operands[slot]), sides_of(spec.params, *map(jnp.ndim, operands[:2]))[slot]
     is_grouped = any(spec.params.get(f"{name}_group_count", 1) > 1 for name in ("feature", "batch"))
-    if spec.weight is None or is_grouped or not x.size:
+    is_balanced = spec.weight is None and spec.scores != RESULT
+    if is_balanced or is_grouped or not x.size:
         return jnp.uint32(0)
     shared = {slot: (*side.free, *side.summed), RESULT: (*side.free, *side.window)}
     axes = shared.get(spec.weight, side.summed)

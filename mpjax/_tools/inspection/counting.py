@@ -67,7 +67,10 @@ def count_flushed_in_f16(
     is_balanced = spec.weight is None and spec.scores != RESULT
     if is_balanced or is_grouped or not x.size:
         return jnp.uint32(0)
-    shared = {slot: (*side.free, *side.summed), RESULT: (*side.free, *side.window)}
+    shared: dict[int | None, tuple[int, ...]] = {
+        slot: (*side.free, *side.summed),
+        RESULT: (*side.free, *side.window),
+    }
     axes = shared.get(spec.weight, side.summed)
     tokens = () if slot == spec.weight else set(range(x.ndim)).difference(axes)
 

@@ -109,7 +109,7 @@ def test_pasted_advice_cures_values_flushed_beside_a_larger_one(rules, monkeypat
 )
 def test_estimates_what_is_flushed_in_a_large_activation(layer, shape):
     x = np.ones(shape, np.float32)
-    x[: len(x) // 4, ..., 0] = 2.0**40
+    x[: len(x) // 4, ..., 0] = 2.0**45
     report = mpjax.inspect(
         lambda model, v, x: model.apply(v, x).mean(),
         mpjax.wrap(layer, "f16/f32"),

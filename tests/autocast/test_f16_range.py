@@ -160,6 +160,18 @@ def test_a_plain_functions_batch_is_not_scaled_as_a_weight():
     assert error(strict(mpjax.autocast(fn, POLICY))(x, W)[1:], fn(x, W)[1:]) < LIMIT
 
 
+def test_a_row_of_zeros_with_a_constant_factor(under):
+    def loss(fn, x, w):
+        return (fn(x, w) * x).sum()
+
+    def fn(x, w):
+        return (256 * x) @ w
+
+    x = np.concatenate([np.zeros_like(X[:1]), X[1:]])
+    found = strict(jax.grad(lambda x, w: loss(under(fn), x, w), 1))(x, W)
+    assert error(found, jax.grad(loss, 2)(fn, x, W)) < LIMIT
+
+
 def test_the_largest_result_that_operands_can_give_fits():
     fn = two_of(jnp.matmul)
     for size in 2.0 ** np.linspace(0, 1, 9):

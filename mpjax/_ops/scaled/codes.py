@@ -37,14 +37,21 @@ def inverse(scale: jax.Array) -> jax.Array:
     return from_bits(_TWICE_THE_BIAS - bits_of(scale))
 
 
+def divided(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """`x / scale` in f32, or zero under the least scale, which is that of zeros.
+
+    XLA may multiply a constant factor of `x` with the inverse first, and that one would overflow.
+    """
+    return x.astype(np.float32) * jnp.where(scale > _LEAST_SCALE, inverse(scale), np.float32(0))
+
+
 def encode(x: jax.Array, scale: jax.Array) -> jax.Array:
     """The f16 codes of `x`, which is about `codes * scale`. Only a NaN or an infinity gives NaN.
 
     A compiler may compute a value once for the search and once for this, with other roundings. A
     row that cancels to zero in the first then need not in the second.
     """
-    x = x.astype(np.float32) * jnp.where(scale > _LEAST_SCALE, inverse(scale), np.float32(0))
-    limit = np.float32(LARGEST_CODE)
+    x, limit = divided(x, scale), np.float32(LARGEST_CODE)
     return (lax.clamp(-limit, x, limit) + 0 * x).astype(np.float16)
 
 

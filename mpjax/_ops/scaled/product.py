@@ -24,8 +24,8 @@ from mpjax._ops.quantized.axes import size_of
 from mpjax._ops.scaled.codes import (
     LARGEST_CODE,
     amax,
+    divided,
     encode,
-    inverse,
     scale_for,
     total,
 )
@@ -229,7 +229,7 @@ def _balanced(pair: Sequence[_Operand]) -> list[_Operand]:
     scale = scale_for(amax(right.values, right.within_token), 2)
     return [
         left._replace(values=left.values.astype(_F32) * left.from_other(scale, right)),
-        right._replace(values=right.values.astype(_F32) * inverse(scale)),
+        right._replace(values=divided(right.values, scale)),
     ]
 
 

@@ -82,7 +82,12 @@ class Save(Op):
     name = "save"
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
-        return jax.tree.leaves(self.copy.save(jnp.asarray(operands[0])))
+        save = _save_in_a_call if self.copy.dtype == F16 else Copy.save
+        return jax.tree.leaves(save(self.copy, jnp.asarray(operands[0])))
+
+
+# A linear function's operand is saved too. Transposing skips a call that has no cotangent.
+_save_in_a_call = jax.jit(Copy.save, static_argnums=0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -132,6 +132,8 @@ def _of_size(policy, actual, expected, samples):
         sizes = _norms(wanted)
         budget = SPREADS * spread + _own_rounding(policy, name, actual[name]) * sizes
         budget += 1e-6 * sizes.max() + 1e-7
+        if actual[name].dtype == np.float16:  # As `jax.grad` gives for a weight stored in f16.
+            budget += _norms(np.full(wanted.shape, 2.0**-24))
         if (errors > budget).any():
             worst = np.argmax(errors / budget)
             yield (

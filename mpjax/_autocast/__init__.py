@@ -1,9 +1,9 @@
 """Putting a function under a policy: a wide trace, and then the passes in `passes.py`."""
 
+from mpjax._autocast.attempts import suppress_trace_errors
 from mpjax._autocast.misses import OwnDtypeWarning, PerformanceWarning
-from mpjax._autocast.requests import BoundaryCast
+from mpjax._autocast.precision.requests import BoundaryCast
 from mpjax._autocast.transform import PolicyResult, run_function, run_under
-from mpjax._autocast.widening import suppress_trace_errors
 
 __all__ = [
     "BoundaryCast",

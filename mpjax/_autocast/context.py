@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from mpjax._autocast.facts import Demand, Origin
-from mpjax._autocast.precedents import Precedent
+from mpjax._autocast.precision.facts import Demand, Origin
+from mpjax._autocast.precision.precedents import Precedent
 from mpjax._jaxpr.graph import Graph, Node
 from mpjax._jaxpr.record import Reason
 from mpjax._policy import PrecisionPolicy

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from mpjax._autocast.context import Context
-from mpjax._autocast.facts import Origin
+from mpjax._autocast.precision.facts import Origin
 from mpjax._formats import get_format
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import runs_of_body

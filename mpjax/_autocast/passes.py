@@ -1,18 +1,18 @@
 """The passes. Each takes a graph and returns one that has the same inputs and outputs."""
 
-from mpjax._autocast.caches import narrow_caches
-from mpjax._autocast.casts import share_casts
 from mpjax._autocast.context import Context
-from mpjax._autocast.experts import tile_wide_experts
-from mpjax._autocast.frozen import defer_dequantization
-from mpjax._autocast.fusion import FUSIONS
-from mpjax._autocast.heads import chunk_scoring
+from mpjax._autocast.memory.cache_writes import narrow_caches
+from mpjax._autocast.memory.casts import share_casts
+from mpjax._autocast.memory.plan import plan_saved
+from mpjax._autocast.memory.stream import narrow_stream
 from mpjax._autocast.misses import warn_of_attention, warn_of_matmuls
 from mpjax._autocast.normalize import normalize
-from mpjax._autocast.patterns import recognize
-from mpjax._autocast.precision import assign_precision
-from mpjax._autocast.saving import plan_saved
-from mpjax._autocast.stream import narrow_stream
+from mpjax._autocast.precision.assignment import assign_precision
+from mpjax._autocast.precision.patterns import recognize
+from mpjax._autocast.rewrites.attention import FUSIONS
+from mpjax._autocast.rewrites.dequantization import defer_dequantization
+from mpjax._autocast.rewrites.experts import tile_wide_experts
+from mpjax._autocast.rewrites.heads import chunk_scoring
 from mpjax._jaxpr.graph import Graph
 
 PASSES = (

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mpjax._autocast.attempts import Traceable, Traced
 from mpjax._autocast.uses import Use, Uses, find_caches, find_uses, sources
-from mpjax._autocast.widening import Traceable, Traced
 from mpjax._jaxpr.graph import dtype_of, is_float, is_narrow, like, shape_of
 from mpjax._policy.leaves import is_provisional
 

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._autocast import results
+from mpjax._autocast.attempts import Traceable
 from mpjax._autocast.context import Context
-from mpjax._autocast.facts import RETURNED, Origin
-from mpjax._autocast.matmul_rules import ambient_precision
 from mpjax._autocast.passes import run_passes
-from mpjax._autocast.requests import BoundaryCast
-from mpjax._autocast.widening import Traceable
+from mpjax._autocast.precision.facts import RETURNED, Origin
+from mpjax._autocast.precision.matmul_rules import ambient_precision
+from mpjax._autocast.precision.requests import BoundaryCast
 from mpjax._jaxpr.compat import holds_numpy_array
 from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.name_stacks import recording

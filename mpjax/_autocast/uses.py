@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import jax.numpy as jnp
 
-from mpjax._autocast.matmul_rules import DEFAULTS
+from mpjax._autocast.precision.matmul_rules import DEFAULTS
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import (
     Graph,

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from mpjax._formats.frozen import Shape
+from mpjax._formats.matrix_codes import Shape
 from mpjax._formats.precision import Precision
 
 BLOCK = 64

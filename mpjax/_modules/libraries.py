@@ -9,7 +9,7 @@ import jax
 
 from mpjax._modules.placement import Placement
 from mpjax._modules.rules import Plan
-from mpjax._policy.frozen import is_part
+from mpjax._policy.frozen_trees import is_part
 
 
 class Split(NamedTuple):

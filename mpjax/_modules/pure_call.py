@@ -7,11 +7,11 @@ from typing import Any
 import jax
 
 from mpjax._autocast import BoundaryCast
-from mpjax._autocast.frozen import placeholder
+from mpjax._autocast.rewrites.dequantization import placeholder
 from mpjax._modules import values
 from mpjax._modules.containers import Arguments, call_keeping_containers
 from mpjax._modules.rules import Plan
-from mpjax._policy.frozen import thaw_all
+from mpjax._policy.frozen_trees import thaw_all
 
 Finish = Callable[[Any], Any]
 

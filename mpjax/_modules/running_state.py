@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mpjax._modules import caches, values
+from mpjax._modules import kv_caches, values
 from mpjax._modules.rules import Path
 from mpjax._policy.leaves import is_float_array
 
@@ -20,11 +20,11 @@ def next_states(new: Mapping[Path, Any], old: Mapping[Path, Any]) -> dict[Path, 
     cache is only ever copied into, so nothing lingers in it, and it is left alone.
     """
     settled, by_module = dict(new), collections.defaultdict(list)
-    in_caches = caches.named_pairs({path: path for path in new})
+    in_caches = kv_caches.named_pairs({path: path for path in new})
     for path, value in new.items():
         if path in old and values.has_changed(value, old[path]):
             settled[path] = values.next_state(value, old[path], is_statistic=False)
-            if _is_alike(value, old[path]) and not (path in in_caches or caches.is_named(path)):
+            if _is_alike(value, old[path]) and not (path in in_caches or kv_caches.is_named(path)):
                 by_module[path[:-1]].append(path)
     for paths in by_module.values():
         kept = _guarded([settled[path] for path in paths], [old[path] for path in paths])

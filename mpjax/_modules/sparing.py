@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from mpjax._autocast.frozen import find_weight_roles
+from mpjax._autocast.rewrites.dequantization import find_weight_roles
 from mpjax._jaxpr.record import Role
 from mpjax._modules.rules import Path, Plan
-from mpjax._policy import frozen
+from mpjax._policy import frozen_trees
 from mpjax._policy.policy import PrecisionPolicy
 from mpjax._policy.spared import find_spared
 
@@ -31,7 +31,7 @@ def spared_among(
     matrices = {
         key: path
         for key, (path, value, policy) in parameters.items()
-        if frozen.grid_for(value, path, policy.store_precision)
+        if frozen_trees.grid_for(value, path, policy.store_precision)
     }
     if not matrices:
         return set()
@@ -76,6 +76,6 @@ def _sensitive(parameters: Parameters, call: Any) -> set[Any]:
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    if frozen.is_frozen(value):
-        return frozen.shape_of(value)
-    return getattr(frozen.unboxed(value), "shape", ())
+    if frozen_trees.is_frozen(value):
+        return frozen_trees.shape_of(value)
+    return getattr(frozen_trees.unboxed(value), "shape", ())

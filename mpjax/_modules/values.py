@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from mpjax._autocast import PolicyResult, suppress_trace_errors
 from mpjax._modules.rules import Path, Plan
 from mpjax._modules.sparing import Parameters, spared_among
-from mpjax._policy import frozen
+from mpjax._policy import frozen_trees
 from mpjax._policy.casts import cast_checked
 from mpjax._policy.leaves import cast, is_float_array, is_float_dtype, is_provisional, weakly_typed
 from mpjax._policy.policy import PrecisionPolicy
@@ -92,11 +92,13 @@ def store(
     spared = spared_among(parameters, plan, classes, call)
     stored, groups = dict.fromkeys(parameters), collections.defaultdict(list)
     for key, (path, value, policy) in parameters.items():
-        if frozen.is_frozen(value):
+        if frozen_trees.is_frozen(value):
             stored[key] = value
-        elif key not in spared and (grid := frozen.grid_for(value, path, policy.store_precision)):
+        elif key not in spared and (
+            grid := frozen_trees.grid_for(value, path, policy.store_precision)
+        ):
             name = f"The parameter {'/'.join(path)!r}"
-            stored[key] = frozen.freeze(value, policy.store_precision, grid, name)
+            stored[key] = frozen_trees.freeze(value, policy.store_precision, grid, name)
         else:
             groups[policy].append(key)
     for policy, keys in groups.items():
@@ -118,8 +120,11 @@ def unshared(tree: Any, original: Any) -> Any:
 
 def _storable(value: Any, policy: PrecisionPolicy) -> Any:
     """A matrix that is frozen in another format is thawed first."""
-    is_other = frozen.is_frozen(value) and frozen.precision_of(value) is not policy.store_precision
-    return frozen.thaw(value) if is_other else value
+    is_other = (
+        frozen_trees.is_frozen(value)
+        and frozen_trees.precision_of(value) is not policy.store_precision
+    )
+    return frozen_trees.thaw(value) if is_other else value
 
 
 def _cast_all(parameters: Sequence[tuple[Path, Any]], policy: PrecisionPolicy) -> list[Any]:

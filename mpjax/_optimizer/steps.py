@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import optax
 
 from mpjax._optimizer import guard, moments, noise
+from mpjax._optimizer.dtype_watch import APPLY_WITH_OPTAX, WideningWatch
 from mpjax._optimizer.grid import is_16_bit
 from mpjax._optimizer.leafwise import take_or_skip
-from mpjax._optimizer.placement import Placement, visible_sharding
 from mpjax._optimizer.scale import (
     Scaling,
     check_scale,
@@ -23,6 +23,7 @@ from mpjax._optimizer.scale import (
     next_scale,
     scales_differ,
 )
+from mpjax._optimizer.sharding import StateSharding, visible_sharding
 from mpjax._optimizer.state import (
     ABSENT,
     OptimizerState,
@@ -42,7 +43,6 @@ from mpjax._optimizer.weights import (
     sparing_infinite,
     widen,
 )
-from mpjax._optimizer.widening import APPLY_WITH_OPTAX, WideningWatch
 from mpjax._policy import PrecisionPolicy
 
 _MOVE_IT = "Move it over with mpjax.convert(params, policy, tx, opt_state)."
@@ -75,7 +75,7 @@ class Steps:
         weights = _only(self.trainable.flags(params), params)
         self.watch.at_init(weights)
         leaves = jax.tree.leaves(weights)
-        placement = Placement(weights)
+        placement = StateSharding(weights)
         # Run op by op, it would hold all the wide moments, and leave the scalars on one device.
         needs_jit = self.moment_kind is not None or any(map(visible_sharding, leaves))
         if not (needs_jit and leaves and all(map(is_concrete, leaves))):
@@ -84,7 +84,7 @@ class Steps:
         shardings = placement.shardings(build.eval_shape(weights))
         return jax.jit(build, out_shardings=shardings, keep_unused=True)(weights)
 
-    def _init(self, weights: Tree, placement: Placement) -> OptimizerState:
+    def _init(self, weights: Tree, placement: StateSharding) -> OptimizerState:
         residual = self._first_residual(weights)
         inner_state = self.inner.init(jax.tree.map(self._exact, weights, residual))
         if any(map(is_ours, jax.tree.leaves(inner_state, is_leaf=is_ours))):

@@ -9,7 +9,7 @@ from flax import nnx
 
 from mpjax._optimizer.guard import is_inexact
 from mpjax._optimizer.state import Tree, structure_of
-from mpjax._policy.frozen import is_in_frozen
+from mpjax._policy.frozen_trees import is_in_frozen
 
 
 class Trainable:

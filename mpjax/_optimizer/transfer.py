@@ -9,9 +9,9 @@ import numpy as np
 from jax.tree_util import GetAttrKey, SequenceKey, keystr
 
 from mpjax._optimizer import guard, moments, noise
-from mpjax._optimizer.placement import place_like
 from mpjax._optimizer.scale import with_counts
 from mpjax._optimizer.search import our_state
+from mpjax._optimizer.sharding import place_like
 from mpjax._optimizer.state import (
     OptimizerState,
     ScaleState,

@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import NamedSharding, Sharding
 from jax.tree_util import keystr
 
-from mpjax._policy.frozen import is_in_frozen
+from mpjax._policy.frozen_trees import is_in_frozen
 from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows
 from mpjax._policy.non_weights import Name, find_non_weights
 from mpjax._policy.overflow import without_overflow

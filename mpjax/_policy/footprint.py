@@ -1,6 +1,6 @@
 """The bytes that a policy takes for each value of a large matrix. Tests count them again."""
 
-from mpjax._formats.frozen import FROZEN
+from mpjax._formats.matrix_codes import FROZEN
 from mpjax._formats.precision import Precision
 from mpjax._formats.tiles import BLOCK
 from mpjax._policy.options import OF_THE_OPTIMIZER

@@ -8,7 +8,7 @@ from typing import Any
 import optax
 
 from mpjax._formats.tiles import words_of
-from mpjax._policy.frozen import is_part
+from mpjax._policy.frozen_trees import is_part
 
 Name = tuple[str, ...]
 

@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from mpjax._formats.frozen import FROZEN
+from mpjax._formats.matrix_codes import FROZEN
 from mpjax._formats.precision import Precision
 from mpjax._policy.options import Options, spell
 

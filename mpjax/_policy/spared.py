@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Mapping
 
-from mpjax._formats.frozen import Shape
+from mpjax._formats.matrix_codes import Shape
 from mpjax._policy.non_weights import Name, path_of
 
 

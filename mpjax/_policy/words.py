@@ -1,6 +1,6 @@
 """A policy in plain words."""
 
-from mpjax._formats.frozen import FROZEN
+from mpjax._formats.matrix_codes import FROZEN
 from mpjax._formats.precision import ROWS, Precision
 from mpjax._policy.footprint import describe_training, stored_bytes
 from mpjax._policy.parts import Parts

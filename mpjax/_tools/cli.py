@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from mpjax import config
 from mpjax._formats import Precision
-from mpjax._formats.frozen import FROZEN
+from mpjax._formats.matrix_codes import FROZEN
 from mpjax._policy.spellings import storage_named
 from mpjax._tools import check, explain
 from mpjax._tools.weights import command

@@ -13,13 +13,13 @@ from mpjax._formats import Precision
 from mpjax._modules.libraries import is_equinox
 from mpjax._modules.nnx.frozen import put_parameters
 from mpjax._optimizer.moments import is_optax_state
-from mpjax._optimizer.placement import place_like
 from mpjax._optimizer.search import our_state
+from mpjax._optimizer.sharding import place_like
 from mpjax._optimizer.state import OptimizerState, Tree, is_absent, is_ours, structure_of
 from mpjax._optimizer.transfer import check_range, transfer
 from mpjax._optimizer.transform import check_transformation
 from mpjax._optimizer.weights import split_weight
-from mpjax._policy import PrecisionPolicy, frozen, get_policy
+from mpjax._policy import PrecisionPolicy, frozen_trees, get_policy
 from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows
 from mpjax._policy.non_weights import Name, check_names, find_non_weights
 from mpjax._policy.spared import find_spared
@@ -91,30 +91,32 @@ def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tre
     targets, residuals = _targets(params, to), residuals_of(params, our_state(opt_state))
     exact, old = {}, by_name(params)
     beside = _residuals_beside(old, targets)
-    residuals.update({name: frozen.unboxed(old[each]) for name, each in beside.items()})
+    residuals.update({name: frozen_trees.unboxed(old[each]) for name, each in beside.items()})
 
     def store(path: Any, parameter: Any) -> Any:
         name, label = name_of(path), f"params{keystr(path)}"
         target = targets[name]
-        if frozen.is_frozen(parameter):
+        if frozen_trees.is_frozen(parameter):
             if isinstance(target, _Frozen) and target.describes(parameter):
                 return target.place(
                     {key: jax.tree.map(jnp.array, x) for key, x in parameter.items()}
                 )
-            parameter = frozen.thaw(parameter)
-        if target is None or not is_float_array(value := frozen.unboxed(parameter)):
+            parameter = frozen_trees.thaw(parameter)
+        if target is None or not is_float_array(value := frozen_trees.unboxed(parameter)):
             return jax.tree.map(
                 lambda x: jnp.copy(x) if target is None and isinstance(x, jax.Array) else x,
                 parameter,
             )
         value = compensated(value, residuals[name], label)
         if isinstance(target, _Frozen):
-            wide = frozen.boxed_like(value, parameter)
-            return target.place(frozen.freeze(wide, target.precision, target.grid, label))
+            wide = frozen_trees.boxed_like(value, parameter)
+            return target.place(frozen_trees.freeze(wide, target.precision, target.grid, label))
         _check_fits(value, target.dtype, label)
         if tx is not None or name in beside:
             exact[name] = value
-        return frozen.boxed_like(place_like(jnp.array(value, target.dtype), target), parameter)
+        return frozen_trees.boxed_like(
+            place_like(jnp.array(value, target.dtype), target), parameter
+        )
 
     stored = jax.tree.map_with_path(store, params, is_leaf=is_parameter)
     if beside:
@@ -130,7 +132,7 @@ def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tre
 
 def _residuals_beside(old: dict[Name, Any], targets: dict[Name, Any]) -> dict[Name, Name]:
     """A whole checkpoint that was restored with no template holds its own compensation."""
-    arrays = {name: x for name in old if isinstance(x := frozen.unboxed(old[name]), _ARRAYS)}
+    arrays = {name: x for name in old if isinstance(x := frozen_trees.unboxed(old[name]), _ARRAYS)}
     changing = {
         name
         for name, x in arrays.items()
@@ -183,7 +185,7 @@ def _with_true_copies(
         name = next((own[i:] for i in range(len(own) + 1) if own[i:] in exact), None)
         if name is None or is_absent(guess := guessed[name]) or leaf.shape != guess.shape:
             return leaf
-        copy = compensated(frozen.unboxed(weights[name]), guess, "")
+        copy = compensated(frozen_trees.unboxed(weights[name]), guess, "")
         if not (is_float_array(leaf) and guess.any() and (leaf == copy).all()):
             return leaf
         return place_like(jnp.array(exact[name], leaf.dtype), leaf)
@@ -200,15 +202,15 @@ class _Frozen:
     like: Any = None
 
     def describes(self, matrix: Any) -> bool:
-        own = frozen.precision_of(matrix), frozen.parts_of(matrix)[1].shape
+        own = frozen_trees.precision_of(matrix), frozen_trees.parts_of(matrix)[1].shape
         return own == (self.precision, self.grid)
 
     def place(self, matrix: dict[str, Any]) -> dict[str, Any]:
         if self.like is None:
             return matrix
         return {
-            key: frozen.boxed_like(
-                place_like(frozen.unboxed(part), frozen.unboxed(self.like[key])), part
+            key: frozen_trees.boxed_like(
+                place_like(frozen_trees.unboxed(part), frozen_trees.unboxed(self.like[key])), part
             )
             for key, part in matrix.items()
         }
@@ -232,24 +234,28 @@ def _targets(params: Tree, to: Any) -> dict[Name, Any]:
 
 
 def _like(parameter: Any) -> Any:
-    if frozen.is_frozen(parameter):
-        shape = frozen.parts_of(parameter)[1].shape
-        return _Frozen(frozen.precision_of(parameter), shape, parameter)
-    return frozen.unboxed(parameter)
+    if frozen_trees.is_frozen(parameter):
+        shape = frozen_trees.parts_of(parameter)[1].shape
+        return _Frozen(frozen_trees.precision_of(parameter), shape, parameter)
+    return frozen_trees.unboxed(parameter)
 
 
 def _loses_digits(old: Any, new: Any) -> bool:
-    value = frozen.unboxed(old)
-    dtype = np.int8 if frozen.is_frozen(new) else getattr(frozen.unboxed(new), "dtype", None)
+    value = frozen_trees.unboxed(old)
+    dtype = (
+        np.int8
+        if frozen_trees.is_frozen(new)
+        else getattr(frozen_trees.unboxed(new), "dtype", None)
+    )
     if dtype is None or not is_float_array(value):
         return False
     return not is_float_dtype(dtype) or narrows(value.dtype, dtype)
 
 
 def _array_like(parameter: Any) -> Any:
-    if frozen.is_frozen(parameter):
+    if frozen_trees.is_frozen(parameter):
         return jax.ShapeDtypeStruct(_shape(parameter), np.float32)
-    return frozen.unboxed(parameter)
+    return frozen_trees.unboxed(parameter)
 
 
 def _non_weights(old: dict[Name, Any]) -> set[Name]:
@@ -270,16 +276,18 @@ def _targets_under(policy: PrecisionPolicy, old: dict[Name, Any]) -> dict[Name, 
         if name in kept:
             is_float = is_float_array(array) and array.dtype.itemsize > 1
             return plain if is_float and not narrows(array.dtype, plain.dtype) else None
-        grid = frozen.grid_for(array, name, policy.store_precision)
-        is_spared = name in spared and not frozen.is_frozen(old[name])
+        grid = frozen_trees.grid_for(array, name, policy.store_precision)
+        is_spared = name in spared and not frozen_trees.is_frozen(old[name])
         return _Frozen(policy.store_precision, grid) if grid and not is_spared else plain
 
     return {name: target(name, _array_like(x)) for name, x in old.items()}
 
 
 def _shape(parameter: Any) -> tuple[int, ...]:
-    is_frozen = frozen.is_frozen(parameter)
-    return frozen.shape_of(parameter) if is_frozen else np.shape(frozen.unboxed(parameter))
+    is_frozen = frozen_trees.is_frozen(parameter)
+    return (
+        frozen_trees.shape_of(parameter) if is_frozen else np.shape(frozen_trees.unboxed(parameter))
+    )
 
 
 def _check_fits(value: Any, dtype: Any, label: str) -> None:

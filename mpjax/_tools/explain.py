@@ -7,7 +7,7 @@ from rich.table import Column, Table
 
 from mpjax._formats import Format, Precision, get_format
 from mpjax._formats.devices import runs_natively
-from mpjax._formats.frozen import FROZEN
+from mpjax._formats.matrix_codes import FROZEN
 from mpjax._policy import PrecisionPolicy
 from mpjax._policy.footprint import describe_training, stored_bytes
 from mpjax._policy.spellings import parse

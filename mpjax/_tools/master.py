@@ -11,7 +11,7 @@ from mpjax._modules.nnx.frozen import put_parameters
 from mpjax._optimizer.search import find_state, our_state
 from mpjax._optimizer.state import Tree
 from mpjax._optimizer.weights import widen
-from mpjax._policy import frozen
+from mpjax._policy import frozen_trees
 from mpjax._policy.leaves import is_float_array, names_on
 from mpjax._tools.parameters import compensated, is_parameter, name_of, residuals_of
 
@@ -52,14 +52,14 @@ def master_weights(params: Tree, opt_state: Tree = None) -> Tree:
     residuals = residuals_of(params, state)
 
     def master(path: Any, parameter: Any) -> Any:
-        if frozen.is_frozen(parameter):
-            return frozen.thaw(parameter)
-        if not is_float_array(weight := frozen.unboxed(parameter)):
+        if frozen_trees.is_frozen(parameter):
+            return frozen_trees.thaw(parameter)
+        if not is_float_array(weight := frozen_trees.unboxed(parameter)):
             return parameter
         wide = widen(
             compensated(weight, residuals[name_of(path)], f"params{keystr(path)}"), "float32"
         )
         # A copy, so that the parameters and their average can both be donated.
-        return frozen.boxed_like(jnp.copy(wide) if wide is weight else wide, parameter)
+        return frozen_trees.boxed_like(jnp.copy(wide) if wide is weight else wide, parameter)
 
     return jax.tree.map_with_path(master, params, is_leaf=is_parameter)

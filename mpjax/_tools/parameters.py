@@ -9,13 +9,13 @@ from jax.tree_util import GetAttrKey, keystr
 from mpjax._optimizer import grid
 from mpjax._optimizer.state import ABSENT, OptimizerState, Tree, is_absent
 from mpjax._optimizer.weights import exact_weight
-from mpjax._policy import frozen
+from mpjax._policy import frozen_trees
 from mpjax._policy.non_weights import Name
 
 
 def is_parameter(node: Any) -> bool:
     """Whether `node` is one parameter that JAX would take apart: frozen, or with metadata."""
-    return frozen.is_frozen(node) or frozen.unboxed(node) is not node
+    return frozen_trees.is_frozen(node) or frozen_trees.unboxed(node) is not node
 
 
 def name_of(path: Any) -> Name:
@@ -36,7 +36,7 @@ def residuals_of(params: Tree, state: Any) -> dict[Name, Any]:
     kept = {}
     for path, residual in jax.tree.leaves_with_path(nnx.as_pure(state.residual), is_absent):
         name = name_of(path)
-        kept[name[:-1] if frozen.is_in_frozen(path) else name] = residual
+        kept[name[:-1] if frozen_trees.is_in_frozen(path) else name] = residual
     if not (names <= kept.keys() or kept.keys() <= names):
         ours, theirs = ("/".join(min(only)) for only in (names - kept.keys(), kept.keys() - names))
         raise ValueError(

@@ -10,7 +10,7 @@ from flax import nnx
 from mpjax._modules.nnx.frozen import is_node
 from mpjax._optimizer.guard import is_inexact
 from mpjax._optimizer.weights import widen
-from mpjax._policy.frozen import is_in_frozen
+from mpjax._policy.frozen_trees import is_in_frozen
 from mpjax._policy.leaves import is_float_array
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]

@@ -7,7 +7,7 @@ import jax
 
 from mpjax._modules.libraries import is_equinox
 from mpjax._optimizer.guard import is_inexact
-from mpjax._policy.frozen import holds_frozen, is_in_frozen
+from mpjax._policy.frozen_trees import holds_frozen, is_in_frozen
 
 
 def without_other_leaves(

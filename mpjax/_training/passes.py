@@ -2,7 +2,7 @@
 
 import functools
 
-from mpjax._autocast.heads import chunk_heads
+from mpjax._autocast.rewrites.heads import chunk_heads
 from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.widenings import narrow_inside, widen_apart, widen_inside, widen_outside
 from mpjax._training.codes import share_codes

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mpjax._autocast.heads import checkpoint_tails, has_chunks, saves_logits
 from mpjax._autocast.misses import missed_rewrites
+from mpjax._autocast.rewrites.heads import checkpoint_tails, has_chunks, saves_logits
 from mpjax._jaxpr.compat import split_consts
 from mpjax._jaxpr.graph import Graph, Node, Var
 from mpjax._jaxpr.record import Rewrite

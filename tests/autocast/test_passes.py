@@ -6,8 +6,8 @@ import pytest
 
 import mpjax
 from mpjax._autocast.context import Context
-from mpjax._autocast.facts import RETURNED, Origin
 from mpjax._autocast.passes import PASSES, run_passes
+from mpjax._autocast.precision.facts import RETURNED, Origin
 from mpjax._jaxpr.replay import replay
 from mpjax._jaxpr.tracing import trace
 from tests.autocast.checks import W, X, error

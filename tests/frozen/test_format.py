@@ -13,7 +13,7 @@ import pytest
 from flax import nnx, serialization
 
 import mpjax
-from mpjax._formats import Precision, frozen
+from mpjax._formats import Precision, matrix_codes
 from mpjax._formats.tiles import scale_grid
 from tests.devices import make_mesh
 from tests.frozen.reference import decode, decoded, nf4_levels, size
@@ -112,14 +112,14 @@ def test_a_cast_leaves_the_scales():
 @each_format
 def test_a_large_matrix_is_frozen_in_slabs_with_no_wide_copy(storage, monkeypatch):
     kernel = normal(1024, 2048)
-    expected, largest, whole = frozen_kernel(kernel, storage), [], frozen._quantize
-    monkeypatch.setattr(frozen, "_SLAB", 2**17)
+    expected, largest, whole = frozen_kernel(kernel, storage), [], matrix_codes._quantize
+    monkeypatch.setattr(matrix_codes, "_SLAB", 2**17)
 
     def watched(slab, *layout):
         largest.append(slab.size)
         return whole(slab, *layout)
 
-    monkeypatch.setattr(frozen, "_quantize", watched)
+    monkeypatch.setattr(matrix_codes, "_quantize", watched)
     frozen_kernel(kernel, storage)
     tracemalloc.start()
     matrix = frozen_kernel(kernel, storage)

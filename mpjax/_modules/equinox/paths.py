@@ -11,7 +11,7 @@ import numpy as np
 from mpjax._modules.placement import ModuleTag, Placement
 from mpjax._modules.rules import Path
 from mpjax._modules.tree import ModuleTree, names_of
-from mpjax._policy.frozen import is_frozen
+from mpjax._policy.frozen_trees import is_frozen
 from mpjax._policy.leaves import is_float_dtype
 from mpjax._policy.non_weights import find_non_weights
 from mpjax._policy.policy import PrecisionPolicy

@@ -10,7 +10,7 @@ import haiku as hk
 import jax
 
 from mpjax._autocast import BoundaryCast
-from mpjax._modules import caches, values
+from mpjax._modules import kv_caches, values
 from mpjax._modules.containers import Arguments
 from mpjax._modules.haiku.paths import PathRecorder, function_of, path_of
 from mpjax._modules.libraries import Split, check_first_argument, owner_of
@@ -97,13 +97,15 @@ def _init(init: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs: 
 
 def _narrow_caches(state: Any, recorder: PathRecorder) -> Any:
     held = _by_path(state)
-    wide = {path: path for path, x in held.items() if caches.is_named(path) and caches.is_wide(x)}
+    wide = {
+        path: path for path, x in held.items() if kv_caches.is_named(path) and kv_caches.is_wide(x)
+    }
     named = {
         path: held[path]
-        for path in sorted(caches.named_pairs(wide))
-        if caches.may_narrow(recorder.placement_at(path_of(path[0])).policy)
+        for path in sorted(kv_caches.named_pairs(wide))
+        if kv_caches.may_narrow(recorder.placement_at(path_of(path[0])).policy)
     }
-    return _filled(state, held | caches.as_provisional(named))
+    return _filled(state, held | kv_caches.as_provisional(named))
 
 
 def _apply(apply: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,12 +10,12 @@ from flax import linen
 from flax.core import Scope
 
 from mpjax._autocast import BoundaryCast, PolicyResult, run_under
-from mpjax._autocast.frozen import placeholder
-from mpjax._modules import caches, values
+from mpjax._autocast.rewrites.dequantization import placeholder
+from mpjax._modules import kv_caches, values
 from mpjax._modules.linen.lift import Address, Lifted, by_address, is_bound, lifted_call
 from mpjax._modules.linen.paths import PathRecorder
 from mpjax._modules.placement import Placement, call_marked
-from mpjax._policy.frozen import thaw_all
+from mpjax._policy.frozen_trees import thaw_all
 
 _WORDS_FOR_STATISTICS = frozenset({"stats", "statistics", "ema"})
 
@@ -114,17 +114,18 @@ def _narrow_caches(
     wide = {
         address: value
         for address, value in new.items()
-        if "cache" in address[1].lower() and caches.is_wide(value)
-        if (policy := recorder.module_policy(lifted.path_of(address))) and caches.may_narrow(policy)
+        if "cache" in address[1].lower() and kv_caches.is_wide(value)
+        if (policy := recorder.module_policy(lifted.path_of(address)))
+        and kv_caches.may_narrow(policy)
     }
     if not wide:
         return {}
     with lifted.keeping_rng_counts():
-        roundings = caches.find_roundings(next_call, wide)
-    named = caches.named_pairs({address: tuple(map(str, address)) for address in wide})
+        roundings = kv_caches.find_roundings(next_call, wide)
+    named = kv_caches.named_pairs({address: tuple(map(str, address)) for address in wide})
     proven = {a: value for a, value in wide.items() if roundings[a] == {jnp.dtype(jnp.bfloat16)}}
     unseen = {a: value for a, value in wide.items() if a in named and not roundings[a]}
-    return jax.tree.map(lambda x: x.astype(jnp.bfloat16), proven) | caches.as_provisional(unseen)
+    return jax.tree.map(lambda x: x.astype(jnp.bfloat16), proven) | kv_caches.as_provisional(unseen)
 
 
 def _is_statistic(address: Address) -> bool:

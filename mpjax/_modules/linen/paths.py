@@ -14,7 +14,7 @@ from mpjax._jaxpr.record import Record
 from mpjax._modules import values
 from mpjax._modules.placement import Placement, call_marked
 from mpjax._modules.rules import Path
-from mpjax._policy.frozen import is_frozen, is_part
+from mpjax._policy.frozen_trees import is_frozen, is_part
 from mpjax._policy.policy import PrecisionPolicy
 
 _FLAG = "mpjax"

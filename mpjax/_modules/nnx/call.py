@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 
 from mpjax._autocast import BoundaryCast, PolicyResult
-from mpjax._autocast.frozen import placeholder
+from mpjax._autocast.rewrites.dequantization import placeholder
 from mpjax._modules import values
 from mpjax._modules.containers import Arguments
 from mpjax._modules.nnx.changes import Changes, Snapshot, apply_changes

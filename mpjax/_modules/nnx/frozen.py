@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from mpjax._policy import frozen
+from mpjax._policy import frozen_trees
 
 
 class FrozenParam(nnx.Pytree):
@@ -26,7 +26,7 @@ def is_node(value: Any) -> bool:
 
 
 def parts_of(parameter: FrozenParam) -> dict[str, nnx.Variable]:
-    return {name: part for name, part in vars(parameter).items() if frozen.is_part(name)}
+    return {name: part for name, part in vars(parameter).items() if frozen_trees.is_part(name)}
 
 
 def type_of(parameter: nnx.Variable | FrozenParam) -> type:
@@ -38,14 +38,14 @@ def thaw_in(nodes: Iterable[Any], dequantize: Callable[..., Any]) -> None:
     """Gives the modules among `nodes` plain parameters in place of their frozen ones."""
     nodes = list(nodes)
     held = (node for node in nodes if isinstance(node, FrozenParam))
-    swap_in(nodes, {id(node): frozen.thaw(parts_of(node), dequantize) for node in held})
+    swap_in(nodes, {id(node): frozen_trees.thaw(parts_of(node), dequantize) for node in held})
 
 
 def put_parameters(model: nnx.Module, *states: nnx.State) -> None:
     """As `nnx.update`, but a matrix may be frozen in one and not in the other."""
 
     def is_parameter(node: Any) -> bool:
-        return isinstance(node, nnx.Variable) or frozen.is_frozen(node)
+        return isinstance(node, nnx.Variable) or frozen_trees.is_frozen(node)
 
     entries = (
         entry for state in states for entry in jax.tree.leaves_with_path(state, is_parameter)
@@ -61,12 +61,12 @@ def put_parameters(model: nnx.Module, *states: nnx.State) -> None:
             for name, part in parts_of(node).items():
                 part.set_raw_value(value[name].get_raw_value())
         elif isinstance(node, nnx.Variable | FrozenParam):
-            swapped[id(node)] = FrozenParam(value) if frozen.is_frozen(value) else value
+            swapped[id(node)] = FrozenParam(value) if frozen_trees.is_frozen(value) else value
     swap_in((node for _, node in nodes), swapped)
 
 
 def _names(value: Any) -> set[str]:
-    return set(value) if frozen.is_frozen(value) else set()
+    return set(value) if frozen_trees.is_frozen(value) else set()
 
 
 def swap_in(nodes: Iterable[Any], new: Mapping[int, Any]) -> None:

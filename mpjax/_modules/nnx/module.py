@@ -14,7 +14,7 @@ from typing import Any
 from flax import nnx
 
 from mpjax._autocast import BoundaryCast
-from mpjax._modules import caches, values
+from mpjax._modules import kv_caches, values
 from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.libraries import Split, owner_of
 from mpjax._modules.nnx.call import call_under_policy
@@ -24,7 +24,7 @@ from mpjax._modules.nnx.paths import TAG, NnxTree, tag_of
 from mpjax._modules.placement import ModuleTag, Placement, is_root
 from mpjax._modules.rules import Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
-from mpjax._policy import frozen
+from mpjax._policy import frozen_trees
 
 FAMILY = nnx.Module
 placement_of = NnxTree.placement_of
@@ -163,21 +163,21 @@ def _store(tree: NnxTree, ids: Collection[int]) -> None:
     new = {}
     for key, stored in values.store(chosen, tree.plan, tree.classes | tree.parameter_types).items():
         parameter = tree.objects[key]
-        if frozen.is_frozen(stored) or isinstance(parameter, FrozenParam):
-            new[key] = FrozenParam(stored) if frozen.is_frozen(stored) else stored
+        if frozen_trees.is_frozen(stored) or isinstance(parameter, FrozenParam):
+            new[key] = FrozenParam(stored) if frozen_trees.is_frozen(stored) else stored
         else:
             parameter.set_raw_value(stored.get_raw_value())
     swap_in(tree.objects.values(), new)
 
     # A cache is made apart from any call that reads it, so those calls must confirm its dtype.
     found = [(cache, paths) for cache, paths in tree.each(nnx.Cache) if id(cache) in ids]
-    wide = {i: own[0] for i, (c, own) in enumerate(found) if caches.is_wide(c.get_raw_value())}
+    wide = {i: own[0] for i, (c, own) in enumerate(found) if kv_caches.is_wide(c.get_raw_value())}
     named = {
         i: found[i][0].get_raw_value()
-        for i in caches.named_pairs(wide)
-        if all(map(caches.may_narrow, tree.owner_policies(found[i][1])))
+        for i in kv_caches.named_pairs(wide)
+        if all(map(kv_caches.may_narrow, tree.owner_policies(found[i][1])))
     }
-    for i, value in caches.as_provisional(named).items():
+    for i, value in kv_caches.as_provisional(named).items():
         found[i][0].set_raw_value(value)
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from mpjax._formats.frozen import FROZEN
+from mpjax._formats.matrix_codes import FROZEN
 from mpjax._modules.nnx.frozen import FrozenParam, is_node, type_of
 from mpjax._modules.placement import ModuleTag, Placement
 from mpjax._modules.rules import Path

@@ -9,8 +9,8 @@ from jax import lax
 
 from mpjax._formats import Format, Precision
 from mpjax._jaxpr.compat import CPU_TAKES_TRANSPOSED_BF16, CPU_WIDENS_NARROW_RESULTS
+from mpjax._ops.dot_axes import Axes, operand_axes
 from mpjax._ops.matmul.spec import MatmulSpec
-from mpjax._ops.quantized.axes import Axes, operand_axes
 
 _F32 = np.dtype(np.float32)
 

@@ -16,7 +16,7 @@ from mpjax._formats import Precision
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Node, shape_of
 from mpjax._jaxpr.tracing import trace
-from mpjax._ops.quantized.axes import operand_axes
+from mpjax._ops.dot_axes import operand_axes
 from mpjax._ops.quantized.support import quantizers_of
 from mpjax._ops.scaled import RESULT, sides_of
 

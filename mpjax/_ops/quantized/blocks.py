@@ -7,7 +7,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from mpjax._formats.quantizers import Quantized, Quantizer
-from mpjax._ops.quantized.axes import Axes, contraction_last, size_of
+from mpjax._ops.dot_axes import Axes, contraction_last, size_of
 from mpjax._ops.quantized.support import carrier
 
 

@@ -11,14 +11,14 @@ from jax.typing import DTypeLike
 from mpjax._formats import Precision, devices
 from mpjax._formats.quantizers import Quantized, Quantizer
 from mpjax._jaxpr.compat import TRITON_SUMS_FP8_NARROW
-from mpjax._ops.quantized import blocks, rotation
-from mpjax._ops.quantized.axes import (
+from mpjax._ops.dot_axes import (
     Axes,
     contract,
     contraction_last,
     operand_axes,
     spread_over_result,
 )
+from mpjax._ops.quantized import blocks, rotation
 from mpjax._ops.quantized.integer import int8_dot
 from mpjax._ops.quantized.steps import by_rows, under_peak
 from mpjax._ops.quantized.support import GPUS, may_have_blocks, quantizers_of

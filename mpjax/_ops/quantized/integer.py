@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from mpjax._formats.quantizers import INT8_MAX
-from mpjax._ops.quantized.axes import Axes, Operand, contract, contraction_last, size_of
+from mpjax._ops.dot_axes import Axes, Operand, contract, contraction_last, size_of
 
 INT32_TERMS = (2**31 - 1) // INT8_MAX**2  # A longer sum of int8 products can overflow.
 

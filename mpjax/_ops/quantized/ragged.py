@@ -17,8 +17,8 @@ from jax.typing import DTypeLike
 
 from mpjax._formats import Precision
 from mpjax._formats.quantizers import Quantizer, Shared
+from mpjax._ops.dot_axes import Axes, size_of
 from mpjax._ops.quantized import blocks, rotation
-from mpjax._ops.quantized.axes import Axes, size_of
 from mpjax._ops.quantized.dot import fp8_sum_precision
 from mpjax._ops.quantized.integer import INT32_TERMS
 from mpjax._ops.quantized.support import GPUS, carrier, quantizers_of

@@ -12,7 +12,7 @@ from jax import lax
 from mpjax._formats import Precision, devices
 from mpjax._formats.precision import ROWS
 from mpjax._formats.quantizers import Quantizer
-from mpjax._ops.quantized.axes import operand_axes, size_of
+from mpjax._ops.dot_axes import operand_axes, size_of
 
 MIN_WIDTH = 32
 ALIGNMENT = 16

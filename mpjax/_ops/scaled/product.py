@@ -20,7 +20,7 @@ import numpy as np
 from jax import lax
 
 from mpjax._ops import thresholds
-from mpjax._ops.quantized.axes import size_of
+from mpjax._ops.dot_axes import size_of
 from mpjax._ops.scaled.codes import (
     LARGEST_CODE,
     amax,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from mpjax._ops.quantized.axes import dot_numbers, operand_axes
+from mpjax._ops.dot_axes import dot_numbers, operand_axes
 
 
 class Side(NamedTuple):

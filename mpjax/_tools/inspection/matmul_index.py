@@ -51,7 +51,7 @@ class Probe(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class IndexedMatmul:
     """One matmul.
 
     Attributes:
@@ -85,7 +85,7 @@ class MatmulIndex:
     """
 
     def __init__(self, graph: Graph, parameter_count: int) -> None:
-        self.sites: dict[Node, Site] = {}
+        self.sites: dict[Node, IndexedMatmul] = {}
         self.probes: dict[Node, list[Probe]] = {}
         self.paths: dict[str, None] = {}
         self.kernels: dict[tuple[str, str], None] = {}
@@ -152,13 +152,13 @@ def _source_of_result(node: Node, sources: flow.Facts[_Source]) -> _Source:
     )
 
 
-def _site(node: Node, around: tuple[Node, ...], path: str) -> Site:
+def _site(node: Node, around: tuple[Node, ...], path: str) -> IndexedMatmul:
     spec = kinds.matmul_spec(node)
     follows_policy = spec is not None and not spec.is_wide
     widest = max(map(dtype_of, node.inputs[:2]), key=lambda dtype: dtype.itemsize)
     precision = str(spec.precision) if follows_policy else dtype_name(widest)
     work = flops(node) * math.prod(map(runs_of_body, around))
-    return Site(path, precision, node.record.decision, follows_policy, work)
+    return IndexedMatmul(path, precision, node.record.decision, follows_policy, work)
 
 
 def _casts_to_f16(node: Node) -> bool:

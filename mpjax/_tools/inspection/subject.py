@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._autocast import OwnDtypeWarning, PerformanceWarning
-from mpjax._autocast.heads import saves_logits
+from mpjax._autocast.rewrites.heads import saves_logits
 from mpjax._jaxpr.control import read
 from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.tracing import is_traced
-from mpjax._policy.frozen import is_in_frozen
+from mpjax._policy.frozen_trees import is_in_frozen
 from mpjax._policy.policy import PrecisionPolicy
 from mpjax._tools.inspection.opening import open_attention
 from mpjax._tools.inspection.owners import owners_by_use, split

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from mpjax._formats.frozen import FROZEN
+from mpjax._formats.matrix_codes import FROZEN
 from mpjax._optimizer.scale import LossScale, resolve_scaling
 from mpjax._policy.policy import PolicyLike, PrecisionPolicy, get_policy
 from mpjax._tools.inspection import models

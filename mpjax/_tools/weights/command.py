@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from rich import filesize, progress
 from rich.console import Console
 
-from mpjax._formats.frozen import FROZEN
+from mpjax._formats.matrix_codes import FROZEN
 from mpjax._tools.weights.conversion import Conversion
 from mpjax._tools.weights.files import convert_checkpoint
 

@@ -11,10 +11,10 @@ import ml_dtypes
 import numpy as np
 
 from mpjax._formats import tiles
-from mpjax._formats.frozen import FROZEN
+from mpjax._formats.matrix_codes import FROZEN
 from mpjax._formats.precision import Precision
 from mpjax._optimizer.weights import exact_weight
-from mpjax._policy import frozen
+from mpjax._policy import frozen_trees
 from mpjax._policy.leaves import narrows
 from mpjax._policy.non_weights import check_names, find_non_weights, path_of
 from mpjax._policy.parts import STORABLE, Parts
@@ -172,7 +172,7 @@ class Conversion:
 
     def _is_stored(self, parameter: "_Parameter", grid: Any) -> bool:
         if parameter.is_frozen:
-            return frozen.precision_of(parameter.parts) is self.storage
+            return frozen_trees.precision_of(parameter.parts) is self.storage
         return not grid and parameter.like.dtype == self.dtype
 
     def _change(self, parameter: "_Parameter", grid: Any, load: Any = None) -> Change:
@@ -186,7 +186,7 @@ class Conversion:
 
         def freeze(read: Read) -> list[np.ndarray]:
             try:
-                matrix = frozen.freeze(load(read), self.storage, grid, "")
+                matrix = frozen_trees.freeze(load(read), self.storage, grid, "")
             except ValueError:
                 raise WeightFileError(
                     f"{self._label(name)!r} holds an inf or a NaN, which {self.storage} cannot "
@@ -194,7 +194,7 @@ class Conversion:
                 ) from None
             return [np.asarray(part) for part in matrix.values()]
 
-        parts = frozen.freeze(parameter.like, self.storage, grid, "")
+        parts = frozen_trees.freeze(parameter.like, self.storage, grid, "")
         outputs = {(*name, key, *box): Spec(part.shape, part.dtype) for key, part in parts.items()}
         return Change(name, parameter.inputs, outputs, freeze)
 
@@ -230,7 +230,7 @@ class _Parameter:
 
     @property
     def is_frozen(self) -> bool:
-        return frozen.is_frozen(self.parts)
+        return frozen_trees.is_frozen(self.parts)
 
     @property
     def inputs(self) -> list[Name]:
@@ -239,11 +239,11 @@ class _Parameter:
 
     @property
     def like(self) -> jax.ShapeDtypeStruct:
-        return frozen.thaw(self.parts) if self.is_frozen else self.parts[""]
+        return frozen_trees.thaw(self.parts) if self.is_frozen else self.parts[""]
 
     def load(self, read: Read) -> np.ndarray:
         values = dict(zip(self.parts, map(read, self.inputs), strict=True))
-        return np.asarray(frozen.thaw(values)) if self.is_frozen else values[""]
+        return np.asarray(frozen_trees.thaw(values)) if self.is_frozen else values[""]
 
 
 def _parameters(specs: Mapping[Name, Spec]) -> Iterator[_Parameter]:
@@ -253,12 +253,12 @@ def _parameters(specs: Mapping[Name, Spec]) -> Iterator[_Parameter]:
     for name, spec in specs.items():
         is_boxed = name[1:][-1:] == ("value",) and beneath[name[:-1]] == 1
         stem, box = (name[:-1], name[-1:]) if is_boxed else (name, ())
-        if stem and frozen.is_part(stem[-1]):
+        if stem and frozen_trees.is_part(stem[-1]):
             matrices[stem[:-1], box][stem[-1]] = jax.ShapeDtypeStruct(*spec)
         elif spec.dtype in _STORAGE_DTYPES:
             yield _Parameter(stem, box, {"": jax.ShapeDtypeStruct(*spec)})
     for (name, box), parts in matrices.items():
-        if not frozen.is_frozen(parts) or beneath[name] != 2:
+        if not frozen_trees.is_frozen(parts) or beneath[name] != 2:
             raise ValueError(
                 f"{'/'.join(name)!r} is not the codes and the scales of one frozen matrix. If the "
                 "checkpoint has several files, name their index."

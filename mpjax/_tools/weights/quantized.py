@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from mpjax._policy.frozen import is_part
+from mpjax._policy.frozen_trees import is_part
 from mpjax._policy.non_weights import Name, path_of
 from mpjax._tools.weights.tensors import Spec
 

@@ -1,7 +1,0 @@
-"""Frozen matrices: what a model uses each for, and the pass that dequantizes it there."""
-
-from mpjax._autocast.frozen.deferral import defer_dequantization
-from mpjax._autocast.frozen.matrix import placeholder
-from mpjax._autocast.frozen.uses import find_weight_roles
-
-__all__ = ["defer_dequantization", "find_weight_roles", "placeholder"]

@@ -1,5 +1,0 @@
-"""The fusions: passes that each replace a whole computation by one operation."""
-
-from mpjax._autocast.fusion.attention import fuse_attention
-
-FUSIONS = (fuse_attention,)

@@ -1,0 +1,1 @@
+"""Passes that choose what waits in memory, and in which dtype."""

@@ -1,0 +1,290 @@
+"""Whether one matmul goes narrow, and why."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mpjax._autocast.context import Context
+from mpjax._autocast.precision.facts import CHOOSING, Demand, Origin
+from mpjax._autocast.precision.origins import VARYING, is_long, is_table
+from mpjax._autocast.precision.precedents import wide_reason_by_precedent
+from mpjax._formats import Precision
+from mpjax._jaxpr.graph import Node, dtype_of, is_float, is_inexact, is_narrow, shape_of
+from mpjax._jaxpr.record import Reason
+from mpjax._ops.dot_axes import dot_numbers, operand_axes, size_of
+from mpjax._ops.matmul import HIGHEST
+from mpjax._ops.quantized import is_eligible, is_wide_enough
+from mpjax._policy import PrecisionPolicy
+
+FEWEST_TERMS = 16  # In each sum. No 16-bit matrix unit takes fewer at a time.
+ALIGNMENT = 8  # A short sum of another length, as over 19 or 27 lattice directions, is thin too.
+FEWEST_CHANNELS = 8  # That a convolution writes from each group of its input.
+MOST_CHOICES = 1024  # Of a router. A language model's head has more.
+MOST_CODES = 16384  # Of a codebook.
+
+DEFAULTS = (None, (lax.Precision.DEFAULT,) * 2, lax.DotAlgorithmPreset.DEFAULT)
+# What a narrow matmul does anyway. JAX's attention asks for these.
+_ALGORITHMS = {
+    "bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32,
+    "float16": lax.DotAlgorithmPreset.F16_F16_F32,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    """A matmul that stays JAX's own.
+
+    Attributes:
+        precision: Its `precision` parameter.
+        dtype: If set, the operands are cast to it, and the result is cast back.
+    """
+
+    reason: Reason
+    precision: Any
+    dtype: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Narrowed:
+    reason: Reason
+    precision: Precision
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A matmul, with all that its precision depends on. The batch size is no part of that.
+
+    Attributes:
+        context: The program's, with the policy that holds here.
+        origins: What each of its two operands derives from.
+        demand: That on its result.
+        is_symmetric: Whether it multiplies a value with itself.
+    """
+
+    node: Node
+    context: Context
+    origins: tuple[Origin, ...]
+    demand: Demand
+    is_symmetric: bool = False
+
+    @property
+    def policy(self) -> PrecisionPolicy:
+        return self.context.policy
+
+    @property
+    def weight(self) -> int | None:
+        """Which operand is the weight. Of two that may be, it is the right one."""
+        weights = [i for i in (1, 0) if self.context.is_weight(self.origins[i])]
+        return None if self.is_attention else next(iter(weights), None)
+
+    @property
+    def is_attention(self) -> bool:
+        if any(map(self.context.is_parameter, self.origins)):
+            return False
+        return Demand.ATTENTION in self.demand or self._mixes_values
+
+    @property
+    def is_layer(self) -> bool:
+        """Whether it has a weight that maps features to others. Labels are no such weight."""
+        if self.weight is None or self.node.op is lax.conv_general_dilated_p:
+            return self.weight is not None
+        return self.context.knows_parameters or bool(self._axes[self.weight].free)
+
+    @property
+    def is_router(self) -> bool:
+        """Whether it is small, and makes a discrete choice.
+
+        A network's head does not count for being sampled from, since it must give the same logits
+        in a method that does not sample.
+        """
+        follows_a_layer = Origin.MATMUL in self.origins[0] | self.origins[1]
+        if self.demand & CHOOSING == Demand.SAMPLED and follows_a_layer:
+            return False
+        most = MOST_CODES if Demand.NEAREST in self.demand else MOST_CHOICES
+        return bool(self.demand & CHOOSING) and _is_below(self._outputs, most + 1)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The inputs and outputs of a dot's weight, or of one expert's. Empty if it has none."""
+        if self.weight is None or self.node.op is lax.conv_general_dilated_p:
+            return ()
+        ragged = self.node.params.get("ragged_dot_dimension_numbers")
+        groups = ragged.rhs_group_dimensions if ragged and self.weight == 1 else ()
+        shape, axes = shape_of(self.node.inputs[self.weight]), self._axes[self.weight]
+        free = tuple(axis for axis in axes.free if axis not in groups)
+        widths = size_of(shape, axes.contracting), size_of(shape, free)
+        # Symbolic sizes, under `jax.export`, belong to data and not to weights.
+        return widths if all(isinstance(width, int) for width in widths) else ()
+
+    @property
+    def is_cast(self) -> bool:
+        """Whether its author narrowed its operands."""
+        floats = list(filter(is_float, self.node.inputs[:2]))
+        return bool(floats) and all(map(is_narrow, floats))
+
+    def choose(self, is_requested_wide: bool = False) -> Kept | Narrowed:
+        node, policy, asked = self.node, self.policy, self.node.params["precision"]
+        operands = node.inputs[:2]
+        if asked not in (*DEFAULTS, _ALGORITHMS.get(policy.compute_dtype.name)):
+            return Kept(Reason.ASKED_PRECISION, asked)
+        if node.params.get("reduction_order") is not None:
+            return Kept(Reason.ASKED_ORDER, HIGHEST)
+        if policy.is_off:
+            return Kept(Reason.POLICY_OFF, asked or self.context.ambient_precision)
+        if not any(map(is_inexact, operands)):
+            return Kept(Reason.INTEGERS, asked)
+        floats = {dtype_of(atom) for atom in operands if is_float(atom)}
+        if self.is_cast and floats != {policy.compute_dtype}:
+            return Kept(Reason.AUTHOR_CAST, asked)
+        if reason := self._reason_to_stay_wide():
+            return Kept(reason, asked if self.is_cast else HIGHEST)
+
+        precision = policy.compute_precision
+        if precision in (Precision.FP32, Precision.FP64):
+            dtypes = set(map(dtype_of, (*operands, node.result)))
+            dtype = None if dtypes == {policy.compute_dtype} else policy.compute_dtype
+            return Kept(Reason.POLICY_WIDE, HIGHEST, dtype)
+        if reason := self._reason_of_its_use(is_requested_wide):
+            return Kept(reason, asked if self.is_cast else HIGHEST)
+        if precision.is_scaled and not self._can_be_quantized():
+            precision = Precision.BF16
+        if self.is_attention:
+            return Narrowed(Reason.ATTENTION, precision)
+        reason = Reason.ACTIVATIONS if self.weight is None else Reason.WEIGHT
+        return Narrowed(reason, precision)
+
+    def _reason_to_stay_wide(self) -> Reason | None:
+        joined = self.origins[0] | self.origins[1]
+        if reason := self.node.record.wide_reason or self.context.wide_reason:
+            return reason
+        if reason := wide_reason_by_precedent(self.node, self.context.precedents):
+            return reason
+        if not is_float(self.node.result):
+            return Reason.COMPLEX
+        if self.node.op is lax.dot_general_p and self._terms == 1:
+            return Reason.OUTER_PRODUCT
+        if Origin.FIELD in joined:
+            return Reason.FIELD
+        if Origin.INTEGER in joined or any(map(is_long, self.node.inputs[:2])):
+            return Reason.IDS
+        return None
+
+    def _reason_of_its_use(self, is_requested_wide: bool) -> Reason | None:
+        if is_requested_wide and not self.is_cast:
+            return Reason.WRITTEN_IN_F32
+        if self.is_router:
+            return Reason.CHOICE
+        if self._mixes_values and self.is_attention:
+            return None
+        if self._is_distance:
+            return Reason.DISTANCE
+        if Demand.FACTORIZED in self.demand and not self._is_on_features:
+            return Reason.LINEAR_ALGEBRA
+        if not self.context.knows_parameters:
+            if self._is_thin:
+                return Reason.THIN
+            return Reason.TABLE if any(map(is_table, self.origins)) else None
+        # A convolution between layers gains from 16 bits by its traffic, however thin it is.
+        is_inner = self.node.op is lax.conv_general_dilated_p and self._is_on_features
+        if self.weight is not None and self._is_thin and not is_inner:
+            return Reason.THIN
+        is_fed = all(Origin.PARAMETER in origin for origin in self.origins)
+        is_fed |= bool(self.node.record.is_foreign)
+        if self.weight is None and not is_fed and (self._is_thin or not self.is_attention):
+            return Reason.NO_PARAMETER
+        return None
+
+    @property
+    def _mixes_values(self) -> bool:
+        return any(Origin.ATTENTION in origin for origin in self.origins)
+
+    @property
+    def _is_on_features(self) -> bool:
+        """Whether it is a layer that reads another's result."""
+        return self.weight is not None and Origin.MATMUL in self.origins[1 - self.weight]
+
+    @property
+    def _is_distance(self) -> bool:
+        """Whether it cancels against its operands' squares, or against 1, which are not rounded."""
+        if Demand.ANGLE in self.demand and not any(map(self.context.is_parameter, self.origins)):
+            return True
+        is_own_product = self.is_symmetric and not self.is_attention
+        return Demand.DISTANCE in self.demand or (
+            is_own_product and Demand.SUBTRACTED in self.demand
+        )
+
+    @property
+    def _is_thin(self) -> bool:
+        """A dot's other axes may be the batch, so only one that it lacks can tell."""
+        node = self.node
+        if _is_below(self._terms, FEWEST_TERMS):
+            return True
+        if node.op is lax.conv_general_dilated_p:
+            return _is_below(self._outputs // node.params["feature_group_count"], FEWEST_CHANNELS)
+        if node.op is not lax.dot_general_p:
+            return False
+        if _is_below(self._terms, 2 * FEWEST_TERMS) and self._terms % ALIGNMENT:
+            return True
+        is_vector = [not axes.free for axes in self._axes]
+        is_fixed = [not origin & VARYING for origin in self.origins]
+        is_window = [
+            len(shape_of(x)) == 1 and y for x, y in zip(node.inputs, is_fixed, strict=True)
+        ]
+        return all(is_vector) or any(is_window)
+
+    @property
+    def _axes(self) -> Any:
+        lhs, rhs = map(shape_of, self.node.inputs[:2])
+        return operand_axes(len(lhs), len(rhs), dot_numbers(self.node.params))
+
+    @property
+    def _terms(self) -> Any:
+        """How many products each element of the result sums."""
+        shape = shape_of(self.node.inputs[1])
+        if self.node.op is lax.conv_general_dilated_p:
+            _, *summed = self.node.params["dimension_numbers"].rhs_spec
+            return math.prod(shape[axis] for axis in summed)
+        return size_of(shape, self._axes[1].contracting)
+
+    @property
+    def _outputs(self) -> Any:
+        """How many values it gives for each example."""
+        shapes = [shape_of(atom) for atom in self.node.inputs]
+        if self.node.op is lax.conv_general_dilated_p:
+            return shapes[1][self.node.params["dimension_numbers"].rhs_spec[0]]
+        side = 1 if self.weight is None else self.weight
+        side = side if self._axes[side].free or self.context.knows_parameters else 1 - side
+        return size_of(shapes[side], self._axes[side].free)
+
+    def _can_be_quantized(self) -> bool:
+        """Whether it is a weight matmul of a size that hardware takes."""
+        if ragged := self.node.params.get("ragged_dot_dimension_numbers"):
+            is_of_experts = self.weight == 1 and bool(ragged.rhs_group_dimensions)
+            is_plain = is_of_experts and len(self._axes[0].free) == 1 and bool(self.widths)
+            return is_plain and is_wide_enough(*self.widths)
+        if self.node.op is not lax.dot_general_p or self.weight is None:
+            return False
+        contracted, batch = self.node.params["dimension_numbers"]
+        if batch[0] and not self.context.knows_parameters:
+            return False
+        order = 1 if self.weight == 1 else -1
+        shapes = [shape_of(atom) for atom in self.node.inputs[::order]]
+        numbers = contracted[::order], batch[::order]
+        return is_eligible(self.policy.compute_precision, shapes[0], shapes[1], numbers)
+
+
+def _is_below(count: Any, limit: int) -> bool:
+    """A symbolic size, under `jax.export`, has no bound."""
+    return isinstance(count, int) and count < limit
+
+
+def ambient_precision() -> Any:
+    """The precision that JAX gives a matmul here, as its primitives spell it."""
+    if jax.config.jax_default_matmul_precision is None:
+        return None
+    traced = jax.make_jaxpr(lambda x: lax.dot(x, x))(jax.ShapeDtypeStruct((1,), jnp.float32))
+    return traced.eqns[0].params["precision"]

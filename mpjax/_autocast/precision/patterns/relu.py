@@ -1,0 +1,79 @@
+"""JAX's ReLU."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from mpjax._autocast.precision.facts import Demand
+from mpjax._autocast.precision.patterns.base import FromResult
+from mpjax._autocast.precision.patterns.norm import Norm
+from mpjax._jaxpr import kinds
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, shape_of
+from mpjax._ops.identities import backward_barrier
+
+
+@dataclasses.dataclass(frozen=True)
+class Relu(FromResult):
+    """A ReLU.
+
+    Attributes:
+        ends_block: Whether it follows the sum of a skip connection and a norm's result, as in a
+            ResNet. Such a step is not small, so the cotangent can be written rounded. A wide one
+            costs a TPU 4% of the ResNet's cycles.
+    """
+
+    ends_block: bool
+    name = "relu"
+
+    @classmethod
+    def match(cls, graph: Graph, last: Node) -> Node | None:
+        """It is known by name, since only its rule says that its slope at zero is zero."""
+        if last.name != "custom_jvp_call" or kinds.jax_function(last)[1] != "relu":
+            return None
+        # An author's own rule around JAX's ReLU takes its name too.
+        is_plain = [node.name for node in last.bodies[0].nodes] == ["max"]
+        operand = last.inputs[0]
+        if not (is_plain and len(last.inputs) == 1 and isinstance(operand, Var)):
+            return None
+        total = graph.producer(operand, "add")
+        ends_block = total is not None and any(_is_normalized(graph, term) for term in total.inputs)
+        return cls.collapse(operand, [last], ends_block)
+
+    def can_save_narrow(self, graph: Graph, node: Node, demand: Demand) -> bool:
+        users = graph.users[node.result]
+        if _is_normalized(graph, node.inputs[0]) and all(
+            u and u.name in kinds.MATMULS for u in users
+        ):
+            return False  # The norm saves its operand anyway, and the sign follows from that.
+        return Demand.MATMUL in demand and _is_multiplied(graph, node.result)
+
+    def derivative(self, result: jax.Array, tangent: jax.Array) -> jax.Array:
+        if self.ends_block and result.dtype != tangent.dtype:
+            tangent = backward_barrier(tangent.astype(result.dtype)).astype(tangent.dtype)
+        return jnp.where(result > 0, tangent, 0)
+
+
+def _is_normalized(graph: Graph, atom: Atom) -> bool:
+    """Whether `atom` is a norm's result, with or without a gain and a bias."""
+    bias = graph.producer(atom, "add")
+    if bias and graph.producer(bias.inputs[1], "reshape", "broadcast_in_dim"):
+        atom = bias.inputs[0]
+    gain = graph.producer(atom, "mul")
+    has_gain = gain is not None and all(map(shape_of, gain.inputs))  # A scalar is a step size.
+    for each in (atom, *(gain.inputs if gain and has_gain else ())):
+        node = graph.producer(each)
+        if node and (node.name == "norm" or Norm.match(graph, node)):
+            return True
+    return False
+
+
+def _is_multiplied(graph: Graph, var: Var) -> bool:
+    """Whether a matmul reads `var`, wherever it has moved."""
+    for user in filter(None, graph.users[var]):
+        is_moved = user.name in kinds.MOVES or user.name == "reduce_window_max"
+        if user.name in kinds.MATMULS or (
+            is_moved and any(_is_multiplied(graph, result) for result in user.outputs)
+        ):
+            return True
+    return False

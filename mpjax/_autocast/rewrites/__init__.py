@@ -1,0 +1,1 @@
+"""Passes that replace a whole computation: attention, heads, experts and frozen matrices."""

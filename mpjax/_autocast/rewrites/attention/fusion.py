@@ -1,0 +1,334 @@
+"""Finding attention by what it computes: a matmul, a softmax over one of its axes, and a matmul
+that sums over that axis, with only elementwise steps and moves between them."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mpjax._autocast.context import Context
+from mpjax._autocast.misses import refused
+from mpjax._autocast.precision.patterns import Softmax
+from mpjax._autocast.rewrites.attention import layouts, sinks
+from mpjax._autocast.rewrites.attention.layouts import Layout, Rearrangement
+from mpjax._autocast.rewrites.attention.positions import Scope
+from mpjax._autocast.rewrites.attention.steps import StepReader
+from mpjax._formats import Precision
+from mpjax._jaxpr import kinds
+from mpjax._jaxpr.graph import Atom, Graph, Node, Op, dtype_of, is_float, like, shape_of
+from mpjax._jaxpr.matching import source
+from mpjax._jaxpr.record import Role
+from mpjax._ops import thresholds
+from mpjax._ops.attention import AttentionSpec, Scale, Step, attention
+from mpjax._ops.dot_axes import operand_axes
+from mpjax._ops.matmul import Matmul
+from mpjax._policy import PrecisionPolicy
+
+_MOVES = kinds.names("transpose reshape squeeze broadcast_in_dim")
+_UNCHANGED = kinds.names("convert_element_type copy name pvary reshard sharding_constraint")
+_SINK_COLUMN = kinds.names("concatenate pad")
+_STEPS = kinds.names("add sub mul div tanh select_n")
+_MATMULS = ("matmul", "dot_general")
+
+
+class _NotFused(Exception):
+    """Says why an attention stays as it is."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention(Op):
+    """`attention`, on operands and with a result in the author's own layouts.
+
+    Attributes:
+        operands: What brings each operand into the layout of `attention`.
+        batch: The sizes of the axes that the keys and values must have in full.
+        tests: For each mask, whether it is true where it is zero. None for any other operand.
+        sharding: That of the result.
+    """
+
+    spec: AttentionSpec
+    operands: tuple[Rearrangement, ...]
+    batch: tuple[Any, ...]
+    tests: tuple[bool | None, ...]
+    result: Rearrangement
+    sharding: Any
+    name = "attention"
+    saves_its_result = True
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        run: Any = self._run
+        if axes := self.sharding.mesh.explicit_axes:  # Its reshapes have no sharding rules.
+            run = jax.sharding.auto_axes(run, axes=axes, out_sharding=self.sharding)
+        return [run(*map(jnp.asarray, operands))]
+
+    def _run(self, *operands: jax.Array) -> jax.Array:
+        arrays = [
+            arrange(x if test is None else (x == 0) if test else x.astype(bool))
+            for x, arrange, test in zip(operands, self.operands, self.tests, strict=True)
+        ]
+        arrays[1:3] = (jnp.broadcast_to(x, (*self.batch, *x.shape[-2:])) for x in arrays[1:3])
+        return self.result(attention(self.spec, *arrays))
+
+    def __str__(self) -> str:
+        return f"attention[{self.spec!r}]"
+
+
+def fuse_attention(graph: Graph, context: Context) -> Graph:
+    """Replaces each attention by one node. One that stays has the reason on its record."""
+    return _fused(Scope(graph), context.narrow_nodes(graph))
+
+
+def _fused(scope: Scope, narrow: Mapping[Node, PrecisionPolicy]) -> Graph:
+    graph, replaced = scope.graph, {}
+    for node in graph.nodes:
+        if node.bodies:
+            bodies = tuple(_fused(scope.inside(node, body), narrow) for body in node.bodies)
+            replaced[node] = [node.replace(bodies=bodies)]
+        elif isinstance(node.op, Softmax) and (before := _path_from_matmul(graph, node.inputs[0])):
+            try:
+                if narrow[node].options.get("fuse") == "off":
+                    raise _NotFused("the policy has fuse=off")
+                path = [*before, node, *_path_to_matmul(graph, node)]
+                if any(_is_narrow_attention(path[end]) for end in (0, -1)):
+                    replaced[path[-1]] = list(_Match(scope, path).nodes())
+                elif not all(isinstance(path[end].op, Matmul) for end in (0, -1)):
+                    raise _NotFused("its matmuls are wide")
+            except _NotFused as reason:
+                replaced[before[0]] = [refused(before[0], str(reason))]
+    nodes = tuple(new for node in graph.nodes for new in replaced.get(node, [node]))
+    return graph.replace(nodes=nodes).pruned()
+
+
+def _is_narrow_attention(matmul: Node) -> bool:
+    decision = matmul.record.decision
+    return isinstance(matmul.op, Matmul) and bool(decision and decision.role is Role.ATTENTION)
+
+
+def _path_from_matmul(graph: Graph, atom: Atom, depth: int = 24) -> list[Node] | None:
+    """The nodes from a matmul to `atom`, if there are only steps and moves between them."""
+    node = graph.producer(atom, *_MATMULS, *_MOVES, *_UNCHANGED, *_STEPS, *_SINK_COLUMN)
+    if node is None or node.name in _MATMULS or depth == 0:
+        return [node] if node and node.name in _MATMULS else None
+    if node.name in _SINK_COLUMN:
+        path = _path_from_matmul(graph, max(node.inputs, key=_known_size), depth - 1)
+        return path and [*path, node]
+    for operand in filter(is_float, node.inputs):
+        is_whole = node.name in _MOVES or shape_of(operand) == shape_of(atom)
+        if is_whole and (path := _path_from_matmul(graph, operand, depth - 1)):
+            return [*path, node]
+    return None
+
+
+def _known_size(atom: Atom) -> int:
+    return math.prod(size for size in shape_of(atom) if isinstance(size, int))
+
+
+def _path_to_matmul(graph: Graph, node: Node) -> Iterator[Node]:
+    while node.name not in _MATMULS:
+        user, *others = graph.users[node.result]
+        if user is None or others:
+            raise _NotFused("its weights are read elsewhere too")
+        if user.name not in (*_MATMULS, *_MOVES, *_UNCHANGED, *_STEPS, "slice"):
+            raise _NotFused(f"its weights pass through `{user.name}`")
+        yield (node := user)
+
+
+class _Match:
+    """One path from the matmul of the scores, through a softmax, to the matmul of the values."""
+
+    def __init__(self, scope: Scope, path: list[Node]) -> None:
+        self._scope, self._path = scope, path
+        first, last = path[0], path[-1]
+        if not all(
+            isinstance(node.op, Matmul) and node.op.spec.base.name == "dot_general"
+            for node in (first, last)
+        ):
+            raise _NotFused("one of its matmuls is wide")
+        self._precision = first.op.spec.precision
+        if self._precision != last.op.spec.precision or self._precision not in (
+            Precision.BF16,
+            Precision.FP16,
+        ):
+            raise _NotFused("its matmuls are not both bf16 or both f16")
+        self._softmax = next(node for node in path if isinstance(node.op, Softmax))
+        for node, following in itertools.pairwise(path[: path.index(self._softmax) + 1]):
+            others = list(scope.graph.users[node.result])
+            others.remove(following)
+            if not all(map(self._only_shifts, others)):
+                raise _NotFused("its scores are read elsewhere too")
+        self._sink = sinks.find(path, self._softmax, _UNCHANGED)
+        if self._sink is None and any(node.name in (*_SINK_COLUMN, "slice") for node in path):
+            raise _NotFused("its scores are joined to others, or its weights are sliced")
+        # The axes of the scores are the first labels, and each new axis takes the next.
+        self._sizes = dict(enumerate(shape_of(first.result)))
+        self._layouts = self._follow()
+
+    def _only_shifts(self, user: Node | None) -> bool:
+        """Whether all that `user` leads to is the softmax's shift, as under `vmap`."""
+        if user is None or not user.outputs or user in self._path:
+            return user is self._softmax
+        users = (each for var in user.outputs for each in self._scope.graph.users[var])
+        return kinds.is_cheap(user) and all(map(self._only_shifts, users))
+
+    def _follow(self) -> list[Layout]:
+        """The layout of the result of each node but the last."""
+        found = [layouts.labelled(list(self._sizes), self._sizes)]
+        for node, previous in zip(self._path[1:-1], self._path, strict=False):
+            layout = (
+                layouts.of_result(node, found[-1], self._sizes)
+                if node.name in _MOVES
+                else found[-1]
+            )
+            may_resize = node.name in (*_MOVES, *_SINK_COLUMN, "slice")
+            is_spread = not may_resize and shape_of(node.result) != shape_of(previous.result)
+            if layout is None or is_spread:
+                raise _NotFused("its scores are broadcast, or reshaped across their axes")
+            found.append(layout)
+        return found
+
+    def nodes(self) -> Iterator[Node]:
+        first, last = self._path[0], self._path[-1]
+        column = self._column()
+        (queries, of_queries), (keys, of_keys), depth = self._operands_of_scores(column)
+        values, of_values, of_result, width = self._operand_of_result(column)
+        labels = layouts.flat(self._layouts[0])
+        shared = {*layouts.flat(of_keys), *layouts.flat(of_values)}
+        batch = [label for label in labels if label in shared and label != column]
+        own = [label for label in labels if label not in shared]
+        lengths = {label: size for label in own if isinstance(size := self._sizes[label], int)}
+        row = max(lengths, key=lengths.__getitem__, default=None)
+        if not isinstance(self._sizes[column], int) or (row is None and own):
+            raise _NotFused("its length is symbolic")
+        if row is None or min(self._sizes[row], self._sizes[column]) < thresholds.ATTENTION_LENGTH:
+            raise _NotFused(f"it has fewer than {thresholds.ATTENTION_LENGTH} queries or keys")
+
+        reader = StepReader(self._scope, self._sizes, row, column)
+        before, after = self._steps(reader)
+        queries, scale = self._unscaled(queries, reader)
+        at_softmax = self._layouts[self._path.index(self._softmax)]
+        sink = None if self._sink is None else reader.sink(self._sink, at_softmax)
+        if sink is not None and column in layouts.flat(reader.extras[sink].layout):
+            raise _NotFused("its sink is not one logit for each row")
+        spec = AttentionSpec(self._precision, dtype_of(last.result), scale + before, after, sink)
+        leading = tuple((label,) for label in batch)
+        rows = (*leading, *((label,) for label in own if label != row), (row,))
+        pairs = [
+            (of_queries, (*rows, depth)),
+            (of_keys, (*leading, (column,), depth)),
+            (of_values, (*leading, (column,), width)),
+            *((extra.layout, (*rows, (column,))) for extra in reader.extras),
+        ]
+        between = functools.partial(Rearrangement.between, sizes=self._sizes)
+        op = Attention(
+            spec,
+            tuple(between(source, target) for source, target in pairs),
+            tuple(self._sizes[label] for label in batch),
+            (None, None, None, *(extra.is_true_at_zero for extra in reader.extras)),
+            between((*rows, width), of_result),
+            last.result.aval.sharding,  # type: ignore[attr-defined]
+        )
+        operands = []
+        for atom in (queries, keys, values):
+            is_ready = dtype_of(atom) == spec.operand_dtype
+            operands.append(atom if is_ready else like(atom, spec.operand_dtype))
+            if operands[-1] is not atom:
+                yield first.cast(atom, operands[-1])  # type: ignore[arg-type]
+        yield last.beside(op, [*operands, *(extra.atom for extra in reader.extras)], last.outputs)
+
+    def _unscaled(self, queries: Atom, reader: StepReader) -> tuple[Atom, tuple[Step, ...]]:
+        """Moves a scale from the queries to the scores, where it is free, if no bit changes."""
+        graph = self._scope.graph
+        node = graph.producer(source(graph, queries, ["convert_element_type"]), "mul", "div")
+        if node is None:
+            return queries, ()
+        unscaled, number = node.inputs[0], reader.number(node.inputs[1])
+        if not number or math.frexp(number)[0] != 0.5 or unscaled.aval != node.result.aval:
+            return queries, ()
+        cast = graph.producer(queries, "convert_element_type")
+        if cast is not None and cast.inputs[0] is not node.result:
+            return queries, ()
+        return unscaled, (Scale(number if node.name == "mul" else 1 / number),)
+
+    def _column(self) -> int:
+        """The label of the keys' positions."""
+        layout = self._layouts[self._path.index(self._softmax)]
+        labels = [label for axis in self._softmax.op.axes for label in layout[axis]]
+        if len(labels) != 1:
+            raise _NotFused("its softmax is not over one axis of the keys")
+        return labels[0]
+
+    def _operands_of_scores(self, column: int) -> tuple[Any, Any, tuple[int, ...]]:
+        """The queries and the keys, each with its layout, and the labels that they sum over."""
+        first = self._path[0]
+        sides = _axes(first)
+        depth = self._new_labels([shape_of(first.inputs[0])[axis] for axis in sides[0].contracting])
+        start, operands, is_keys = len(sides[0].batch), [], []
+        for atom, axes in zip(first.inputs, sides, strict=True):
+            free = range(start, start + len(axes.free))
+            start += len(free)
+            in_order = (*range(len(axes.batch)), *free, *depth)
+            labels = dict(zip((*axes.batch, *axes.free, *axes.contracting), in_order, strict=True))
+            layout = layouts.labelled([labels[axis] for axis in sorted(labels)], self._sizes)
+            operands.append((atom, layout))
+            is_keys.append([label for label in free if self._sizes[label] != 1] == [column])
+        if not any(is_keys):
+            raise _NotFused("its softmax is not over one axis of the keys")
+        return operands[is_keys[0]], operands[is_keys[1]], tuple(depth)
+
+    def _operand_of_result(self, column: int) -> tuple[Atom, Layout, Layout, tuple[int, ...]]:
+        """The values, their layout, the result's layout, and the labels that only those have."""
+        last, of_weights = self._path[-1], self._layouts[-1]
+        side = last.inputs.index(self._path[-2].result)
+        weights, axes, values = _axes(last)[side], _axes(last)[1 - side], last.inputs[1 - side]
+        if [label for axis in weights.contracting for label in of_weights[axis]] != [column]:
+            raise _NotFused("its second matmul does not sum over the softmax's axis")
+        width = self._new_labels([shape_of(values)[axis] for axis in axes.free])
+        free = layouts.labelled(width, self._sizes)
+        paired = zip(
+            (*axes.batch, *axes.contracting), (*weights.batch, *weights.contracting), strict=True
+        )
+        by_axis = {own: of_weights[axis] for own, axis in paired} | dict(
+            zip(axes.free, free, strict=True)
+        )
+        batch, kept = (
+            tuple(of_weights[axis] for axis in each) for each in (weights.batch, weights.free)
+        )
+        of_result = (*batch, *kept, *free) if side == 0 else (*batch, *free, *kept)
+        return (
+            values,
+            tuple(by_axis[axis] for axis in sorted(by_axis)),
+            of_result,
+            tuple(layouts.flat(free)),
+        )
+
+    def _new_labels(self, sizes: Sequence[Any]) -> range:
+        labels = range(len(self._sizes), len(self._sizes) + len(sizes))
+        self._sizes.update(zip(labels, sizes, strict=True))
+        return labels
+
+    def _steps(self, reader: StepReader) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
+        """Those before the softmax, and those after it."""
+        found: list[list[Step]] = [[]]
+        for node, previous, layout in zip(
+            self._path[1:-1], self._path, self._layouts, strict=False
+        ):
+            if isinstance(node.op, Softmax):
+                found.append([])
+            elif node.name in _STEPS:
+                steps = reader.read(node, previous.result, layout, is_weights=len(found) > 1)
+                if steps is None:
+                    raise _NotFused(f"it has a `{node.name}` that is no scale, bias or mask")
+                found[-1] += steps
+            elif dtype_of(node.result) not in (self._precision.jax_dtype, jnp.float32):
+                raise _NotFused(f"its scores or weights are {dtype_of(node.result)}")
+        return tuple(found[0]), tuple(found[1])
+
+
+def _axes(matmul: Node) -> Any:
+    lhs, rhs = map(shape_of, matmul.inputs)
+    return operand_axes(len(lhs), len(rhs), matmul.op.spec.params["dimension_numbers"])

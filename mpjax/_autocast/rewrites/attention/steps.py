@@ -1,0 +1,272 @@
+"""Reading the elementwise steps around attention's softmax: scales, caps, biases and masks."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from mpjax._autocast.rewrites.attention import layouts
+from mpjax._autocast.rewrites.attention.layouts import Layout, Sizes
+from mpjax._autocast.rewrites.attention.positions import ANY, COLUMN, ROW, Diagonals, Index, Scope
+from mpjax._jaxpr import kinds
+from mpjax._jaxpr.graph import Atom, Node, Var, dtype_of, is_float, shape_of
+from mpjax._jaxpr.matching import operand_orders
+from mpjax._ops.attention import HARD_FILL, Arithmetic, Band, Cap, Condition, Mask, Scale, Step
+
+_OPERATIONS = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}
+_PLACEMENTS = kinds.names("copy name pvary reshard sharding_constraint")
+
+
+class Extra(NamedTuple):
+    """A value that a step reads.
+
+    Attributes:
+        is_true_at_zero: For a mask, whether it allows a key where it is zero. Else None.
+    """
+
+    atom: Atom
+    layout: Layout
+    is_true_at_zero: bool | None = None
+
+
+# A part of a mask. An extra that is no mask itself holds the keys' lengths.
+_Term = Band | Extra
+
+
+class StepReader:
+    """Turns nodes into steps, and collects the extras that those read.
+
+    Args:
+        row: The label of the queries' positions.
+        column: That of the keys'.
+    """
+
+    def __init__(self, scope: Scope, sizes: Sizes, row: int, column: int) -> None:
+        self._scope, self._sizes = scope, sizes
+        self._roles: dict[tuple[int, ...], str] = {(row,): ROW, (column,): COLUMN}
+        self._diagonals = Diagonals(sizes[row], sizes[column])
+        self.extras: list[Extra] = []
+
+    def read(self, node: Node, scores: Atom, layout: Layout, is_weights: bool) -> list[Step] | None:
+        """The steps that `node` takes on `scores`, or None if attention cannot hold them."""
+        if node.name == "tanh":
+            return [Cap()]
+        if node.name == "select_n" and len(node.inputs) == 3 and scores is not node.inputs[0]:
+            which, if_false, if_true = node.inputs
+            fill = self.number(if_false if scores is if_true else if_true)
+            if fill is None or dtype_of(which) != np.bool_:
+                return None
+            allowed = self._term(which, layout, scores is if_false)
+            return self._mask(self._conjuncts(self._scope, allowed), fill, False)
+        other = next((pair[1] for pair in operand_orders(node) if pair[0] is scores), None)
+        if node.name not in _OPERATIONS or other is None:
+            return None
+        extra = self._peeled(self._term(other, layout))
+        if node.name in ("mul", "div") and (factor := self.number(other)):
+            return [Scale(factor if node.name == "mul" else 1 / factor)]
+        if node.name == "add" and (steps := self._sum(extra)) is not None:
+            return steps
+        if node.name == "mul" and is_weights and (steps := self._dropout(extra)) is not None:
+            return steps
+        return [Arithmetic(_OPERATIONS[node.name], self._position(extra))]
+
+    def sink(self, logit: Atom, layout: Layout) -> int:
+        """The position among the extras of one more logit for each row."""
+        return self._position(self._peeled(self._term(logit, layout)))
+
+    def _sum(self, bias: Extra) -> list[Step] | None:
+        """The steps that add `bias`, if it is a mask, or a sum with a mask in it."""
+        values = self._values(self._scope, bias)
+        if values is not None and not values.any():
+            return []
+        if found := self._additive_mask(self._scope, bias):
+            return self._mask(found[1], found[0], True)
+        node = self._scope.graph.producer(bias.atom, "add")
+        if node is None or dtype_of(node.result) != np.float32:
+            return None
+        terms = [self._peeled(self._term(atom, bias.layout)) for atom in node.inputs]
+        steps = [self._sum(term) for term in terms]
+        if steps == [None, None]:
+            return None
+        return [
+            step
+            for term, own in zip(terms, steps, strict=True)
+            for step in ([Arithmetic("add", self._position(term))] if own is None else own)
+        ]
+
+    def _additive_mask(self, scope: Scope, bias: Extra) -> tuple[float, list[_Term]] | None:
+        """For a bias that is zero or else one low number: that number, and where it is zero."""
+        bias = self._peeled(bias, scope)
+        if (values := self._values(scope, bias)) is not None:
+            fills, band = set(values[values != 0].tolist()), self._band(values == 0)
+            is_hard = len(fills) == 1 and min(fills) <= HARD_FILL
+            return (fills.pop(), [band]) if is_hard and band else None
+        if isinstance(bias.atom, Var) and bias.atom in scope.outside:
+            outer, given = scope.outside[bias.atom]
+            found = self._additive_mask(outer, bias._replace(atom=given))
+            return found and (found[0], _seen_inside(found[1], bias._replace(is_true_at_zero=True)))
+        node = scope.graph.producer(bias.atom)
+        if node is None or not is_float(node.result):
+            return None
+        if node.name == "convert_element_type" or node.name in _PLACEMENTS:
+            found = self._additive_mask(scope, bias._replace(atom=node.inputs[0]))
+            with np.errstate(over="ignore"):
+                return found and (
+                    float(np.asarray(found[0]).astype(dtype_of(node.result))),
+                    found[1],
+                )
+        for fill, struck, is_negated in self._fills(scope, node):
+            if fill is not None and fill <= HARD_FILL:
+                allowed = self._term(struck, bias.layout, not is_negated)
+                return fill, list(self._conjuncts(scope, allowed))
+        return None
+
+    def _fills(self, scope: Scope, node: Node) -> Iterator[tuple[float | None, Atom, bool]]:
+        """A number, and a mask or its negation, if `node` gives that there and zero elsewhere."""
+        number = functools.partial(self._diagonals.number, scope)
+        if node.name == "select_n" and dtype_of(node.inputs[0]) == np.bool_:
+            if_false, if_true = map(number, node.inputs[1:])
+            if 0 in (if_false, if_true):
+                yield if_true if if_false == 0 else if_false, node.inputs[0], if_false != 0
+        if node.name == "mul":
+            for mask, factor in operand_orders(node):
+                if self._is_boolean(scope, mask) and number(factor) != -np.inf:  # 0 * inf is NaN.
+                    yield number(factor), mask, False
+
+    def _dropout(self, factor: Extra) -> list[Step] | None:
+        """Booleans times a number. They are saved in a quarter of the bytes."""
+        graph, scale = self._scope.graph, 1.0
+        node = graph.producer(factor.atom, "mul", "div")
+        if node and (number := self.number(node.inputs[1])):
+            scale = number if node.name == "mul" else 1 / number
+            factor = self._peeled(self._term(node.inputs[0], factor.layout))
+        if not self._is_boolean(self._scope, factor.atom):
+            return None
+        kept = self._conjuncts(self._scope, factor._replace(is_true_at_zero=False))
+        return [*self._mask(kept, 0.0, False), Scale(scale)]
+
+    def _mask(self, terms: Iterable[_Term], fill: float, is_added: bool) -> list[Step]:
+        condition = Condition()
+        for term in terms:
+            if isinstance(term, Band):
+                condition &= Condition(band=term)
+            elif term.is_true_at_zero is None:
+                condition &= Condition(lengths=(self._position(term),))
+            else:
+                condition &= Condition(extras=(self._position(term),))
+        return [] if condition == Condition() else [Mask(condition, fill, is_added)]
+
+    def _conjuncts(self, scope: Scope, term: Extra) -> Iterator[_Term]:
+        """Masks, each as small as it can be, that all hold just where `term` does."""
+        term = self._peeled(term, scope)
+        atom, layout, is_negated = term
+        if (values := self._values(scope, term)) is not None:
+            allowed = (values == 0) == is_negated
+            if allowed.all():
+                return
+            if band := self._band(allowed):
+                yield band
+                return
+        if isinstance(atom, Var) and atom in scope.outside:
+            outer, given = scope.outside[atom]
+            yield from _seen_inside(list(self._conjuncts(outer, term._replace(atom=given))), term)
+            return
+        node = scope.graph.producer(atom)
+        if node and (lengths := self._lengths(scope, node, term)):
+            yield lengths
+            return
+        operands = self._operands_of_mask(scope, node, bool(is_negated)) if node else None
+        if operands is None:
+            yield term
+        for operand, is_true_at_zero in operands or ():
+            yield from self._conjuncts(scope, self._term(operand, layout, is_true_at_zero))
+
+    def _lengths(self, scope: Scope, node: Node, term: Extra) -> Extra | None:
+        """`n`, if `term` allows the keys before position `n`, and that is the same for all rows."""
+        if node.name not in (("ge", "le") if term.is_true_at_zero else ("lt", "gt")):
+            return None
+        operands = node.inputs if node.name in ("lt", "ge") else node.inputs[::-1]
+        positions, lengths = (self._peeled(self._term(x, term.layout), scope) for x in operands)
+        labels = {(label,) for label in layouts.flat(lengths.layout)}
+        if dtype_of(lengths.atom) != np.int32 or not labels.isdisjoint(self._roles):
+            return None
+        is_column = self._diagonals.is_column(scope, positions.atom, self._index(positions))
+        return lengths if is_column else None
+
+    def _operands_of_mask(
+        self, scope: Scope, node: Node, is_negated: bool
+    ) -> list[tuple[Atom, bool]] | None:
+        name, first = node.name, node.inputs[0] if node.inputs else node.result
+        if name in ("ne", "eq", "gt") and self._diagonals.number(scope, node.inputs[1]) == 0:
+            is_test = name != "gt" or self._is_boolean(scope, first)
+            return [(first, is_negated ^ (name == "eq"))] if is_test else None
+        if name == "convert_element_type" and dtype_of(node.result) == np.bool_:
+            return [(first, is_negated)]
+        if name == "sub" and self._is_boolean(scope, node.result):
+            return [(node.inputs[1], not is_negated)]
+        if not all(self._is_boolean(scope, atom) for atom in node.inputs):
+            return None
+        if name == "not" and dtype_of(first) != np.bool_:  # On integers it flips every bit.
+            return None
+        if name in ("convert_element_type", "not", *_PLACEMENTS):
+            return [(first, is_negated ^ (name == "not"))]
+        is_conjunction = name in (("or", "max") if is_negated else ("and", "mul", "min"))
+        return [(atom, is_negated) for atom in node.inputs] if is_conjunction else None
+
+    def _is_boolean(self, scope: Scope, atom: Atom) -> bool:
+        """Whether it holds only zeros and ones."""
+        if dtype_of(atom) == np.bool_ or self._diagonals.number(scope, atom) in (0, 1):
+            return True
+        if isinstance(atom, Var) and atom in scope.outside:
+            return self._is_boolean(*scope.outside[atom])
+        if node := scope.graph.producer(atom, "sub"):
+            is_from_one = self._diagonals.number(scope, node.inputs[0]) == 1
+            return is_from_one and self._is_boolean(scope, node.inputs[1])
+        names = ("convert_element_type", "broadcast_in_dim", "reshape", "transpose", "mul")
+        node = scope.graph.producer(atom, *names, *_PLACEMENTS)
+        return node is not None and all(self._is_boolean(scope, each) for each in node.inputs)
+
+    def _band(self, allowed: np.ndarray) -> Band | None:
+        offsets = self._diagonals.offsets[allowed]
+        is_band = len(offsets) and offsets[-1] - offsets[0] + 1 == len(offsets)
+        return Band(int(offsets[0]), int(offsets[-1])) if is_band else None
+
+    def _index(self, extra: Extra) -> list[Index]:
+        return [Index(self._roles.get(axis, ANY)) for axis in extra.layout]
+
+    def _values(self, scope: Scope, extra: Extra) -> np.ndarray | None:
+        values = self._diagonals.values(scope, extra.atom, self._index(extra))
+        return (
+            values
+            if values is None or not jnp.issubdtype(values.dtype, jnp.floating)
+            else values.astype(float)
+        )
+
+    def number(self, atom: Atom) -> float | None:
+        return self._diagonals.number(self._scope, atom)
+
+    @staticmethod
+    def _term(atom: Atom, layout: Layout, is_true_at_zero: bool | None = None) -> Extra:
+        return Extra(atom, layouts.of_term(layout, shape_of(atom)), is_true_at_zero)
+
+    def _peeled(self, extra: Extra, scope: Scope | None = None) -> Extra:
+        """The smallest value that `extra` is only a broadcast of."""
+        while node := (scope or self._scope).graph.producer(extra.atom):
+            layout = layouts.of_operand(node, extra.layout, self._sizes) if node.inputs else None
+            if layout is None:
+                break
+            extra = extra._replace(atom=node.inputs[0], layout=layout)
+        return extra
+
+    def _position(self, extra: Extra) -> int:
+        if extra not in self.extras:
+            self.extras.append(extra)
+        return self.extras.index(extra)
+
+
+def _seen_inside(terms: list[_Term], whole: Extra) -> list[_Term]:
+    """The parts of a mask that is built outside a loop. Only its bands can be had inside."""
+    bands: list[_Term] = [term for term in terms if isinstance(term, Band)]
+    return bands if len(bands) == len(terms) else [*bands, whole]

@@ -1,0 +1,180 @@
+"""A frozen matrix that is not dequantized yet, and what can be done to it as it is."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from mpjax._formats import Precision, matrix_codes
+from mpjax._jaxpr import kinds
+from mpjax._jaxpr.graph import Node, dtype_of, is_float, shape_of, size
+from mpjax._jaxpr.replay import bind
+from mpjax._ops.dot_axes import operand_axes, spread_over_result
+from mpjax._ops.frozen_linear import dequantize, frozen_linear, matrix_type
+from mpjax._ops.matmul import matmul_p
+
+# It stands for the matrix in a trace, and the pass removes it.
+placeholder_p = core.Primitive("mpjax_frozen_matrix")
+placeholder_p.def_abstract_eval(matrix_type)
+
+_CASTS = kinds.names("convert_element_type copy name stop_gradient")
+_HINTS = kinds.names("sharding_constraint layout_constraint")
+_STEPS = kinds.MOVES | kinds.ANNOTATIONS | _CASTS | kinds.names("broadcast_in_dim")
+
+
+def placeholder(codes: Any, scales: Any) -> jax.Array:
+    """The matrix, for a function that `run_under` traces."""
+    return placeholder_p.bind(codes, scales)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """Codes and scales, with the casts and moves that are to follow their dequantization."""
+
+    codes: Any
+    scales: Any
+    steps: tuple[Node, ...] = dataclasses.field(default=(), metadata={"static": True})
+
+    @property
+    def shape(self) -> matrix_codes.Shape:
+        return matrix_codes.matrix_shape(self.codes, self.scales)
+
+    def wide(self) -> jax.Array:
+        value = dequantize(self.codes, self.scales)
+        for step in self.steps:
+            (value,) = bind(step, [value])
+        return value
+
+    def then(self, node: Node, indices: Sequence[Any]) -> list["Matrix"] | None:
+        """The results of `node` on this and `indices`, if it only picks, moves or casts values."""
+        if node.name in _PICKS and (picked := self._picked(node, indices)):
+            return picked
+        is_step = node.name in _STEPS and len(node.outputs) == 1 and is_float(node.result)
+        if is_step and not indices:
+            return [dataclasses.replace(self, steps=(*self.steps, node))]
+        return None
+
+    def along(self, axes: Sequence[int]) -> "Matrix | None":
+        """The same matrix with a scale for each place on `axes`, so that it can be cut there."""
+        shape, is_packed = self.shape, self.codes.dtype != jnp.int8
+        steps = tuple(step for step in self.steps if step.name not in _HINTS)
+        if any(step.name not in _CASTS for step in steps) or (is_packed and len(shape) - 1 in axes):
+            return None
+        grid = tuple(shape[i] if i in axes else n for i, n in enumerate(self.scales.shape))
+        scales = (
+            self.scales if grid == self.scales.shape else matrix_codes.refine(self.scales, grid)
+        )
+        return Matrix(self.codes, scales, steps)
+
+    def _picked(self, node: Node, indices: Sequence[Any]) -> list["Matrix"] | None:
+        axes = _PICKS[node.name](node.params, self.shape)
+        matrix = None if axes is None else self.along(axes)
+        last = len(shape_of(node.result)) - 1
+        if node.name == "gather" and last not in node.params["dimension_numbers"].offset_dims:
+            return None
+        if matrix is None or last < 0 or size(node.result) == 0:
+            return None
+
+        def pick(part: jax.Array) -> list[Any]:
+            changes = {
+                name: tuple(
+                    n if axis in axes else part.shape[axis]
+                    for axis, n in enumerate(node.params[name])
+                )
+                for name in {"slice_sizes", "limit_indices"} & node.params.keys()
+            }
+            if node.name == "gather" and part is matrix.codes:
+                changes["fill_value"] = 0  # type: ignore[assignment]  # The scale makes it NaN.
+            return bind(node, [part, *indices], **changes)
+
+        return [
+            Matrix(codes, scales, matrix.steps)
+            for codes, scales in zip(pick(matrix.codes), pick(matrix.scales), strict=True)
+        ]
+
+
+def _cut(sizes: Sequence[int], shape: matrix_codes.Shape) -> list[int]:
+    return [axis for axis, n in enumerate(sizes) if n != shape[axis]]
+
+
+def _gathered(params: Any, shape: matrix_codes.Shape) -> list[int] | None:
+    """Only whole rows, and NaN for an index out of range."""
+    numbers, fill = params["dimension_numbers"], params["fill_value"]
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    axes = [*numbers.start_index_map, *dropped, *_cut(params["slice_sizes"], shape)]
+    return axes if (fill is None or fill != fill) and len(shape) - 1 not in axes else None
+
+
+def _sliced(params: Any, shape: matrix_codes.Shape) -> list[int]:
+    spans = zip(params["start_indices"], params["limit_indices"], strict=True)
+    strided = [axis for axis, stride in enumerate(params["strides"] or ()) if stride != 1]
+    return _cut([end - start for start, end in spans], shape) + strided
+
+
+def _transposed(params: Any, shape: matrix_codes.Shape) -> list[int] | None:
+    return [] if params["permutation"][-1] == len(shape) - 1 else None
+
+
+# The axes that each of these cuts. It then does to codes and scales what it does to the matrix.
+_PICKS: dict[str, Any] = {
+    "gather": _gathered,
+    "slice": _sliced,
+    "dynamic_slice": lambda params, shape: _cut(params["slice_sizes"], shape),
+    "squeeze": lambda params, shape: list(params["dimensions"]),
+    "split": lambda params, shape: [params["axis"]],
+    "unstack": lambda params, shape: [params["axis"]],
+    "transpose": _transposed,
+}
+
+
+def multiply(node: Node, spec: Any, run: Any, operands: list[Any], side: int) -> jax.Array:
+    """A matmul with a `Matrix` on one `side`. `run` applies it to arrays."""
+    matrix = operands[side]
+
+    def ordered(x: Any, weight: Any) -> tuple[Any, Any]:
+        return (x, weight) if side else (weight, x)
+
+    def dequantizing(x: Any, codes: Any, scales: Any, *rest: Any) -> jax.Array:
+        return run([*ordered(x, Matrix(codes, scales, matrix.steps).wide()), *rest])[0]
+
+    def in_int8(x: Any, codes: Any, scales: Any) -> jax.Array:
+        codes, scales = _moved(codes, matrix.steps), _moved(scales, matrix.steps)
+        lhs, rhs = ordered(x, codes)
+        exact = dataclasses.replace(spec, out_dtype=jnp.dtype(jnp.float32))
+        axes = operand_axes(lhs.ndim, rhs.ndim, spec.params["dimension_numbers"])
+        factors = spread_over_result(*ordered(jnp.ones((1,) * x.ndim), scales), *axes)
+        result = matmul_p.bind(lhs, rhs, spec=exact) * factors[side].astype(jnp.float32)
+        return result.astype(dtype_of(node.result))
+
+    fn: Any = in_int8 if _takes_codes(spec, operands, side) else dequantizing
+    return frozen_linear(
+        fn, jnp.asarray(operands[1 - side]), matrix.codes, matrix.scales, *operands[2:]
+    )
+
+
+def _takes_codes(spec: Any, operands: list[Any], side: int) -> bool:
+    """Whether it is an int8 matmul, in which each sum runs over codes that share one scale."""
+    matrix = operands[side]
+    if spec is None or spec.precision is not Precision.INT8 or matrix.codes.dtype != jnp.int8:
+        return False
+    if "dimension_numbers" not in spec.params:  # A ragged dot.
+        return False
+    if any(step.name not in _CASTS | _HINTS | {"transpose", "pvary"} for step in matrix.steps):
+        return False
+    if any(dtype_of(step.result).itemsize < 2 for step in matrix.steps):  # Its author's rounding.
+        return False
+    grid = jax.eval_shape(lambda scales: _moved(scales, matrix.steps), matrix.scales).shape
+    shape = jax.eval_shape(lambda codes: _moved(codes, matrix.steps), matrix.codes).shape
+    summed = spec.params["dimension_numbers"][0][side]
+    return all(n == (1 if axis in summed else shape[axis]) for axis, n in enumerate(grid))
+
+
+def _moved(part: jax.Array, steps: Sequence[Node]) -> jax.Array:
+    for step in steps:
+        if step.name in ("transpose", "pvary"):
+            (part,) = bind(step, [part])
+    return part

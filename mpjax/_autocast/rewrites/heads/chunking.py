@@ -1,0 +1,188 @@
+"""Choosing the heads of a whole step, and opening the calls that hide their losses."""
+
+import functools
+from collections.abc import Callable
+
+from mpjax._autocast.context import changes_no_bit
+from mpjax._autocast.rewrites.heads.labels import fuse_labels
+from mpjax._autocast.rewrites.heads.loops import in_loops
+from mpjax._autocast.rewrites.heads.region import (
+    Head,
+    LogitsLeave,
+    NoHead,
+    NotChunked,
+    Region,
+    as_head,
+)
+from mpjax._autocast.rewrites.heads.softmax import share_statistics
+from mpjax._autocast.rewrites.heads.weights import with_rounded_weights
+from mpjax._jaxpr import flow, kinds
+from mpjax._jaxpr.graph import (
+    Graph,
+    Node,
+    Var,
+    map_bodies,
+    map_nodes,
+    shape_of,
+    size,
+)
+from mpjax._jaxpr.inlining import inline, is_plain_call
+from mpjax._jaxpr.record import Finding, Rewrite, Role
+from mpjax._ops import thresholds
+from mpjax._ops.chunked import Chunked
+from mpjax._policy import PrecisionPolicy
+
+CONTAINERS = kinds.names("scan while cond remat2 shard_map jit")
+_RULES = kinds.names("custom_jvp_call custom_vjp_call")
+
+
+def chunk_heads(graph: Graph) -> Graph:
+    """A graph with the values of `graph`, and a finding for each large head at any depth.
+
+    If it has loops, it may have lost custom derivatives, which only a second derivative would use.
+    """
+    policy = policy_of(graph)
+    return graph if policy is None else chunk_under(fuse_labels(graph), policy)
+
+
+def policy_of(graph: Graph) -> PrecisionPolicy | None:
+    """The first in `graph` that allows rewrites. It stands for a head outside any wrapped model."""
+    policies = (node.record.written_under for node, _ in graph.walk())
+    return next((each for each in policies if each and not changes_no_bit(each)), None)
+
+
+def has_chunks(graph: Graph) -> bool:
+    return any(isinstance(node.op, Chunked) for node, _ in graph.walk())
+
+
+def chunk_under(graph: Graph, policy: PrecisionPolicy, around: Node | None = None) -> Graph:
+    if not any(as_head(node, 0) or as_head(node, 1) for node, _ in graph.walk()):
+        return graph
+    is_pure = not any(node.has_effects for node in graph.nodes)
+    opened = inline(graph, functools.partial(_opened, is_pure), is_body=around is not None)
+    opened = fuse_labels(opened).splice(_split_sum)
+    heads = _heads(opened)
+    misses: dict[Var, Finding] = {}
+    while heads:
+        group = [heads.pop(0)]
+        record = group[0].node.record
+        is_off = (record.rule or record.written_under or policy).options.get("fuse") == "off"
+        try:
+            region = _shared_region(opened, group, heads)
+            if is_off:
+                raise NotChunked("the policy has fuse=off")
+        except NoHead:
+            continue
+        except NotChunked as error:
+            refusal = _where_logits_go(around) if isinstance(error, LogitsLeave) else str(error)
+            reported = (head.node for head in group if may_be_head(head.node))
+            misses |= {node.result: _finding(node, refusal, is_off) for node in reported}
+            continue
+        findings = tuple(_finding(head.node) for head in group if may_be_head(head.node))
+        opened = in_loops(with_rounded_weights(share_statistics(region), region), findings)
+        heads = [head for head in heads if head.node in opened.positions]
+
+    def with_findings(node: Node) -> Node:
+        if node.name in kinds.MATMULS and node.result in misses:
+            return node.noting(findings=(misses[node.result],))
+        return node
+
+    def inside(node: Node) -> Node:
+        if node.name not in CONTAINERS:
+            return node
+        return map_bodies(node, lambda body: chunk_under(body, policy, node))
+
+    opened = opened.replace(nodes=tuple(map_nodes(inside(n), with_findings) for n in opened.nodes))
+    if has_chunks(opened):
+        return opened.replace(origin=None)
+    return graph.replace(nodes=tuple(map_nodes(node, _like(opened)) for node in graph.nodes))
+
+
+def _like(opened: Graph) -> Callable[[Node], Node]:
+    """Gives a node the findings that it has in `opened`."""
+    found = {n.result: n.record.findings for n, _ in opened.walk() if n.name in kinds.MATMULS}
+    return lambda node: (
+        node.noting(findings=found[node.result]) if node.outputs and node.result in found else node
+    )
+
+
+def _finding(head: Node, refusal: str | None = None, is_turned_off: bool = False) -> Finding:
+    return Finding(Rewrite.HEAD, head.record.module, size(head.result), refusal, is_turned_off)
+
+
+def may_be_head(node: Node) -> bool:
+    """A matmul outside the wrapped model has no role."""
+    return node.record.decision is None or node.record.decision.role is Role.HEAD
+
+
+def _where_logits_go(around: Node | None) -> str:
+    if around is None:
+        return "its logits are returned"
+    return f"its logits leave the `{around.name}` around it"
+
+
+def _heads(graph: Graph) -> list[Head]:
+    def step(node: Node, is_activation: flow.Facts[bool]) -> bool:
+        return node.name in kinds.MATMULS or is_activation.union(node.inputs)
+
+    is_activation = flow.forward(graph, [False] * len(graph.inputs), False, step)
+
+    def weight_of(node: Node) -> int:
+        """A matmul outside the wrapped model has no decision. In doubt it is the right operand."""
+        if node.record.decision and node.record.decision.weight is not None:
+            return node.record.decision.weight
+        return int(is_activation.of(node.inputs) != (False, True))
+
+    # What a checkpoint runs again of an MLP ends at its widest layer, as a network does at a head.
+    nodes = (node for node in graph.nodes if may_be_head(node) or not node.record.is_recomputed)
+    return list(filter(None, (as_head(node, weight_of(node)) for node in nodes)))
+
+
+def _shared_region(graph: Graph, group: list[Head], others: list[Head]) -> Region:
+    """Moves to `group` each head whose logits meet its own, as a teacher's meet a student's."""
+    region = Region(graph, group)
+    for other in [head for head in others if head.shape == group[0].shape]:
+        try:
+            logits = filter(region.is_logits, Region(graph, [other]).rows)
+        except NotChunked:
+            continue
+        if next(logits, None) is not None:
+            others.remove(other)
+            group.append(other)
+            region = Region(graph, group)
+    return region
+
+
+def _opened(is_pure: bool, node: Node) -> Graph | None:
+    # A checkpoint that prevents CSE is the author's. Opened, it would save all that it computes.
+    is_open = is_plain_call(node) or (node.name == "remat2" and node.params["prevent_cse"] is False)
+    is_open |= node.name in _RULES and (is_pure or kinds.jax_function(node)[0] != "")
+    if not is_open or (node.has_effects and not is_plain_call(node)):  # As a `psum` has.
+        return None
+    (body,) = node.bodies
+    values = (*body.inputs, *(var for inner in body.nodes for var in inner.outputs))
+    # A call on a few values for each row may lie between two steps on the logits.
+    is_needed = any(2 * size(var) >= thresholds.CHUNKED_LOGITS for var in values)
+    return body if is_needed or all(map(_is_rowwise_at_heart, body.nodes)) else None
+
+
+def _is_rowwise_at_heart(node: Node) -> bool:
+    return kinds.is_cheap(node) or node.name in ("gather", "scatter-add")
+
+
+def _split_sum(node: Node, _: Graph) -> list[Node] | None:
+    """A reduction over tokens and classes at once becomes one over each."""
+    if node.name not in kinds.REDUCTIONS or 2 * size(node.inputs[0]) < thresholds.CHUNKED_LOGITS:
+        return None
+    (operand,), axes = node.inputs, tuple(node.params["axes"])
+    *leading, _ = shape = shape_of(operand)
+    aval = operand.aval
+    if len(axes) < 2 or len(leading) not in axes or aval.sharding.mesh.explicit_axes:  # type: ignore
+        return None
+    sharding = aval.sharding.update(spec=type(aval.sharding.spec)())  # type: ignore[attr-defined]
+    partial = Var(aval.update(shape=shape[:-1], sharding=sharding))  # type: ignore[attr-defined]
+    rest = tuple(axis for axis in axes if axis != len(leading))
+    return [
+        node.replace(outputs=(partial,), params={**node.params, "axes": (len(leading),)}),
+        node.replace(inputs=(partial,), params={**node.params, "axes": rest}),
+    ]

@@ -1,0 +1,152 @@
+"""Finding a head in a whole step: a matmul whose large result is only reduced row by row.
+
+The step has been differentiated, so the region that follows the logits takes in their gradient
+too, up to the matmuls that give the gradients of the head's operands.
+"""
+
+import heapq
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpjax._autocast.rewrites.heads.following import Followed, follow
+from mpjax._jaxpr import kinds
+from mpjax._jaxpr.axes import dot_numbers
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, shape_of, size, variables
+from mpjax._ops import thresholds
+from mpjax._ops.chunked import Rows, View
+from mpjax._ops.dot_axes import operand_axes
+
+
+class NotChunked(Exception):
+    """Says why a head stays as it is."""
+
+
+class LogitsLeave(NotChunked):
+    """They are among the outputs of their graph."""
+
+
+class NoHead(NotChunked):
+    """A large matmul is a layer like any other."""
+
+
+class Head(NamedTuple):
+    """A matmul, the axes of its result that are tokens, and how many logits each token has."""
+
+    node: Node
+    axes: tuple[int, ...]
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(shape_of(self.node.result)[axis] for axis in self.axes)
+
+
+def as_head(node: Node, weight: int) -> Head | None:
+    """`node`, if it is large enough. `weight` says which operand that is."""
+    numbers = dot_numbers(node)
+    if numbers is None or numbers[1][0] or not is_float(node.result) or node.record.is_gradient:
+        return None
+    if not thresholds.CHUNKED_LOGITS <= size(node.result) < math.inf:
+        return None
+    lhs, rhs = map(shape_of, node.inputs)
+    left, _ = operand_axes(len(lhs), len(rhs), numbers)
+    shape, middle = shape_of(node.result), len(left.free)
+    tokens = range(middle, len(shape)) if weight == 0 else range(middle)
+    axes = tuple(axis for axis in tokens if shape[axis] != 1)
+    width = math.prod(shape) // math.prod(shape[axis] for axis in axes)
+    depth = math.prod(lhs[axis] for axis in left.contracting)
+    return (
+        Head(node, axes, width)
+        if axes and width >= max(thresholds.CHUNKED_CLASSES, 2 * depth)
+        else None
+    )
+
+
+class Region:
+    """All that is computed row by row from some heads, as far as it touches values of their size.
+
+    Attributes:
+        rows: Those of each value that it makes. A sum over all rows has none.
+        members: Its nodes, each with the rows of its values.
+        views: All that its values have.
+    """
+
+    def __init__(self, graph: Graph, heads: Sequence[Head]) -> None:
+        self.graph, self.heads = graph, heads
+        self.base = View(np.arange(math.prod(heads[0].shape)).reshape(heads[0].shape))
+        self.width = min(head.width for head in heads)
+        self.views = [self.base]
+        self.rows: dict[Var, Rows] = {}
+        self.members: dict[Node, Followed] = {}
+        self._grow()
+        self._trim()
+
+    def is_large(self, atom: Atom, rows: Rows | None) -> bool:
+        return rows is not None and 2 * math.prod(rows.of_one(shape_of(atom))) > self.width
+
+    def is_logits(self, atom: Atom) -> bool:
+        """Whether the region makes `atom`, and it is too large to exist whole."""
+        return isinstance(atom, Var) and self.is_large(atom, self.rows.get(atom))
+
+    def _grow(self) -> None:
+        graph, starts = self.graph, {head.node: head for head in self.heads}
+        pending = sorted(graph.positions[node] for node in starts)
+        seen = set(pending)
+        while pending:
+            node = graph.nodes[heapq.heappop(pending)]
+            if node in starts:
+                followed = follow(node, 2, Rows(self.base, starts[node].axes), self.views)
+            else:
+                followed = self._follow(node)
+            if followed is None:
+                continue
+            self.members[node] = followed
+            for var, rows in zip(node.outputs, followed[len(node.inputs) :], strict=True):
+                if rows is not None:
+                    self.rows[var] = rows
+                    self.views += [] if rows.view in self.views else [rows.view]
+                    # Beyond the gradient of the head's input lies the rest of the backward pass.
+                    if self.is_logits(var) or not _is_gradient(node):
+                        users = {graph.positions[user] for user in graph.users[var] if user}
+                        for position in users - seen:
+                            heapq.heappush(pending, position)
+                        seen |= users
+        if any(map(self.is_logits, graph.outputs)):
+            raise LogitsLeave
+
+    def _follow(self, node: Node) -> Followed | None:
+        inputs: Sequence[Any] = node.inputs
+        given = {i: self.rows[a] for i, a in enumerate(inputs) if self._has_rows(a)}
+        followed = follow(node, *next(iter(given.items())), self.views)
+        if followed and any(followed[i] != rows for i, rows in given.items()):
+            followed = None
+        if not any(map(self.is_logits, node.inputs)):
+            return followed if followed and followed[-1] else None
+        is_forward_matmul = node.name in kinds.MATMULS and not node.record.is_gradient
+        if is_forward_matmul and not (followed and all(followed)):
+            raise NoHead
+        if followed is None:
+            raise NotChunked(f"its logits pass through a `{node.name}` that may mix tokens")
+        return followed
+
+    def _has_rows(self, atom: Atom) -> bool:
+        return isinstance(atom, Var) and atom in self.rows
+
+    def _trim(self) -> None:
+        """Keeps a node on small values only if one on large values needs it."""
+        needed: set[Var] = set()
+        for node in reversed(list(self.members)):
+            is_large = any(map(self.is_logits, (*node.inputs, *node.outputs)))
+            if is_large or not needed.isdisjoint(node.outputs):
+                needed.update(variables(node.inputs))
+            else:
+                del self.members[node]
+                for var in node.outputs:
+                    del self.rows[var]
+
+
+def _is_gradient(node: Node) -> bool:
+    return node.name == "matmul" or (node.name in kinds.MATMULS and node.record.is_gradient)

@@ -1,0 +1,186 @@
+"""Heads in a forward pass. A tail is a head with the steps that reduce its logits.
+
+A pass with no gradient runs each tail in chunks. A loop or a `shard_map` would save a tail's logits
+for a backward pass of its own, so there the tail is checkpointed, and then chunked in both passes.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from mpjax._autocast.context import Context, changes_no_bit
+from mpjax._autocast.normalize import Finished
+from mpjax._autocast.rewrites.heads.chunking import (
+    CONTAINERS,
+    chunk_under,
+    has_chunks,
+    may_be_head,
+    policy_of,
+)
+from mpjax._autocast.rewrites.heads.region import as_head
+from mpjax._jaxpr import compat, kinds
+from mpjax._jaxpr.control import has_rule
+from mpjax._jaxpr.graph import Graph, Node, Op, map_bodies, size, variables
+from mpjax._jaxpr.inlining import extract, free_variables, inline, is_plain_call
+from mpjax._jaxpr.record import BLANK
+from mpjax._jaxpr.replay import as_function
+from mpjax._jaxpr.shortcut import with_shortcut
+from mpjax._jaxpr.tracing import trace_in_place_of
+from mpjax._ops.recomputed import Recomputed
+from mpjax._policy import PrecisionPolicy
+
+# Gives the operation that runs a tail, from it, its chunked form and the node around it.
+Wrap = Callable[[Graph, Graph, Node | None], Op | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoredInChunks(Op):
+    whole: Graph
+    chunked: Graph
+    name = "scored_in_chunks"
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        return with_shortcut(as_function(self.whole), as_function(self.chunked), operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointedTail(Op):
+    tail: Graph
+    name = "checkpointed_tail"
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        return compat.checkpoint(as_function(self.tail), prevent_cse=False)(*operands)
+
+
+def chunk_scoring(graph: Graph, context: Context) -> Graph:
+    """A pass. An eager call is left alone, since its loop would be compiled each time."""
+    if not context.is_traced or changes_no_bit(context.policy):
+        return graph
+    if any(isinstance(node.op, Finished) for node, _ in graph.walk()):
+        graph = graph.splice(_reopened)
+    return _wrapped(graph, context.policy, lambda whole, chunked, _: ScoredInChunks(whole, chunked))
+
+
+def saves_logits(step: Graph) -> bool:
+    """Whether a loop or the like in a differentiated step hands on what may be a head's logits."""
+    return policy_of(step) is not None and any(
+        _splits_passes(outer) and 2 * size(atom) >= size(node.result)
+        for node, around in step.walk()
+        if _is_head(node) and not node.record.is_backward
+        for outer in around
+        for atom in outer.outputs
+    )
+
+
+def checkpoint_tails(loss: Graph) -> Graph:
+    """`loss`, which is yet to be differentiated."""
+
+    def wrap(whole: Graph, _: Graph, around: Node | None) -> Op | None:
+        return CheckpointedTail(whole) if around and _splits_passes(around) else None
+
+    policy = policy_of(loss)
+    return loss if policy is None else _wrapped(loss, policy, wrap)
+
+
+def _reopened(node: Node, _: Graph) -> list[Node] | None:
+    """The head may be that of a model which was wrapped by itself."""
+    if not isinstance(node.op, Finished):
+        return None
+    return [node.op.node.replace(inputs=node.inputs, outputs=node.outputs)]
+
+
+def _splits_passes(node: Node) -> bool:
+    return node.name in CONTAINERS and node.name != "remat2" and not is_plain_call(node)
+
+
+def _is_head(node: Node) -> bool:
+    """Under `saved=int8` a head is inside the call whose rule saves its operand."""
+    if isinstance(node.op, Recomputed) or has_rule(node):
+        body = node.op.region if isinstance(node.op, Recomputed) else node.bodies[0]
+        sizes = list(map(size, node.outputs))
+        return any(_is_head(inner) and sizes == [size(inner.result)] for inner in body.nodes)
+    return bool(as_head(node, 0) or as_head(node, 1)) and may_be_head(node)
+
+
+def _holds_a_head(graph: Graph) -> bool:
+    return any(_is_head(node) for node, _ in graph.walk())
+
+
+def _wrapped(
+    graph: Graph, policy: PrecisionPolicy, wrap: Wrap, around: Node | None = None
+) -> Graph:
+    def opened(node: Node) -> Graph | None:
+        return node.bodies[0] if is_plain_call(node) and _holds_a_head(node.bodies[0]) else None
+
+    def inside(node: Node) -> Node:
+        if node.name not in CONTAINERS:
+            return node
+        return map_bodies(node, lambda body: _wrapped(body, policy, wrap, node))
+
+    if not _holds_a_head(graph):
+        return graph
+    new = inline(graph, opened, is_body=around is not None)
+    new = new.replace(nodes=tuple(map(inside, new.nodes)), origin=None)
+    for head in list(filter(_is_head, new.nodes)):
+        if head in new.positions:  # Or it was in another's tail.
+            new = _with_tail_wrapped(new, head, policy, lambda a, b: wrap(a, b, around))
+    is_changed = any(isinstance(n.op, ScoredInChunks | CheckpointedTail) for n, _ in new.walk())
+    return new if is_changed else graph
+
+
+def _with_tail_wrapped(
+    graph: Graph, head: Node, policy: PrecisionPolicy, wrap: Callable[..., Op | None]
+) -> Graph:
+    on_logits = _on_logits(graph, head)
+    needed = _reached(on_logits, lambda node: map(graph.producer, node.inputs))
+    tail = needed & _reached(on_logits, lambda node: _users(graph, node))
+    start = min(map(graph.positions.__getitem__, tail))
+    if any(node.has_effects and node in needed for node in graph.nodes[start:]):
+        return graph
+    nodes = [node for node in graph.nodes if node in tail]
+    inputs = free_variables(nodes)
+    outputs = [var for n in nodes for var in n.outputs if not tail.issuperset(graph.users[var])]
+    if any(2 * size(var) >= size(head.result) for var in outputs):
+        return graph
+    whole = extract(nodes, inputs, outputs)
+    # Traced again, it is JAX's own steps, which can be followed row by row.
+    plain = trace_in_place_of(head.replace(inputs=tuple(inputs)), as_function(whole))
+    chunked = chunk_under(plain, policy)
+    op = wrap(whole, chunked) if has_chunks(chunked) else None
+    if op is None:
+        return graph
+    rest = [node for node in graph.nodes[start:] if node not in tail]
+    return graph.replace(
+        nodes=(
+            *graph.nodes[:start],
+            *(node for node in rest if node in needed),
+            head.beside(op, inputs, outputs).replace(record=BLANK),
+            *(node for node in rest if node not in needed),
+        )
+    )
+
+
+def _on_logits(graph: Graph, head: Node) -> set[Node]:
+    """The nodes that values as large as its logits link to `head`, one-hot labels among them."""
+
+    def neighbours(node: Node) -> Iterable[Node | None]:
+        operands = () if node is head or node.name in kinds.MATMULS else variables(node.inputs)
+        for var in (*operands, *node.outputs):
+            if 2 * size(var) >= size(head.result) and (maker := graph.producer(var)):
+                yield from (maker, *graph.users[var])
+
+    return _reached({head}, neighbours)
+
+
+def _users(graph: Graph, node: Node) -> Iterable[Node | None]:
+    return (user for var in node.outputs for user in graph.users[var])
+
+
+def _reached(starts: set[Node], neighbours: Callable[[Node], Iterable[Node | None]]) -> set[Node]:
+    reached, pending = set(starts), list(starts)
+    while pending:
+        for node in neighbours(pending.pop()):
+            if node is not None and node not in reached:
+                reached.add(node)
+                pending.append(node)
+    return reached

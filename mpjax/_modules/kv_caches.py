@@ -1,0 +1,88 @@
+"""Telling which of a model's new variables are KV caches, to be held in bf16."""
+
+import collections
+import re
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from mpjax._autocast.memory.cache_writes import roundings_of
+from mpjax._jaxpr.fills import find_fills
+from mpjax._jaxpr.tracing import trace
+from mpjax._modules.rules import Path
+from mpjax._policy.leaves import is_float_dtype, weakly_typed
+from mpjax._policy.policy import PrecisionPolicy
+
+Key = TypeVar("Key", bound=Hashable)
+
+_KEY_OR_VALUE = re.compile(r"(.*_)?(?:(?P<key>k|keys?)|v|values?)(_caches?)?")
+_ACCUMULATING = re.compile(r"sum|total|mean|av(g|erage)|ema|acc|running|moving|moment")
+
+
+def is_wide(value: Any) -> bool:
+    """Whether a variable holds one wide array, which may be abstract or carry metadata."""
+    leaves = jax.tree.leaves(value)
+    if len(leaves) != 1 or not hasattr(leaves[0], "dtype"):
+        return False
+    return is_float_dtype(leaves[0].dtype) and leaves[0].dtype.itemsize >= 4 and leaves[0].ndim > 1
+
+
+def is_named(path: Path) -> bool:
+    """Whether a variable, or the module that holds it, is called a cache."""
+    return "cache" in "/".join(path[-2:]).lower()
+
+
+def named_pairs(paths: Mapping[Key, Path]) -> set[Key]:
+    """Those named as a key and a value side by side, such as `cached_key` and `cached_value`.
+
+    An accumulator, such as linear attention's `kv`, has no such twin, or says what it is.
+    """
+    twins: dict[Any, dict[bool, Key]] = collections.defaultdict(dict)
+    for key, path in paths.items():
+        name = path[-1].lower()
+        if (match := _KEY_OR_VALUE.fullmatch(name)) and not _ACCUMULATING.search(name):
+            twins[path[:-1], match[1], match[3]][bool(match["key"])] = key
+    return {key for pair in twins.values() if len(pair) == 2 for key in pair.values()}
+
+
+def find_roundings(
+    next_call: Callable[[dict[Key, Any]], Any], variables: dict[Key, Any]
+) -> dict[Key, set[Any]]:
+    """The dtypes to which `next_call(variables)` rounds what each holds. None is a wide reading,
+    as of all that it returns.
+
+    All the sets are empty if that call cannot be made, as when a cache is sized by a longer input
+    than a step takes.
+    """
+
+    def on_values(*values: Any) -> Any:
+        return next_call(dict(zip(variables, values, strict=True)))
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            graph, _ = trace(on_values, list(variables.values()))
+    except Exception:
+        return {key: set() for key in variables}
+    roundings = roundings_of(graph, graph.inputs)
+    return {key: roundings[var] for key, var in zip(variables, graph.inputs, strict=True)}
+
+
+def may_narrow(policy: PrecisionPolicy) -> bool:
+    """Whether a cache can be held in the compute dtype. In f16 it would lose f32's range."""
+    return bool(policy.compute_dtype == jnp.bfloat16)
+
+
+def as_provisional(variables: Mapping[Key, Any]) -> dict[Key, Any]:
+    """Those that hold only zeros, in bf16 for as long as the calls to come only multiply them.
+
+    Only their names say that they are caches, so any other starting values must not be rounded.
+    """
+    fills = find_fills([jax.tree.leaves(value)[0] for value in variables.values()])
+    return {
+        key: jax.tree.map(lambda leaf: weakly_typed(leaf, jnp.dtype(jnp.bfloat16)), value)
+        for (key, value), own in zip(variables.items(), fills, strict=True)
+        if own == {0}
+    }

@@ -55,8 +55,10 @@ class Softmax(FromResult):
             if not _is_sum_of(graph, source(graph, total.inputs[0], casts), numerator, operand):
                 continue
             if rest is None:
-                while shift is not None:  # Code that takes off the maximum may then call JAX's.
-                    operand, shift = _unshifted(graph, operand, axes)
+                # Code that takes off the maximum may then call JAX's. Any other term stays a
+                # step of its own, since a large one absorbs its row.
+                while _is_maximum(graph, *(earlier := _unshifted(graph, operand, axes)), axes):
+                    operand = earlier[0]
                 return cls.collapse(operand, between(graph, [operand], last.outputs), axes)
             if is_constant_along(graph, rest, axes):
                 return cls._with_sink(graph, last, operand, axes, _sink(graph, rest, shift))
@@ -107,6 +109,17 @@ def _unshifted(graph: Graph, logits: Var, axes: tuple[int, ...]) -> tuple[Var, A
         if is_shift and isinstance(x, Var) and all(map(kinds.is_cheap, between(graph, [x], [c]))):
             return x, c
     return logits, None
+
+
+def _is_maximum(graph: Graph, logits: Var, shift: Atom | None, axes: tuple[int, ...]) -> bool:
+    """Whether `shift` is the maximum of `logits` over `axes`."""
+    if shift is None:
+        return False
+    peak = source(graph, shift, ("broadcast_in_dim", "stop_gradient"))
+    if (start := graph.producer(peak, "max")) and constant(graph, start.inputs[0]) == -math.inf:
+        peak = start.inputs[1]
+    node = graph.producer(peak, "reduce_max")
+    return node is not None and node.inputs[0] is logits and tuple(node.params["axes"]) == axes
 
 
 def _is_sum_of(graph: Graph, terms: Atom, numerator: Atom, logits: Var) -> bool:

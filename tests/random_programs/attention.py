@@ -33,6 +33,14 @@ MASKINGS = {
     "where not": lambda s, mask, fill: jnp.where(~mask, fill, s),
     "added": lambda s, mask, fill: s + jnp.where(mask, 0.0, np.float32(fill)),
     "times the fill": lambda s, mask, fill: s + (1 - mask.astype(s.dtype)) * max(fill, -1e30),
+    "subtracted": lambda s, mask, fill: s - jnp.where(mask, 0.0, np.float32(-fill)),
+    "less a multiple": lambda s, mask, fill: s - (1 - mask.astype(s.dtype)) * min(-fill, 1e30),
+    "negated": lambda s, mask, fill: s + -jnp.where(mask, 0.0, np.float32(-fill)),
+    "less one, times": lambda s, mask, fill: s + (mask.astype(s.dtype) - 1) * min(-fill, 1e30),
+    "minimum": lambda s, mask, fill: jnp.minimum(s, jnp.where(mask, np.inf, np.float32(fill))),
+    "subtracted in a sum": lambda s, mask, fill: (
+        s - (jnp.arange(s.shape[-1], dtype=s.dtype) / 8 - jnp.where(mask, 0.0, fill))
+    ),
     "added in a sum": lambda s, mask, fill: (
         s + (jnp.where(mask, 0.0, fill) + jnp.arange(s.shape[-1], dtype=s.dtype) / 8)
     ),
@@ -137,7 +145,9 @@ def _with_padding(draw, step):
     if "f64/f64" in draw.traits or not draw.chance("a second mask", draw.daring / 3):
         return step
     masking, fill = draw.choice("masking", MASKINGS), draw.choice("fill", FILLS[2:6])
-    return lambda s, learned: masking(step(s, learned), jnp.arange(s.shape[-1]) >= 2, fill)
+    is_real = np.arange(draw.length) >= 2
+    is_real = is_real[:, None] if draw.chance("of the queries") else is_real
+    return lambda s, learned: masking(step(s, learned), jnp.asarray(is_real), fill)
 
 
 def _projections(draw, value_depth=DEPTH):

@@ -27,6 +27,8 @@ from mpjax._ops.attention.cudnn_call import (
     version,
 )
 from mpjax._ops.attention.spec import (
+    ABSORBING,
+    COARSE,
     MARGIN,
     Arrays,
     AttentionSpec,
@@ -141,6 +143,9 @@ class Cudnn:
                 score_bound(*arrays[:2]) * scale(self.spec) + LOWEST_BIAS[self.spec.dtype.name]
             )
             is_right &= highest + MARGIN < statistics
+        if rest.peak is not None:  # The kernel does not see it round the scores.
+            size = abs(rest.peak[..., 0])
+            is_right &= (size < COARSE) | (size >= -ABSORBING)
         if self.spec.sink is not None:  # It takes its share from all keys alike.
             sink = self._sink(arrays, rest)
             share = jax.nn.sigmoid(statistics[..., None] - sink)

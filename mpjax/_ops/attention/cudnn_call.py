@@ -97,7 +97,7 @@ class Call:
             lowest = LOWEST_BIAS[self._spec.dtype.name]
             offsets = jnp.maximum(offsets, lowest).astype(self._spec.dtype)
             bias = self._like_scores(offsets, columns, lowest)
-            queries = jnp.where(peak <= ABSORBING, 0, queries)  # Such a row has lost its scores.
+            queries = jnp.where(abs(peak) >= -ABSORBING, 0, queries)  # The row has lost its scores.
         elif allowed is not None:
             # cuDNN gives NaN for a row with no key, which is put right afterwards anyway.
             allowed = lax.broadcast_to_rank(allowed, queries.ndim)

@@ -20,6 +20,7 @@ from jax import lax
 from mpjax._jaxpr.tracing import varying
 from mpjax._ops.attention.spec import (
     ABSORBING,
+    COARSE,
     MARGIN,
     Arrays,
     AttentionSpec,
@@ -31,7 +32,6 @@ from mpjax._ops.attention.spec import (
 
 _F32 = np.dtype(np.float32)
 _BELOW_ANY_SCORE = -1e7  # Scores of this size have no digit left before the point in 16 bits.
-_COARSE = 1e5  # Beside a bias of this size, f32 rounds the scores visibly.
 
 
 class BackEnd(Protocol):
@@ -102,7 +102,7 @@ class Shortcut:
             zero, allowed = jnp.zeros((1,) * arrays[0].ndim, _F32), self._allowed(arrays)
             offsets = run_steps(spec.other_steps, zero, Block.whole(arrays))
             peak = jnp.where(allowed, offsets, -jnp.inf).max(-1, keepdims=True)
-            rows.append((abs(peak) >= _COARSE) & allowed.any(-1, keepdims=True))
+            rows.append((abs(peak) >= COARSE) & allowed.any(-1, keepdims=True))
         return rows
 
     @property

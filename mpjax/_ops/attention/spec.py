@@ -20,6 +20,7 @@ from mpjax._formats import Precision
 
 HARD_FILL = -1e4  # The mildest fill in common use that is meant to leave a key no weight.
 ABSORBING = -1e9  # Added to a logit, this leaves nothing of it in f32.
+COARSE = 1e5  # Beside a bias of this size, f32 rounds the scores visibly.
 MARGIN = 40  # A logit this far below another adds nothing to a sum in f32.
 
 Arrays = Sequence[jax.Array]  # Queries, keys, values, and then the extras.

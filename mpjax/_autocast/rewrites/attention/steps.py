@@ -16,6 +16,7 @@ from mpjax._jaxpr.matching import operand_orders
 from mpjax._ops.attention import HARD_FILL, Arithmetic, Band, Cap, Condition, Mask, Scale, Step
 
 _OPERATIONS = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}
+_SIGNS = {"add": 1, "sub": -1}
 _PLACEMENTS = kinds.names("copy name pvary reshard sharding_constraint")
 
 
@@ -66,7 +67,7 @@ class StepReader:
         extra = self._peeled(self._term(other, layout))
         if node.name in ("mul", "div") and (factor := self.number(other)):
             return [Scale(factor if node.name == "mul" else 1 / factor)]
-        if node.name == "add" and (steps := self._sum(extra)) is not None:
+        if node.name in _SIGNS and (steps := self._sum(extra, _SIGNS[node.name])) is not None:
             return steps
         if node.name == "mul" and is_weights and (steps := self._dropout(extra)) is not None:
             return steps
@@ -76,51 +77,60 @@ class StepReader:
         """The position among the extras of one more logit for each row."""
         return self._position(self._peeled(self._term(logit, layout)))
 
-    def _sum(self, bias: Extra) -> list[Step] | None:
-        """The steps that add `bias`, if it is a mask, or a sum with a mask in it."""
+    def _sum(self, bias: Extra, sign: int, depth: int = 4) -> list[Step] | None:
+        """The steps that add `sign * bias`, if it is a mask, or a short sum with a mask in it."""
         values = self._values(self._scope, bias)
         if values is not None and not values.any():
             return []
-        if found := self._additive_mask(self._scope, bias):
+        if found := self._additive_mask(self._scope, bias, sign):
             return self._mask(found[1], found[0], True)
-        node = self._scope.graph.producer(bias.atom, "add")
-        if node is None or dtype_of(node.result) != np.float32:
+        node = self._scope.graph.producer(bias.atom, *_SIGNS)
+        if node is None or dtype_of(node.result) != np.float32 or not depth:
             return None
-        terms = [self._peeled(self._term(atom, bias.layout)) for atom in node.inputs]
-        steps = [self._sum(term) for term in terms]
-        if steps == [None, None]:
+        steps, has_mask = [], False
+        for atom, own_sign in zip(node.inputs, (sign, sign * _SIGNS[node.name]), strict=True):
+            term = self._peeled(self._term(atom, bias.layout))
+            steps.append((term, own_sign, own := self._sum(term, own_sign, depth - 1)))
+            has_mask |= own is not None
+        if not has_mask:
             return None
         return [
             step
-            for term, own in zip(terms, steps, strict=True)
-            for step in ([Arithmetic("add", self._position(term))] if own is None else own)
+            for term, own_sign, own in steps
+            for step in ([self._bias(term, own_sign)] if own is None else own)
         ]
 
-    def _additive_mask(self, scope: Scope, bias: Extra) -> tuple[float, list[_Term]] | None:
-        """For a bias that is zero or else one low number: that number, and where it is zero."""
+    def _bias(self, term: Extra, sign: int) -> Step:
+        return Arithmetic("add" if sign > 0 else "sub", self._position(term))
+
+    def _additive_mask(
+        self, scope: Scope, bias: Extra, sign: int
+    ) -> tuple[float, list[_Term]] | None:
+        """If `sign * bias` is zero or else one low number: that number, and where it is zero."""
         bias = self._peeled(bias, scope)
         if (values := self._values(scope, bias)) is not None:
-            fills, band = set(values[values != 0].tolist()), self._band(values == 0)
+            fills, band = {sign * x for x in values[values != 0].tolist()}, self._band(values == 0)
             is_hard = len(fills) == 1 and min(fills) <= HARD_FILL
             return (fills.pop(), [band]) if is_hard and band else None
         if isinstance(bias.atom, Var) and bias.atom in scope.outside:
             outer, given = scope.outside[bias.atom]
-            found = self._additive_mask(outer, bias._replace(atom=given))
+            found = self._additive_mask(outer, bias._replace(atom=given), sign)
             return found and (found[0], _seen_inside(found[1], bias._replace(is_true_at_zero=True)))
         node = scope.graph.producer(bias.atom)
         if node is None or not is_float(node.result):
             return None
-        if node.name == "convert_element_type" or node.name in _PLACEMENTS:
-            found = self._additive_mask(scope, bias._replace(atom=node.inputs[0]))
+        if node.name in ("convert_element_type", "neg", *_PLACEMENTS):
+            sign = -sign if node.name == "neg" else sign
+            found = self._additive_mask(scope, bias._replace(atom=node.inputs[0]), sign)
             with np.errstate(over="ignore"):
                 return found and (
                     float(np.asarray(found[0]).astype(dtype_of(node.result))),
                     found[1],
                 )
         for fill, struck, is_negated in self._fills(scope, node):
-            if fill is not None and fill <= HARD_FILL:
+            if fill is not None and sign * fill <= HARD_FILL:
                 allowed = self._term(struck, bias.layout, not is_negated)
-                return fill, list(self._conjuncts(scope, allowed))
+                return sign * fill, list(self._conjuncts(scope, allowed))
         return None
 
     def _fills(self, scope: Scope, node: Node) -> Iterator[tuple[float | None, Atom, bool]]:
@@ -132,7 +142,8 @@ class StepReader:
                 yield if_true if if_false == 0 else if_false, node.inputs[0], if_false != 0
         if node.name == "mul":
             for mask, factor in operand_orders(node):
-                if self._is_boolean(scope, mask) and number(factor) != -np.inf:  # 0 * inf is NaN.
+                is_finite = number(factor) not in (-np.inf, np.inf)  # 0 * inf is NaN.
+                if is_finite and self._is_boolean(scope, mask):
                     yield number(factor), mask, False
 
     def _dropout(self, factor: Extra) -> list[Step] | None:

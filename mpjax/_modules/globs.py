@@ -30,8 +30,9 @@ class Glob:
 
     text: str
     is_exact: bool
-    _whole: re.Pattern[str]
-    _segments: tuple[re.Pattern[str] | None, ...]  # None stands for one that holds `**`
+    # Not compared, since a pickle holds the patterns of the release that wrote it.
+    _whole: re.Pattern[str] = dataclasses.field(compare=False)
+    _segments: tuple[re.Pattern[str] | None, ...] = dataclasses.field(compare=False)  # None: `**`
 
     @classmethod
     def compile(cls, text: str) -> "Glob":

@@ -1,24 +1,33 @@
-"""What earlier releases' pickles of wrapped and frozen models name, under their old paths."""
+"""The names in earlier releases' pickles that have moved since.
 
+A pickle names each class and function by its module. So one that the fixtures in `tests/pickles/`
+name either stays where it is, or gets a row here.
+"""
+
+import functools
 import importlib
 import sys
+import types
 from typing import Any
 
-_MOVED = {
-    "FrozenParam": ("nnx.frozen", "FrozenParam"),
-    "_Seat": ("placement", "ModuleTag"),
-    "_routed_class": ("nnx.module", "_routed_class"),
-    "_placed_class": ("linen.module", "_placed_class"),
-    "_tagged_class": ("equinox.module", "_tagged_class"),
+# For each module that `mpjax._modules` no longer has, where its names are now.
+MOVED = {
+    "equinox_module": {"_tagged_class": "equinox.module._tagged_class"},
+    "linen_module": {"_placed_class": "linen.module._placed_class"},
+    "nnx_frozen": {"FrozenParam": "nnx.frozen.FrozenParam"},
+    "nnx_module": {"_routed_class": "nnx.module._routed_class", "_Seat": "placement.ModuleTag"},
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _MOVED:
+def _find(moved: dict[str, str], name: str) -> Any:
+    if name not in moved:
         raise AttributeError(name)
-    module, new_name = _MOVED[name]
-    return getattr(importlib.import_module(f"mpjax._modules.{module}"), new_name)
+    module, _, new_name = moved[name].rpartition(".")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), new_name)
 
 
-for _old in ("nnx_frozen", "nnx_module", "linen_module", "equinox_module"):
-    sys.modules[f"mpjax._modules.{_old}"] = sys.modules[__name__]
+# `pickle.load` looks for a module nowhere else, and has no hook that a library could set.
+for _old, _moved in MOVED.items():
+    _module = types.ModuleType(f"{__package__}.{_old}")
+    vars(_module)["__getattr__"] = functools.partial(_find, _moved)
+    sys.modules[_module.__name__] = _module

@@ -92,13 +92,6 @@ def test_calling_the_original_class_method_warns_if_it_reads_a_parameter():
         Tied.logits(model, X)
 
 
-def test_a_pickle_that_names_an_earlier_releases_modules_loads():
-    model = mpjax.wrap(Picklable(64), "bf16/int8")
-    stored = pickle.dumps(model)
-    old = stored.replace(b"_modules.nnx.", b"_modules.nnx_")
-    assert old != stored and nnx.graphdef(pickle.loads(old)) == nnx.graphdef(model)
-
-
 @pytest.mark.parametrize(
     "duplicate",
     [
@@ -116,8 +109,8 @@ def test_copies_keep_the_policy(duplicate):
 class Picklable(nnx.Module):
     """Flax's own layers hold initialisers, which `pickle` cannot always store."""
 
-    def __init__(self, width=16):
-        self.kernel = nnx.Param(jnp.ones((width, width)))
+    def __init__(self):
+        self.kernel = nnx.Param(jnp.ones((16, 16)))
 
     def __call__(self, x):
         return x @ self.kernel[...]

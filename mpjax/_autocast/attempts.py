@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import re
 import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from mpjax._autocast.precision.requests import BoundaryCast
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, dtype_of
 from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
+from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._policy import PrecisionPolicy
 from mpjax._policy.leaves import is_float_array
 
@@ -26,12 +26,9 @@ Variant = Callable[[Sequence[Any], BoundaryCast | None], Any]
 _DTYPE = re.compile(r"(dtype=)?\b(b?float\d+|b?fp?(?:16|32|64))\b(\[)?")
 
 
-@contextlib.contextmanager
-def _strict_scatters() -> Iterator[None]:
-    """Where a scatter's dtypes clash, JAX only warns as yet."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", category=FutureWarning, module=r"jax\.")
-        yield
+def _strict_scatters() -> contextlib.AbstractContextManager:
+    """Raises where a scatter's dtypes clash, of which JAX only warns as yet."""
+    return filter_warnings("error", FutureWarning, module=r"jax\.")
 
 
 @contextlib.contextmanager
@@ -149,7 +146,7 @@ class Traceable:
         ]
         boundaries = [BoundaryCast(dtype, False), BoundaryCast(dtype, True)] if has_modules else []
         for boundary in (*boundaries, None):
-            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            with contextlib.suppress(Exception), filter_warnings("ignore"):
                 return trace(lambda *arrays, boundary=boundary: variant(arrays, boundary), avals)[0]
         return None
 

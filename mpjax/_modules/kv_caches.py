@@ -2,7 +2,6 @@
 
 import collections
 import re
-import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 from mpjax._autocast.memory.cache_writes import roundings_of
 from mpjax._jaxpr.fills import find_fills
 from mpjax._jaxpr.tracing import trace
+from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._modules.rules import Path
 from mpjax._policy.leaves import is_float_dtype, weakly_typed
 from mpjax._policy.policy import PrecisionPolicy
@@ -62,7 +62,7 @@ def find_roundings(
         return next_call(dict(zip(variables, values, strict=True)))
 
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with filter_warnings("ignore"):
             graph, _ = trace(on_values, list(variables.values()))
     except Exception:
         return {key: set() for key in variables}

@@ -1,11 +1,11 @@
 """The matrices of a model that are not frozen: its heads, tied embeddings and routers."""
 
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from mpjax._autocast.rewrites.dequantization import find_weight_roles
 from mpjax._jaxpr.record import Role
+from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._modules.rules import Path, Plan
 from mpjax._policy import frozen_trees
 from mpjax._policy.policy import PrecisionPolicy
@@ -60,7 +60,7 @@ def _sensitive(parameters: Parameters, call: Any) -> set[Any]:
     if call is None:
         return by_name
     try:
-        with warnings.catch_warnings(action="ignore"):  # `init` has given them.
+        with filter_warnings("ignore"):  # `init` has given them.
             roles = find_weight_roles(call[0], values, *call[1:])
     except Exception:  # `init` is not traced, so it may read values that a trace cannot.
         return by_name

@@ -6,7 +6,6 @@ the tree's structure, and no transform reuses a trace across policies.
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ import equinox as eqx
 import jax
 
 from mpjax._autocast import BoundaryCast
+from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._modules import values
 from mpjax._modules.containers import Arguments
 from mpjax._modules.equinox import state as equinox_state
@@ -87,7 +87,7 @@ def _tagged_class(cls: Any, tag: ModuleTag) -> type:
     members = routed_methods(cls, _route, skipped)
     if not members and tag.placement.path:
         return cls  # It only holds data.
-    with warnings.catch_warnings(action="ignore"):  # Equinox has given them for `cls`.
+    with filter_warnings("ignore"):  # Equinox has given them for `cls`.
         return same_named_subclass(cls, members | {"_mpjax_tag": tag}, (_tagged_class, (cls, tag)))
 
 

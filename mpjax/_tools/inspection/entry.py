@@ -1,6 +1,5 @@
 """`inspect`."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import jax
 
 from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.replay import as_function, bind
+from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._optimizer.scale import LossScale, resolve_scaling
 from mpjax._policy import PrecisionPolicy
 from mpjax._tools.inspection import models
@@ -71,7 +71,7 @@ def inspect(
 
     def trace_under(policy: PrecisionPolicy) -> Graph:
         def prepare(own: Any) -> Any:
-            with warnings.catch_warnings(action="ignore"):  # The caller's `wrap` has given them.
+            with filter_warnings("ignore"):  # The caller's `wrap` has given them.
                 return models.under(own, policy, plan.rules_by_key)
 
         return subject.trace_fused(policy, prepare)
@@ -83,14 +83,14 @@ def inspect(
     subject = subject.owned_by_use(traced) if is_function else subject
     step = rewrite_step(fused)
     rows = static_rows(subject, index, step)
-    with warnings.catch_warnings(action="ignore"):  # The first trace has given them.
+    with filter_warnings("ignore"):  # The first trace has given them.
         memory = count_memory(subject, plan.policy, read_saved(step), trace_under)
     if subject.is_abstract:
         return Report(plan.policy, rows, advise_statically(rows, index), memory=memory)
 
     wide = traced
     if "saved" in plan.policy.options:  # The reference cannot undo 8-bit codes.
-        with warnings.catch_warnings(action="ignore"):
+        with filter_warnings("ignore"):
             wide = open_attention(trace_under(models.with_option(plan.policy, "saved", None)))
     reference = Reference.run(subject, wide, MatmulIndex(wide, subject.weight_count), scaling)
     program = jax.jit(as_function(traced, bind))

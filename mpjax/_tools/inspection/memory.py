@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import CONTROL
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, size, variables
 from mpjax._jaxpr.inlining import inline, is_plain_call
+from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._optimizer import optimizer
 from mpjax._policy import PrecisionPolicy
 from mpjax._tools.inspection.matmul_index import path_of
@@ -95,7 +95,7 @@ def count_memory(
 def _count(subject: Subject, policy: PrecisionPolicy, saved: dict[str, int]) -> Memory:
     weights = [*subject.parameters, *(array for _, array in subject.frozen)]
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in subject.parameters]
-    with warnings.catch_warnings(action="ignore"):  # That `state=` saves nothing on a small model.
+    with filter_warnings("ignore"):  # That `state=` saves nothing on a small model.
         state = jax.eval_shape(optimizer(optax.adam(1e-3), policy).init, shapes)
     gradients = [x.update(dtype=gradient_dtype(x, state.scaling.wide.dtype)) for x in shapes]
     return Memory(_bytes(weights), _bytes(state), _bytes(gradients), saved)

@@ -1,7 +1,6 @@
 """A loss function, its model and its arguments, as a pure function of arrays."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from mpjax._autocast.rewrites.heads import saves_logits
 from mpjax._jaxpr.control import read
 from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.tracing import is_traced
+from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._policy.frozen_trees import is_in_frozen
 from mpjax._policy.policy import PrecisionPolicy
 from mpjax._tools.inspection.opening import open_attention
@@ -88,9 +88,7 @@ class Subject:
             args = self.parameters, self.inputs, jax.ShapeDtypeStruct((), jnp.float32)
             return read(jax.make_jaxpr(both_passes, static_argnums=0)(fn, *args))
 
-        with warnings.catch_warnings():
-            for category in (OwnDtypeWarning, PerformanceWarning):  # The report says as much.
-                warnings.simplefilter("ignore", category)
+        with filter_warnings("ignore", OwnDtypeWarning, PerformanceWarning):  # The report has them.
             if saves_logits(step := trace_with(loss_of)):
                 step = trace_with(with_checkpointed_tails(loss_of, has_nnx=False))
         return step

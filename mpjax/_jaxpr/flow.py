@@ -10,6 +10,7 @@ from mpjax._jaxpr.control import CONTROL, Link
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var
 
 Fact = TypeVar("Fact")
+Other = TypeVar("Other")
 
 
 class Facts(Generic[Fact]):
@@ -32,6 +33,12 @@ class Facts(Generic[Fact]):
         for atom in atoms:
             total = total | self[atom]
         return total
+
+    def map(self, change: Callable[[Fact], Other]) -> "Facts[Other]":
+        """Returns `change` of each variable's fact."""
+        changed = Facts(change(self._nothing))
+        changed._known = {var: change(fact) for var, fact in self._known.items()}
+        return changed
 
     def add(self, pairs: Iterable[tuple[Atom, Any]]) -> bool:
         """Joins each fact to its value's, and says whether any was news."""
@@ -74,18 +81,22 @@ def backward(
     graph: Graph,
     outputs: Sequence[Fact],
     nothing: Fact,
-    step: Callable[[Node, Facts[Fact]], Fact],
+    step: Callable[[Node, Facts[Fact]], Fact | list[Fact]],
     *,
     goes_round_loops: bool = True,
 ) -> Facts[Fact]:
-    """Starts from the facts of the outputs. `step` gives that of the operands of a plain node."""
+    """Starts from the facts of the outputs.
+
+    `step` gives the fact of all the operands of a plain node, or a list with one for each.
+    """
     facts = Facts(nothing)
     facts.add(zip(graph.outputs, outputs, strict=True))
 
     def visit(item: Node | Link) -> bool:
         if isinstance(item, Node):
-            fact = step(item, facts)
-            return facts.add((atom, fact) for atom in item.inputs)
+            found = step(item, facts)
+            each = found if isinstance(found, list) else [found] * len(item.inputs)
+            return facts.add(zip(item.inputs, each, strict=True))
         return facts.add([(item[0], facts[item[1]])])
 
     _settle(list(_items(graph, goes_round_loops))[::-1], visit)

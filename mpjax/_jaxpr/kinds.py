@@ -1,4 +1,4 @@
-"""The kinds of operation that the passes tell apart, by their primitives' names."""
+"""The one table of what each primitive is, and the questions that the passes ask of a node."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,49 +8,95 @@ import jax
 from jax.extend import core
 
 from mpjax._jaxpr.compat import defined_at
-from mpjax._jaxpr.graph import Node, dtype_of, is_float
+from mpjax._jaxpr.graph import Node, Op, dtype_of, is_float
 
 
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# The table. Each primitive is in one row at most. One that is in none is unknown: it runs as it
+# was traced, no rewrite passes through it, and a matmul whose result reaches it stays wide.
+
 MATMULS = names("dot_general conv_general_dilated ragged_dot_general matmul")  # The last is ours.
 
+# Steps that compute nothing.
+RESHAPES = names("reshape transpose squeeze")
+SLICES = names("rev slice split unstack")
+BROADCASTS = names("broadcast_in_dim")
+JOINS = names("concatenate stack pad")
+LOOKUPS = names("gather dynamic_slice")
+WRITES = names("dynamic_update_slice scatter")
+EXCHANGES = names("tile all_gather all_to_all ppermute optimization_barrier")
+PLACEMENTS = names("copy name pvary reshard sharding_constraint")
+OTHER_ANNOTATIONS = names("layout_constraint device_put stop_gradient")
+CASTS = names("convert_element_type")
+
+# Elementwise steps.
+ADDITIONS = names("add add_any sub")
+FACTORS = names("mul div neg")
+POWERS = names("square integer_pow one_minus_square")
+KINKS = names("abs max min clamp select_n")
+SQUASHING = names("tanh logistic erf erfc")
+SMOOTH = names("expm1 atan atan2 asinh")
+# An absolute error in the operand is what counts in the next two rows.
+EXPONENTIALS = names("exp exp2")
+PERIODIC_OR_STEPPED = names("sin cos tan sinh cosh floor ceil round rem")
+# Near zero or one, these make much of a small error.
+STEEP = names("log log1p sqrt rsqrt cbrt pow acos asin acosh atanh")
+COMPARISONS = names("lt le gt ge eq ne is_finite")
+LOGICAL = names("and or not xor sign")
+
+# Steps along an axis.
+SUMS = names("reduce_sum psum psum_invariant reduce_scatter")
+RUNNING_SUMS = names("cumsum reduce_window_sum")
+SCATTERED_SUMS = names("scatter-add")
+EXTREMES = names("reduce_max reduce_min")
+POOLS = names("reduce_window_max reduce_window_min")
+OTHER_REDUCTIONS = names("reduce_prod reduce_and reduce_or cumlogsumexp")
+CHOICES = names("argmax argmin top_k approx_top_k sort")
+
+# Code that cannot be rewritten, and that may well multiply matrices.
+KERNELS = names("pallas_call ffi_call custom_partitioning pure_callback io_callback")
+# Steps that make no more of an error than a sum or an activation does, but that no pass opens.
+# The last line has Equinox's.
+OPAQUE = names(
+    "iota fft real imag complex conj cumprod cummax cummin reduce reduce_window reduce_precision "
+    "nextafter bitcast_convert_type fma fmuladd reciprocal log2 exp2m1 sinpi cospi lgamma digamma "
+    "bessel_i0e bessel_i1e random_gamma random_poisson scatter-sub scatter-mul scatter-min "
+    "scatter-max select_and_scatter_add select_and_gather_add custom_lin linear_call call_exported "
+    "pmax pmin pbroadcast preduced psend precv all_gather_invariant all_gather_reduced "
+    "ragged_all_to_all unreduced_psum unreduced_reduce_scatter reduced_vary_cast "
+    "vary_unreduced_cast broadcast_to relayout stage tie xla_metadata_value "
+    "with_memory_space_constraint new_ref get swap addupdate freeze "
+    "nonbatchable nondifferentiable_backward select_if_vmap maybe_set unvmap_max"
+)
+
+# What the rows have in common.
+
 # These move each value to at most one place, so they and their gradients are exact in 16 bits.
-MOVES = names("reshape transpose squeeze rev slice split unstack")
-
+MOVES = RESHAPES | SLICES
 # These pass their first operand on as it is, but for where it lives or what it is called.
-ANNOTATIONS = names(
-    "copy name pvary reshard sharding_constraint layout_constraint device_put stop_gradient"
-)
-
+ANNOTATIONS = PLACEMENTS | OTHER_ANNOTATIONS
 # Each of their results is a copy of some element of an operand.
-COPIES = (MOVES | ANNOTATIONS) | names(
-    "broadcast_in_dim concatenate stack tile pad gather dynamic_slice dynamic_update_slice scatter "
-    "all_gather all_to_all ppermute optimization_barrier"
-)
-
+COPIES = MOVES | ANNOTATIONS | BROADCASTS | JOINS | LOOKUPS | WRITES | EXCHANGES
 # Their gradients need none of their operands.
-LINEAR = MOVES | names(
-    "add add_any sub neg broadcast_in_dim concatenate stack pad convert_element_type copy iota "
-    "stop_gradient reduce_sum reduce_window_sum cumsum pvary round_cotangent"
+LINEAR = (MOVES | BROADCASTS | JOINS | CASTS | ADDITIONS | RUNNING_SUMS) | names(
+    "neg copy iota stop_gradient reduce_sum pvary round_cotangent"
 )
-
-REDUCTIONS = names(
-    "reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or argmax argmin"
+REDUCTIONS = EXTREMES | OTHER_REDUCTIONS - {"cumlogsumexp"} | names("reduce_sum argmax argmin")
+ELEMENTWISE = frozenset({"copy", "stop_gradient"}).union(
+    *(CASTS, ADDITIONS, FACTORS, POWERS, KINKS, SQUASHING, SMOOTH),
+    *(EXPONENTIALS, PERIODIC_OR_STEPPED, STEEP, COMPARISONS, LOGICAL),
 )
+_CHEAP = LINEAR | REDUCTIONS | ELEMENTWISE | POOLS
+_KNOWN = _CHEAP.union(MATMULS, COPIES, SUMS, SCATTERED_SUMS, OTHER_REDUCTIONS, CHOICES, OPAQUE)
 
-ELEMENTWISE = names(
-    "abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp "
-    "convert_element_type copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt integer_pow "
-    "is_finite le log log1p logistic lt max min mul ne neg not one_minus_square or pow rem round "
-    "rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor"
-)
 
-_CHEAP = LINEAR | REDUCTIONS | ELEMENTWISE | names("reduce_window_max reduce_window_min")
-
-_KERNELS = names("pallas_call ffi_call custom_partitioning pure_callback io_callback")
+def is_known(node: Node) -> bool:
+    """Whether `node` is in the table, is a kernel, or is one of mpjax's own operations."""
+    is_ours = isinstance(node.op, Op) or node.name.startswith("mpjax_")
+    return node.name in _KNOWN or is_ours or is_kernel(node)
 
 
 def matmul_spec(node: Node) -> Any:
@@ -111,7 +157,7 @@ def holds(node: Node, wanted: frozenset[str]) -> bool:
 
 def is_kernel(node: Node) -> bool:
     """Whether `node` runs code that cannot be rewritten, and that may well multiply matrices."""
-    if node.name in _KERNELS or node.name.startswith(("dot_product_attention", "scaled_")):
+    if node.name in KERNELS or node.name.startswith(("dot_product_attention", "scaled_")):
         return True
     return not node.bodies and any(map(_multiplies, core.jaxprs_in_params(dict(node.params))))
 

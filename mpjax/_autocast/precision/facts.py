@@ -8,6 +8,7 @@ class Origin(enum.Flag):
 
     CONSTANT = 0
     PARAMETER = enum.auto()
+    STATE = enum.auto()
     INPUT = enum.auto()
     MATMUL = enum.auto()
     CLOSED_OVER = enum.auto()  # An array that a plain function closes over, perhaps a weight.

@@ -1,5 +1,6 @@
 """What each value of a program derives from."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,6 +21,29 @@ _FEW_VALUES = 32
 
 _OF_COPIES = Origin.FIELD | Origin.INTEGER
 _INDEXED = kinds.names("gather dynamic_slice")
+
+
+def find_activations(
+    graph: Graph, origins: Sequence[Origin], knows_parameters: bool = True
+) -> flow.Facts[bool]:
+    """Returns whether each value is an activation, given the origin of each of the graph's inputs.
+
+    An activation derives from the batch, or from state alone, as a KV cache does. In a plain
+    function any argument may be a weight, so there only what derives from a matmul is one.
+    """
+
+    def step(node: Node, found: flow.Facts[Origin]) -> Origin:
+        joined = found.union(node.inputs)
+        is_matmul = node.name in kinds.MATMULS or node.name == "attention"
+        return joined | Origin.MATMUL if is_matmul else joined
+
+    def is_activation(origin: Origin) -> bool:
+        if not knows_parameters:
+            return Origin.MATMUL in origin
+        return Origin.INPUT in origin or (Origin.STATE in origin and Origin.PARAMETER not in origin)
+
+    seeds = [origin if knows_parameters else Origin.INPUT for origin in origins]
+    return flow.forward(graph, seeds, Origin.CONSTANT, step).map(is_activation)
 
 
 def find_origins(graph: Graph, context: Context) -> flow.Facts[Origin]:

@@ -11,15 +11,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from mpjax._formats import devices, rounding, table
-from mpjax._formats.listing import PartlyListed
 from mpjax._formats.precision import Precision
 from mpjax._formats.typos import corrected, quoted
 
 
-class Format(enum.Enum, metaclass=PartlyListed):
+class Format(enum.Enum):
     """A scalar number format.
 
-    Iterating gives all but `E4M3IEEE`, NumPy's `float8_e4m3`, which ONNX and PyTorch lack.
+    `E4M3IEEE` is NumPy's `float8_e4m3`, which ONNX and PyTorch lack.
     `str(format)` is its short name, which `get_format` reads back.
 
     Example:
@@ -53,8 +52,6 @@ class Format(enum.Enum, metaclass=PartlyListed):
     UINT64 = "u64"
     BOOL = "bool"
 
-    __unlisted__ = ("e4m3ieee",)
-
     def __str__(self) -> str:
         return self.value
 
@@ -83,7 +80,7 @@ class Format(enum.Enum, metaclass=PartlyListed):
     @property
     def is_float(self) -> bool:
         """Whether this is a floating-point format."""
-        return self._row.encoding is not None
+        return self.value in table.ENCODINGS
 
     @property
     def is_integer(self) -> bool:
@@ -158,10 +155,9 @@ class Format(enum.Enum, metaclass=PartlyListed):
     def from_onnx_name(cls, name: str) -> "Format":
         """The format of an ONNX type, written "FLOAT16" or "tensor(float16)"."""
         bare = str(name).strip().upper().removeprefix("TENSOR(").removesuffix(")")
-        for candidate in cls:
-            if candidate.onnx_name == bare:
-                return candidate
-        raise _unknown("ONNX type", name, bare, (candidate.onnx_name for candidate in cls))
+        if bare not in _BY_ONNX_NAME:
+            raise _unknown("ONNX type", name, bare, _BY_ONNX_NAME)
+        return _BY_ONNX_NAME[bare]
 
     @classmethod
     def from_torch_dtype(cls, dtype: Any) -> "Format":
@@ -222,12 +218,12 @@ class Format(enum.Enum, metaclass=PartlyListed):
 
     @property
     def _encoding(self) -> rounding.Encoding:
-        if self._row.encoding is None:
+        if not self.is_float:
             raise TypeError(
                 f"{self} is not a float format, so it has no round, to_bits or from_bits. "
                 "Use jnp.round, jnp.clip and astype."
             )
-        return self._row.encoding
+        return table.ENCODINGS[self.value]
 
     def _carrier_dtype(self) -> np.dtype:
         if self is not Format.FP64:
@@ -240,9 +236,9 @@ class Format(enum.Enum, metaclass=PartlyListed):
         return self.dtype
 
 
-_ALL = tuple(Format.__members__.values())
-_BY_NAME = {table.normalize(name): f for f in _ALL for name in table.spellings(f.value)}
-_BY_DTYPE = {f.dtype: f for f in _ALL if f is not Format.TF32}
+_BY_NAME = {table.normalize(name): f for f in Format for name in table.spellings(f.value)}
+_BY_DTYPE = {f.dtype: f for f in Format if f is not Format.TF32}
+_BY_ONNX_NAME = {f.onnx_name: f for f in _BY_DTYPE.values() if f is not Format.E4M3IEEE}
 
 
 def get_format(name_or_dtype: Any, device: Any = None) -> Format:
@@ -272,7 +268,7 @@ def get_format(name_or_dtype: Any, device: Any = None) -> Format:
             return Format.E4M3FNUZ if devices.uses_fnuz(device) else Format.E4M3
         if name in _BY_NAME:
             return _BY_NAME[name]
-        known = (spelling for f in _ALL for spelling in table.spellings(f.value))
+        known = (spelling for f in Format for spelling in table.spellings(f.value))
         raise _unknown("format", name_or_dtype, name_or_dtype.strip().lower(), known)
     if not isinstance(name_or_dtype, np.dtype | type):
         raise TypeError(

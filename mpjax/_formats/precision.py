@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from mpjax._formats.listing import PartlyListed
 from mpjax._formats.quantizers import Quantizer, to_closest_mx, to_float, to_int8, to_mx, to_nvfp4
 
 
-class Precision(enum.Enum, metaclass=PartlyListed):
+class Precision(enum.Enum):
     """A precision to compute or store in. Its value is its spelling in a policy string.
 
-    Iterating gives those to compute in, which are all but `NF4`.
+    `NF4` is for storage only.
 
     Example:
         >>> Precision.BF16.jax_dtype
@@ -34,9 +33,6 @@ class Precision(enum.Enum, metaclass=PartlyListed):
     MXFP4 = "mxfp4"
     NVFP4 = "nvfp4"
     NF4 = "nf4"
-
-    # Programs sweep over `Precision` to make a policy of each, and nothing computes in nf4.
-    __unlisted__ = ("nf4",)
 
     @property
     def jax_dtype(self) -> np.dtype:

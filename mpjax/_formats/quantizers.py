@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mpjax._formats.rounding import bits_of, from_bits
+
 Shared = tuple[int, ...] | Callable[[jax.Array], jax.Array]
 
 INT8_MAX = 127
@@ -74,10 +76,10 @@ def to_float(x: jax.Array, shared: Shared, dtype: Any) -> Quantized:
     """
     largest = _peak(x, shared, dtype)
     one, limit = (int(np.float32(value).view(np.int32)) for value in (1, jnp.finfo(dtype).max))
-    exponent = (_bits(largest) - limit + (1 << _F32_MANTISSA) - 1) >> _F32_MANTISSA
+    exponent = (bits_of(largest) - limit + (1 << _F32_MANTISSA) - 1) >> _F32_MANTISSA
     exponent = jnp.maximum(exponent, -126) << _F32_MANTISSA
-    scale = jnp.where(largest == np.inf, largest, _float(one + exponent))
-    return Quantized(_round_in_range(widen(x) * _float(one - exponent), dtype), scale)
+    scale = jnp.where(largest == np.inf, largest, from_bits(one + exponent))
+    return Quantized(_round_in_range(widen(x) * from_bits(one - exponent), dtype), scale)
 
 
 def to_mx(x: jax.Array, shared: Shared, dtype: Any) -> Quantized:
@@ -89,7 +91,7 @@ def to_mx(x: jax.Array, shared: Shared, dtype: Any) -> Quantized:
 def to_closest_mx(x: jax.Array, shared: Shared, dtype: Any) -> Quantized:
     """`to_mx`, but with half the scale wherever that, for all its clipping, errs less."""
     values, one, scale = to_mx(x, shared, dtype)
-    scaled = widen(x) * _float((2 * 127 << _F32_MANTISSA) - _bits(scale))  # Exactly 1 / scale.
+    scaled = widen(x) * from_bits((2 * 127 << _F32_MANTISSA) - bits_of(scale))  # Exactly 1 / scale.
     limit = np.float32(jnp.finfo(dtype).max)
     finer = _round_in_range(jnp.clip(2 * scaled, -limit, limit), dtype)
     gain = jnp.square(values - scaled) - jnp.square(finer / 2 - scaled)
@@ -148,7 +150,7 @@ def clipped(x: jax.Array, limit: jax.Array) -> jax.Array:
 
 def widen(x: jax.Array) -> jax.Array:
     """bf16 as f32. Given a cast, the GPU compiler would drop the one to bf16 and store f32."""
-    return _float(lax.bitcast_convert_type(x, np.uint16).astype(np.int32) << 16)
+    return from_bits(lax.bitcast_convert_type(x, np.uint16).astype(np.int32) << 16)
 
 
 def _round_in_range(x: jax.Array, dtype: Any) -> jax.Array:
@@ -157,14 +159,6 @@ def _round_in_range(x: jax.Array, dtype: Any) -> jax.Array:
     Adding a number whose last place is the format's step pushes the rest out of the f32.
     """
     info = jnp.finfo(dtype)
-    binade = jnp.maximum(_float(_bits(x) & _F32_EXPONENT_MASK), float(info.smallest_normal))
+    binade = jnp.maximum(from_bits(bits_of(x) & _F32_EXPONENT_MASK), float(info.smallest_normal))
     offset = binade * (1.5 * float(info.eps) / float(_F32.eps))
     return (x + offset) - offset
-
-
-def _bits(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, np.int32)
-
-
-def _float(bits: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(bits, np.float32)

@@ -15,46 +15,22 @@ class Row(NamedTuple):
     onnx_name: str
     c_type: str | None
     aliases: str = ""
-    encoding: Encoding | None = None
 
 
-def _ieee(exponent_bits: int, mantissa_bits: int) -> Encoding:
-    bias = 2 ** (exponent_bits - 1) - 1
-    largest = (2 - 2.0**-mantissa_bits) * 2.0**bias
-    return Encoding(exponent_bits, mantissa_bits, bias, largest, "ieee")
-
-
+_NAMES_OF_FP4 = "f4 float4 e2m1 e2m1fn fp4_e2m1 f4e2m1fn fp4x2 float4_e2m1fn_x2"
 ROWS = {
-    "f64": Row(np.float64, "DOUBLE", "double", "fp64 double", _ieee(11, 52)),
-    "f32": Row(np.float32, "FLOAT", "float", "fp32 float single", _ieee(8, 23)),
-    "tf32": Row(np.float32, "FLOAT", "float", "tfloat32 tensorfloat32", _ieee(8, 10)),
-    "bf16": Row(ml_dtypes.bfloat16, "BFLOAT16", None, "", _ieee(8, 7)),
-    "f16": Row(np.float16, "FLOAT16", "_Float16", "fp16 half", _ieee(5, 10)),
-    "e4m3": Row(
-        ml_dtypes.float8_e4m3fn, "FLOAT8E4M3FN", None, "e4m3fn", Encoding(4, 3, 7, 448.0, "fn")
-    ),
-    "e4m3fnuz": Row(
-        ml_dtypes.float8_e4m3fnuz, "FLOAT8E4M3FNUZ", None, "", Encoding(4, 3, 8, 240.0, "fnuz")
-    ),
-    "e4m3ieee": Row(ml_dtypes.float8_e4m3, "UNDEFINED", None, "", _ieee(4, 3)),
-    "e5m2": Row(ml_dtypes.float8_e5m2, "FLOAT8E5M2", None, "bf8", _ieee(5, 2)),
-    "e5m2fnuz": Row(
-        ml_dtypes.float8_e5m2fnuz, "FLOAT8E5M2FNUZ", None, "", Encoding(5, 2, 16, 57344.0, "fnuz")
-    ),
-    "e8m0": Row(
-        ml_dtypes.float8_e8m0fnu,
-        "FLOAT8E8M0",
-        None,
-        "e8m0fnu",
-        Encoding(8, 0, 127, 2.0**127, "fn", signed=False),
-    ),
-    "fp4": Row(
-        ml_dtypes.float4_e2m1fn,
-        "FLOAT4E2M1",
-        None,
-        "f4 float4 e2m1 e2m1fn fp4_e2m1 f4e2m1fn fp4x2 float4_e2m1fn_x2",
-        Encoding(2, 1, 1, 6.0, "none"),
-    ),
+    "f64": Row(np.float64, "DOUBLE", "double", "fp64 double"),
+    "f32": Row(np.float32, "FLOAT", "float", "fp32 float single"),
+    "tf32": Row(np.float32, "FLOAT", "float", "tfloat32 tensorfloat32"),
+    "bf16": Row(ml_dtypes.bfloat16, "BFLOAT16", None),
+    "f16": Row(np.float16, "FLOAT16", "_Float16", "fp16 half"),
+    "e4m3": Row(ml_dtypes.float8_e4m3fn, "FLOAT8E4M3FN", None, "e4m3fn"),
+    "e4m3fnuz": Row(ml_dtypes.float8_e4m3fnuz, "FLOAT8E4M3FNUZ", None),
+    "e4m3ieee": Row(ml_dtypes.float8_e4m3, "UNDEFINED", None),
+    "e5m2": Row(ml_dtypes.float8_e5m2, "FLOAT8E5M2", None, "bf8"),
+    "e5m2fnuz": Row(ml_dtypes.float8_e5m2fnuz, "FLOAT8E5M2FNUZ", None),
+    "e8m0": Row(ml_dtypes.float8_e8m0fnu, "FLOAT8E8M0", None, "e8m0fnu"),
+    "fp4": Row(ml_dtypes.float4_e2m1fn, "FLOAT4E2M1", None, _NAMES_OF_FP4),
     "i4": Row(ml_dtypes.int4, "INT4", None, "s4 i4x2 int4x2"),
     "i8": Row(np.int8, "INT8", "int8_t", "s8"),
     "i16": Row(np.int16, "INT16", "int16_t", "s16 short"),
@@ -66,6 +42,18 @@ ROWS = {
     "u64": Row(np.uint64, "UINT64", "uint64_t"),
     "bool": Row(np.bool_, "BOOL", "bool", "boolean pred i1"),
 }
+
+
+def _encoding(dtype: Any) -> Encoding:
+    """A dtype's name ends in what it lacks: "fn" has no infinity, and "fnuz" no -0 either."""
+    info, name = ml_dtypes.finfo(dtype), np.dtype(dtype).name
+    specials: Any = next((end for end in ("fnuz", "fn") if end in name), "ieee")
+    specials, signed = "none" if info.bits == 4 else specials, bool(info.min < 0)
+    return Encoding(info.nexp, info.nmant, signed - info.minexp, float(info.max), specials, signed)
+
+
+ENCODINGS = {key: _encoding(row.dtype) for key, row in ROWS.items() if "float" in str(row.dtype)}
+ENCODINGS["tf32"] = ENCODINGS["f32"]._replace(mantissa_bits=10, max=(2 - 2.0**-10) * 2.0**127)
 
 
 def normalize(name: str) -> str:
@@ -94,7 +82,7 @@ def c_literal(key: str, value: float) -> str | None:
         return None
     if key == "bool":
         return "true" if value else "false"
-    if row.encoding is not None:
+    if key in ENCODINGS:
         return repr(float(value)) + {"double": "", "float": "f", "_Float16": "f16"}[row.c_type]
     suffix = {"i64": "LL", "u32": "U", "u64": "ULL"}.get(key, "")
     if value <= -(2**31):  # C negates a positive literal, which would not fit the type.

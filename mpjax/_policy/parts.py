@@ -73,5 +73,6 @@ def make_parts(compute: Precision, store: Precision, output: Precision | None = 
     return Parts(compute, store, None if output is store and is_wide else output)
 
 
-_COMBINATIONS = itertools.product(Precision, (*STORABLE, *FROZEN), (None, *STORABLE))
+_COMPUTED = (precision for precision in Precision if precision is not Precision.NF4)
+_COMBINATIONS = itertools.product(_COMPUTED, (*STORABLE, *FROZEN), (None, *STORABLE))
 ALL_PARTS = (OFF, *dict.fromkeys(itertools.starmap(make_parts, _COMBINATIONS)))

@@ -21,7 +21,7 @@ MAX_LENGTH = 500
 _MAX_REASON = 1000
 
 _PRECISIONS = {
-    **{precision.value: precision for precision in (*Precision, Precision.NF4)},
+    **{precision.value: precision for precision in Precision},
     **{precision.name.lower(): precision for precision in Precision},
     **{precision.jax_dtype.name: precision for precision in STORABLE},
 }

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from mpjax import Format, get_format, get_policy
+from mpjax import Format, Precision, get_format, get_policy
 from mpjax._formats import table
 
 OWN_DTYPE = [f for f in Format if f is not Format.TF32]
@@ -21,6 +21,10 @@ def test_floats_agree_with_finfo(fmt):
     for name in ("bits", "max", "min", "eps", "smallest_normal", "smallest_subnormal"):
         assert getattr(fmt, name) == float(getattr(info, name)), name
     assert (fmt.exponent_bits, fmt.mantissa_bits) == (info.nexp, info.nmant)
+
+
+def test_iteration_gives_every_member():
+    assert Format.E4M3IEEE in list(Format) and Precision.NF4 in list(Precision)
 
 
 def test_tf32_is_19_bits_held_as_f32():
@@ -49,7 +53,7 @@ def test_range_and_kind(name, facts):
 def test_each_way_of_naming_a_format_finds_it(fmt):
     for name in (fmt, fmt.dtype, fmt.dtype.type, *table.spellings(str(fmt))):
         assert get_format(name) is fmt
-    assert Format.from_onnx_name(fmt.onnx_name) is fmt
+    assert fmt is Format.E4M3IEEE or Format.from_onnx_name(fmt.onnx_name) is fmt
     assert Format.from_torch_dtype(f"torch.{fmt.dtype.name}") is fmt
     assert pickle.loads(pickle.dumps(fmt)) is fmt
 
@@ -100,6 +104,7 @@ def test_onnx_and_torch_names_need_neither_library():
         (get_format, None, TypeError, "takes a name"),
         (get_format, np.ones(2), TypeError, "x.dtype"),
         (Format.from_onnx_name, "FLOAT17", ValueError, "Did you mean 'FLOAT16'"),
+        (Format.from_onnx_name, "UNDEFINED", ValueError, "Unknown ONNX type"),
         (Format.from_torch_dtype, "torch.complex64", ValueError, "Unknown torch dtype"),
     ],
 )

@@ -153,3 +153,16 @@ class FourierOperator(nn.Module):
         modes = jnp.einsum("bmi,mio->bmo", jnp.fft.rfft(x, axis=1)[:, :4], real + 1j * imaginary)
         x = nn.gelu(jnp.fft.irfft(modes, x.shape[1], axis=1) + nn.Dense(WIDTH)(x))
         return nn.Dense(2)(x)
+
+
+class SpectralCritic(nn.Module):
+    """A GAN's critic, whose weights are divided by their largest singular value."""
+
+    @nn.compact
+    def __call__(self, images):
+        x = images
+        for features in (64, 128):
+            x = nn.SpectralNorm(nn.Conv(features, (4, 4), 2))(x, update_stats=True)
+            x = nn.leaky_relu(x, 0.2)
+        x = nn.SpectralNorm(nn.Dense(256))(x.reshape(len(x), -1), update_stats=True)
+        return nn.SpectralNorm(nn.Dense(1))(nn.leaky_relu(x, 0.2), update_stats=True)

@@ -169,6 +169,94 @@ architectures/StateSpaceModel:
     work:
       project: {bf16: 393216}
       head: {bf16: 196608}
+architectures/SpectralCritic:
+  bf16/f32:
+    saved: 12931316
+    work:
+      SpectralNorm_0: {bf16: 24832}
+      Conv_0: {f32: 201326592}
+      SpectralNorm_1: {bf16: 1049088}
+      Conv_1: {bf16: 3221225472}
+      SpectralNorm_2: {bf16: 16778240}
+      Dense_0: {bf16: 805306368}
+      SpectralNorm_3: {bf16: 1536, f32: 516}
+      Dense_1: {bf16: 98304}
+mixers/Mamba2:
+  bf16/f32:
+    saved: 110428224
+    work:
+      project: {bf16: 4865392640}
+      (model): {bf16: 2743861248, f32: 37748736}
+      Conv_0: {f32: 62976000}
+      out: {bf16: 3221225472}
+  f16/f32:
+    saved: 106297348
+    work:
+      project: {f16: 4865392640}
+      (model): {f16: 2743861248, f32: 37748736}
+      Conv_0: {f32: 62976000}
+      out: {f16: 3221225472}
+  fp8/f32:
+    saved: 107151436
+    work:
+      project: {fp8: 4865392640}
+      (model): {bf16: 2743861248, f32: 37748736}
+      Conv_0: {f32: 62976000}
+      out: {fp8: 3221225472}
+mixers/LinearAttention:
+  bf16/f32:
+    saved: 25905152
+    work:
+      q: {bf16: 1610612736}
+      k: {bf16: 1610612736}
+      v: {bf16: 1610612736}
+      (model): {bf16: 811597824}
+      out: {bf16: 1610612736}
+mixers/CausalLinearAttention:
+  bf16/f32:
+    saved: 38387712
+    work:
+      q: {bf16: 1610612736}
+      k: {bf16: 1610612736}
+      v: {bf16: 1610612736}
+      (model): {bf16: 1610612736}
+      out: {bf16: 1610612736}
+  f16/f32:
+    saved: 29851664
+    work:
+      q: {f16: 1610612736}
+      k: {f16: 1610612736}
+      v: {f16: 1610612736}
+      (model): {f16: 1610612736}
+      out: {f16: 1610612736}
+  fp8/f32:
+    saved: 36028440
+    work:
+      q: {fp8: 1610612736}
+      k: {fp8: 1610612736}
+      v: {fp8: 1610612736}
+      (model): {bf16: 1610612736}
+      out: {fp8: 1610612736}
+mixers/Retention:
+  bf16/f32:
+    saved: 86687744
+    work:
+      q: {bf16: 1610612736}
+      k: {bf16: 1610612736}
+      v: {bf16: 1610612736}
+      (model): {bf16: 12884901888}
+      out: {bf16: 1610612736}
+mixers/GatedLinearAttention:
+  bf16/f32:
+    saved: 46923776
+    work:
+      q: {bf16: 1610612736}
+      k: {bf16: 1610612736}
+      v: {bf16: 1610612736}
+      gate_down: {bf16: 100663296}
+      gate_up: {bf16: 100663296}
+      (model): {bf16: 1610612736}
+      out: {bf16: 1610612736}
 layouts/gelu:
   bf16/f32:
     saved: 1992704

@@ -36,6 +36,8 @@ UNDER_EVERY_POLICY = (
     "benchmarks/mlp",
     "benchmarks/resnet",
     "examples/smollm",
+    "mixers/CausalLinearAttention",
+    "mixers/Mamba2",
 )
 CASES = [
     (name, policy)

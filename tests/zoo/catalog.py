@@ -12,10 +12,12 @@ import mpjax
 from benchmarks.models import WORKLOADS, Decoder, ResNet, ScannedDecoder, Workload
 from examples import demo, digits, force_field, gpt2, language_model, llama, lora, smollm
 from tests.architectures.cases import INPUTS
+from tests.architectures.linen_models import SpectralCritic
 from tests.libraries.families import FAMILIES
 from tests.libraries.families import X as LIBRARY_INPUT
 from tests.modules import linen_models, nnx_models
 from tests.saving import models as layouts
+from tests.zoo.sequence_mixers import MIXERS
 
 KEY = jax.random.key(0)
 
@@ -106,6 +108,8 @@ _BENCHMARKS = WORKLOADS["accelerator"] | {
 # For each name, a function from a policy to `(loss_fn, model, *args)`.
 CATALOG = {
     **{f"architectures/{a.__name__}": _architecture(a, inputs) for a, inputs in INPUTS.items()},
+    "architectures/SpectralCritic": _linen(SpectralCritic(), _floats(64, 32, 32, 3)),
+    **{f"mixers/{mixer.__name__}": _linen(mixer(), _floats(4, 1024, 256)) for mixer in MIXERS},
     **{f"layouts/{name}": _linen(model, layouts.X) for name, model in layouts.MODELS.items()},
     **{f"libraries/{name}": _library(family) for name, family in FAMILIES.items()},
     **{f"benchmarks/{name}": _benchmark(workload) for name, workload in _BENCHMARKS.items()},

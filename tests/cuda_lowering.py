@@ -14,10 +14,10 @@ from mpjax._ops.matmul.primitive import matmul_p
 def use_on_the_cpu():
     rules = {
         matmul_p: functools.partial(lowering.lower, platform="cuda"),
-        chunked.chunked_p: functools.partial(chunked._lower, "cuda"),
+        chunked.chunked_p: functools.partial(chunked._lower, platform="cuda"),
         identities._round_cotangent_p: mlir.lower_fun(identities._rounded_if_cotangent, False),
     }
     for each in (attention.attention_p, attention._tangent_p, attention._gradient_p):
-        rules[each] = functools.partial(attention._lower, each, "cuda")
+        rules[each] = functools.partial(attention._lower, each, platform="cuda")
     for primitive, rule in rules.items():
         mlir.register_lowering(primitive, rule, platform="cpu")

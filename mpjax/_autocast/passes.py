@@ -9,7 +9,7 @@ from mpjax._autocast.misses import warn_of_attention, warn_of_matmuls
 from mpjax._autocast.normalize import normalize
 from mpjax._autocast.precision.assignment import assign_precision
 from mpjax._autocast.precision.patterns import recognize
-from mpjax._autocast.rewrites.attention import FUSIONS
+from mpjax._autocast.rewrites.attention.fusion import fuse_attention
 from mpjax._autocast.rewrites.dequantization import defer_dequantization
 from mpjax._autocast.rewrites.experts import tile_wide_experts
 from mpjax._autocast.rewrites.heads import chunk_scoring
@@ -22,7 +22,7 @@ PASSES = (
     warn_of_matmuls,
     narrow_stream,
     narrow_caches,
-    *FUSIONS,
+    fuse_attention,
     warn_of_attention,
     share_casts,
     plan_saved,

@@ -13,6 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+OCTAVE = 2**23  # The step in an f32's bits that doubles it.
+EXPONENT_MASK = 0xFF * OCTAVE
+F32_BIAS = 127
+
 
 class Encoding(NamedTuple):
     """How a float format lays out its bits.
@@ -65,6 +69,21 @@ def bits_of(value: Any) -> jax.Array:
 
 def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, np.float32)
+
+
+def exponent_of(x: jax.Array) -> jax.Array:
+    """That of a positive f32."""
+    return (bits_of(x) >> 23) - F32_BIAS
+
+
+def power_of_two(exponent: jax.Array) -> jax.Array:
+    """As an f32, or zero below its range."""
+    return from_bits((jnp.clip(exponent, -F32_BIAS, F32_BIAS) + F32_BIAS) << 23)
+
+
+def inverse(scale: jax.Array) -> jax.Array:
+    """The inverse of a power of two, exactly on any device."""
+    return from_bits(2 * F32_BIAS * OCTAVE - bits_of(scale))
 
 
 class _Carrier:

@@ -15,6 +15,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from mpjax._ops import thresholds
+from mpjax._ops.dot_axes import merged
 
 # (rows, inputs) by (groups, inputs, outputs), and (rows, inputs) by (rows, outputs).
 BY_WEIGHTS = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), [0], [0])
@@ -56,19 +57,14 @@ def on_matrices(
     cut, count = rows.index(numbers.lhs_ragged_dimensions[0]), sizes.shape[-1]
     leading = [lhs.shape[axis] for axis in (*lhs_batch, *rows[:cut])]
     sizes = sizes.astype(np.int32) * math.prod(lhs.shape[axis] for axis in rows[cut + 1 :])
-    lhs = _merged(lhs, lhs_batch, rows[:cut], rows[cut:], columns)
+    lhs = merged(lhs, lhs_batch, rows[:cut], rows[cut:], columns)
     sizes = jnp.broadcast_to(sizes, (*leading, count)).reshape(*lhs.shape[:2], count)
     if groups:
-        rhs = _merged(rhs, rhs_batch, groups, rhs_summed, rhs_free)
+        rhs = merged(rhs, rhs_batch, groups, rhs_summed, rhs_free)
         return _mapped(_mapped(by_weights, (0, None, 0)))(lhs, rhs, sizes).reshape(shape)
-    rhs = _merged(rhs, rhs_batch, rhs_summed[:cut], rhs_summed[cut:], rhs_free)
+    rhs = merged(rhs, rhs_batch, rhs_summed[:cut], rhs_summed[cut:], rhs_free)
     result = _mapped(_mapped(over_rows))(lhs, rhs, sizes)
     return result.sum(1, result.dtype).swapaxes(0, 1).reshape(count, *shape)
-
-
-def _merged(x: jax.Array, *groups: Sequence[int]) -> jax.Array:
-    shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
-    return x.transpose([axis for group in groups for axis in group]).reshape(shape)
 
 
 def _mapped(product: Product, axes: tuple[int | None, ...] = (0, 0, 0)) -> Product:

@@ -14,14 +14,13 @@ from jax import lax
 
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.compat import scan_layout
-from mpjax._jaxpr.graph import Atom, Graph, Node, Op, Var, dtype_of, map_bodies, renamed, size
+from mpjax._jaxpr.graph import Atom, Graph, Node, Op, Var, map_bodies, renamed, size
 from mpjax._jaxpr.inlining import extract, free_variables, is_plain_call
 from mpjax._jaxpr.matching import constant
 from mpjax._jaxpr.reentry import reenter
 from mpjax._jaxpr.replay import replay
 from mpjax._ops import thresholds
-from mpjax._ops.matmul import MatmulSpec, product_and_scale
-from mpjax._ops.scaled import RESULT
+from mpjax._ops.matmul import RESULT, MatmulSpec, product_and_scale, scalable_layer
 
 _SLOW = kinds.names("logistic tanh erf erfc exp exp2 expm1 log log1p sin cos pow")
 _FUSED = (
@@ -103,7 +102,7 @@ def open_f16_layers(graph: Graph) -> Graph:
                 searched[atom] = _for_the_search(graph, atom, nodes)
         spec, aval = node.op.spec, node.result.aval
         inputs = (*node.inputs, *(searched[atom] for atom in node.inputs[:2]))
-        if spec.weight == RESULT and not spec.params["dimension_numbers"][1][0]:
+        if spec.weight == RESULT and not spec.has_batch_axes:
             parts = Var(aval), _leading(aval, 0)
             nodes.append(node.beside(_Opened(spec, gives_scale=True), inputs, parts))
             nodes.append(node.beside(_Scaled(), parts, node.outputs))
@@ -113,14 +112,9 @@ def open_f16_layers(graph: Graph) -> Graph:
 
 
 def _is_large_layer(node: Node) -> bool:
-    spec = kinds.matmul_spec(node)
-    if not (kinds.scales_to_f16(node) and spec and spec.base is lax.dot_general_p):
-        return False
-    atoms: Any = (*node.inputs[:2], node.result)
-    is_wide = all(isinstance(x, Var) and dtype_of(x) == np.float32 for x in atoms)
-    is_large = max(map(size, atoms)) >= thresholds.OPENED_ELEMENTS
-    has_explicit_axes = any(x.aval.sharding.mesh.explicit_axes for x in atoms)
-    return spec.weight is not None and is_wide and is_large and not has_explicit_axes
+    atoms = (*node.inputs[:2], *node.outputs)
+    is_layer = scalable_layer(node) is not None and all(isinstance(x, Var) for x in atoms)
+    return is_layer and max(map(size, atoms)) >= thresholds.OPENED_ELEMENTS
 
 
 def _for_the_search(graph: Graph, operand: Any, nodes: list[Node]) -> Atom:

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from mpjax._ops.attention import blocks
-from mpjax._ops.matmul import cpu, lowering
-from mpjax._ops.scaled import product
+from mpjax._ops.matmul import cpu, f16, lowering
 from mpjax._tools import cli
 from mpjax._tools.check import command
 
@@ -58,7 +57,7 @@ REAL_MULTIPLY = cpu.multiply
         ("bf16 long sum", cpu, "multiply", summed_in_16_bits, "WRONG"),
         ("f16 matmul", cpu, "multiply", lambda *a, **k: REAL_MULTIPLY(*a, **k) * jnp.nan, "WRONG"),
         ("f16 matmul", cpu, "multiply", refusing, "NotImplementedError: no such kernel"),
-        ("f16 matmul, beyond its range", product, "scale_for", unscaled, "WRONG"),
+        ("f16 matmul, beyond its range", f16, "scale_for", unscaled, "WRONG"),
         ("bf16 attention, causal", blocks, "_softmax", unnormalized, "WRONG"),
     ],
 )

@@ -14,7 +14,7 @@ from mpjax._jaxpr.matching import source
 from mpjax._jaxpr.tracing import trace_in_place_of
 from mpjax._ops import thresholds
 from mpjax._ops.copies import F16, INT8, Copy, Restore, Save
-from mpjax._ops.scaled import RESULT
+from mpjax._ops.matmul import RESULT
 from mpjax._policy import PrecisionPolicy
 
 _SHORTEST_ROW = 16  # The scales of a shorter one take a good part of what its codes save.

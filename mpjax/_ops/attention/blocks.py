@@ -19,7 +19,6 @@ from mpjax._jaxpr.tracing import varying
 from mpjax._ops.attention.spec import Arrays, AttentionSpec, Band, Block, Span, run_steps
 from mpjax._ops.identities import backward_barrier
 from mpjax._ops.matmul import dot
-from mpjax._ops.softmax import softmax_derivative
 
 _F32 = np.dtype(np.float32)
 
@@ -173,10 +172,11 @@ def _attend(
     scores = dot(queries, keys, numbers, spec.precision, _F32)
     is_rounded = is_whole and not spec.is_scaled
     logits = run_steps(spec.before, scores, block)
-    if spec.sink is not None:
-        weights, _ = _softmax_with_sink(logits, extras[spec.sink].astype(_F32))
+    if is_rounded and spec.sink is None:
+        weights = _softmax_from_rounded(logits, spec.dtype)
     else:
-        weights = _softmax_from_rounded(logits, spec.dtype) if is_rounded else _softmax(logits)
+        sink = [] if spec.sink is None else [extras[spec.sink].astype(_F32)]
+        weights, *_ = _softmax(logits, *sink)
     weights = run_steps(spec.after, weights, block)
     weights = weights.astype(spec.dtype) if is_rounded else weights
     numbers = ((last,), (depth - 1,)), (batch, batch)
@@ -184,37 +184,39 @@ def _attend(
 
 
 @jax.custom_jvp
-def _softmax_with_sink(logits: jax.Array, sink: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The weights of the keys, and that of the sink."""
-    peak = jnp.maximum(logits.max(-1, keepdims=True), sink)
-    weights, rest = jnp.exp(logits - peak), jnp.exp(sink - peak)
-    total = weights.sum(-1, keepdims=True) + rest
-    return weights / total, rest / total
-
-
-@_softmax_with_sink.defjvp
-def _softmax_with_sink_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    weights, rest = _softmax_with_sink(*primals)
-    mean = (weights * tangents[0]).sum(-1, keepdims=True) + rest * tangents[1]
-    return (weights, rest), (weights * (tangents[0] - mean), rest * (tangents[1] - mean))
-
-
-@jax.custom_jvp
-def _softmax(logits: jax.Array) -> jax.Array:
-    weights = jnp.exp(logits - logits.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
+def _softmax(logits: jax.Array, *sink: jax.Array) -> list[jax.Array]:
+    """The weights of the keys, and then that of the sink if there is one."""
+    peak = functools.reduce(jnp.maximum, sink, logits.max(-1, keepdims=True))
+    terms = [jnp.exp(x - peak) for x in (logits, *sink)]
+    total = sum(terms[1:], terms[0].sum(-1, keepdims=True))
+    return [term / total for term in terms]
 
 
 @_softmax.defjvp
-def _softmax_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    weights, (tangent,) = _softmax(*primals), tangents
-    return weights, weights * (tangent - (weights * tangent).sum(-1, keepdims=True))
+def _softmax_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    weights = _softmax(*primals)
+    terms = list(map(jnp.multiply, weights, tangents))
+    mean = sum(terms[1:], terms[0].sum(-1, keepdims=True))
+    return weights, [x * (tangent - mean) for x, tangent in zip(weights, tangents, strict=True)]
+
+
+def softmax_derivative(result: jax.Array, tangent: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """The wide tangent of a softmax, from its rounded result. The map is its own transpose."""
+    weights = result.astype(tangent.dtype)
+    # Rounded weights do not sum to one, and for a peaked row that error exceeds the derivative.
+    # Centring a second time leaves only its square.
+    for _ in range(2):
+        weighted = weights * tangent
+        # tangent - sum(weighted), spelt so that its transpose holds `x - sum(x)`. XLA's GPU
+        # compiler makes one kernel of that shape, and two of the plain one.
+        tangent = (tangent - weighted) + (weighted - weighted.sum(axes, keepdims=True))
+    return weights * tangent
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _softmax_from_rounded(logits: jax.Array, dtype: Any) -> jax.Array:
     """For one block, XLA merges the two passes' work. What it then keeps has only 16 bits."""
-    return _softmax(logits)
+    return _softmax(logits)[0]
 
 
 @_softmax_from_rounded.defjvp

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._ops.scaled import amax, encode, scale_for
-from mpjax._ops.scaled.codes import LARGEST_CODE, inverse
+from mpjax._formats.rounding import inverse
+from mpjax._ops.scaled import LARGEST_CODE, amax, encode, scale_for
 
 # The exponent below which a head's values are kept. It leaves room for the backward pass's sums.
 VALUES_TOP = 6

@@ -9,7 +9,7 @@ The first takes the queries, keys, values and extras. The other two take what it
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import chex
@@ -18,18 +18,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
 from mpjax._jaxpr.compat import varying_axes
 from mpjax._jaxpr.graph import Graph, Node
 from mpjax._jaxpr.tracing import trace_in_place_of, varying
-from mpjax._ops import taylor
+from mpjax._ops import primitives, taylor
 from mpjax._ops.attention import lowering, saved
 from mpjax._ops.attention.blocks import Blocks
 from mpjax._ops.attention.partitioning import lower_plainly
 from mpjax._ops.attention.spec import AttentionSpec
-from mpjax._ops.matmul import PLATFORMS, checkable
+from mpjax._ops.matmul import checkable
 from mpjax._ops.remat import split_like
 
 attention_p = core.Primitive("mpjax_attention")
@@ -85,7 +85,7 @@ def _tangent(blocks: Blocks, moving: Sequence[int], *operands: Any) -> list[jax.
 
 
 def _lower(
-    primitive: core.Primitive, platform: str | None, context: Any, *operands: Any, **params: Any
+    primitive: core.Primitive, context: Any, *operands: Any, platform: str | None, **params: Any
 ) -> Any:
     if primitive is not _tangent_p:
         return lowering.lower(platform, context, *operands, **params)
@@ -114,18 +114,6 @@ def _abstract_eval(
     sharding = queries.sharding.update(spec=jax.P())
     statistics = queries.update(shape=queries.shape[:-1], dtype=_F32, sharding=sharding)
     return [result, statistics, *(saved.types(*operands, result) if spec.is_scaled else ())]
-
-
-def _impl(primitive: core.Primitive) -> Callable[..., Any]:
-    @functools.partial(jax.jit, static_argnums=0)
-    def compiled(params: Any, *operands: Any) -> Any:
-        return primitive.bind(*operands, **dict(params))
-
-    def impl(*operands: Any, **params: Any) -> Any:
-        with jax.disable_jit(False):
-            return compiled(tuple(params.items()), *operands)
-
-    return impl
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
@@ -188,16 +176,12 @@ def _as_a_dot(eqn: core.JaxprEqn) -> tuple[core.Primitive, Sequence[Any], dict[s
 
 for _primitive in (attention_p, _tangent_p, _gradient_p):
     _primitive.multiple_results = True
-    _primitive.def_impl(_impl(_primitive))
     _primitive.def_abstract_eval(functools.partial(_abstract_eval, _primitive))
     batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
-    for _platform in PLATFORMS:
-        _rule = functools.partial(_lower, _primitive, _platform)
-        mlir.register_lowering(_primitive, _rule, platform=_platform)
+    primitives.lower_by_platform(_primitive, functools.partial(_lower, _primitive))
+    taylor.define_as(_primitive, functools.partial(_in_one_block, _primitive))
 for _primitive in (_tangent_p, _gradient_p):
     ad.primitive_jvps[_primitive] = functools.partial(_higher_jvp, _primitive)
     ad.primitive_transposes[_primitive] = functools.partial(_transpose, _primitive)
 ad.primitive_jvps[attention_p] = _jvp
 pe.partial_eval_jaxpr_custom_rules[attention_p] = split_like(_as_a_dot)
-for _primitive in (attention_p, _tangent_p, _gradient_p):
-    taylor.define_as(_primitive, functools.partial(_in_one_block, _primitive))

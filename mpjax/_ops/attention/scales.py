@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._formats.rounding import bits_of, from_bits
+from mpjax._formats.rounding import F32_BIAS, exponent_of, power_of_two
 from mpjax._ops.attention.coded import VALUES_TOP, Coded, by_parts, decoded, for_rows, row_amax
 from mpjax._ops.attention.cudnn_call import Call, scale
 from mpjax._ops.attention.shortcuts import Shortcut
@@ -22,7 +22,6 @@ from mpjax._ops.attention.spec import AttentionSpec, Scale
 from mpjax._ops.scaled import encode
 
 _F32 = np.dtype(np.float32)
-_BIAS, _MANTISSA_BITS = 127, 23
 _OF_ZERO = -1000  # An exponent below any sum of real ones.
 _COTANGENT_TOP = 4
 _USUAL_FACTOR = 2.0**-3  # Of the scores. It is in their gradient, which the kernel rounds to f16.
@@ -56,13 +55,13 @@ class UnderScales:
             0
         )
         statistics = jnp.where(for_rows(fits, statistics), statistics, jnp.nan)
-        return Coded.of(result, _power(values)), statistics
+        return Coded.of(result, power_of_two(values)), statistics
 
     def backward(
         self, arrays: Sequence[Any], moving: Sequence[int], saved: Any, cotangent: Coded
     ) -> list[Any]:
         """The gradients, by one call if the cotangent's rows share their scales."""
-        products = _exponent(cotangent.scale) + for_rows(_exponents(arrays)[2], cotangent)
+        products = exponent_of(cotangent.scale) + for_rows(_exponents(arrays)[2], cotangent)
         product = _largest(products, arrays, moving)
 
         def at_once(arrays: Any, saved: Any, cotangent: Coded, product: jax.Array) -> list[Any]:
@@ -116,7 +115,9 @@ class UnderScales:
         found = self.kernel.backward(operands, moving, (saved[0].codes, saved[1]), cotangent)
         exponents = product - _exponents(arrays)
         return [
-            Coded.of(x, _power(exponents[i])) if i < 3 else x * for_rows(_power(product), x)
+            Coded.of(x, power_of_two(exponents[i]))
+            if i < 3
+            else x * for_rows(power_of_two(product), x)
             for i, x in zip(moving, found, strict=True)
         ]
 
@@ -131,14 +132,14 @@ def _top_band(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The exponent of the largest cotangents' scale times the values', that scale, and its rows."""
     largest, values = row_amax(cotangent), _exponents(arrays)[2]
-    sizes = jnp.where(largest > 0, _exponent(largest) + for_rows(values, largest), _OF_ZERO)
+    sizes = jnp.where(largest > 0, exponent_of(largest) + for_rows(values, largest), _OF_ZERO)
     top = _largest(sizes, arrays, moving)
     of_values = row_amax(arrays[2].codes)
-    least = _exponent(of_values.min((-2, -1), where=of_values > 0, initial=2**VALUES_TOP))
+    least = exponent_of(of_values.min((-2, -1), where=of_values > 0, initial=2**VALUES_TOP))
     span = jnp.clip(_JOINT_SPAN - (VALUES_TOP - least), 1, _SPAN)
     is_in_band = (largest == 0) | (sizes > for_rows(top - span, sizes))
     product = top + 1 - _COTANGENT_TOP
-    shared = _power(jnp.clip(product - values, 1 - _BIAS, _BIAS - 1))
+    shared = power_of_two(jnp.clip(product - values, 1 - F32_BIAS, F32_BIAS - 1))
     return product, for_rows(shared, cotangent), is_in_band
 
 
@@ -156,13 +157,4 @@ def _codes(arrays: Sequence[Any]) -> list[jax.Array]:
 def _exponents(arrays: Sequence[Any], extreme: Any = jnp.max) -> jax.Array:
     """Those of the scales of each head's queries, keys and values."""
     rank = arrays[1].ndim - 2
-    return jnp.stack([_exponent(extreme(x.scale, range(rank, x.ndim))) for x in arrays[:3]])
-
-
-def _exponent(x: jax.Array) -> jax.Array:
-    return (bits_of(x) >> _MANTISSA_BITS) - _BIAS
-
-
-def _power(exponent: jax.Array) -> jax.Array:
-    """Two to this power, or zero below f32's range."""
-    return from_bits((jnp.clip(exponent, -_BIAS, _BIAS) + _BIAS) << _MANTISSA_BITS)
+    return jnp.stack([exponent_of(extreme(x.scale, range(rank, x.ndim))) for x in arrays[:3]])

@@ -12,9 +12,8 @@ from jax.interpreters import ad, batching, mlir
 
 from mpjax._jaxpr.compat import CheckedPrimitive
 from mpjax._jaxpr.graph import Op
-from mpjax._ops import thresholds
+from mpjax._ops import primitives, thresholds
 from mpjax._ops.chunked.loop import Loop
-from mpjax._ops.matmul import PLATFORMS
 
 chunked_p = CheckedPrimitive("mpjax_chunked")
 
@@ -35,11 +34,7 @@ class Chunked(Op):
     def __call__(self, *operands: Any) -> Sequence[Any]:
         chex.assert_equal(len(operands), len(self.loop.operands))
         shardings = [aval.sharding for aval in self.loop.avals]
-        axes = shardings[0].mesh.explicit_axes
-        run: Any = self._run
-        if axes:  # Its reshapes have no sharding rules.
-            run = jax.sharding.auto_axes(run, axes=axes, out_sharding=shardings)
-        return run(*map(jnp.asarray, operands))
+        return primitives.with_auto_axes(self._run, shardings)(*map(jnp.asarray, operands))
 
     def _run(self, *operands: jax.Array) -> list[jax.Array]:
         steps = jax.make_jaxpr(functools.partial(_run, self.loop))(*operands)
@@ -58,7 +53,7 @@ def _run(loop: Loop, *operands: jax.Array) -> list[jax.Array]:
     return loop.run(chunk_count(loop, None), *operands, is_lowered=False)
 
 
-def _lower(platform: str | None, context: Any, *operands: Any, loop: Loop, **_: Any) -> Any:
+def _lower(context: Any, *operands: Any, platform: str | None, loop: Loop, **_: Any) -> Any:
     devices = getattr(context.module_context.axis_context, "num_devices", 1)
     run = functools.partial(loop.run, chunk_count(loop, platform, devices), is_lowered=True)
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
@@ -75,9 +70,8 @@ def _batch(axis: Any, operands: Any, dims: Any, *, loop: Loop, **params: Any) ->
     return jax.vmap(functools.partial(_run, loop), tuple(dims))(*operands), [0] * len(loop.avals)
 
 
-chunked_p.def_impl(lambda *operands, loop, **_: _run(loop, *operands))
 chunked_p.def_abstract_eval(_abstract_eval)
 ad.primitive_jvps[chunked_p] = _jvp
 batching.fancy_primitive_batchers[chunked_p] = _batch
-for _platform in PLATFORMS:
-    mlir.register_lowering(chunked_p, functools.partial(_lower, _platform), platform=_platform)
+primitives.lower_by_platform(chunked_p, _lower)
+chunked_p.def_impl(lambda *operands, loop, **_: _run(loop, *operands))  # A loop is used once.

@@ -1,6 +1,5 @@
 """The form in which XLA's CPU back end gives a 16-bit matmul its fastest kernel."""
 
-import math
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ from jax import lax
 
 from mpjax._formats import Format, Precision
 from mpjax._jaxpr.compat import CPU_TAKES_TRANSPOSED_BF16, CPU_WIDENS_NARROW_RESULTS
-from mpjax._ops.dot_axes import Axes, operand_axes
+from mpjax._ops.dot_axes import Axes, merged, operand_axes
 from mpjax._ops.matmul.spec import MatmulSpec
 
 _F32 = np.dtype(np.float32)
@@ -68,9 +67,7 @@ def _matrix_dot(spec: MatmulSpec, has_bf16: bool, lhs: jax.Array, rhs: jax.Array
 def _matrices(x: jax.Array, axes: Axes, contracts_last: bool) -> jax.Array:
     """`x` as one matrix or one stack of them."""
     sides = (axes.free, axes.contracting) if contracts_last else (axes.contracting, axes.free)
-    groups = (axes.batch, *sides) if axes.batch else sides
-    shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
-    return x.transpose(*axes.batch, *sides[0], *sides[1]).reshape(shape)
+    return merged(x, axes.batch, *sides) if axes.batch else merged(x, *sides)
 
 
 def _can_be_flattened(x: jax.Array) -> bool:

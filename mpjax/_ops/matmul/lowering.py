@@ -16,19 +16,18 @@ from jax import lax
 from jax.interpreters import mlir
 
 from mpjax._formats import Format, Precision, devices
-from mpjax._jaxpr.compat import is_unreduced
+from mpjax._jaxpr.compat import is_export, is_unreduced
 from mpjax._ops import ragged
 from mpjax._ops.matmul import cpu
-from mpjax._ops.matmul.spec import HIGHEST, MatmulSpec, dot_spec
+from mpjax._ops.matmul.f16 import scaled_product
+from mpjax._ops.matmul.spec import HIGHEST, RESULT, MatmulSpec, dot_spec
+from mpjax._ops.primitives import with_auto_axes
 from mpjax._ops.quantized import (
     quantized_dot,
     quantized_ragged_dot,
     warn_if_emulated,
     warn_if_mx_is_unused,
 )
-from mpjax._ops.scaled import RESULT, scaled_product
-
-PLATFORMS = ("cpu", "cuda", "rocm", "tpu", None)
 
 
 def lower(context: Any, *operands: Any, spec: MatmulSpec, platform: str | None) -> Any:
@@ -38,20 +37,20 @@ def lower(context: Any, *operands: Any, spec: MatmulSpec, platform: str | None) 
     has_scales = spec.precision.is_scaled or spec.precision is Precision.FP16
     if has_scales and is_unreduced(context.avals_out[0]):
         return mlir.lower_fun(unreduced, multiple_results=False)(context, *operands, spec=spec)
+    is_tiled = numbers and ragged.gains_from_tiles(platform, context.avals_in, numbers)
     if spec.precision.is_scaled:
         warn_if_emulated(spec.precision, platform)
-        compute = _with_auto_axes(context, functools.partial(_quantized, spec, platform, context))
-        return mlir.lower_fun(compute, multiple_results=False)(context, *operands)
-    is_tiled = numbers and ragged.gains_from_tiles(platform, context.avals_in, numbers)
-    kernel = _kernel(spec, platform, context)
-    if is_tiled:
-        kernel = functools.partial(_tiled, kernel, _is_partitioned(context))
-    is_in_f16 = all(aval.dtype == np.float16 for aval in context.avals_in[:2])
-    if needs_scales := spec.precision is Precision.FP16 and not is_in_f16:
-        kernel = functools.partial(_under_scales, kernel, platform)
-    compute = functools.partial(kernel, spec)
-    if is_tiled or needs_scales:
-        compute = _with_auto_axes(context, compute)
+        kernel: Callable[..., Any] = functools.partial(_quantized, platform, context)
+    else:
+        kernel = _kernel(spec, platform, context)
+        if is_tiled:
+            kernel = functools.partial(_tiled, kernel, _is_partitioned(context))
+        has_scales &= any(aval.dtype != np.float16 for aval in context.avals_in[:2])
+        if has_scales:
+            kernel = functools.partial(_under_scales, kernel, platform)
+    compute: Callable[..., Any] = functools.partial(kernel, spec)
+    if is_tiled or has_scales:
+        compute = with_auto_axes(compute, context.avals_out[0].sharding)
     return mlir.lower_fun(compute, multiple_results=False)(context, *operands)
 
 
@@ -66,25 +65,18 @@ def unreduced(lhs: Any, rhs: Any, *_: Any, spec: MatmulSpec) -> jax.Array:
     return spec.bind_base(lhs, rhs, preferred_element_type=spec.out_dtype)
 
 
-def _with_auto_axes(context: Any, compute: Callable[..., Any]) -> Callable[..., Any]:
-    """Its reshapes and gathers have no sharding rules."""
-    sharding = context.avals_out[0].sharding
-    axes = sharding.mesh.explicit_axes
-    return jax.sharding.auto_axes(compute, axes=axes, out_sharding=sharding) if axes else compute
-
-
 def _kernel(spec: MatmulSpec, platform: str | None, context: Any) -> Callable[..., Any]:
     """A function of a spec and its operands, for a precision that has no scales."""
     # An exported program may run on another device, and gains more there than it loses here.
-    is_export = context.module_context.lowering_parameters.for_export
+    is_portable = is_export(context)
     if spec.is_wide:
         return MatmulSpec.reference
-    if _is_emulated(spec.precision, platform, is_export):
+    if _is_emulated(spec.precision, platform, is_portable):
         return _emulated
     if spec.precision is Precision.TF32:
         return _tf32
     if platform == "cpu":
-        has_bf16 = is_export or devices.runs_natively(Precision.BF16, devices.first_device("cpu"))
+        has_bf16 = is_portable or devices.runs_natively(Precision.BF16, devices.first_device("cpu"))
         is_sharded = getattr(context.module_context.axis_context, "num_devices", 1) > 1
         return functools.partial(cpu.multiply, has_bf16=has_bf16, is_sharded=is_sharded)
     return functools.partial(_sixteen_bit, platform=platform)
@@ -93,14 +85,9 @@ def _kernel(spec: MatmulSpec, platform: str | None, context: Any) -> Callable[..
 def _under_scales(
     kernel: Callable[..., Any], platform: str | None, spec: MatmulSpec, *operands: Any
 ) -> jax.Array:
-    (lhs, rhs, *rest), peaks = spec.split(operands)
-
-    def of_codes(lhs: jax.Array, rhs: jax.Array, dtype: np.dtype) -> jax.Array:
-        return kernel(dataclasses.replace(spec, out_dtype=dtype), lhs, rhs, *rest)
-
     if _writes_narrow_gradient(spec, platform):
         spec = dataclasses.replace(spec, rounded=(*spec.rounded[:RESULT], True))
-    product, scale = scaled_product(of_codes, spec, lhs, rhs, peaks)
+    product, scale = scaled_product(kernel, spec, *operands)
     return (product * scale).astype(spec.out_dtype)
 
 
@@ -142,10 +129,10 @@ def _tf32(spec: MatmulSpec, lhs: Any, rhs: Any, *rest: Any) -> Any:
     return result.astype(spec.out_dtype)
 
 
-def _is_emulated(precision: Precision, platform: str | None, is_export: bool) -> bool:
+def _is_emulated(precision: Precision, platform: str | None, is_portable: bool) -> bool:
     """For a GPU that lacks bf16 or tf32, XLA would drop the roundings and multiply in f32."""
     if platform in ("cuda", "rocm") and precision in (Precision.BF16, Precision.TF32):
-        device = None if is_export else devices.first_device(platform)
+        device = None if is_portable else devices.first_device(platform)
         return device is not None and not devices.runs_natively(precision, device)
     return precision is Precision.TF32 and platform in ("cpu", None)
 
@@ -157,7 +144,7 @@ def _emulated(spec: MatmulSpec, lhs: Any, rhs: Any, *rest: Any) -> Any:
     return (rounded(result) if spec.out_dtype.itemsize == 2 else result).astype(spec.out_dtype)
 
 
-def _quantized(spec: MatmulSpec, platform: str | None, context: Any, *operands: Any) -> Any:
+def _quantized(platform: str | None, context: Any, spec: MatmulSpec, *operands: Any) -> Any:
     options: dict[str, Any] = {
         "precision": spec.precision,
         "gradient_operand": spec.gradient_operand,
@@ -173,9 +160,8 @@ def _quantized(spec: MatmulSpec, platform: str | None, context: Any, *operands: 
         return quantized_ragged_dot(lhs, rhs, rest[0], numbers, **options)
     if is_sharded := _device_count(context) > 1:
         warn_if_mx_is_unused(spec.precision, platform, "on several devices")
-    numbers = spec.params["dimension_numbers"]
-    is_export = context.module_context.lowering_parameters.for_export
-    return quantized_dot(lhs, rhs, numbers, is_sharded=is_sharded, is_export=is_export, **options)
+    options |= {"is_sharded": is_sharded, "is_export": is_export(context)}
+    return quantized_dot(lhs, rhs, spec.params["dimension_numbers"], **options)
 
 
 def _device_count(context: Any) -> int:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
 from mpjax._formats import Precision
@@ -24,13 +24,13 @@ from mpjax._jaxpr import compat, flow
 from mpjax._jaxpr.graph import Graph, Lifted, Node, shape_of
 from mpjax._jaxpr.replay import bind, replay
 from mpjax._jaxpr.tracing import trace
-from mpjax._ops import taylor
+from mpjax._ops import primitives, taylor
 from mpjax._ops.copies import F16, Copy
 from mpjax._ops.matmul import lowering
-from mpjax._ops.matmul.spec import MatmulSpec, dot_spec, in_f32, spec_of
+from mpjax._ops.matmul.f16 import scaled_product
+from mpjax._ops.matmul.spec import RESULT, MatmulSpec, dot_spec, in_f32, spec_of
 from mpjax._ops.quantized.steps import is_codes, peak_type, stacked
 from mpjax._ops.remat import split_like
-from mpjax._ops.scaled import RESULT, scaled_product
 
 matmul_p = core.Primitive("mpjax_matmul")
 
@@ -68,16 +68,9 @@ def dot(
     return _bind(spec, lhs, rhs)
 
 
-def product_and_scale(
-    spec: MatmulSpec, *operands: Any, searched: Any = None, least: Any = None
-) -> tuple[jax.Array, jax.Array]:
+def product_and_scale(spec: MatmulSpec, *operands: Any, **options: Any) -> tuple[Any, Any]:
     """An f16 layer's dot as two factors, with no derivative. See `scaled_product`."""
-    (lhs, rhs), peaks = spec.split(operands)
-
-    def kernel(lhs: jax.Array, rhs: jax.Array, dtype: np.dtype) -> jax.Array:
-        return _bind(dataclasses.replace(spec, out_dtype=dtype), lhs, rhs)
-
-    return scaled_product(kernel, spec, lhs, rhs, peaks, searched, least)
+    return scaled_product(_bind, spec, *operands, **options)
 
 
 def checkable(result: jax.Array) -> jax.Array:
@@ -100,17 +93,6 @@ def _abstract_eval(*avals: Any, spec: MatmulSpec) -> tuple[Any, Any]:
     chex.assert_scalar_in(len(operands), 2, 3)  # A ragged dot's third is its group sizes.
     aval, effects = spec.base.abstract_eval(*in_f32(operands), **spec.params)
     return aval.update(dtype=spec.out_dtype), effects
-
-
-@functools.partial(jax.jit, static_argnames="spec")
-def _compiled(*operands: Any, spec: MatmulSpec) -> jax.Array:
-    return matmul_p.bind(*operands, spec=spec)
-
-
-@matmul_p.def_impl
-def _impl(*operands: Any, spec: MatmulSpec) -> jax.Array:
-    with jax.disable_jit(False):
-        return _compiled(*operands, spec=spec)
 
 
 def _jvp(primals: Any, tangents: Any, *, spec: MatmulSpec) -> tuple[jax.Array, Any]:
@@ -233,16 +215,10 @@ def _run_rule(
             return bind(node, operands)
         marked = is_cotangent.of(node.inputs)
         position = marked.index(True) if any(marked) else None
-        swapped = spec_of(node, spec.precision, out_dtype)
         roles = spec if position == gradient else spec.rearranged((1, 0, RESULT))
+        params = spec_of(node, spec.precision, out_dtype).base_params
         swapped = dataclasses.replace(
-            swapped,
-            gradient_operand=position,
-            weight=roles.weight,
-            likely_weight=roles.likely_weight,
-            scores=roles.scores,
-            rounded=roles.rounded,
-            weight_fits=spec.weight_fits,
+            roles, base_params=params, out_dtype=np.dtype(out_dtype), gradient_operand=position
         )
         kept = {
             slot: peak
@@ -284,7 +260,5 @@ pe.partial_eval_jaxpr_custom_rules[matmul_p] = split_like(_as_jaxs_own, _copy_of
 ad.primitive_jvps[matmul_p] = _jvp
 ad.primitive_transposes[matmul_p] = _transpose
 batching.fancy_primitive_batchers[matmul_p] = _batch
-for _platform in lowering.PLATFORMS:
-    _rule = functools.partial(lowering.lower, platform=_platform)
-    mlir.register_lowering(matmul_p, _rule, platform=_platform)
+primitives.lower_by_platform(matmul_p, lowering.lower)
 taylor.define_bilinear(matmul_p, _wide_term)

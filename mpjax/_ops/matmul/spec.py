@@ -14,12 +14,12 @@ from jax.extend import core
 
 from mpjax._formats import Precision
 from mpjax._jaxpr import kinds
-from mpjax._jaxpr.graph import Node, shape_of
+from mpjax._jaxpr.graph import Node, dtype_of, shape_of
 from mpjax._jaxpr.tracing import trace
-from mpjax._ops.dot_axes import operand_axes
+from mpjax._ops.dot_axes import operand_axes, sides_of, size_of
 from mpjax._ops.quantized.support import quantizers_of
-from mpjax._ops.scaled import RESULT, sides_of
 
+RESULT = 2  # Its place, after the operands'.
 HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
 
 
@@ -68,6 +68,11 @@ class MatmulSpec:
     def is_wide(self) -> bool:
         """Whether it rounds nothing. Such a matmul is ours only to be lowered in tiles."""
         return self.precision in (Precision.FP32, Precision.FP64)
+
+    @property
+    def has_batch_axes(self) -> bool:
+        """Whether this dot has any. If not, a layer's weight or its gradient has one scale."""
+        return bool(self.params["dimension_numbers"][1][0])
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
         """The operands of `base`, and the peaks by their operands' places."""
@@ -148,14 +153,24 @@ def flops(node: Node) -> int:
     """The floating-point operations of a matmul, ours or JAX's."""
     name, params = kinds.as_jaxs_own(node)
     lhs, rhs = map(shape_of, node.inputs[:2])
+    _, right = sides_of(params, len(lhs), len(rhs))
     if name == "conv_general_dilated":
-        features = params["dimension_numbers"].rhs_spec[0]
-        terms = math.prod(size for axis, size in enumerate(rhs) if axis != features)
+        terms = size_of(rhs, right.summed)
         return 2 * math.prod(shape_of(node.result)) * terms // math.prod(params["lhs_dilation"])
-    numbers: Any = params.get("dimension_numbers")
-    groups = ()
-    if ragged := params.get("ragged_dot_dimension_numbers"):
-        numbers, groups = ragged.dot_dimension_numbers, ragged.rhs_group_dimensions
-    (_, summed), (_, batch) = numbers
-    free = [size for axis, size in enumerate(rhs) if axis not in (*summed, *batch, *groups)]
-    return 2 * math.prod(lhs) * math.prod(free)
+    return 2 * math.prod(lhs) * size_of(rhs, right.free)
+
+
+def f16_layer(node: Node) -> MatmulSpec | None:
+    """The spec of `node`, if it is a dot of an f16 layer that takes and gives f32."""
+    spec = kinds.matmul_spec(node)
+    if spec is None or spec.weight is None or spec.base is not lax.dot_general_p:
+        return None
+    is_wide = all(dtype_of(atom) == np.float32 for atom in (*node.inputs[:2], node.result))
+    return spec if is_wide and spec.precision is Precision.FP16 else None
+
+
+def scalable_layer(node: Node) -> MatmulSpec | None:
+    """`f16_layer`, if a pass may place its scales. Under an explicit mesh, only a lowering can."""
+    avals: Any = (atom.aval for atom in (*node.inputs[:2], *node.outputs))
+    spec = f16_layer(node)
+    return None if spec is None or any(x.sharding.mesh.explicit_axes for x in avals) else spec

@@ -1,5 +1,6 @@
 """One matmul in a quantized format, as each platform runs it best."""
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -9,19 +10,22 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from mpjax._formats import Precision, devices
-from mpjax._formats.quantizers import Quantized, Quantizer
+from mpjax._formats.quantizers import INT8_MAX, Quantized, Quantizer
 from mpjax._jaxpr.compat import TRITON_SUMS_FP8_NARROW
 from mpjax._ops.dot_axes import (
     Axes,
+    Operand,
     contract,
     contraction_last,
     operand_axes,
+    size_of,
     spread_over_result,
 )
 from mpjax._ops.quantized import blocks, rotation
-from mpjax._ops.quantized.integer import int8_dot
 from mpjax._ops.quantized.steps import by_rows, under_peak
 from mpjax._ops.quantized.support import GPUS, may_have_blocks, quantizers_of
+
+INT32_TERMS = (2**31 - 1) // INT8_MAX**2  # A longer sum of int8 products can overflow.
 
 
 def quantized_dot(
@@ -77,7 +81,7 @@ def quantized_dot(
             for x, quantizer in zip((a, b), quantizers, strict=True)
         )
         if lhs.dtype == np.int8:
-            product = int8_dot((lhs, left), (rhs, right), platform)
+            product = _int8_dot((lhs, left), (rhs, right), platform)
         else:
             product = contract((lhs, left), (rhs, right), dtype, fp8_sum_precision(platform))
     lhs_scale, rhs_scale = spread_over_result(a.scale, b.scale, left, right)
@@ -136,3 +140,34 @@ def fp8_sum_precision(platform: str | None) -> lax.Precision | lax.DotAlgorithmP
     if TRITON_SUMS_FP8_NARROW and device is not None and devices.is_hopper(device):
         return lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32  # Only cuBLAS takes this.
     return lax.Precision.HIGHEST if platform in GPUS else lax.Precision.DEFAULT
+
+
+def _int8_dot(lhs: Operand, rhs: Operand, platform: str | None) -> jax.Array:
+    """The product of int8 operands as f32, however long the sum."""
+    terms = size_of(lhs[0].shape, lhs[1].contracting)
+    if not isinstance(terms, int):  # A symbolic size has no bound.
+        lhs, rhs = ((x.astype(jnp.bfloat16), axes) for x, axes in (lhs, rhs))
+        return contract(lhs, rhs, np.float32)
+    if terms > INT32_TERMS:
+        parts = 2 ** math.ceil(math.log2(terms / INT32_TERMS))
+        return _int8_dot(_split(*lhs, parts), _split(*rhs, parts), platform).sum(0)
+    if platform == "cpu":
+        # The int8 kernel takes only these layouts, and XLA multiplies any other in int32. Fixing
+        # the layout before a transpose too keeps the quantizer out of its slow loop.
+        lhs, rhs = _row_major(*lhs), _row_major(*rhs)
+        lhs = _row_major(*contraction_last(*lhs))
+        if len(rhs[1].contracting) != 1:
+            rhs = _row_major(*contraction_last(*rhs))
+    return contract(lhs, rhs, np.int32).astype(np.float32)
+
+
+def _row_major(x: jax.Array, axes: Axes) -> Operand:
+    """A reshape resets the layout. `with_layout_constraint` would too, but cannot be exported."""
+    return lax.optimization_barrier(x[None])[0], axes
+
+
+def _split(x: jax.Array, axes: Axes, parts: int) -> Operand:
+    """Cuts the contraction into parts, which become the first batch axis."""
+    x, axes = contraction_last(x, axes, parts)
+    x = x.reshape(*x.shape[:-1], parts, x.shape[-1] // parts)
+    return x, Axes((x.ndim - 2, *axes.batch), axes.free, (x.ndim - 1,))

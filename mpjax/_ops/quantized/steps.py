@@ -19,8 +19,9 @@ from jax.interpreters import partial_eval as pe
 
 from mpjax._formats import Precision
 from mpjax._formats.quantizers import Quantized, Quantizer, clipped
+from mpjax._jaxpr import compat
 from mpjax._jaxpr.graph import Lifted
-from mpjax._ops import taylor
+from mpjax._ops import primitives, taylor
 from mpjax._ops.quantized.support import GPUS, quantizers_of
 from mpjax._ops.remat import always_saved
 
@@ -112,9 +113,8 @@ def _encode(
     return lax.optimization_barrier(codes) if is_saved else codes
 
 
-def _lower_encode(platform: str | None, context: Any, *operands: Any, **params: Any) -> Any:
-    is_export = context.module_context.lowering_parameters.for_export
-    encode = functools.partial(_encode, **params, platform=platform, is_export=is_export)
+def _lower_encode(context: Any, *operands: Any, **params: Any) -> Any:
+    encode = functools.partial(_encode, **params, is_export=compat.is_export(context))
     return mlir.lower_fun(encode, multiple_results=False)(context, *operands)
 
 
@@ -139,11 +139,8 @@ batching.primitive_batchers[_peak_p] = _batch_peak
 pe.partial_eval_jaxpr_custom_rules[_peak_p] = always_saved
 taylor.define_constant(_peak_p)
 
-_encode_p.def_impl(functools.partial(_encode, platform=None, is_export=False))
 _encode_p.def_abstract_eval(
     lambda x, _, *, precision, is_saved: x.update(dtype=precision.jax_dtype, weak_type=False)
 )
-for _platform in (*GPUS, None):
-    _rule = functools.partial(_lower_encode, _platform)
-    mlir.register_lowering(_encode_p, _rule, platform=_platform)
+primitives.lower_by_platform(_encode_p, _lower_encode)
 batching.fancy_primitive_batchers[_encode_p] = _batch_encode

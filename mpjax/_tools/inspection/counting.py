@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._ops.dot_axes import dot_numbers, operand_axes
-from mpjax._ops.matmul import MatmulSpec
+from mpjax._ops.dot_axes import dot_numbers, operand_axes, sides_of
+from mpjax._ops.matmul import RESULT, MatmulSpec
 from mpjax._ops.quantized import count_lost
-from mpjax._ops.scaled import RESULT, amax, sides_of
+from mpjax._ops.scaled import amax
 
 # A bin is f32's exponent field: the first holds zeros, and the last what is not finite.
 BINS = 256

@@ -17,7 +17,7 @@ from mpjax._jaxpr.matching import (
     source,
     spread_reduction,
 )
-from mpjax._ops.softmax import softmax_derivative
+from mpjax._ops.attention.blocks import softmax_derivative
 
 
 @dataclasses.dataclass(frozen=True)

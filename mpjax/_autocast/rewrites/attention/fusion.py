@@ -27,6 +27,7 @@ from mpjax._ops import thresholds
 from mpjax._ops.attention import AttentionSpec, Scale, Step, attention
 from mpjax._ops.dot_axes import operand_axes
 from mpjax._ops.matmul import Matmul
+from mpjax._ops.primitives import with_auto_axes
 from mpjax._policy import PrecisionPolicy
 
 _MOVES = kinds.names("transpose reshape squeeze broadcast_in_dim")
@@ -61,10 +62,7 @@ class Attention(Op):
     saves_its_result = True
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
-        run: Any = self._run
-        if axes := self.sharding.mesh.explicit_axes:  # Its reshapes have no sharding rules.
-            run = jax.sharding.auto_axes(run, axes=axes, out_sharding=self.sharding)
-        return [run(*map(jnp.asarray, operands))]
+        return [with_auto_axes(self._run, self.sharding)(*map(jnp.asarray, operands))]
 
     def _run(self, *operands: jax.Array) -> jax.Array:
         arrays = [

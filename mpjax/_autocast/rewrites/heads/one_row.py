@@ -8,16 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from mpjax._autocast.rewrites.heads.following import Followed
 from mpjax._jaxpr import kinds
-from mpjax._jaxpr.graph import Lifted, Node, Op, dtype_of, shape_of
+from mpjax._jaxpr.graph import Lifted, Node, Op, shape_of
 from mpjax._jaxpr.replay import bind
 from mpjax._ops.identities import MANY_CLASSES
-from mpjax._ops.matmul import product_and_scale
-from mpjax._ops.scaled import RESULT
+from mpjax._ops.matmul import RESULT, f16_layer, product_and_scale
 
 Step = Callable[..., Sequence[jax.Array]]
 
@@ -73,16 +71,10 @@ def add_up(node: Node, dtype: Any, *operands: jax.Array) -> jax.Array:
 
 def in_f16(node: Node) -> Callable[..., Any] | None:
     """`node` as a product of codes and a scale, if it is the gradient of an f16 layer's weight."""
-    spec = _unsharded(node).get("spec")
-    is_wide = all(dtype_of(atom) == np.float32 for atom in (*node.inputs, node.result))
-    if (
-        spec is None
-        or spec.weight != RESULT
-        or not is_wide
-        or spec.params["dimension_numbers"][1][0]
-    ):
+    spec = kinds.matmul_spec(node)
+    if not f16_layer(node) or spec.weight != RESULT or spec.has_batch_axes:
         return None
-    return functools.partial(product_and_scale, spec)
+    return functools.partial(product_and_scale, _unsharded(node)["spec"])
 
 
 def _unsharded(node: Node) -> dict[str, Any]:

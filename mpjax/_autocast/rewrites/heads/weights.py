@@ -4,16 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from jax import lax
 
 from mpjax._autocast.rewrites.heads.region import Region
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, Node, Op, Var, dtype_of, like, shape_of
 from mpjax._jaxpr.tracing import trace_in_place_of
+from mpjax._ops.dot_axes import sides_of
 from mpjax._ops.identities import with_gradient_of
-from mpjax._ops.matmul import Matmul
-from mpjax._ops.scaled import encode_weight, sides_of
+from mpjax._ops.matmul import Matmul, encode_weight, scalable_layer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +31,10 @@ def with_rounded_weights(graph: Graph, region: Region) -> Region:
     """`region` as it is in `graph`, with its weights rounded outside it."""
     replaced = {head.node: _with_casts(head.node) for head in region.heads}
     for node, followed in region.members.items():
-        weight = node.op.spec.weight if node.name == "matmul" else None
-        if weight in (0, 1) and followed[weight] is None and _has_one_scale(node):
-            replaced[node] = _on_codes(node, weight)
+        spec: Any = scalable_layer(node)
+        is_plain = spec and not (spec.has_batch_axes or spec.peaks)
+        if is_plain and spec.weight in (0, 1) and followed[spec.weight] is None:
+            replaced[node] = _on_codes(node, spec.weight)
     heads = [
         head._replace(node=next(n for n in replaced[head.node] if n.name in kinds.MATMULS))
         for head in region.heads
@@ -50,14 +50,6 @@ def _with_casts(node: Node) -> list[Node]:
             operands[i] = cast = like(atom, dtype)
             casts.append(node.cast(atom, cast))
     return [*casts, node.replace(inputs=tuple(operands))]
-
-
-def _has_one_scale(node: Node) -> bool:
-    """Whether it is a plain f32 dot. Under an explicit mesh, only a lowering can scale it."""
-    atoms: Any = (*node.inputs, node.result)
-    has_batch = node.op.spec.params["dimension_numbers"][1][0]
-    is_plain = all(x.aval.dtype == np.float32 for x in atoms) and len(node.inputs) == 2
-    return is_plain and not (has_batch or any(x.aval.sharding.mesh.explicit_axes for x in atoms))
 
 
 def _on_codes(node: Node, weight: int) -> list[Node]:

@@ -1,4 +1,8 @@
-"""Finding a power-of-two scale for wide values, and their f16 codes under it."""
+"""f16 with f32's range: values are held as f16 codes under power-of-two scales.
+
+A value of type f16 has a cotangent of type f16, with no scale. So a program keeps its values wide,
+and codes exist only inside a lowering (`matmul/f16.py`) or in what is saved (`copies.py`).
+"""
 
 from collections.abc import Sequence
 
@@ -7,11 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._formats.rounding import bits_of, from_bits
+from mpjax._formats.rounding import EXPONENT_MASK, OCTAVE, bits_of, from_bits, inverse
 
 LARGEST_CODE = 2.0**15
-_MANTISSA, _EXPONENT, _TWICE_THE_BIAS = 0x007FFFFF, 0x7F800000, 0x7F000000
-_OCTAVE = _MANTISSA + 1
 _LEAST_SCALE = np.float32(2**-126)
 _MARGIN = 1 + 2.0**-8  # For the rounding of codes, and of a peak to bf16.
 
@@ -29,12 +31,7 @@ def total(x: jax.Array, axes: Sequence[int]) -> jax.Array:
 def scale_for(bound: jax.Array, limit: float = LARGEST_CODE) -> jax.Array:
     """The least power of two under which `bound` is below `limit`, within f32's range."""
     ratio = jnp.clip(bound * np.float32(_MARGIN / limit), _LEAST_SCALE, np.float32(2**126))
-    return from_bits((bits_of(ratio) + _MANTISSA) & _EXPONENT)
-
-
-def inverse(scale: jax.Array) -> jax.Array:
-    """The inverse of a power of two, exactly on any device."""
-    return from_bits(_TWICE_THE_BIAS - bits_of(scale))
+    return from_bits((bits_of(ratio) + (OCTAVE - 1)) & EXPONENT_MASK)
 
 
 def divided(x: jax.Array, scale: jax.Array) -> jax.Array:
@@ -60,5 +57,5 @@ def _finite_magnitude(x: jax.Array) -> jax.Array:
 
     With a comparison and a choice `x` is read twice, and a GPU's compiler then writes it out wide.
     """
-    doubled = (bits_of(x.astype(np.float32)) & (_EXPONENT | _MANTISSA)) + _OCTAVE
-    return from_bits(jnp.maximum(doubled, _OCTAVE) - _OCTAVE)
+    doubled = (bits_of(x.astype(np.float32)) & (2**31 - 1)) + OCTAVE
+    return from_bits(jnp.maximum(doubled, OCTAVE) - OCTAVE)

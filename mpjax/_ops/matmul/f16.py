@@ -9,10 +9,11 @@ token all of f16's range, but the weight has half. So a layer with few inputs or
 weight may convert raw data's units, writes f32, as any other matmul does.
 """
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,36 +21,13 @@ import numpy as np
 from jax import lax
 
 from mpjax._ops import thresholds
-from mpjax._ops.dot_axes import size_of
-from mpjax._ops.scaled.codes import (
-    LARGEST_CODE,
-    amax,
-    divided,
-    encode,
-    scale_for,
-    total,
-)
-from mpjax._ops.scaled.sides import Side, moved, sides_of
+from mpjax._ops.dot_axes import Side, moved, sides_of, size_of
+from mpjax._ops.matmul.spec import RESULT, MatmulSpec
+from mpjax._ops.scaled import LARGEST_CODE, amax, divided, encode, scale_for, total
 
-RESULT = 2  # Its place, after the operands'.
 _LARGEST_RESULT = 2.0**16
 _LARGEST_PIXEL = 2.0**12  # The sum of its codes. A convolution's result sums a window of them.
 _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
-
-
-class Spec(Protocol):
-    """What it reads of a `MatmulSpec`."""
-
-    @property
-    def params(self) -> Mapping[str, Any]: ...
-    @property
-    def weight(self) -> int | None: ...
-    @property
-    def scores(self) -> int: ...
-    @property
-    def rounded(self) -> tuple[bool, ...]: ...
-    @property
-    def weight_fits(self) -> bool: ...
 
 
 class _Operand(NamedTuple):
@@ -75,26 +53,23 @@ class _Coded(NamedTuple):
 
 
 def scaled_product(
-    kernel: Callable[[jax.Array, jax.Array, np.dtype], jax.Array],
-    spec: Spec,
-    lhs: jax.Array,
-    rhs: jax.Array,
-    peaks: Mapping[int, jax.Array],
+    kernel: Callable[..., jax.Array],
+    spec: MatmulSpec,
+    *operands: Any,
     searched: Sequence[jax.Array] | None = None,
     least: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The product of the codes in f32, and the scale to multiply it with.
 
     Args:
-        kernel: Multiplies two f16 arrays, and writes the given dtype.
+        kernel: Computes a spec, given that and its operands in f16.
         spec: The matmul.
-        lhs: The left operand.
-        rhs: The right operand.
-        peaks: The largest magnitude of a layer's weight by its place, if that is known.
+        *operands: Its operands, and then the amax of a layer's weight if that is known.
         searched: Copies of a layer's operands, to find their scales in.
         least: For a part of a weight's gradient, the scale of the parts so far. It is kept if it
             serves, and else raised with room to spare.
     """
+    (lhs, rhs, *rest), peaks = spec.split(operands)
     params, weight, is_rounded = spec.params, spec.weight, spec.rounded[RESULT]
     sides = sides_of(params, lhs.ndim, rhs.ndim)
     pair = [_Operand(*each) for each in zip((lhs, rhs), sides, searched or (lhs, rhs), strict=True)]
@@ -122,7 +97,8 @@ def scaled_product(
         coded = [_by_rows(left, *groups), _by_rows(right)]
 
     written = _F16 if is_bounded and is_rounded else _F32
-    product = kernel(coded[0].codes, coded[1].codes, written).astype(_F32)
+    of_codes = dataclasses.replace(spec, out_dtype=written)
+    product = kernel(of_codes, coded[0].codes, coded[1].codes, *rest).astype(_F32)
     if is_rounded and written == _F32:
         product = lax.reduce_precision(product, exponent_bits=8, mantissa_bits=10)
     scales = [

@@ -84,6 +84,7 @@ def backward(
     step: Callable[[Node, Facts[Fact]], Fact | list[Fact]],
     *,
     goes_round_loops: bool = True,
+    enters_bodies: bool = True,
 ) -> Facts[Fact]:
     """Starts from the facts of the outputs.
 
@@ -99,7 +100,8 @@ def backward(
             return facts.add(zip(item.inputs, each, strict=True))
         return facts.add([(item[0], facts[item[1]])])
 
-    _settle(list(_items(graph, goes_round_loops))[::-1], visit)
+    items = _items(graph, goes_round_loops) if enters_bodies else graph.nodes
+    _settle(list(items)[::-1], visit)
     return facts
 
 

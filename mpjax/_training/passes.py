@@ -2,12 +2,12 @@
 
 import functools
 
+from mpjax._autocast.memory.casts import widen_inside
 from mpjax._autocast.rewrites.heads import chunk_heads
 from mpjax._jaxpr.graph import Graph
-from mpjax._jaxpr.widenings import narrow_inside, widen_apart, widen_inside, widen_outside
 from mpjax._training.codes import share_codes
-from mpjax._training.decoding import delay_decoding
-from mpjax._training.stacks import stack_codes, unstack_weights
+from mpjax._training.scheduling import delay_decoding, widen_apart
+from mpjax._training.stacks import narrow_inside, stack_codes, unstack_weights, widen_outside
 
 STEP_PASSES = (
     # The weights that were widened to be differentiated pass through scans in 16 bits.

@@ -134,6 +134,75 @@ def test_what_skips_no_layer_stays_wide(fn):
     assert str(ours) == str(wide)
 
 
+def features(p):
+    angles = (p[..., None] * 2.0 ** np.arange(4, 12, dtype="f")).reshape(len(p), -1)
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], 1)
+
+
+# Each reads 4 coordinates finely, and gives 64 features.
+FINE_READERS = {
+    "sines": features,
+    "sines in a loop": lambda p: lax.map(features, p[None])[0],
+    "cells": lambda p: jnp.asarray(FIRST)[(p * 200).astype(int).sum(1) % 64],
+    "fractions": lambda p: jnp.tile(p * 64 % 1, 16),
+}
+
+
+@pytest.mark.parametrize("reader", FINE_READERS)
+@pytest.mark.parametrize("is_learned", [False, True], ids=["given", "learned"])
+def test_coordinates_that_skip_a_layer_keep_their_digits(reader, is_learned):
+    class Warp(nn.Module):
+        @nn.compact
+        def __call__(self, p):
+            p = 2 * p - 1
+            if is_learned:
+                p *= self.param("stretch", nn.initializers.constant(1.1), 4)
+            h = nn.tanh(nn.Dense(64)(FINE_READERS[reader](p)))
+            return nn.Dense(64)(jnp.concatenate([h, p], 1))
+
+    variables = jax.jit(Warp().init)(jax.random.key(0), X[:, :4])
+    ours = strict(mpjax.wrap(Warp(), STREAM).apply)(variables, X[:, :4])
+    assert error(ours, strict(Warp().apply)(variables, X[:, :4])) < 1e-2
+
+
+def test_a_correction_to_a_rescaled_input_is_not_lost():
+    class Denoiser(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = 2 * x - 1
+            return x + 1e-3 * nn.Dense(64)(nn.tanh(nn.Dense(64)(x)))
+
+    variables = jax.jit(Denoiser().init)(jax.random.key(0), X)
+    ours, exact = (
+        strict(m.apply)(variables, X) for m in (mpjax.wrap(Denoiser(), STREAM), Denoiser())
+    )
+    assert error(ours - (2 * X - 1), exact - (2 * X - 1)) < 2e-2
+
+
+@pytest.mark.parametrize("result", ["last", "all"])
+def test_a_running_sum_does_not_stall_if_a_stream_starts_from_it(result):
+    def fn(x, w):
+        step = 1e-3 * jnp.abs(x @ w)
+        last, every = lax.scan(lambda total, _: (total + step,) * 2, x @ w, length=400)
+        return block(last if result == "last" else every, w)
+
+    assert error(strict(mpjax.autocast(fn, STREAM))(X, FIRST), fn(X, FIRST)) < 1e-2
+
+
+@pytest.mark.parametrize("activation", [nn.leaky_relu, nn.gelu, nn.silu, nn.relu])
+@pytest.mark.parametrize("loop", ["scan", "while"])
+def test_a_loop_carries_a_stream_that_activations_read(activation, loop):
+    def fn(x, w):
+        count = 3 if loop == "scan" else jnp.int32(3) + (x[0, 0] > 9)
+        h = lax.fori_loop(0, count, lambda _, h: h + activation(h) @ w, x @ w)
+        return nn.log_softmax(h.mean(0, keepdims=True) @ w[:, :3])
+
+    ours = mpjax.autocast(fn, STREAM)
+    (node,) = (node for node in trace(ours, [X, FIRST])[0].nodes if node.name == loop)
+    assert dtypes(node, X.shape) == {"bfloat16"}
+    assert error(strict(ours)(X, FIRST), fn(X, FIRST)) < 1e-2
+
+
 @slow
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_sharded_stream(kind):

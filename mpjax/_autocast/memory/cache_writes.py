@@ -8,7 +8,7 @@ program rounds it again anyway, and nothing is joined to it that the cache does 
 """
 
 import collections
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ import numpy as np
 from mpjax._autocast.context import Context
 from mpjax._autocast.precision.facts import Origin
 from mpjax._jaxpr import flow, kinds
-from mpjax._jaxpr.control import CONTROL, has_rule
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, is_narrow, like, renamed
+from mpjax._jaxpr.control import CONTROL
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_narrow
+from mpjax._jaxpr.retype import can_retype, retype
 
 _UPDATES = kinds.names("dynamic_update_slice scatter")
 _WRITES = _UPDATES | kinds.names("concatenate select_n")
@@ -44,7 +45,10 @@ def narrow_caches(graph: Graph, context: Context) -> Graph:
     bodies = [body for node, _ in graph.walk() for body in node.bodies]
     defined = [v for node, _ in graph.walk() for v in node.outputs]
     defined += [v for body in bodies for v in body.inputs]
-    return _retyped(graph, {v: like(v, dtypes[own]) for v in defined for own in copies[v]})
+    held = {var: dtypes[own] for var in defined for own in copies[var]}
+    # The casts that round them again then read the caches themselves.
+    roundings = (n for n, _ in graph.walk() if kinds.is_narrowing(n) and copies[n.inputs[0]])
+    return retype(graph, held | {node.result: dtype_of(node.result) for node in roundings})
 
 
 def roundings_of(graph: Graph, inputs: Collection[Var]) -> Mapping[Var, set[Any]]:
@@ -108,37 +112,9 @@ def _in_mixed_links(graph: Graph, copies: flow.Facts[frozenset[Var]]) -> frozens
     """The sources that share a loop's or a branch's variable with other values, or meet a rule."""
     atoms: list[Atom] = []
     for node, _ in graph.walk():
-        if has_rule(node) or node.name == "custom_linear_solve":
+        if node.bodies and not can_retype(node):
             atoms += [*node.inputs, *node.outputs]
         elif node.bodies:
             links = (link for kind in CONTROL[node.name].links(node) for link in kind)
             atoms += [target for source, target in links if not copies[source]]
     return copies.union(atoms)
-
-
-def _retyped(graph: Graph, names: Mapping[Var, Var]) -> Graph:
-    def retype(node: Node) -> Iterator[Node]:
-        inputs = list(renamed(node.inputs, names))
-        if _is_copy(node) and node.result in names:
-            dtype = dtype_of(names[node.result])
-            for position, atom in enumerate(inputs):
-                if is_float(atom) and dtype_of(atom) != dtype:
-                    inputs[position] = like(atom, dtype)
-                    yield node.cast(atom, inputs[position])
-        for position, atom in enumerate(node.inputs if kinds.scales_to_f16(node) else ()):
-            if inputs[position] is not atom:  # A later pass hands it the cache itself.
-                widened = like(atom, dtype_of(atom))
-                yield node.cast(inputs[position], widened)
-                inputs[position] = widened
-        outputs = renamed(node.outputs, names)
-        if node.name == "convert_element_type" and node.result in names:
-            yield node.cast(inputs[0], outputs[0])
-        else:
-            bodies = tuple(_retyped(body, names) for body in node.bodies)
-            yield node.replace(inputs=tuple(inputs), outputs=outputs, bodies=bodies)
-
-    return graph.replace(
-        inputs=renamed(graph.inputs, names),
-        nodes=tuple(new for node in graph.nodes for new in retype(node)),
-        outputs=renamed(graph.outputs, names),
-    )

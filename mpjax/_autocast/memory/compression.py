@@ -39,7 +39,7 @@ from mpjax._jaxpr.graph import (
 )
 from mpjax._jaxpr.inlining import extract, free_variables
 from mpjax._jaxpr.replay import Call
-from mpjax._jaxpr.widenings import widening_steps
+from mpjax._jaxpr.retype import widening_steps
 from mpjax._ops.copies import F16, INT8, Copy
 from mpjax._ops.recomputed import Recomputed, sharing_traces
 from mpjax._policy import PrecisionPolicy
@@ -205,29 +205,30 @@ class _Compressor:
     def _from_codes(
         self, atom: Any, reader: Node, takes_int8: bool, is_f16: bool
     ) -> list[Node] | None:
-        """Nodes that make `atom` again, unless something else keeps it as it is."""
-        if atom in self._again:
-            return self._again[atom]
-        node = self._graph.producer(atom)
-        if node and getattr(node.op, "saves_its_result", False) and not is_f16:
-            return None
-        source = node.inputs[0] if node and node.name in _PASSED_ON else None
-        # An f16 copy is made beside its matmul, which says what a token is.
-        is_shared = source and (
-            self._leads_back_to_a_saver(source)
-            or (not is_f16 and self._copy(source, takes_int8, is_f16))
-        )
-        if node and source and is_shared:
-            steps = self._from_codes(source, reader, takes_int8, is_f16)
-            return steps and [*steps, node if node.name in kinds.MOVES else node.cast(source, atom)]
-        copy = self._copy(atom, takes_int8, is_f16)
-        return [self._restoring(atom, copy, reader).replace(outputs=(atom,))] if copy else None
+        """Returns nodes that make `atom` again, unless something else keeps it as it is."""
+        later: list[Node] = []
+        has_saver = self._leads_back_to_a_saver(atom)
+        while atom not in self._again:
+            node = self._graph.producer(atom)
+            if node and getattr(node.op, "saves_its_result", False) and not is_f16:
+                return None
+            # An f16 copy is made beside its matmul, which says what a token is.
+            if not (node and node.name in _PASSED_ON) or not (
+                has_saver or (not is_f16 and self._copy(node.inputs[0], takes_int8, is_f16))
+            ):
+                copy = self._copy(atom, takes_int8, is_f16)
+                first = copy and self._restoring(atom, copy, reader).replace(outputs=(atom,))
+                return [first, *later[::-1]] if first else None
+            later.append(node if node.name in kinds.MOVES else node.cast(node.inputs[0], atom))
+            atom = node.inputs[0]
+        return [*self._again[atom], *later[::-1]]
 
     def _leads_back_to_a_saver(self, atom: Atom) -> bool:
-        node = self._graph.producer(atom)
-        if node is None or atom in self._again or node.name == "attention":
-            return node is not None
-        return node.name in _PASSED_ON and self._leads_back_to_a_saver(node.inputs[0])
+        while node := self._graph.producer(atom):
+            if atom in self._again or node.name not in _PASSED_ON:
+                return atom in self._again or node.name == "attention"
+            atom = node.inputs[0]
+        return False
 
     def _recomputed(
         self,

@@ -1,13 +1,13 @@
 """The pass that plans what the backward pass keeps."""
 
 from mpjax._autocast.context import Context
+from mpjax._autocast.memory.casts import unwiden_operands, widen_inside
 from mpjax._autocast.memory.checkpoints import with_narrow_checkpoints
 from mpjax._autocast.memory.compression import in_codes
 from mpjax._autocast.memory.peaks import with_peaks
 from mpjax._autocast.memory.pooling import with_saved_choices
 from mpjax._autocast.memory.regions import in_regions
 from mpjax._jaxpr.graph import Graph
-from mpjax._jaxpr.widenings import unwiden_operands, widen_inside
 
 
 def plan_saved(graph: Graph, context: Context) -> Graph:

@@ -4,6 +4,7 @@ Those are mostly 16-bit results of matmuls. Of the wide residual stream, a norm 
 """
 
 import collections
+import functools
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.memory.copying import has_f16_digits, saves_int8, suits_int8
 from mpjax._autocast.memory.tolerance import tolerates_copy
 from mpjax._autocast.precision.patterns import FromResult, Norm, Pattern
-from mpjax._jaxpr import kinds
+from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import (
     Atom,
@@ -30,7 +31,7 @@ from mpjax._jaxpr.graph import (
 from mpjax._jaxpr.inlining import extract, free_variables, inline
 from mpjax._jaxpr.matching import operand_orders, source
 from mpjax._jaxpr.record import BLANK
-from mpjax._jaxpr.widenings import widening_steps
+from mpjax._jaxpr.retype import widening_steps
 from mpjax._ops import thresholds
 from mpjax._ops.copies import INT8, Copy
 from mpjax._ops.identities import RoundCotangent
@@ -42,38 +43,38 @@ _SAVING_NOTHING = None, jax.checkpoint_policies.nothing_saveable
 
 
 def in_regions(graph: Graph, context: Context) -> Graph:
-    graph = graph.splice(_with_rounded_bias_gradient)
+    graph = _with_rounded_bias_gradients(graph)
     return _Planner(graph, context.narrow_nodes(graph), {}).planned()
 
 
-def _with_rounded_bias_gradient(node: Node, graph: Graph) -> list[Node] | None:
-    """A bias's gradient reads the cotangent that its matmul takes, and not a wide copy of it."""
-    for term, bias in operand_orders(node) if node.name == "add" else ():
-        matmul = graph.producer(source(graph, term, ["convert_element_type"]), "matmul")
-        is_wide_copy = (
-            matmul and not is_narrow(node.result) and not _is_only_cast(graph, node.result)
-        )
-        is_wide_copy = is_wide_copy and matmul and not kinds.scales_to_f16(matmul)
-        if matmul and is_wide_copy and _is_bias(graph, bias, node.result):
-            total = Var(node.result.aval)
-            op = RoundCotangent(matmul.op.spec.operand_dtype, None in graph.users[node.result])
-            return [node.replace(outputs=(total,)), node.beside(op, [total], node.outputs)]
-    return None
+def _with_rounded_bias_gradients(graph: Graph) -> Graph:
+    """Makes a bias's gradient read the cotangent that its matmul takes, and not a wide copy."""
+    is_read_wide = functools.cache(_find_wide_readings)
+
+    def replacement(node: Node, around: Graph) -> list[Node] | None:
+        is_wide_sum = node.name == "add" and not is_narrow(node.result)
+        for term, bias in operand_orders(node) if is_wide_sum else ():
+            matmul = around.producer(source(around, term, ["convert_element_type"]), "matmul")
+            if not matmul or kinds.scales_to_f16(matmul) or not _is_bias(around, bias, node.result):
+                continue
+            if is_read_wide(around)[node.result]:
+                total = Var(node.result.aval)
+                op = RoundCotangent(matmul.op.spec.operand_dtype, None in around.users[node.result])
+                return [node.replace(outputs=(total,)), node.beside(op, [total], node.outputs)]
+        return None
+
+    return graph.splice(replacement)
 
 
-def _is_only_cast(graph: Graph, var: Var) -> bool:
-    """Whether it is rounded as it is, so that its cotangent comes in 16 bits anyway."""
-    return all(
-        user is not None
-        and (
-            kinds.is_narrowing(user)
-            or (
-                user.name in _PASS_COTANGENTS_ON
-                and all(_is_only_cast(graph, v) for v in user.outputs)
-            )
-        )
-        for user in graph.users[var]
-    )
+def _find_wide_readings(graph: Graph) -> flow.Facts[bool]:
+    """Finds the values that are not just rounded. The others' cotangents come in 16 bits anyway."""
+
+    def step(node: Node, is_read_wide: flow.Facts[bool]) -> bool:
+        if node.name in _PASS_COTANGENTS_ON:
+            return is_read_wide.union(node.outputs)
+        return not kinds.is_narrowing(node)
+
+    return flow.backward(graph, [True] * len(graph.outputs), False, step, enters_bodies=False)
 
 
 def _is_bias(graph: Graph, term: Atom, total: Atom) -> bool:
@@ -99,9 +100,12 @@ class _Planner:
         self._is_run_again = is_run_again
         self._waiting: dict[Var, Node] = {}
         self._nodes: list[Node] = []
+        self._from_narrow: set[Var] = set()  # 16-bit values, but for moves and a bias.
 
     def planned(self) -> Graph:
         for node in self._graph.nodes:
+            if self._is_from_narrow(node):
+                self._from_narrow.update(node.outputs)
             if self._can_wait(node):
                 if self._copy_for(node):
                     self._compute(node.inputs[:1])
@@ -137,7 +141,7 @@ class _Planner:
         total = node.result
         if node.name != "add" or size(total) < thresholds.RECOMPUTED_ELEMENTS or not inside[total]:
             return False
-        if self._is_from_narrow(total):
+        if total in self._from_narrow:
             return False
         return inside[total] < len(self._graph.users[total]) or any(
             term not in self._waiting and shape_of(term) == shape_of(total)
@@ -204,7 +208,7 @@ class _Planner:
             return None
         if saves_int8(self._narrow.get(node)) and suits_int8(operand, op.shape):
             return Copy(op.shape, op.axes, op.is_centred, INT8)
-        is_narrow_already = self._is_from_narrow(operand)
+        is_narrow_already = operand in self._from_narrow
         return None if is_narrow_already else Copy(op.shape, op.axes, op.is_centred, op.dtype)
 
     def _widened(self, atom: Atom) -> list[Node]:
@@ -213,16 +217,16 @@ class _Planner:
     def _is_rounded(self, atom: Atom) -> bool:
         return bool(self._widened(atom)) or has_f16_digits(self._graph, atom)
 
-    def _is_from_narrow(self, atom: Atom) -> bool:
-        """Whether `atom` is a 16-bit value, but for moves and a bias."""
-        node = self._graph.producer(atom, "add", RoundCotangent.name, *kinds.MOVES)
-        if node is None or node.name != "add":
-            return self._is_from_narrow(node.inputs[0]) if node else self._is_rounded(atom)
-        first, second = node.inputs
-        return any(
-            (not shape_of(bias) or _is_bias(self._graph, bias, atom)) and self._is_from_narrow(term)
-            for term, bias in ((first, second), (second, first))
-        )
+    def _is_from_narrow(self, node: Node) -> bool:
+        if node.name == "add":
+            return any(
+                not shape_of(bias) or _is_bias(self._graph, bias, node.result)
+                for term, bias in operand_orders(node)
+                if isinstance(term, Var) and term in self._from_narrow
+            )
+        if node.name in kinds.MOVES or node.name == RoundCotangent.name:
+            return not self._from_narrow.isdisjoint(variables(node.inputs))
+        return node.name in ("convert_element_type", "matmul") and self._is_rounded(node.result)
 
 
 def _weights(node: Node) -> list[Atom]:

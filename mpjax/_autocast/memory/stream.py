@@ -2,12 +2,13 @@
 
 A value skips a layer if it is added or joined to something that the layer made of it. A running
 sum that no layer reads is no such value, nor is a gated state such as an LSTM's. A norm between
-two layers has its operand held too, since it reads that twice.
+two layers has its operand held too, since it reads that twice. Either is rounded only if the
+network made it, and if every step that reads it is known to bear the rounding.
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
-from itertools import permutations
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,28 +16,52 @@ import numpy as np
 
 from mpjax._autocast.context import Context
 from mpjax._autocast.memory.copying import find_activations
+from mpjax._autocast.precision.facts import Origin
+from mpjax._autocast.precision.origins import find_origins
 from mpjax._jaxpr import flow, kinds
-from mpjax._jaxpr.compat import scan_layout
-from mpjax._jaxpr.control import CONTROL, has_rule
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, like, shape_of, size, variables
-from mpjax._jaxpr.widenings import widening_steps
+from mpjax._jaxpr.control import CONTROL
+from mpjax._jaxpr.graph import (
+    Atom,
+    Graph,
+    Node,
+    Var,
+    dtype_of,
+    is_float,
+    like,
+    renamed,
+    shape_of,
+    size,
+    variables,
+)
+from mpjax._jaxpr.matching import constant
+from mpjax._jaxpr.record import Role
+from mpjax._jaxpr.retype import can_retype, retypable, retype, widening_steps
 from mpjax._ops.identities import KeptNarrow, RoundCotangent
 from mpjax._policy import PrecisionPolicy
 
 _BF16 = np.dtype(jnp.bfloat16)
 # Rounding the operand of one of these rounds its result, and nothing else.
 _PASSED_ON = kinds.ANNOTATIONS | kinds.names("reshape transpose squeeze rev relu")
-_RETYPED = kinds.names("scan cond remat2 jit shard_map")
 _ON_THE_WAY = _PASSED_ON | kinds.names("add mul div select_n")
 _SMOOTH = kinds.names("logistic tanh erf erfc integer_pow")  # The first steps of SiLU and GELU.
+_BEARING = (kinds.COPIES | kinds.LINEAR | kinds.MATMULS | _SMOOTH | _ON_THE_WAY) | kinds.names(
+    "square sqrt rsqrt abs max min clamp reduce_max reduce_window_max scatter-add psum "
+    "psum_invariant reduce_scatter with_gradient_of"
+)
 
 
 def narrow_stream(graph: Graph, context: Context) -> Graph:
     policies = {node: context.policy_at(node) for node, _ in graph.walk()}
     if not any(map(_has_option, policies.values())):
         return graph
-    skips = _Skips(graph, policies, find_activations(graph, context))
-    graph = _Rounding(skips.sources, skips.found - {*graph.inputs, *graph.consts}).of(graph)
+    origins, needs_digits = find_origins(graph, context), _find_needs_digits(graph)
+
+    def may_round(var: Var) -> bool:
+        return bool(origins[var] & (Origin.MATMUL | Origin.PARAMETER)) and not needs_digits[var]
+
+    skips = _Skips(graph, policies, find_activations(graph, context), may_round)
+    crossing = dict.fromkeys(skips.crossing(graph), _BF16)
+    graph = retype(_rounded(graph, skips.found, crossing), crossing)
     return graph.splice(lambda node, around: _before_activation(node, around, context))
 
 
@@ -58,12 +83,41 @@ def _has_option(policy: PrecisionPolicy) -> bool:
     return policy.options.get("stream") == "bf16"
 
 
+def _find_needs_digits(graph: Graph) -> flow.Facts[bool]:
+    """Finds the values that reach a step which is not known to bear rounding, such as a sine.
+
+    The search ends at a norm, at a head, and at a step that rounds its operand anyway.
+    """
+    choices = [variables(node.inputs) for node, _ in graph.walk() if node.name == "select_n"]
+    choosing = {(choice[0], case) for choice in choices for case in choice[1:]}
+
+    def step(node: Node, needs_digits: flow.Facts[bool]) -> bool:
+        is_head = node.record.decision is not None and node.record.decision.role is Role.HEAD
+        if node.name in ("norm", "matmul") or (is_head and node.name in kinds.MATMULS):
+            return False
+        if node.name == "is_finite" or all(dtype_of(var) == _BF16 for var in node.outputs):
+            return False
+        if node.name in ("lt", "le", "gt", "ge"):
+            value, bound = node.inputs[0], constant(graph, node.inputs[1])
+            # A leaky ReLU chooses a value by its own sign.
+            if bound == 0 and isinstance(value, Var) and (node.result, value) in choosing:
+                return needs_digits[node.result]
+            return bound not in (np.inf, -np.inf)
+        is_bearing = node.name in _BEARING and all(map(is_float, node.outputs))
+        return not is_bearing or needs_digits.union(node.outputs)
+
+    needs_digits = flow.backward(graph, [False] * len(graph.outputs), False, step)
+    for node, _ in retypable(graph):  # A loop that carries bf16 gives bf16.
+        carries = zip(CONTROL[node.name].links(node).repeating, node.outputs, strict=False)
+        needs_digits.add((carry, needs_digits[result]) for (_, carry), result in carries)
+    return needs_digits
+
+
 class _Skips:
     """Follows values through one round of each loop: in the next, all depends on all.
 
     Attributes:
-        sources: For each copy of a value, such as a body's input, the variable that first held it.
-        found: Those first variables that are to be held in bf16.
+        found: The variables that first hold the values which are to be held in bf16.
     """
 
     def __init__(
@@ -71,21 +125,40 @@ class _Skips:
         graph: Graph,
         policies: Mapping[Node, PrecisionPolicy],
         is_activation: flow.Facts[bool],
+        may_round: Callable[[Var], bool],
     ) -> None:
-        self._policies, self._is_activation = policies, is_activation
-        self.sources: dict[Var, Var] = {}
+        self._policies, self._is_activation, self._may_round = policies, is_activation, may_round
         self.found: set[Var] = set()
+        # For each copy of a value, such as a body's input, the variable that first held it.
+        self._sources: dict[Var, Var] = {}
         # Sets of variables, as bits: those that reach a value with no matmul in between, and those
         # that reach it through a layer.
         self._bits: dict[Var, int] = {}
         self._direct, self._through = flow.Facts(0), flow.Facts(0)
         self._visit(graph)
 
+    def crossing(self, graph: Graph) -> Iterator[Var]:
+        """Yields the variables in which those values enter and leave loops and calls."""
+        for node, _ in retypable(graph):
+            links = CONTROL[node.name].links(node)
+            carries = [carry for _, carry in links.repeating]
+            for atom, var in links.entering:
+                # The cotangents of a loop's constant are summed over the rounds, so it stays wide.
+                is_whole = node.name in ("scan", "while") and shape_of(atom) == shape_of(var)
+                source = self._source(var)
+                if source in self.found and (source in carries or not is_whole):
+                    yield var
+            sources = [*carries, *map(self._source, node.outputs[len(carries) :])]
+            yield from (v for v, s in zip(node.outputs, sources, strict=True) if s in self.found)
+
+    def _source(self, var: Var) -> Var:
+        return self._sources.get(var, var)
+
     def _visit(self, graph: Graph) -> None:
         for var in graph.inputs:
             self._define(var)
         for node in graph.nodes:
-            if node.bodies and not has_rule(node):
+            if can_retype(node):
                 self._visit_bodies(node)
             else:
                 self._visit_plain(node, graph)
@@ -93,7 +166,7 @@ class _Skips:
                 self._define(var)
 
     def _define(self, var: Var) -> None:
-        if var not in self.sources and dtype_of(var) == np.float32 and self._is_activation[var]:
+        if var not in self._sources and dtype_of(var) == np.float32 and self._is_activation[var]:
             self._bits[var] = 1 << len(self._bits)
             self._direct.add([(var, self._bits[var])])
 
@@ -104,14 +177,18 @@ class _Skips:
             self._pass(source, target, is_copy=target not in carried)
         for body in node.bodies:
             self._visit(body)
+        # Whatever becomes of a loop's results, a state that is no stream keeps its digits inside.
+        states = [x for link in links.repeating if link[1] not in self.found for x in link]
+        kept = set(map(self._source, variables(states)))
         for source, target in links.leaving:
-            self._pass(source, target, is_copy=len(node.bodies) == 1)
+            is_state = isinstance(source, Var) and self._source(source) in kept
+            self._pass(source, target, is_copy=len(node.bodies) == 1 and not is_state)
 
     def _pass(self, source: Atom, target: Var, is_copy: bool) -> None:
         for facts in (self._direct, self._through):
             facts.add([(target, facts[source])])
         if is_copy and isinstance(source, Var):
-            self.sources[target] = self.sources.get(source, source)
+            self._sources[target] = self._source(source)
 
     def _visit_plain(self, node: Node, graph: Graph) -> None:
         if node.name in _PASSED_ON:
@@ -128,94 +205,63 @@ class _Skips:
             operand: Any = node.inputs[0]
             is_between_layers = self._through[operand] and node.op.dtype is not None
             if is_between_layers and not _is_16_bit(graph, operand):
-                self.found.add(self.sources.get(operand, operand))
+                self._hold(self._source(operand))
         elif node.name in ("add", "concatenate") and _has_option(self._policies[node]):
-            for term, other in permutations(node.inputs, 2):
-                if node.name == "concatenate" or shape_of(term) == shape_of(other):
-                    for source in self._scaled_sources(term, graph):
-                        if self._through[other] & self._bits.get(source, 0):
-                            self.found.add(source)
+            is_joined = node.name == "concatenate" or len(set(map(shape_of, node.inputs))) == 1
+            for term in node.inputs if is_joined else ():
+                for source in self._scaled_sources(term, graph):
+                    if through & self._bits.get(source, 0):
+                        self._hold(source)
         self._direct.add((var, direct) for var in node.outputs)
         self._through.add((var, through) for var in node.outputs)
+
+    def _hold(self, source: Var) -> None:
+        if source in self._bits and self._may_round(source):
+            self.found.add(source)
 
     def _scaled_sources(self, term: Atom, graph: Graph) -> Iterator[Var]:
         scaling = graph.producer(term, "mul")
         is_by_scalar = scaling and not all(map(shape_of, scaling.inputs))
         for atom in (term, *(scaling.inputs if scaling and is_by_scalar else ())):
             if isinstance(atom, Var) and shape_of(atom):
-                yield self.sources.get(atom, atom)
+                yield self._source(atom)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Rounding:
-    """Rounds each of `skips` where it is made. It then crosses loops and calls in bf16."""
+def _rounded(graph: Graph, skips: set[Var], crossing: Mapping[Var, Any]) -> Graph:
+    """Rounds each of `skips` where it is made, unless it is `crossing` an edge in bf16 anyway.
 
-    sources: Mapping[Var, Var]
-    skips: set[Var]
+    A matmul writes bf16 if its result is only scaled and added on its way to such a rounding.
+    """
+    leaving = (link for n, _ in retypable(graph) for link in CONTROL[n.name].links(n).leaving)
+    held = skips.union(variables(atom for atom, result in leaving if result in crossing))
 
-    def of(self, graph: Graph, taken: Any = (), given: Any = ()) -> Graph:
-        """`taken` are the inputs that arrive in bf16, and `given` the places of such outputs."""
-        if not graph.nodes:
-            return graph
-        near = graph.nodes[0].unnamed()
-        nodes: list[Node] = []
-        inputs = [self._arriving(var, var in taken, near, nodes) for var in graph.inputs]
-        held = self.skips.union(variables(graph.outputs[i] for i in given))
-        for node in graph.nodes:
-            narrow: Any = ()
-            if node.name in _RETYPED and node.bodies and all(body.nodes for body in node.bodies):
-                node, narrow = self._retyped(node, nodes)
-            elif node.bodies and not has_rule(node):
-                node = node.replace(bodies=tuple(map(self.of, node.bodies)))
-            elif _writes_wide(node) and _ends_in(graph, node.result, held):
-                spec = dataclasses.replace(node.op.spec, out_dtype=_BF16)
-                node, narrow = node.replace(op=type(node.op)(spec)), [0]
-            after: list[Node] = []
-            outputs = [
-                self._arriving(var, i in narrow, node, after)
-                if i in narrow or not widening_steps(graph, var)
-                else var
-                for i, var in enumerate(node.outputs)
-            ]
-            nodes += [node.replace(outputs=tuple(outputs)), *after]
-        results = [
-            _narrowed(atom, near, nodes) if i in given else atom
-            for i, atom in enumerate(graph.outputs)
-        ]
-        return graph.replace(inputs=tuple(inputs), nodes=tuple(nodes), outputs=tuple(results))
+    def step(node: Node, is_read_wide: flow.Facts[bool]) -> bool:
+        wide_results = (var for var in node.outputs if var not in held)
+        return node.name not in _ON_THE_WAY or is_read_wide.union(wide_results)
 
-    def _arriving(self, var: Var, is_narrow: bool, near: Node, nodes: list[Node]) -> Var:
-        """A variable to stand where `var` was made. The steps from it to `var` join `nodes`."""
-        if not is_narrow and var not in self.skips:
-            return var
-        new = like(var, _BF16) if is_narrow else Var(var.aval)
-        narrow = new
-        if not is_narrow:
-            narrow = like(var, _BF16)
-            nodes.append(near.beside(KeptNarrow(), [_narrowed(new, near, nodes)], [narrow]))
-        nodes.append(near.cast(narrow, var))
-        return new
+    @functools.cache
+    def find_wide_readings(body: Graph) -> flow.Facts[bool]:
+        return flow.backward(body, [True] * len(body.outputs), False, step, enters_bodies=False)
 
-    def _is_held(self, atom: Atom) -> bool:
-        return isinstance(atom, Var) and self.sources.get(atom, atom) in self.skips
+    def replacement(node: Node, around: Graph) -> list[Node] | None:
+        if _writes_wide(node) and (
+            node.result in held or not find_wide_readings(around)[node.result]
+        ):
+            op = type(node.op)(dataclasses.replace(node.op.spec, out_dtype=_BF16))
+            narrow = like(node.result, _BF16)
+            return [node.replace(op=op, outputs=(narrow,)), node.cast(narrow, node.result)]
+        names, after = {}, []
+        for var in node.outputs:
+            if var in skips and var not in crossing and not widening_steps(around, var):
+                names[var], narrow, kept = Var(var.aval), like(var, _BF16), like(var, _BF16)
+                after += [
+                    node.cast(names[var], narrow),
+                    node.beside(KeptNarrow(), [narrow], [kept]),
+                ]
+                after.append(node.cast(kept, var))
+        return [node.replace(outputs=renamed(node.outputs, names)), *after] if names else None
 
-    def _retyped(self, node: Node, nodes: list[Node]) -> tuple[Node, set[int]]:
-        """`node` with its held operands in bf16, and the places of its results that are."""
-        first, offset = node.bodies[0], len(node.inputs) - len(node.bodies[0].inputs)
-        taken = {i for i, var in enumerate(first.inputs) if self._is_held(var)}
-        given = {i for i, var in enumerate(node.outputs) if self._is_held(var)}
-        if node.name == "scan":
-            start, count = scan_layout(node.params, node.inputs)
-            # The cotangents of a constant are summed over the rounds, so it stays wide.
-            taken = {i for i in taken if i >= start}
-            carries = {i for i in range(count) if i + start in taken}
-            given = carries | {i for i in given if i >= count}
-        operands = [
-            _narrowed(atom, node, nodes) if i - offset in taken else atom
-            for i, atom in enumerate(node.inputs)
-        ]
-        bodies = (self.of(body, {body.inputs[i] for i in taken}, given) for body in node.bodies)
-        return node.replace(inputs=tuple(operands), bodies=tuple(bodies)), given
+    return graph.splice(replacement)
 
 
 def _is_16_bit(graph: Graph, var: Var) -> bool:
@@ -225,19 +271,6 @@ def _is_16_bit(graph: Graph, var: Var) -> bool:
     return len(terms) == 1 and bool(widening_steps(graph, terms[0]))
 
 
-def _narrowed(atom: Atom, near: Node, nodes: list[Node]) -> Var:
-    nodes.append(near.cast(atom, like(atom, _BF16)))
-    return nodes[-1].result
-
-
 def _writes_wide(node: Node) -> bool:
     is_bf16 = node.name == "matmul" and node.op.spec.operand_dtype == _BF16
     return is_bf16 and dtype_of(node.result) == np.float32
-
-
-def _ends_in(graph: Graph, var: Var, held: set[Any]) -> bool:
-    """Whether `var` is only scaled and added on its way to being rounded as one of `held`."""
-    return var in held or all(
-        user is not None and user.name in _ON_THE_WAY and _ends_in(graph, user.result, held)
-        for user in graph.users[var]
-    )

@@ -83,6 +83,8 @@ def _box(tree: Any, whole: tuple[type, ...], *, opens_objects: bool) -> _Box:
             return value
         entries = _entries(value)
         items = _box(tuple(entries.values()), whole, opens_objects=opens_objects)
+        if opens_objects:  # The shell of a result outlives the trace, and must hold no tracer.
+            _fill(value := copy.copy(value), {})
         return _Box(_Shell(value, tuple(entries)), (items,))
 
     leaves, structure = jax.tree.flatten(tree, lambda v: _is_container(v) or isinstance(v, whole))

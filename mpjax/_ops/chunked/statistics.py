@@ -63,6 +63,7 @@ def _in_turn(logits: jax.Array, *labels: jax.Array) -> list[jax.Array]:
     return [peak, total, *(_pick(logits, y) for y in labels)]
 
 
+@jax.custom_jvp
 def _at_once(logits: jax.Array, *labels: jax.Array) -> list[jax.Array]:
     """A GPU waits on memory, so a running maximum beats a second pass."""
 
@@ -76,3 +77,7 @@ def _at_once(logits: jax.Array, *labels: jax.Array) -> list[jax.Array]:
     picked = [jnp.where(classes == y[..., None], logits, 0) for y in labels]
     start = [jnp.array(x, logits.dtype) for x in (-jnp.inf, 0, *[0] * len(labels))]
     return lax.reduce([logits, jnp.ones_like(logits), *picked], start, join, [last])
+
+
+# JAX cannot differentiate a reduction of which one operand is constant.
+_at_once.defjvp(lambda primals, tangents: jax.jvp(_in_turn, primals, tangents))

@@ -5,6 +5,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
@@ -97,7 +98,17 @@ def varying_axes(aval: Any) -> frozenset[Any]:
 
 def is_unreduced(aval: Any) -> bool:
     """Whether each device holds only its own term of a sum."""
-    return bool(aval.sharding.spec.unreduced)
+    return bool(aval.sharding.spec.unreduced or aval.mat.unreduced)
+
+
+def times(x: jax.Array, factor: jax.Array) -> jax.Array:
+    """`x * factor` for a scalar, which JAX wants marked as reduced wherever `x` is unreduced."""
+    if is_unreduced(aval := jax.typeof(x)):
+        spec = jax.P(reduced=aval.sharding.spec.unreduced)
+        factor = jax.reshard(factor, aval.sharding.update(spec=spec))
+    if axes := aval.mat.unreduced:
+        factor = jax.lax.pcast(factor, tuple(axes), to="reduced")
+    return x * factor
 
 
 def is_export(context: Any) -> bool:
@@ -183,13 +194,32 @@ class CheckedPrimitive(core.Primitive):
         return [*checked[: len(checked) - given], *super().bind(*args[-taken:], **params)]
 
 
-def open_traces() -> Iterator[Any]:
-    """The transformations that are running, innermost first, up to the nearest `jit`."""
+def current_trace() -> Any:
     with core.take_current_trace() as trace:
-        pass
-    while trace is not None and not hasattr(trace, "frame"):
+        return trace
+
+
+def _outwards(trace: Any) -> Iterator[Any]:
+    while trace is not None:
         yield trace
         trace = getattr(trace, "parent_trace", None)
+
+
+def open_traces() -> Iterator[Any]:
+    """The transformations that are running, innermost first, up to the nearest `jit`."""
+    return itertools.takewhile(lambda t: not hasattr(t, "frame"), _outwards(current_trace()))
+
+
+def is_known_in(trace: Any) -> Callable[[Any], bool]:
+    """Returns a test for the values that are concrete, or of `trace` or a trace around it."""
+    traces = set(_outwards(trace))
+    return lambda x: not isinstance(x, jax.core.Tracer) or x._trace in traces
+
+
+def is_pure(primitive: core.Primitive, operands: Sequence[Any], params: Mapping[str, Any]) -> bool:
+    """Whether it has no effect. JAX counts the use of a mesh's axis as one, and this does not."""
+    _, effects = primitive.abstract_eval(*map(jax.typeof, operands), **params)
+    return all(type(effect).__name__ == "NamedAxisEffect" for effect in effects)
 
 
 def traced_so_far(arrays: Sequence[Any]) -> Iterator[tuple[list[int], core.ClosedJaxpr]]:
@@ -227,14 +257,18 @@ def checkpoint(fn: Callable[..., Any], *, prevent_cse: bool) -> Callable[..., An
     return call
 
 
-def define_vjp(call: Any, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
-    """With symbolic zeros. Before JAX 0.12, `jax_custom_vjp3` has none, so every float moves."""
-    if jax.__version_info__ >= (0, 12) or not jax.config.jax_custom_vjp3:
+def define_vjp(call: Any, forward: Callable, backward: Callable, *, has_refs: bool = False) -> None:
+    """Gives `call` its rules, with symbolic zeros if JAX can. If not, every float is perturbed.
+
+    It cannot where a forward rule saves a ref, nor under `jax_custom_vjp3` before JAX 0.12.
+    """
+    if not has_refs and (jax.__version_info__ >= (0, 12) or not jax.config.jax_custom_vjp3):
         call.defvjp(forward, backward, symbolic_zeros=True)
         return
 
     def marked(x: Any) -> CustomVJPPrimal:
-        return CustomVJPPrimal(x, jax.dtypes.issubdtype(jax.typeof(x).dtype, np.inexact))
+        is_float = jax.dtypes.issubdtype(jax.typeof(x).dtype, np.inexact)
+        return CustomVJPPrimal(x, is_float and not isinstance(x, jax.Ref))
 
     call.defvjp(lambda *primals: forward(*map(marked, primals)), backward)
 

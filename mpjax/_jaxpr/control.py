@@ -6,10 +6,11 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend.core import primitives
 
 from mpjax._jaxpr.compat import in_classic_form, scan_layout, split_consts
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, renamed
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_ref, renamed, variables
 from mpjax._jaxpr.name_stacks import read_record
 from mpjax._jaxpr.record import BLANK, Record
 from mpjax._jaxpr.shortcut import shortcut_p
@@ -100,6 +101,14 @@ CONTROL: Mapping[str, Control] = {
 }
 
 
+def ref_links(node: Node) -> list[Link]:
+    """How values pass into refs: by a write, and from a body's ref to the one that it was given."""
+    if node.name in ("swap", "addupdate"):
+        return _pairs(node.inputs[1:2], variables(node.inputs[:1]))
+    entering = CONTROL[node.name].links(node).entering if node.bodies else []
+    return [(inner, ref) for ref, inner in entering if isinstance(ref, Var) and is_ref(ref)]
+
+
 def has_rule(node: Node) -> bool:
     return bool(node.bodies) and node.name in CONTROL and CONTROL[node.name].has_rule
 
@@ -111,11 +120,12 @@ def body_params(name: str, params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def runs_of_body(node: Node) -> int:
-    """A while loop and each branch of a cond count once, since nothing is known of them."""
+    """How often it runs its body. One of unknown count, as in a while loop, counts once."""
     if node.name == "shard_map":
         shape = node.params["mesh"].shape
         return math.prod(shape[axis] for axis in node.params["newly_manual_axes"])
-    return node.params["length"] if node.name == "scan" else 1
+    length = node.params["length"] if node.name == "scan" else 1
+    return 1 if jax.export.is_symbolic_dim(length) else length
 
 
 def read(body: Any, outer: Record = BLANK) -> Graph:

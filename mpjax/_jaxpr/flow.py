@@ -6,7 +6,7 @@ A fact is anything that `|` joins, such as a flag or a set.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from mpjax._jaxpr.control import CONTROL, Link
+from mpjax._jaxpr.control import CONTROL, Link, ref_links
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var
 
 Fact = TypeVar("Fact")
@@ -107,6 +107,7 @@ def backward(
 
 def _items(graph: Graph, goes_round_loops: bool = True) -> Iterator[Node | Link]:
     for node in graph.nodes:
+        yield from ref_links(node)
         if not node.bodies:
             yield node
             continue

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -175,6 +176,9 @@ class Graph:
                 needed.update(variables(node.inputs))
         return self if len(kept) == len(self.nodes) else self.replace(nodes=tuple(kept[::-1]))
 
+    def uses_refs(self) -> bool:
+        return any(node.has_effects and any(map(is_ref, node.inputs)) for node, _ in self.walk())
+
     def findings(self) -> list[Finding]:
         """Where the rewrites fired and nearly did, at any depth."""
         found = (each for node, _ in self.walk() for each in node.record.findings or ())
@@ -211,8 +215,12 @@ def like(atom: Atom, dtype: Any) -> Var:
 
 
 def dtype_of(atom: Atom) -> Any:
-    """The dtype, or None for what is no array, such as a token."""
-    return getattr(atom.aval, "dtype", None)
+    """The dtype, or None for what is no array and so cannot be cast, such as a token or a ref."""
+    return None if is_ref(atom) else getattr(atom.aval, "dtype", None)
+
+
+def is_ref(atom: Atom) -> bool:
+    return isinstance(atom.aval, jax.ref.AbstractRef)
 
 
 def shape_of(atom: Atom) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from mpjax._jaxpr import compat
@@ -31,13 +32,16 @@ def reenter(node: Node, operands: Sequence[Any], run: Run) -> list[Any]:
         case "scan":
             start, count = compat.scan_layout(params, node.inputs)
 
-            def step(carry: list[Any], layer: list[Any]) -> tuple[list[Any], list[Any]]:
-                results = bodies[0](*operands[:start], *carry, *layer)
+            def step(carry: list[Any], layer: Any) -> tuple[list[Any], list[Any]]:
+                results = bodies[0](*operands[:start], *carry, *layer[0])
                 return results[:count], results[count:]
 
             options = {name: params[name] for name in ("length", "reverse", "unroll")}
             carry, layers = list(operands[start : start + count]), list(operands[start + count :])
-            carry, stacked = lax.scan(step, carry, layers, **options)
+            # `scan` takes a symbolic length only as the shape of an operand.
+            is_symbolic = jax.export.is_symbolic_dim(options["length"])
+            ruler = jnp.zeros((options.pop("length"), 0)) if is_symbolic else None
+            carry, stacked = lax.scan(step, carry, (layers, ruler), **options)
             return [*carry, *stacked]
         case "while":
             middle = params["cond_nconsts"]

@@ -12,8 +12,8 @@ from mpjax._ops.quantized.steps import Encode, has_one_scale
 
 
 def share_codes(graph: Graph) -> Graph:
-    """Codes have no derivative, and a step with effects cannot be run again to take one."""
-    return graph if any(node.has_effects for node in graph.nodes) else _with_codes(graph)
+    """Codes have no derivative, and a step with refs cannot borrow that of its original."""
+    return graph if graph.uses_refs() else _with_codes(graph)
 
 
 def has_codes(graph: Graph) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mpjax._jaxpr.compat import is_unreduced, times
 from mpjax._ops.identities import FEWEST_NARROW_GRADIENTS
 from mpjax._optimizer.arrangements import check_arrangement, check_not_stuck
 from mpjax._optimizer.guard import is_inexact
@@ -159,5 +160,8 @@ def gradient_dtype(weight: Any, narrowest: Any) -> Any:
 @jax.jit
 def _unscale(gradient: jax.Array, scale: jax.Array) -> jax.Array:
     gradient = widen(gradient, scale.dtype)
-    gradient = gradient * (1 / scale.astype(gradient.dtype))
+    inverse = 1 / scale.astype(gradient.dtype)
+    gradient = times(gradient, inverse)
+    if is_unreduced(jax.typeof(gradient)):  # Only linear steps take it. Infinity times 0 is NaN.
+        return gradient + times(gradient, 0 * inverse)
     return jnp.where(jnp.isfinite(gradient), gradient, jnp.nan)

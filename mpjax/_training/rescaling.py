@@ -4,6 +4,7 @@ JAX's own backward passes are linear in their cotangents, so a scaled loss gives
 A `custom_vjp` rule may clip its cotangent, or add a term of its own. So each value of the step is
 either *scaled*, which is its true value times the loss scale, or true. A step that is not known
 to commute with the scale is handed true values, and a true term is scaled where it joins the rest.
+A ref holds scaled values only if the step makes it and sees all its uses.
 """
 
 import functools
@@ -15,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpjax._jaxpr import compat, flow, kinds
-from mpjax._jaxpr.control import CONTROL
-from mpjax._jaxpr.graph import Atom, Graph, Node, dtype_of, is_inexact
+from mpjax._jaxpr.control import CONTROL, ref_links
+from mpjax._jaxpr.graph import Atom, Graph, Node, dtype_of, is_inexact, is_ref
 from mpjax._jaxpr.reentry import can_reenter, reenter
 from mpjax._jaxpr.replay import bind, replay
 from mpjax._jaxpr.tracing import trace
@@ -25,12 +26,14 @@ from mpjax._jaxpr.tracing import trace
 _HOMOGENEOUS = (kinds.COPIES | kinds.LINEAR) - {"iota", "optimization_barrier"} | kinds.names(
     "select_n scatter-add scatter-sub psum psum_invariant reduce_scatter real imag complex conj "
     "fft with_gradient_of max min abs clamp reduce_max reduce_min lt le gt ge eq ne is_finite "
+    "vary_unreduced_cast reduced_vary_cast unreduced_psum unreduced_reduce_scatter "
     "mpjax_backward_barrier mpjax_materialize"
 )
 _LINEAR = kinds.names(
     "triangular_solve mpjax_attention_gradient mpjax_attention_tangent mpjax_frozen_linear"
 )
 _POSITIONAL = kinds.names("optimization_barrier mpjax_after")  # Each result is one operand.
+_OF_REFS = kinds.names("new_ref empty_ref get swap addupdate freeze free_ref")
 
 
 def with_true_cotangents(step: Graph, gradients: int) -> Graph:
@@ -46,6 +49,7 @@ class _Scaling:
 
     def __init__(self, step: Graph, gradients: int) -> None:
         self._step, self._gradients = step, gradients
+        self._own_refs = _own_refs(step)
         self._is_scaled = flow.forward(step, [True], False, self._of_results)
         self._is_nonzero = flow.forward(step, [True], False, _may_be_nonzero, _is_nonzero_constant)
         self._needs_work = functools.cache(self._find_work)
@@ -62,7 +66,7 @@ class _Scaling:
             dtype = dtype_of(atom)
             wide = jnp.promote_types(dtype, np.float32)
             factor = (scale if wants else 1 / scale).astype(wide)
-            return (jnp.asarray(x).astype(wide) * factor).astype(dtype)
+            return compat.times(jnp.asarray(x).astype(wide), factor).astype(dtype)
 
         def run_body(node: Node, body: Graph, *args: Any) -> list[Any]:
             results = replay(body, args, apply)
@@ -89,14 +93,17 @@ class _Scaling:
         return list(map(converted, results, outputs, self._is_scaled.of(outputs), wanted))
 
     def _of_results(self, node: Node, is_scaled: flow.Facts[bool]) -> Any:
-        operands = is_scaled.of(node.inputs)
+        operands = tuple(is_scaled[x] and self._may_be_scaled(x) for x in node.inputs)
         if len(node.outputs) > 1 and _passes_operands_on(node):
             # Scaled beside a cotangent, an activation could overflow.
             found = operands[: len(node.outputs)]
         else:
             found = (any(operands),) * len(node.outputs)
         pairs = zip(node.outputs, found, strict=True)
-        return [is_inexact(var) and yes for var, yes in pairs]
+        return [yes and self._may_be_scaled(var) for var, yes in pairs]
+
+    def _may_be_scaled(self, atom: Atom) -> bool:
+        return is_inexact(atom) or (is_ref(atom) and atom in self._own_refs)
 
     def _differs(self, atom: Atom, is_scaled: bool) -> bool:
         return is_inexact(atom) and self._is_scaled[atom] != is_scaled and self._is_nonzero[atom]
@@ -125,6 +132,10 @@ class _Scaling:
             return (*has[: len(has) - len(inside)], *inside), self._leaving(node, node.bodies[-1])
         if node.name in _POSITIONAL:
             return has, has[:count]
+        if node.name in _OF_REFS:
+            (ref,) = filter(is_ref, (*node.inputs, *node.outputs))
+            is_scaled = self._is_scaled[ref] and ref in self._own_refs
+            return [is_scaled] * len(has), [is_scaled] * count
         if not any(has) or node.bodies:
             taken = [False] * len(has)
         elif _is_homogeneous(node):
@@ -147,6 +158,20 @@ class _Scaling:
         return scaled if body is node.bodies[-1] or node.name != "while" else [False]
 
 
+def _own_refs(step: Graph) -> set[Atom]:
+    """The refs that `step` makes and only reads and writes, by their variables in each body."""
+    made_as: dict[Atom, Atom] = {}
+    escaped = set()
+    for node, _ in step.walk():
+        if node.name in _OF_REFS:
+            made_as.update((ref, ref) for ref in filter(is_ref, node.outputs))
+        elif can_reenter(node):
+            made_as.update((new, made_as[ref]) for new, ref in ref_links(node) if ref in made_as)
+        else:
+            escaped.update(map(made_as.get, filter(is_ref, node.inputs)))
+    return {ref for ref, first in made_as.items() if first not in escaped}
+
+
 def _is_homogeneous(node: Node) -> bool:
     if node.name == "convert_element_type":
         return is_inexact(node.result)
@@ -156,7 +181,8 @@ def _is_homogeneous(node: Node) -> bool:
 
 def _is_linear(node: Node) -> bool:
     """An opaque kernel on f16 is taken for a backward pass, which needs the scale."""
-    return node.name in _LINEAR or (kinds.is_kernel(node) and _has_unscaled_f16(node))
+    is_kernel = kinds.is_kernel(node) and node.name != "io_callback"  # That hands its values out.
+    return node.name in _LINEAR or (is_kernel and _has_unscaled_f16(node))
 
 
 def _has_unscaled_f16(node: Node) -> bool:

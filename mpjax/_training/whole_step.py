@@ -12,6 +12,7 @@ from mpjax._autocast.misses import missed_rewrites
 from mpjax._autocast.rewrites.heads import checkpoint_tails, has_chunks, saves_logits
 from mpjax._jaxpr.compat import split_consts
 from mpjax._jaxpr.graph import Graph, Node, Var
+from mpjax._jaxpr.hoisting import hoisting
 from mpjax._jaxpr.record import Rewrite
 from mpjax._jaxpr.replay import apply, bind, replay
 from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
@@ -40,34 +41,39 @@ def run_step(
     args, kwargs = arguments
     if jax.config.jax_disable_jit or not (is_compiled or scale is not None):
         return step(loss_fn, scale, *args, **kwargs)
+    hoisted = hoisting(loss_fn, keeps_copies=is_compiled)
     gradients: list[Any] = []  # They go past the containers, to be the trace's first outputs.
 
     def without_gradients(given: tuple[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
         grads, result = step(*given, *args, **kwargs)
-        gradients[:] = [grads]
+        gradients.append(grads)
         return result
 
     def run_traced(call: Callable[[Any], Any]) -> Any:
+        counts = []
+
         def trace_with(loss_fn: Callable[..., Any]) -> tuple[Graph, Any]:
             def with_gradients(scale: Any) -> tuple[Any, Any]:
                 result = call((loss_fn, scale))
-                return gradients[0], result
+                counts.append(len(jax.tree.leaves(gradients[-1])))
+                return gradients.pop(), result
 
             return trace(with_gradients, [scale], keeps_ambient_precision=True)
 
-        graph, rebuild = trace_with(loss_fn)
+        graph, rebuild = trace_with(hoisted)
         if is_compiled and saves_logits(graph):
-            graph, rebuild = trace_with(with_checkpointed_tails(loss_fn, has_nnx=has_nnx))
+            graph, rebuild = trace_with(with_checkpointed_tails(hoisted, has_nnx=has_nnx))
         graph, inputs = graph.pruned(), [] if scale is None else [scale]
         if scale is not None:
-            graph = with_true_cotangents(graph, len(jax.tree.leaves(gradients)))
+            graph = with_true_cotangents(graph, counts[-1])
         outputs = _run_rewritten(graph, inputs) if is_compiled else replay(graph, inputs, _apply)
-        gradients[0], result = rebuild(_as_arrays(outputs))
+        grads, result = rebuild(_as_arrays(outputs))
+        gradients.append(grads)
         return result
 
     try:
         result = _on_copies(run_traced, without_gradients, arguments, has_nnx)
-        return gradients[0], result
+        return gradients.pop(), result
     except NEEDS_A_VALUE:
         pass
     return step(loss_fn, scale, *args, **kwargs)
@@ -115,12 +121,13 @@ def _run_rewritten(graph: Graph, inputs: list[Any]) -> list[Any]:
     rewritten = rewrite_step(graph)
     for warning in missed_rewrites(rewritten, Rewrite.HEAD):
         warnings.warn(warning, stacklevel=2)
-    if any(node.has_effects for node in graph.nodes):  # It cannot be run again for a derivative.
+    if graph.uses_refs():  # JAX cannot compile a `custom_jvp` that does.
         return replay(rewritten, inputs, _apply)
     opened = open_f16_layers(rewritten)
     if opened is rewritten and not (has_chunks(rewritten) or has_codes(rewritten)):
         return replay(rewritten, inputs, _apply)
-    # The rewrite has dropped derivatives, so the step's own derivative is the original's.
+    # The rewrite has dropped derivatives, so the step's own derivative is the original's. JAX runs
+    # either the function or its rule, so each effect happens once.
     traced = {var: x for var, x in graph.consts.items() if isinstance(x, jax.core.Tracer)}
     run = jax.custom_jvp(functools.partial(_run, opened, list(traced)))
     original = functools.partial(_run, graph, list(traced))

@@ -18,7 +18,7 @@ from mpjax._autocast.precision.facts import RETURNED, Demand, Origin
 from mpjax._autocast.precision.origins import LASTING
 from mpjax._jaxpr import compat, kinds
 from mpjax._jaxpr.control import has_rule
-from mpjax._jaxpr.graph import Node, Op, shape_of
+from mpjax._jaxpr.graph import Node, Op, is_ref, shape_of
 from mpjax._jaxpr.replay import bind, replay
 from mpjax._jaxpr.tracing import trace, varying
 
@@ -45,11 +45,17 @@ class _Ruled(Op):
     ) -> Any:
         """`fn(*args)` under the policy. Nothing is asked of results beyond `demands`."""
         leaves, structure = jax.tree.flatten(args)
+        # A ref is closed over, so that a forward rule saves the very one that it was given.
+        traced = [i for i, leaf in enumerate(leaves) if not isinstance(leaf, jax.Ref)]
+        on_arrays = varying(lambda *xs: fn(*jax.tree.unflatten(structure, xs)), leaves, traced)
+        arrays = [leaves[i] for i in traced]
         with compat.own_tracebacks():
-            graph, rebuild = trace(lambda *xs: fn(*jax.tree.unflatten(structure, xs)), leaves)
+            graph, rebuild = trace(on_arrays, arrays)
         demands = [*demands, *[Demand.NONE] * len(graph.outputs)][: len(graph.outputs)]
-        context = self.context.replace(origins=tuple(origins), demands=tuple(demands))
-        return rebuild(replay(context.passes(graph, context), leaves))
+        context = self.context.replace(
+            origins=tuple(origins[i] for i in traced), demands=tuple(demands)
+        )
+        return rebuild(replay(context.passes(graph, context), arrays))
 
     def _bind(self, *args: Any) -> list[Any]:
         return bind(self.original, args)
@@ -89,7 +95,8 @@ class _Vjp(_Ruled):
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
         call = jax.custom_vjp(operands[0])
-        compat.define_vjp(call, self._forward, self._backward)
+        has_refs = any(map(is_ref, self.original.inputs))
+        compat.define_vjp(call, self._forward, self._backward, has_refs=has_refs)
         return call(*operands[1:])
 
     def _forward(self, *primals: Any) -> tuple[list[Any], Any]:

@@ -82,7 +82,7 @@ def _of_constant(array: Any) -> Origin:
     """A lattice, a stencil or a transform repeats its values, and learned weights do not."""
     if not getattr(array, "ndim", 0):
         return Origin.CONSTANT
-    is_readable = not isinstance(array, jax.core.Tracer) and getattr(
+    is_readable = not isinstance(array, jax.core.Tracer | jax.Ref) and getattr(
         array, "is_fully_addressable", True
     )
     if not (

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from mpjax._autocast import OwnDtypeWarning, PerformanceWarning
 from mpjax._autocast.rewrites.heads import saves_logits
 from mpjax._jaxpr.control import read
-from mpjax._jaxpr.graph import Graph
-from mpjax._jaxpr.tracing import is_traced
+from mpjax._jaxpr.graph import Graph, is_ref
+from mpjax._jaxpr.replay import bind, replay
+from mpjax._jaxpr.tracing import is_traced, trace
 from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._policy.frozen_trees import is_in_frozen
 from mpjax._policy.policy import PrecisionPolicy
@@ -91,7 +92,17 @@ class Subject:
         with filter_warnings("ignore", OwnDtypeWarning, PerformanceWarning):  # The report has them.
             if saves_logits(step := trace_with(loss_of)):
                 step = trace_with(with_checkpointed_tails(loss_of, has_nnx=False))
-        return step
+        return _on_copies_of_refs(step) if step.uses_refs() else step
+
+
+def _on_copies_of_refs(step: Graph) -> Graph:
+    """`step` with copies of the refs that it closes over, so that each run starts from the same."""
+
+    def on_copies(*args: Any) -> list[Any]:
+        consts = {v: jax.new_ref(x[...]) if is_ref(v) else x for v, x in step.consts.items()}
+        return replay(step.replace(consts=consts), args, bind)
+
+    return trace(on_copies, [var.aval for var in step.inputs], keeps_ambient_precision=True)[0]
 
 
 def read_subject(loss_fn: Any, model: Any, args: tuple[Any, ...]) -> Subject:

@@ -40,9 +40,12 @@ def chunk_heads(graph: Graph) -> Graph:
     """A graph with the values of `graph`, and a finding for each large head at any depth.
 
     If it has loops, it may have lost custom derivatives, which only a second derivative would use.
+    A step with refs keeps its authors' own, as it cannot borrow the derivative of its original.
     """
     policy = policy_of(graph)
-    return graph if policy is None else chunk_under(fuse_labels(graph), policy)
+    if policy is None:
+        return graph
+    return chunk_under(fuse_labels(graph), policy, keeps_rules=graph.uses_refs())
 
 
 def policy_of(graph: Graph) -> PrecisionPolicy | None:
@@ -55,11 +58,12 @@ def has_chunks(graph: Graph) -> bool:
     return any(isinstance(node.op, Chunked) for node, _ in graph.walk())
 
 
-def chunk_under(graph: Graph, policy: PrecisionPolicy, around: Node | None = None) -> Graph:
+def chunk_under(
+    graph: Graph, policy: PrecisionPolicy, around: Node | None = None, *, keeps_rules: bool = False
+) -> Graph:
     if not any(as_head(node, 0) or as_head(node, 1) for node, _ in graph.walk()):
         return graph
-    is_pure = not any(node.has_effects for node in graph.nodes)
-    opened = inline(graph, functools.partial(_opened, is_pure), is_body=around is not None)
+    opened = inline(graph, functools.partial(_opened, keeps_rules), is_body=around is not None)
     opened = fuse_labels(opened).splice(_split_sum)
     heads = _heads(opened)
     misses: dict[Var, Finding] = {}
@@ -90,7 +94,9 @@ def chunk_under(graph: Graph, policy: PrecisionPolicy, around: Node | None = Non
     def inside(node: Node) -> Node:
         if node.name not in CONTAINERS:
             return node
-        return map_bodies(node, lambda body: chunk_under(body, policy, node))
+        return map_bodies(
+            node, lambda body: chunk_under(body, policy, node, keeps_rules=keeps_rules)
+        )
 
     opened = opened.replace(nodes=tuple(map_nodes(inside(n), with_findings) for n in opened.nodes))
     if has_chunks(opened):
@@ -153,10 +159,10 @@ def _shared_region(graph: Graph, group: list[Head], others: list[Head]) -> Regio
     return region
 
 
-def _opened(is_pure: bool, node: Node) -> Graph | None:
+def _opened(keeps_rules: bool, node: Node) -> Graph | None:
     # A checkpoint that prevents CSE is the author's. Opened, it would save all that it computes.
     is_open = is_plain_call(node) or (node.name == "remat2" and node.params["prevent_cse"] is False)
-    is_open |= node.name in _RULES and (is_pure or kinds.jax_function(node)[0] != "")
+    is_open |= node.name in _RULES and (not keeps_rules or kinds.jax_function(node)[0] != "")
     if not is_open or (node.has_effects and not is_plain_call(node)):  # As a `psum` has.
         return None
     (body,) = node.bodies

@@ -69,13 +69,13 @@ test-h100: h100-env ## Run the tests that compile for NVIDIA cards with no devic
 attention-sweep: h100-env ## Compile 400 sharded attentions for five kinds of card.
 	$(H100) -m pytest -q -n 2 --compile-only tests/compilers -k test_the_sweep $(ARGS)
 
+# A benchmark that misses a target fails this, but only after the others have run.
 compilers: h100-env ## Test and estimate for an H100 and, if its library installs, a TPU v5e.
 	$(H100) -m pytest -q -n 2 --compile-only tests/compilers -k "not test_the_sweep"
-	$(H100) -m benchmarks.accelerators --targets h100 $(ARGS)
-	$(H100) -m benchmarks.attention
-	$(H100) -m benchmarks.sharded
-	$(H100) -m benchmarks.at_scale
-	@$(MAKE) --no-print-directory tpu-compiler
+	@status=0; \
+	$(H100) -m benchmarks.accelerators --targets h100 $(ARGS) || status=1; \
+	for name in attention sharded at_scale; do $(H100) -m benchmarks.$$name || status=1; done; \
+	$(MAKE) --no-print-directory tpu-compiler && exit $$status
 
 tpu-compiler:
 	@if $(MAKE) --no-print-directory --silent $(ENVS)/tpu/installed; then \

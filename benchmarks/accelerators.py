@@ -4,6 +4,7 @@ They are estimates, not timings. Each v5e step takes about a minute to compile.
 """
 
 import dataclasses
+import sys
 from collections.abc import Iterator, Sequence
 
 from benchmarks import compilers, flags, report
@@ -56,7 +57,7 @@ def targets(target: str, results: dict[str, Figures], model: str = "") -> Iterat
                     yield report.at_most(f"{ours} {name} over {peer}", mine / theirs, limit)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = flags.parser(
         __doc__,
         size="accelerator",
@@ -78,6 +79,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     compilers.confine_to_cpu()
     print(report.versions(), "The compilers' estimates, with no device: not timings.", sep="\n")
+    status = 0
     for target in args.targets:
         for model in args.models:
             workload, results = WORKLOADS[args.size][model], {}
@@ -87,8 +89,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                 training = build(workload, variant, has_cudnn=target == "h100")
                 step = compilers.compile_for(target, training.step, *training.abstract_arguments())
                 results[variant] = compilers.figures(target, step)
-            print("", table(target, model, results), *targets(target, results, model), sep="\n")
+            verdicts = targets(target, results, model)
+            status |= report.show("", table(target, model, results), *verdicts)
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -6,6 +6,7 @@ The times are estimates from each kernel's arithmetic and traffic, and not timin
 import argparse
 import dataclasses
 import functools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -135,7 +136,7 @@ def targets(study: Study, peer: Cost, ours: Cost) -> Iterator[str]:
         yield report.at_most(f"{figure} over {study.peer.variant}", share, limit)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--studies", type=flags.some_of(STUDIES), default=list(STUDIES), help=",".join(STUDIES)
@@ -146,11 +147,13 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     compilers.confine_to_cpu()
     print(report.versions(), "Estimates, with no device: not timings.", sep="\n")
+    status = 0
     for name in args.studies:
         study = STUDIES[name]
         costs = {step: measure(step) for step in (study.peer, study.ours)}
-        print("", table(name, costs), *targets(study, *costs.values()), sep="\n", flush=True)
+        status |= report.show("", table(name, costs), *targets(study, *costs.values()))
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import sys
 import time
 from collections.abc import Sequence
 
@@ -82,7 +83,7 @@ def compile_step(form: str, variant: str = "bf16/f32") -> Compiled:
     return Compiled(compilers.figures("h100", step), seconds)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
     argparse.ArgumentParser(description=__doc__).parse_args(argv)
     compilers.confine_to_cpu()
     results = {form: compile_step(form) for form in FORMS}
@@ -97,13 +98,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         for form, each in {**results, "soft-capped, unwrapped": unwrapped}.items()
     ]
     header = ["attention", "memory, MiB", "traffic, GiB", "CPU seconds to compile"]
-    print(report.versions(), report.table(header, rows), sep="\n")
+    verdicts = []
     for form, baseline in BASELINES.items():
         ratio = results[form].figures.cost / results[baseline].figures.cost
-        print(report.at_most(f"{form}, traffic over {baseline}", ratio, TRAFFIC_LIMIT))
+        verdicts.append(report.at_most(f"{form}, traffic over {baseline}", ratio, TRAFFIC_LIMIT))
     ratio = results["soft-capped"].seconds / unwrapped.seconds
-    print(report.at_most("soft-capped, compile time over unwrapped", ratio, COMPILE_LIMIT))
+    verdicts.append(
+        report.at_most("soft-capped, compile time over unwrapped", ratio, COMPILE_LIMIT)
+    )
+    return report.show(report.versions(), report.table(header, rows), *verdicts)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

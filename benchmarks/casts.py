@@ -3,6 +3,7 @@
 import argparse
 import functools
 import statistics
+import sys
 
 import jax
 import jmp
@@ -19,7 +20,7 @@ def make_tree(leaves: int, width: int) -> dict[str, jax.Array]:
     return {f"p{i}": jax.device_put(np.ones(shapes[i % 2], np.float32)) for i in range(leaves)}
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--leaves", type=int, default=500)
     parser.add_argument("--width", type=int, default=16, help="a kernel is width x width")
@@ -34,8 +35,9 @@ def main() -> None:
     print(report.machine())
     print(f"\n{args.leaves} leaves from f32 to bf16, outside jit, median of {args.rounds} rounds\n")
     print(report.table(["library", "ms"], [[name, f"{s * 1e3:.2f}"] for name, s in median.items()]))
-    print("\n" + report.at_least("mpjax's speed over jmp's", median["jmp"] / median["mpjax"], 4))
+    speed_up = median["jmp"] / median["mpjax"]
+    return report.show("", report.at_least("mpjax's speed over jmp's", speed_up, 4))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

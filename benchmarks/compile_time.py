@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import sys
 from collections.abc import Iterator, Sequence
 
 from benchmarks import flags, report, timing
@@ -10,6 +11,7 @@ from benchmarks.variants import build
 from mpjax import config
 
 PEER = "hand-bf16"
+TRACE_LIMITS = {40: 2.1}  # By depth: the most that tracing may take, over the peer's.
 
 
 def measure(workload: Workload, variants: Sequence[str], rounds: int) -> list[tuple[float, float]]:
@@ -19,7 +21,7 @@ def measure(workload: Workload, variants: Sequence[str], rounds: int) -> list[tu
         for variant in variants:
             _, trace_seconds, seconds = timing.compile_step(build(workload, variant))
             runs[variant].append((trace_seconds, seconds))
-    return [min(runs[variant], key=lambda run: run[1]) for variant in variants]
+    return [tuple(map(min, zip(*runs[variant], strict=True))) for variant in variants]
 
 
 def targets(ours: dict[int, float], theirs: dict[int, float]) -> Iterator[str]:
@@ -33,7 +35,14 @@ def targets(ours: dict[int, float], theirs: dict[int, float]) -> Iterator[str]:
         yield report.at_most(claim, growth, 1.1)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def trace_targets(ratios: dict[int, float]) -> Iterator[str]:
+    """Judge the time to trace, over the peer's, by depth."""
+    for depth, limit in TRACE_LIMITS.items():
+        if depth in ratios:
+            yield report.at_most(f"tracing {depth} layers, over {PEER}", ratios[depth], limit)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=WORKLOADS, default="cpu")
     parser.add_argument("--model", choices=["transformer", "decoder", "mlp"], default="transformer")
@@ -46,10 +55,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(report.machine(), end="\n\n")
     measure(WORKLOADS["tiny"]["mlp"], variants, 1)  # The first compilation pays for start-up.
     workload = WORKLOADS[args.size][args.model]
-    rows, ours, theirs = [], {}, {}
+    rows, ours, theirs, traces = [], {}, {}, {}
     for depth in args.depths:
         deep = dataclasses.replace(workload, model=workload.model.clone(depth=depth))
         (peer_trace, theirs[depth]), (trace, ours[depth]) = measure(deep, variants, args.rounds)
+        traces[depth] = trace / peer_trace
         rows.append(
             [
                 str(depth),
@@ -60,8 +70,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             ]
         )
     header = [f"{name} {what}, s" for what in ("trace", "in all") for name in variants]
-    print(report.table(["depth", *header], rows), *targets(ours, theirs), sep="\n")
+    table = report.table(["depth", *header], rows)
+    return report.show(table, *targets(ours, theirs), *trace_targets(traces))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

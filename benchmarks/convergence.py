@@ -3,6 +3,7 @@
 import argparse
 import functools
 import statistics
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,7 +68,7 @@ def verdict(setting: Setting, distances: Sequence[float]) -> str:
     if setting.limit is None:
         return "none"
     met = all(abs(distance) <= setting.limit for distance in distances)
-    return f"{100 * setting.limit:g}%: {'met' if met else 'NOT MET'}"
+    return f"{100 * setting.limit:g}%: {report.verdict(met)}"
 
 
 def digits_rows() -> Iterator[list[str]]:
@@ -113,7 +114,7 @@ def plot(runs: dict[Setting, list[harness.Result]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
     studies = ["digits", *LANGUAGE_MODEL]
     steps = mpjax.config.load(language_model.CONFIG)["steps"]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -126,16 +127,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     print(report.machine())
+    status = 0
     if "digits" in args.studies:
         columns = [f"{name} {rate:g}" for name in digits.FAMILIES for rate in digits.LEARNING_RATES]
-        print("", report.table(["digits", *columns, "target"], digits_rows()), sep="\n")
+        status |= report.show("", report.table(["digits", *columns, "target"], digits_rows()))
     if settings := [s for study in args.studies for s in LANGUAGE_MODEL.get(study, [])]:
         runs = {s: language_model_runs(s, args.seeds, args.steps) for s in [F32, *settings]}
         header = ["language model", "validation loss", "mean from f32", "B/parameter", "target"]
-        print("", report.table(header, language_model_rows(runs)), sep="\n")
+        status |= report.show("", report.table(header, language_model_rows(runs)))
         if args.plot:
             plot(runs, args.plot)
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

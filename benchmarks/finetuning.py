@@ -78,7 +78,7 @@ def targets(seconds: dict[str, float], peaks: dict[str, int], has_bf16: bool) ->
                 yield report.at_most(f"bf16/f32 time over {peer}", share, 1)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--variants", type=flags.variant_list, default=VARIANTS, help=VARIANTS)
@@ -106,8 +106,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         for variant in runs
     ]
     table = report.table([args.model, "median step, s", "peak memory, MiB"], rows)
-    print(report.machine(), table, *targets(seconds, peaks, bool(report.cpu()[1])), sep="\n")
+    return report.show(report.machine(), table, *targets(seconds, peaks, bool(report.cpu()[1])))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -133,14 +134,14 @@ def statistics_bytes(loss_fn: Callable, model: Any, *args: Any) -> tuple[int, in
     return without, including
 
 
-def time_inspect(workload: Workload, policy: Any) -> None:
+def time_inspect(workload: Workload, policy: Any) -> int:
     model, batch = mpjax.wrap(workload.model, policy), workload.batch(jax.random.key(1))
     variables = jax.block_until_ready(jax.jit(model.init)(jax.random.key(0), batch[0]))
     start = time.perf_counter()
     found = mpjax.inspect(cross_entropy, model, variables, *batch)
     seconds = time.perf_counter() - start
     print(found, f"\ninspect took {seconds:.1f} s, with tracing and compiling", sep="\n")
-    print(report.at_most("time over 60 s", seconds / 60, 1))
+    return report.show(report.at_most("time over 60 s", seconds / 60, 1))
 
 
 def weigh_statistics(workload: Workload, policy: Any) -> None:
@@ -200,7 +201,7 @@ def draw_pictures() -> None:
     picture.save(docs / "images/inspect-table.png")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parts = ["time", "memory", "tune"]
     parser.add_argument(
@@ -219,10 +220,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         "tune": functools.partial(cure, args.depth),
         "pictures": draw_pictures,
     }
+    status = 0
     for part in args.parts:
         print()
-        runs[part]()
+        status |= runs[part]() or 0  # Only the time has a target.
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

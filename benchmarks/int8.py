@@ -1,13 +1,14 @@
 """Time a wide MLP's AdamW step under "int8/f32", beside "bf16/f32" and f32, in turns."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from benchmarks import flags, report, steps
 from benchmarks.models import MLP, Workload
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
@@ -21,8 +22,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     results = steps.measure(workload, ["f32", "bf16/f32", "int8/f32"], args.rounds)
     print(report.machine(), "", steps.table("mlp", results), sep="\n")
     speed_up = results["bf16/f32"].best / results["int8/f32"].best
-    print(report.at_least("int8/f32 speed over bf16/f32", speed_up, 1))
+    return report.show(report.at_least("int8/f32 speed over bf16/f32", speed_up, 1))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

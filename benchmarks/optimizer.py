@@ -175,7 +175,7 @@ def compilation(workload: Workload, rounds: int) -> str:
 TIMINGS = {"scaling": scaling, "rounding": rounding, "lean": lean, "compilation": compilation}
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parts = ["memory", *TIMINGS]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
@@ -195,12 +195,14 @@ def main(argv: list[str] | None = None) -> None:
         compilers.confine_to_cpu()
         args.parts = ["memory"]
     print(report.machine())
+    status = 0
     for part in args.parts:
         if part == "memory":
-            print(f"\n{memory(workload, compile_fn, not args.update_only)}", flush=True)
+            status |= report.show("", memory(workload, compile_fn, not args.update_only))
         else:
-            print(f"\n{TIMINGS[part](workload, args.rounds)}", flush=True)
+            status |= report.show("", TIMINGS[part](workload, args.rounds))
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

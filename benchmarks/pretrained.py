@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -31,13 +32,13 @@ def rows(outcomes: dict[str, smollm.Outcome]) -> Iterator[list[str]]:
             excess = outcome.after / outcomes[F32].after - 1
             distance = f"{excess:+.2%}"
             if limit := limit_of(name):
-                verdict = f"{limit:.1%}: {'met' if abs(excess) <= limit else 'NOT MET'}"
+                verdict = f"{limit:.1%}: {report.verdict(abs(excess) <= limit)}"
         losses = (f"{loss:.4f}" for loss in (outcome.before, outcome.after))
         peak = f"{outcome.peak_bytes / 2**20:.0f}"
         yield [name, *losses, distance, str(outcome.skipped), peak, verdict]
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     smollm.add_flags(parser)
     parser.add_argument("--policies", type=flags.variant_list, default=POLICIES, help=POLICIES)
@@ -63,8 +64,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             with args.results.open("a") as file:
                 print(json.dumps(run), file=file)
     header = ["policy", "loss before", "after", "from f32", "skipped", "peak, MiB", "target"]
-    print(report.machine(), report.table(header, rows(outcomes)), sep="\n")
+    return report.show(report.machine(), report.table(header, rows(outcomes)))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

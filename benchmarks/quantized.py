@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from pydoc_data.topics import topics
@@ -66,7 +67,7 @@ def decoder_rows(
     for name, (_, rises, divergences) in zip(names, by_format.mT, strict=True):
         rise, limit = np.expm1(rises.mean()), LIMITS[name]
         spread = (1 + rise) * rises.std(ddof=1) / np.sqrt(len(rises))
-        met = "none" if limit is None else f"{limit:.0%}: {'met' if rise <= limit else 'NOT MET'}"
+        met = "none" if limit is None else f"{limit:.0%}: {report.verdict(rise <= limit)}"
         cells = f"{f32 * (1 + rise):.2f}", f"{rise:+.2%}", f"{spread:.2%}"
         yield [name, *cells, f"{divergences.mean():.4f}", met]
 
@@ -104,7 +105,7 @@ def _batches(passages: np.ndarray, count: int) -> np.ndarray:
     return passages[: count * BATCH].reshape(count, BATCH, -1)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
@@ -122,17 +123,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     print(report.machine())
+    status = 0
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".* matmuls are emulated")
         if "decoder" in args.models:
             header = [args.decoder, "perplexity", "from f32", "standard error", "KL", "target"]
             rows = decoder_rows(args.decoder, args.formats, args.batches, args.keep)
-            print("", report.table(header, rows), sep="\n", flush=True)
+            status = report.show("", report.table(header, rows))
         if "encoder" in args.models:
             header = [args.encoder, "features' error", "embeddings' mean cosine", "lowest"]
             rows = encoder_rows(args.encoder, args.formats, args.batches)
             print("", report.table(header, rows), sep="\n")
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

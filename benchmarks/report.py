@@ -10,6 +10,8 @@ from pathlib import Path
 
 import jax
 
+MISSED = "NOT MET"
+
 
 def versions() -> str:
     packages = ", ".join(
@@ -64,4 +66,14 @@ def at_least(claim: str, ratio: float, limit: float) -> str:
 
 
 def _verdict(met: bool, text: str) -> str:
-    return f"{'met' if met else 'NOT MET':8} {text}"
+    return f"{verdict(met):8} {text}"
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else MISSED
+
+
+def show(*parts: str) -> int:
+    """Prints each part on a line. Returns the exit status: 1 if any reports a missed target."""
+    print(*parts, sep="\n", flush=True)
+    return int(any(MISSED in part for part in parts))

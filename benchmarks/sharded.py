@@ -1,6 +1,7 @@
 """Compile a fully sharded train step for four H100s with no device, and count what crosses them."""
 
 import argparse
+import sys
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -36,14 +37,14 @@ def targets(results: dict[str, dict[str, int]]) -> Iterator[str]:
     yield report.at_most("grads=bf16, all collectives over hand-bf16", share, 1.05)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
     argparse.ArgumentParser(description=__doc__).parse_args(argv)
     compilers.confine_to_cpu()
     results = {v: hlo.collectives(compile_sharded(SHARDED, v).as_text()) for v in VARIANTS}
     rows = [[v, *(f"{n / 2**20:.1f}" for n in sizes.values())] for v, sizes in results.items()]
     table = report.table(["MiB on each device", *results[VARIANTS[0]]], rows)
-    print(report.versions(), table, *targets(results), sep="\n")
+    return report.show(report.versions(), table, *targets(results))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

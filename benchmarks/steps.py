@@ -1,6 +1,7 @@
 """Time one AdamW step as f32, hand-tuned Flax, jmp and mpjax, in turns in one process."""
 
 import statistics
+import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -72,7 +73,7 @@ def targets(model: str, best: dict[str, float], version: str) -> Iterator[str]:
                 yield report.at_least(claim, best[peer] / best["bf16/f32"], limit)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = flags.parser(
         __doc__,
         size="cpu",
@@ -83,15 +84,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     print(report.machine())
+    status = 0
     for model in args.models:
         results = measure(WORKLOADS[args.size][model], args.variants, args.rounds)
         best = {variant: run.best for variant, run in results.items()}
-        print("", table(model, results), *targets(model, best, jax.__version__), sep="\n")
+        status |= report.show("", table(model, results), *targets(model, best, jax.__version__))
         has_target = model == "long" and jax.__version_info__ >= (0, 12)
         if has_target and {"bf16/f32", "hand-bf16"} <= results.keys():
             share = results["bf16/f32"].memory / results["hand-bf16"].memory
-            print(report.at_most("bf16/f32 memory over hand-bf16", share, 0.45))
+            status |= report.show(report.at_most("bf16/f32 memory over hand-bf16", share, 0.45))
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

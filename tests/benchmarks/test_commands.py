@@ -7,7 +7,7 @@ import sys
 import jax
 import pytest
 
-from benchmarks import accelerators, compile_time, convergence, flags, gpu, steps, timing
+from benchmarks import accelerators, compile_time, convergence, digits, flags, gpu, steps, timing
 from benchmarks.compilers import Figures
 
 TINY_MLP = ["--size", "tiny", "--models", "mlp", "--rounds", "2"]
@@ -35,6 +35,37 @@ def test_speed_targets_follow_the_release_of_jax():
 def test_compile_time_has_to_grow_in_line_with_depth():
     assert met(compile_time.targets({4: 5, 40: 45}, {4: 4, 40: 40})) == [True, True]
     assert met(compile_time.targets({4: 4, 40: 80}, {4: 4, 40: 40})) == [False, False]
+
+
+@pytest.mark.parametrize(
+    ("ours", "status"), [((2.0, 12.0), 0), ((2.2, 12.0), 1), ((2.0, 14.0), 1)], ids=str
+)
+def test_slow_tracing_or_compiling_sets_the_exit_status(ours, status, monkeypatch):
+    monkeypatch.setattr(compile_time, "measure", lambda *_: [(1.0, 10.0), ours])
+    assert compile_time.main(["--depths", "40"]) == status
+
+
+@pytest.mark.parametrize(("seconds", "status"), [((1.0, 1.0), 0), ((1.1, 1.0), 1), ((1.0, 1.1), 1)])
+def test_a_miss_on_any_model_sets_the_exit_status(seconds, status, monkeypatch):
+    peer = steps.Measurement(1.0, 1.0, 1, 1.0)
+    runs = ({"hand-bf16": peer, "bf16/f32": peer._replace(best=best)} for best in seconds)
+    monkeypatch.setattr(steps, "measure", lambda *_: next(runs))
+    assert steps.main(["--models", "mlp,cnn"]) == status
+
+
+@pytest.mark.parametrize(("distance", "status"), [(0.0, 0), (0.5, 1), (float("nan"), 1)])
+def test_a_miss_in_a_table_sets_the_exit_status(distance, status, monkeypatch):
+    losses = dict.fromkeys(digits.LEARNING_RATES, 1.0)
+    monkeypatch.setattr(digits, "final_losses", lambda *_: losses)
+    monkeypatch.setattr(convergence, "digits_distances", lambda *_: [distance] * len(losses))
+    assert convergence.main(["--studies", "digits"]) == status
+
+
+def test_every_command_exits_with_its_status():
+    sources = {path.name: path.read_text() for path in (gpu.ROOT / "benchmarks").glob("*.py")}
+    commands = {name: text for name, text in sources.items() if "def main(" in text}
+    assert "compile_time.py" in commands
+    assert not [name for name, text in commands.items() if "sys.exit(main())" not in text]
 
 
 def test_compiler_figures_are_judged_against_the_peer_of_the_same_dtype():

@@ -1,6 +1,7 @@
 """Questions that a pattern asks of a graph."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,35 @@ def constant(graph: Graph, atom: Atom) -> float | None:
     if isinstance(atom, Var) or size(atom) != 1 or np.iscomplexobj(atom.val):
         return None
     return float(np.asarray(atom.val).item())
+
+
+def reached(
+    starts: Iterable[Node | None], neighbours: Callable[[Node], Iterable[Node | None]]
+) -> Iterator[Node]:
+    """Yields `starts`, their neighbours and so on, once each. None is skipped."""
+    seen: set[Node | None] = {None}
+    pending: list[Any] = list(starts)
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += neighbours(node)
+
+
+def depth_first(visit: Callable[..., Generator], *args: Any) -> Any:
+    """Returns the result of `visit(*args)`, which yields arguments where it would call itself.
+
+    Each `yield` gives that call's result. So a long chain of nodes cannot overflow the stack.
+    """
+    stack, result = [visit(*args)], None
+    while stack:
+        try:
+            stack.append(visit(*stack[-1].send(result)))
+            result = None
+        except StopIteration as stop:
+            stack.pop()
+            result = stop.value
+    return result
 
 
 def between(graph: Graph, starts: Collection[Var], ends: Iterable[Atom]) -> list[Node]:

@@ -1,6 +1,12 @@
-"""Which axes of a node's operands and results are one and the same, as an einsum would say."""
+"""Following an axis through a node, to its other operands and results.
 
-from collections.abc import Hashable
+`same_axes` is for an axis that stays whole, `regrouping` for one that a reshape merges or splits,
+and `window` for one that is sliced or padded.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from mpjax._jaxpr import kinds
@@ -30,9 +36,52 @@ def dot_numbers(node: Node) -> Any:
     return params["dimension_numbers"] if name == "dot_general" and len(node.inputs) == 2 else None
 
 
-def axis_labels(node: Node) -> list[Labels] | None:
-    """The labels of each operand and then of each result, if the operation is a known one."""
-    shapes, params = [shape_of(atom) for atom in (*node.inputs, *node.outputs)], node.params
+def same_axes(node: Node, position: int) -> list[tuple[int | None, ...]] | None:
+    """For each operand and then each result, where it has each axis of the one at `position`.
+
+    A place is None if that value lacks the axis, if either has it at size 1, or if the node mixes
+    or moves values along it. Returns None if the operation is not a known one.
+    """
+    shapes = [shape_of(atom) for atom in (*node.inputs, *node.outputs)]
+    if (labels := _labels(node, shapes)) is None:
+        return None
+    places = [
+        {label: axis for axis, label in enumerate(own) if label is not None and shape[axis] != 1}
+        for own, shape in zip(labels, shapes, strict=True)
+    ]
+    wanted = [label if label in places[position] else None for label in labels[position]]
+    return [tuple(map(own.get, wanted)) for own in places]
+
+
+def regrouping(old: Sequence[Any], new: Sequence[Any]) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements before and after a reshape.
+
+    An axis of size 1 is in none. From (2, 3, 1, 4) to (6, 4), they are [0, 1], [0] and [3], [1].
+    """
+    left, right = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
+    ends = [
+        {math.prod(shape[: axis + 1]): end for end, axis in enumerate(axes, 1)}
+        for shape, axes in ((old, left), (new, right))
+    ]
+    cuts = [(0, 0), *((end, ends[1][size]) for size, end in ends[0].items() if size in ends[1])]
+    return [(left[a:c], right[b:d]) for (a, b), (c, d) in itertools.pairwise(cuts)]
+
+
+def window(node: Node) -> list[Any]:
+    """For a slice or a pad, where the smaller value starts on each axis of the larger one.
+
+    It is None for an axis with a stride, or with negative or interior padding.
+    """
+    if node.name == "pad":
+        config = node.params["padding_config"]
+        return [low if min(low, high) >= 0 and not gap else None for low, high, gap in config]
+    starts, strides = node.params["start_indices"], node.params["strides"]
+    return [None if strides and strides[axis] != 1 else n for axis, n in enumerate(starts)]
+
+
+def _labels(node: Node, shapes: Sequence[tuple[Any, ...]]) -> list[Labels] | None:
+    """The labels of each operand and then of each result, as an einsum would have them."""
+    params = node.params
     own = [tuple(range(len(shape))) for shape in shapes]
     if node.name in _SAME_SHAPE:
         is_local = any(isinstance(axis, int) for axis in params.get("axes", ()))
@@ -54,6 +103,14 @@ def axis_labels(node: Node) -> list[Labels] | None:
             return [tuple(axis if axis < rows else None for axis in each) for each in own]
         case "transpose":
             return [own[0], tuple(params["permutation"])]
+        case "unstack":
+            return [own[0], *[tuple(a for a in own[0] if a != params["axis"])] * len(node.outputs)]
+        case "reshape" if params["dimensions"] is None:
+            runs = regrouping(shapes[0], shapes[-1])
+            whole = {new[0]: old[0] for old, new in runs if len(old) == len(new) == 1}
+            return [*own[:-1], tuple(map(whole.get, own[-1]))]
+        case "slice" | "dynamic_slice":
+            return [*own[:-1], tuple(a if shapes[0][a] == shapes[-1][a] else None for a in own[0])]
         case "gather":
             return _of_gather(params["dimension_numbers"], *shapes)
         case "scatter-add" | "scatter":

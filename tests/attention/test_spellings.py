@@ -1,5 +1,6 @@
 """Each way to write a mask gives what f32 gives for it, whether or not it is fused."""
 
+import functools
 import itertools
 
 import jax.numpy as jnp
@@ -77,3 +78,23 @@ def test_a_causal_mask_that_is_subtracted_skips_blocks_too(spelling):
 
     (node,) = fused(fn, *operands())
     assert node.params["spec"].band(48, 48) == (-47, 0)
+
+
+LONG_CHAINS = {
+    "a bias": lambda s, term: s + sum([term] * 1200, 0.0 * term),
+    "a mask": lambda s, term: jnp.where(
+        functools.reduce(jnp.logical_and, [term > 0] * 1200), s, -1e9
+    ),
+    "a doubled mask": lambda s, term: (
+        s + functools.reduce(lambda m, _: m * (1 - (1 - m)), range(60), 1.0 * (term < 0)) * -1e9
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LONG_CHAINS)
+def test_a_mask_or_bias_that_is_made_in_many_steps_is_read(name):
+    def fn(q, k, v, *_):
+        term = jnp.where(q[0, :, :1, 0] > 0, distances(q, k), 1.0)
+        return mix(LONG_CHAINS[name](scores(q, k), term), v)
+
+    assert len(fused(fn, *operands())) == 1

@@ -279,3 +279,25 @@ def test_at_real_size_the_step_needs_less_memory_than_the_logits_alone():
 
     assert memory("bf16/f32", 8192)[0] < 0.4
     assert not memory("bf16/f32", 512)[1]
+
+
+def test_a_loss_of_many_steps_is_chunked():
+    def loss(logits, y):
+        return integer_loss(sum([logits] * 600) / 600, y).mean(), ()
+
+    assert "mpjax_chunked" in str(jax.make_jaxpr(step_of(loss, "bf16/f32"))(parameters(), TOKENS))
+
+
+@pytest.mark.parametrize(
+    "of_logits",
+    [
+        lambda z: z.reshape(2, 2, 70, 2, 100).swapaxes(3, 4).reshape(z.shape),
+        lambda z: z.reshape(4, 70, 2, 100).swapaxes(1, 2).reshape(2, 2, 2, 70, 100),
+    ],
+)
+def test_rows_are_followed_through_reshapes_that_split_the_classes_too(of_logits):
+    def loss(logits, _):
+        return jax.nn.logsumexp(of_logits(logits), -1).mean(), ()
+
+    assert loops_and_wholes(step_of(loss, "bf16/f32"), parameters(), TOKENS) == (1, False)
+    assert_as_unchunked(loss, "bf16/f32")

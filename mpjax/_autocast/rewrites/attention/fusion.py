@@ -15,26 +15,25 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.misses import refused
 from mpjax._autocast.precision.patterns import Softmax
 from mpjax._autocast.rewrites.attention import layouts, sinks
-from mpjax._autocast.rewrites.attention.layouts import Layout, Rearrangement
+from mpjax._autocast.rewrites.attention.layouts import MOVES, Layout, Rearrangement
 from mpjax._autocast.rewrites.attention.positions import Scope
 from mpjax._autocast.rewrites.attention.steps import StepReader
 from mpjax._formats import Precision
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, Op, dtype_of, is_float, like, shape_of
-from mpjax._jaxpr.matching import source
+from mpjax._jaxpr.matching import reached, source
 from mpjax._jaxpr.record import Role
 from mpjax._ops import thresholds
 from mpjax._ops.attention import AttentionSpec, Scale, Step, attention
-from mpjax._ops.dot_axes import operand_axes
 from mpjax._ops.matmul import Matmul
 from mpjax._ops.primitives import with_auto_axes
 from mpjax._policy import PrecisionPolicy
 
-_MOVES = kinds.names("transpose reshape squeeze broadcast_in_dim")
-_UNCHANGED = kinds.names("convert_element_type copy name pvary reshard sharding_constraint")
+_UNCHANGED = kinds.CASTS | kinds.PLACEMENTS
 _SINK_COLUMN = kinds.names("concatenate pad")
 _STEPS = kinds.names("add sub mul div tanh select_n")
 _MATMULS = ("matmul", "dot_general")
+_LONGEST_PATH = 25
 
 
 class _NotFused(Exception):
@@ -87,11 +86,11 @@ def _fused(scope: Scope, narrow: Mapping[Node, PrecisionPolicy]) -> Graph:
         if node.bodies:
             bodies = tuple(_fused(scope.inside(node, body), narrow) for body in node.bodies)
             replaced[node] = [node.replace(bodies=bodies)]
-        elif isinstance(node.op, Softmax) and (before := _path_from_matmul(graph, node.inputs[0])):
+        elif isinstance(node.op, Softmax) and (before := _path_from_matmul(graph, node)):
             try:
                 if narrow[node].options.get("fuse") == "off":
                     raise _NotFused("the policy has fuse=off")
-                path = [*before, node, *_path_to_matmul(graph, node)]
+                path = [*before, *_path_to_matmul(graph, node)]
                 if any(_is_narrow_attention(path[end]) for end in (0, -1)):
                     replaced[path[-1]] = list(_Match(scope, path).nodes())
                 elif not all(isinstance(path[end].op, Matmul) for end in (0, -1)):
@@ -107,18 +106,21 @@ def _is_narrow_attention(matmul: Node) -> bool:
     return isinstance(matmul.op, Matmul) and bool(decision and decision.role is Role.ATTENTION)
 
 
-def _path_from_matmul(graph: Graph, atom: Atom, depth: int = 24) -> list[Node] | None:
-    """The nodes from a matmul to `atom`, if there are only steps and moves between them."""
-    node = graph.producer(atom, *_MATMULS, *_MOVES, *_UNCHANGED, *_STEPS, *_SINK_COLUMN)
-    if node is None or node.name in _MATMULS or depth == 0:
-        return [node] if node and node.name in _MATMULS else None
-    if node.name in _SINK_COLUMN:
-        path = _path_from_matmul(graph, max(node.inputs, key=_known_size), depth - 1)
-        return path and [*path, node]
-    for operand in filter(is_float, node.inputs):
-        is_whole = node.name in _MOVES or shape_of(operand) == shape_of(atom)
-        if is_whole and (path := _path_from_matmul(graph, operand, depth - 1)):
-            return [*path, node]
+def _path_from_matmul(graph: Graph, softmax: Node) -> list[Node] | None:
+    """The nodes from a matmul to `softmax`, if there are only a few steps and moves between."""
+    pending, seen = [(softmax.inputs[0], [softmax])], set()
+    while pending:
+        atom, path = pending.pop()
+        node = graph.producer(atom, *_MATMULS, *MOVES, *_UNCHANGED, *_STEPS, *_SINK_COLUMN)
+        if node is None or node in seen or len(path) > _LONGEST_PATH:
+            continue
+        if node.name in _MATMULS:
+            return [node, *path]
+        seen.add(node)
+        operands = [x for x in node.inputs if node.name in MOVES or shape_of(x) == shape_of(atom)]
+        if node.name in _SINK_COLUMN:
+            operands = [max(node.inputs, key=_known_size)]
+        pending += ((x, [node, *path]) for x in reversed(operands) if is_float(x))
     return None
 
 
@@ -131,7 +133,7 @@ def _path_to_matmul(graph: Graph, node: Node) -> Iterator[Node]:
         user, *others = graph.users[node.result]
         if user is None or others:
             raise _NotFused("its weights are read elsewhere too")
-        if user.name not in (*_MATMULS, *_MOVES, *_UNCHANGED, *_STEPS, "slice"):
+        if user.name not in (*_MATMULS, *MOVES, *_UNCHANGED, *_STEPS, "slice"):
             raise _NotFused(f"its weights pass through `{user.name}`")
         yield (node := user)
 
@@ -157,32 +159,35 @@ class _Match:
         for node, following in itertools.pairwise(path[: path.index(self._softmax) + 1]):
             others = list(scope.graph.users[node.result])
             others.remove(following)
-            if not all(map(self._only_shifts, others)):
+            if not self._only_shift(others):
                 raise _NotFused("its scores are read elsewhere too")
         self._sink = sinks.find(path, self._softmax, _UNCHANGED)
         if self._sink is None and any(node.name in (*_SINK_COLUMN, "slice") for node in path):
             raise _NotFused("its scores are joined to others, or its weights are sliced")
-        # The axes of the scores are the first labels, and each new axis takes the next.
-        self._sizes = dict(enumerate(shape_of(first.result)))
+        self._sizes: dict[int, Any] = {}
         self._layouts = self._follow()
 
-    def _only_shifts(self, user: Node | None) -> bool:
-        """Whether all that `user` leads to is the softmax's shift, as under `vmap`."""
-        if user is None or not user.outputs or user in self._path:
-            return user is self._softmax
-        users = (each for var in user.outputs for each in self._scope.graph.users[var])
-        return kinds.is_cheap(user) and all(map(self._only_shifts, users))
+    def _only_shift(self, users: list[Node | None]) -> bool:
+        """Whether all that `users` lead to is the softmax's shift, as under `vmap`."""
+
+        def after(node: Node) -> list[Node | None]:
+            outputs = () if node is self._softmax else node.outputs
+            return [user for var in outputs for user in self._scope.graph.users[var]]
+
+        steps = (node for node in reached(users, after) if node is not self._softmax)
+        return None not in users and all(
+            kinds.is_cheap(node) and node not in self._path and None not in after(node)
+            for node in steps
+        )
 
     def _follow(self) -> list[Layout]:
         """The layout of the result of each node but the last."""
-        found = [layouts.labelled(list(self._sizes), self._sizes)]
+        found = [self._with_new_labels(self._path[0], -1, {})[0]]
         for node, previous in zip(self._path[1:-1], self._path, strict=False):
-            layout = (
-                layouts.of_result(node, found[-1], self._sizes)
-                if node.name in _MOVES
-                else found[-1]
-            )
-            may_resize = node.name in (*_MOVES, *_SINK_COLUMN, "slice")
+            layout: Layout | None = found[-1]
+            if node.name in MOVES:
+                layout = layouts.moved(node, found[-1], self._sizes, -1)
+            may_resize = node.name in (*MOVES, *_SINK_COLUMN, "slice")
             is_spread = not may_resize and shape_of(node.result) != shape_of(previous.result)
             if layout is None or is_spread:
                 raise _NotFused("its scores are broadcast, or reshaped across their axes")
@@ -262,52 +267,35 @@ class _Match:
 
     def _operands_of_scores(self, column: int) -> tuple[Any, Any, tuple[int, ...]]:
         """The queries and the keys, each with its layout, and the labels that they sum over."""
-        first = self._path[0]
-        sides = _axes(first)
-        depth = self._new_labels([shape_of(first.inputs[0])[axis] for axis in sides[0].contracting])
-        start, operands, is_keys = len(sides[0].batch), [], []
-        for atom, axes in zip(first.inputs, sides, strict=True):
-            free = range(start, start + len(axes.free))
-            start += len(free)
-            in_order = (*range(len(axes.batch)), *free, *depth)
-            labels = dict(zip((*axes.batch, *axes.free, *axes.contracting), in_order, strict=True))
-            layout = layouts.labelled([labels[axis] for axis in sorted(labels)], self._sizes)
-            operands.append((atom, layout))
-            is_keys.append([label for label in free if self._sizes[label] != 1] == [column])
-        if not any(is_keys):
-            raise _NotFused("its softmax is not over one axis of the keys")
-        return operands[is_keys[0]], operands[is_keys[1]], tuple(depth)
+        first, of_scores = self._path[0], self._layouts[0]
+        left, depth = self._with_new_labels(first, 0, {-1: of_scores})
+        right, _ = self._with_new_labels(first, 1, {-1: of_scores, 0: left})
+        operands = list(zip(first.inputs, (left, right), strict=True))
+        for queries, keys in (operands, operands[::-1]):
+            if {*layouts.flat(keys[1])} - {*layouts.flat(queries[1])} == {column}:
+                return queries, keys, depth
+        raise _NotFused("its softmax is not over one axis of the keys")
 
     def _operand_of_result(self, column: int) -> tuple[Atom, Layout, Layout, tuple[int, ...]]:
         """The values, their layout, the result's layout, and the labels that only those have."""
         last, of_weights = self._path[-1], self._layouts[-1]
         side = last.inputs.index(self._path[-2].result)
-        weights, axes, values = _axes(last)[side], _axes(last)[1 - side], last.inputs[1 - side]
-        if [label for axis in weights.contracting for label in of_weights[axis]] != [column]:
+        of_values, width = self._with_new_labels(last, 1 - side, {side: of_weights})
+        of_result, _ = self._with_new_labels(last, -1, {side: of_weights, 1 - side: of_values})
+        if {*layouts.flat(of_weights)} - {*layouts.flat(of_result)} != {column}:
             raise _NotFused("its second matmul does not sum over the softmax's axis")
-        width = self._new_labels([shape_of(values)[axis] for axis in axes.free])
-        free = layouts.labelled(width, self._sizes)
-        paired = zip(
-            (*axes.batch, *axes.contracting), (*weights.batch, *weights.contracting), strict=True
-        )
-        by_axis = {own: of_weights[axis] for own, axis in paired} | dict(
-            zip(axes.free, free, strict=True)
-        )
-        batch, kept = (
-            tuple(of_weights[axis] for axis in each) for each in (weights.batch, weights.free)
-        )
-        of_result = (*batch, *kept, *free) if side == 0 else (*batch, *free, *kept)
-        return (
-            values,
-            tuple(by_axis[axis] for axis in sorted(by_axis)),
-            of_result,
-            tuple(layouts.flat(free)),
-        )
+        return last.inputs[1 - side], of_values, of_result, width
 
-    def _new_labels(self, sizes: Sequence[Any]) -> range:
-        labels = range(len(self._sizes), len(self._sizes) + len(sizes))
-        self._sizes.update(zip(labels, sizes, strict=True))
-        return labels
+    def _with_new_labels(
+        self, matmul: Node, position: int, known: Mapping[int, Layout]
+    ) -> tuple[Layout, tuple[int, ...]]:
+        """The layout of an operand or result, and the labels of its axes that `known` lack."""
+        layout, start = layouts.of_value(matmul, position, known), len(self._sizes)
+        for axis, size in enumerate(shape_of((*matmul.inputs, matmul.result)[position])):
+            if layout[axis] is None:
+                layout[axis] = (len(self._sizes),)
+                self._sizes[len(self._sizes)] = size
+        return tuple(layout), tuple(range(start, len(self._sizes)))
 
     def _steps(self, reader: StepReader) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
         """Those before the softmax, and those after it."""
@@ -325,8 +313,3 @@ class _Match:
             elif dtype_of(node.result) not in (self._precision.jax_dtype, jnp.float32):
                 raise _NotFused(f"its scores or weights are {dtype_of(node.result)}")
         return tuple(found[0]), tuple(found[1])
-
-
-def _axes(matmul: Node) -> Any:
-    lhs, rhs = map(shape_of, matmul.inputs)
-    return operand_axes(len(lhs), len(rhs), matmul.op.spec.params["dimension_numbers"])

@@ -11,65 +11,53 @@ from typing import Any
 
 import jax
 
+from mpjax._jaxpr import kinds
+from mpjax._jaxpr.axes import regrouping, same_axes
 from mpjax._jaxpr.graph import Node, dtype_of, shape_of
 
 Layout = tuple[tuple[int, ...], ...]
 Sizes = Mapping[int, Any]
 
-
-def labelled(labels: Sequence[int], sizes: Sizes) -> Layout:
-    """The layout with one of `labels` to each axis."""
-    return tuple(() if sizes[label] == 1 else (label,) for label in labels)
+MOVES = kinds.RESHAPES | kinds.BROADCASTS
 
 
 def flat(layout: Layout) -> list[int]:
     return [label for axis in layout for label in axis]
 
 
-def of_result(node: Node, layout: Layout, sizes: Sizes) -> Layout | None:
-    """The layout of the result of `node`, if that only rearranges the axes of its operand."""
-    if node.name == "transpose":
-        return tuple(layout[axis] for axis in node.params["permutation"])
-    keeps_order = node.name in ("squeeze", "broadcast_in_dim") or (
-        node.name == "reshape" and node.params["dimensions"] is None
-    )
-    return _regrouped(layout, shape_of(node.result), sizes) if keeps_order else None
+def of_value(node: Node, position: int, known: Mapping[int, Layout]) -> list[Any]:
+    """The layout of an operand or result, from others'. It has None for an axis that they lack."""
+    places: Any = same_axes(node, position)
+    shape, layout = shape_of((*node.inputs, *node.outputs)[position]), []
+    for axis, size in enumerate(shape):
+        found = (known[i][places[i][axis]] for i in known if places[i][axis] is not None)
+        layout.append(next(found, () if size == 1 else None))
+    return layout
 
 
-def of_operand(node: Node, layout: Layout, sizes: Sizes) -> Layout | None:
-    """The layout of the operand of `node`, if that only rearranges or broadcasts it."""
-    shape = shape_of(node.inputs[0])
-    match node.name:
-        case "convert_element_type" if dtype_of(node.inputs[0]) == dtype_of(node.result):
-            return layout
-        case "transpose":
-            order = node.params["permutation"]
-            return tuple(layout[order.index(axis)] for axis in range(len(order)))
-        case "broadcast_in_dim":
-            return of_term([layout[axis] for axis in node.params["broadcast_dimensions"]], shape)
-        case "reshape" | "squeeze" if (
-            node.params.get("dimensions") is None or node.name == "squeeze"
-        ):
-            return _regrouped(layout, shape, sizes)
-    return None
+def moved(node: Node, layout: Layout, sizes: Sizes, position: int) -> Layout | None:
+    """The layout of a move's operand (0) or result (-1), from that of the other.
+
+    Returns None if it is no move, if it cuts through a label, or if it makes a new axis.
+    """
+    shape = shape_of((*node.inputs, *node.outputs)[position])
+    if node.name in kinds.CASTS and dtype_of(node.inputs[0]) == dtype_of(node.result):
+        return layout
+    if node.name not in MOVES or same_axes(node, position) is None:
+        return None
+    if node.name == "reshape":
+        labels = flat(layout)
+        runs = regrouping([sizes[label] for label in labels], shape)
+        merged = {new[0]: tuple(labels[i] for i in old) for old, new in runs if len(new) == 1}
+        found = [() if size == 1 else merged.get(axis) for axis, size in enumerate(shape)]
+    else:
+        found = of_value(node, position, {0 if position else -1: layout})
+    return None if None in found else tuple(found)  # type: ignore[arg-type]
 
 
 def of_term(layout: Sequence[tuple[int, ...]], shape: Sequence[Any]) -> Layout:
     """The layout of an operand of `shape` in an elementwise step whose result has `layout`."""
     return tuple(() if size == 1 else axis for axis, size in zip(layout, shape, strict=False))
-
-
-def _regrouped(layout: Layout, shape: Sequence[Any], sizes: Sizes) -> Layout | None:
-    """None if `shape` cuts through a label, or has another size."""
-    remaining, axes = flat(layout), []
-    for size in shape:
-        ends = range(len(remaining) + 1)
-        end = next((n for n in ends if math.prod(sizes[i] for i in remaining[:n]) == size), None)
-        if end is None:
-            return None
-        axes.append(tuple(remaining[:end]))
-        remaining = remaining[end:]
-    return None if remaining else tuple(axes)
 
 
 @dataclasses.dataclass(frozen=True)

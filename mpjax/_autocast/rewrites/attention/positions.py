@@ -5,15 +5,17 @@ each, while the way in which it is built proves that this is enough. Nothing den
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from mpjax._jaxpr import kinds
+from mpjax._jaxpr.axes import same_axes, window
 from mpjax._jaxpr.control import CONTROL
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, shape_of
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, shape_of, variables
+from mpjax._jaxpr.matching import depth_first
 
 ROW, COLUMN, FIXED, ANY = "row", "column", "fixed", "any"
 
@@ -40,6 +42,7 @@ _FUNCTIONS: Mapping[str, Callable] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "select_n": lambda which, *cases: np.choose(np.asarray(which, int), cases),
 }
+_ARITHMETIC = {*_COMPARISONS, *_FUNCTIONS, *kinds.CASTS, "add", "sub", "div", "integer_pow"}
 
 
 class Index(NamedTuple):
@@ -70,13 +73,9 @@ class Scope:
             var: (self, atom)
             for atom, var in links.entering
             if var not in changing and shape_of(atom) == shape_of(var)
-            if not isinstance(atom, Var) or atom in set(filter(_is_var, node.inputs))
+            if not isinstance(atom, Var) or atom in set(variables(node.inputs))
         }
         return Scope(body, {} if node.name == "custom_linear_solve" else fixed)
-
-
-def _is_var(atom: Atom) -> bool:
-    return isinstance(atom, Var)
 
 
 class Diagonals:
@@ -91,7 +90,7 @@ class Diagonals:
     def values(self, scope: Scope, atom: Atom, index: Sequence[Index]) -> np.ndarray | None:
         """The value of `atom` at each of `offsets`, if nothing else decides it."""
         with np.errstate(all="ignore"):
-            found = self._profile(scope, atom, tuple(index))
+            found = depth_first(self._profile, scope, atom, index)
         return (
             None
             if found is None or found.slope
@@ -105,10 +104,11 @@ class Diagonals:
 
     def is_column(self, scope: Scope, atom: Atom, index: Sequence[Index]) -> bool:
         """Whether `atom` holds each key's own position."""
-        found = self._profile(scope, atom, tuple(index))
+        found = depth_first(self._profile, scope, atom, index)
         return bool(found and found.slope == 1 and np.all(found.values == self._points[COLUMN]))
 
-    def _profile(self, scope: Scope, atom: Atom, index: tuple[Index, ...]) -> Profile | None:
+    def _profile(self, scope: Scope, atom: Atom, index: Sequence[Index]) -> Generator:
+        """Finds the `Profile` of `atom`, or None if it has none."""
         index = tuple(
             Index(FIXED) if n == 1 else i for i, n in zip(index, shape_of(atom), strict=False)
         )
@@ -116,9 +116,9 @@ class Diagonals:
             return self._of_array(atom.val, index)
         if (atom, index) not in self._known:
             if atom in scope.outside:
-                found = self._profile(*scope.outside[atom], index)
+                found = yield (*scope.outside[atom], index)
             elif node := scope.graph.producer(atom):
-                found = self._of_node(scope, node, index)
+                found = yield from self._of_node(scope, node, index)
             else:
                 found = self._of_array(scope.graph.consts.get(atom), index)
             self._known[atom, index] = found
@@ -151,7 +151,7 @@ class Diagonals:
                 return None
         return Profile(first[tuple(self._points.get(role, 0) for role, _ in index)], slope)
 
-    def _of_node(self, scope: Scope, node: Node, index: tuple[Index, ...]) -> Profile | None:
+    def _of_node(self, scope: Scope, node: Node, index: tuple[Index, ...]) -> Generator:
         if node.name == "iota":
             role, offset = index[node.params["dimension"]]
             is_exact = dtype_of(node.result).itemsize >= 4 and role != ANY
@@ -160,22 +160,14 @@ class Diagonals:
         if node.name == "jit" and node.bodies:  # One on integers, which is left closed.
             (body,) = node.bodies
             inner = scope.inside(node, body)
-            return self._profile(inner, body.outputs[0], index) if len(node.outputs) == 1 else None
+            return (yield inner, body.outputs[0], index) if len(node.outputs) == 1 else None
         if (moved := self._index_of_operand(scope, node, index)) is not None:
-            return self._profile(scope, node.inputs[0], moved)
-        if node.name not in (
-            *_COMPARISONS,
-            *_FUNCTIONS,
-            "add",
-            "sub",
-            "div",
-            "convert_element_type",
-            "integer_pow",
-        ):
+            return (yield scope, node.inputs[0], moved)
+        if node.name not in _ARITHMETIC:
             return None
         operands = []
         for atom in node.inputs:
-            if (operand := self._profile(scope, atom, index)) is None:
+            if (operand := (yield scope, atom, index)) is None:
                 return None
             operands.append(operand)
         return _combined(node, operands)
@@ -186,28 +178,20 @@ class Diagonals:
         """Where `node` reads its first operand, if it only picks from that."""
         if node.name in kinds.ANNOTATIONS:
             return index
-        match node.name:
-            case "broadcast_in_dim":
-                return tuple(index[axis] for axis in node.params["broadcast_dimensions"])
-            case "transpose":
-                return tuple(index[node.params["permutation"].index(a)] for a in range(len(index)))
-            case "squeeze" | "reshape" if node.name == "squeeze" or not node.params["dimensions"]:
-                before, after = shape_of(node.inputs[0]), shape_of(node.result)
-                long = [i for i, size in zip(index, after, strict=True) if size != 1]
-                if [n for n in before if n != 1] == [n for n in after if n != 1]:
-                    return tuple(Index(FIXED) if size == 1 else long.pop(0) for size in before)
-                return (Index(ANY),) * len(before) if all(i.role == ANY for i in long) else None
-            case "slice" if not any(step != 1 for step in node.params["strides"] or ()):
-                return _shifted(index, node.params["start_indices"])
-            case "dynamic_slice":
-                starts = [self.number(scope, atom) for atom in node.inputs[1:]]
-                room = np.subtract(shape_of(node.inputs[0]), shape_of(node.result))
-                return None if None in starts else _shifted(index, np.clip(starts, 0, room))  # type: ignore
-        return None
-
-
-def _shifted(index: tuple[Index, ...], starts: Any) -> tuple[Index, ...]:
-    return tuple(Index(i.role, i.offset + int(n)) for i, n in zip(index, starts, strict=True))
+        if node.name in kinds.RESHAPES | kinds.BROADCASTS and (places := same_axes(node, 0)):
+            long = (axis for axis, size in enumerate(shape_of(node.result)) if size != 1)
+            regrouped = {index[axis].role for axis in long if axis not in places[-1]}
+            if node.name == "reshape" and regrouped - {ANY}:
+                return None
+            return tuple(Index(ANY) if axis is None else index[axis] for axis in places[-1])
+        starts: Any = window(node) if node.name == "slice" else [None]
+        if node.name == "dynamic_slice":
+            starts = [self.number(scope, atom) for atom in node.inputs[1:]]
+            room = np.subtract(shape_of(node.inputs[0]), shape_of(node.result))
+            starts = starts if None in starts else list(np.clip(starts, 0, room))
+        if None in starts:
+            return None
+        return tuple(Index(i.role, i.offset + int(n)) for i, n in zip(index, starts, strict=True))
 
 
 def _combined(node: Node, operands: list[Profile]) -> Profile | None:

@@ -17,7 +17,8 @@ from mpjax._ops.attention import HARD_FILL, Arithmetic, Band, Cap, Condition, Ma
 
 _OPERATIONS = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}
 _SIGNS = {"add": 1, "sub": -1}
-_PLACEMENTS = kinds.names("copy name pvary reshard sharding_constraint")
+_UNCHANGED = kinds.CASTS | kinds.PLACEMENTS
+_KEEP_BOOLEANS = _UNCHANGED | layouts.MOVES | kinds.names("mul sub")  # But only as `1 - x`.
 
 
 class Extra(NamedTuple):
@@ -87,24 +88,17 @@ class StepReader:
         node = self._scope.graph.producer(bias.atom, *_SIGNS)
         if node is None or dtype_of(node.result) != np.float32 or not depth:
             return None
-        steps, has_mask = [], False
-        for atom, own_sign in zip(node.inputs, (sign, sign * _SIGNS[node.name]), strict=True):
-            term = self._peeled(self._term(atom, bias.layout))
-            steps.append((term, own_sign, own := self._sum(term, own_sign, depth - 1)))
-            has_mask |= own is not None
-        if not has_mask:
+        terms = [self._peeled(self._term(atom, bias.layout)) for atom in node.inputs]
+        signs = sign, sign * _SIGNS[node.name]
+        steps = [self._sum(*each, depth - 1) for each in zip(terms, signs, strict=True)]
+        if steps == [None, None]:
             return None
-        return [
-            step
-            for term, own_sign, own in steps
-            for step in ([self._bias(term, own_sign)] if own is None else own)
-        ]
-
-    def _bias(self, term: Extra, sign: int) -> Step:
-        return Arithmetic("add" if sign > 0 else "sub", self._position(term))
+        for i in (i for i, own in enumerate(steps) if own is None):
+            steps[i] = [Arithmetic("add" if signs[i] > 0 else "sub", self._position(terms[i]))]
+        return [step for own in steps for step in own or ()]
 
     def _additive_mask(
-        self, scope: Scope, bias: Extra, sign: int
+        self, scope: Scope, bias: Extra, sign: int, depth: int = 64
     ) -> tuple[float, list[_Term]] | None:
         """If `sign * bias` is zero or else one low number: that number, and where it is zero."""
         bias = self._peeled(bias, scope)
@@ -119,9 +113,9 @@ class StepReader:
         node = scope.graph.producer(bias.atom)
         if node is None or not is_float(node.result):
             return None
-        if node.name in ("convert_element_type", "neg", *_PLACEMENTS):
+        if node.name in ("neg", *_UNCHANGED) and depth:
             sign = -sign if node.name == "neg" else sign
-            found = self._additive_mask(scope, bias._replace(atom=node.inputs[0]), sign)
+            found = self._additive_mask(scope, bias._replace(atom=node.inputs[0]), sign, depth - 1)
             with np.errstate(over="ignore"):
                 return found and (
                     float(np.asarray(found[0]).astype(dtype_of(node.result))),
@@ -171,28 +165,24 @@ class StepReader:
 
     def _conjuncts(self, scope: Scope, term: Extra) -> Iterator[_Term]:
         """Masks, each as small as it can be, that all hold just where `term` does."""
-        term = self._peeled(term, scope)
-        atom, layout, is_negated = term
-        if (values := self._values(scope, term)) is not None:
-            allowed = (values == 0) == is_negated
-            if allowed.all():
-                return
-            if band := self._band(allowed):
-                yield band
-                return
-        if isinstance(atom, Var) and atom in scope.outside:
-            outer, given = scope.outside[atom]
-            yield from _seen_inside(list(self._conjuncts(outer, term._replace(atom=given))), term)
-            return
-        node = scope.graph.producer(atom)
-        if node and (lengths := self._lengths(scope, node, term)):
-            yield lengths
-            return
-        operands = self._operands_of_mask(scope, node, bool(is_negated)) if node else None
-        if operands is None:
-            yield term
-        for operand, is_true_at_zero in operands or ():
-            yield from self._conjuncts(scope, self._term(operand, layout, is_true_at_zero))
+        pending, seen = [term], set()
+        while pending:
+            atom, layout, is_negated = term = self._peeled(pending.pop(), scope)
+            if (key := (id(atom), layout, is_negated)) in seen:
+                continue
+            seen.add(key)
+            node, values = scope.graph.producer(atom), self._values(scope, term)
+            if values is not None and (band := self._band(allowed := (values == 0) == is_negated)):
+                yield from () if allowed.all() else [band]
+            elif isinstance(atom, Var) and atom in scope.outside:
+                outer, given = scope.outside[atom]
+                yield from _seen_inside([*self._conjuncts(outer, term._replace(atom=given))], term)
+            elif node and (lengths := self._lengths(scope, node, term)):
+                yield lengths
+            elif node and (operands := self._operands_of_mask(scope, node, bool(is_negated))):
+                pending += (self._term(x, layout, at_zero) for x, at_zero in reversed(operands))
+            else:
+                yield term
 
     def _lengths(self, scope: Scope, node: Node, term: Extra) -> Extra | None:
         """`n`, if `term` allows the keys before position `n`, and that is the same for all rows."""
@@ -221,23 +211,27 @@ class StepReader:
             return None
         if name == "not" and dtype_of(first) != np.bool_:  # On integers it flips every bit.
             return None
-        if name in ("convert_element_type", "not", *_PLACEMENTS):
+        if name in ("not", *_UNCHANGED):
             return [(first, is_negated ^ (name == "not"))]
         is_conjunction = name in (("or", "max") if is_negated else ("and", "mul", "min"))
         return [(atom, is_negated) for atom in node.inputs] if is_conjunction else None
 
     def _is_boolean(self, scope: Scope, atom: Atom) -> bool:
         """Whether it holds only zeros and ones."""
-        if dtype_of(atom) == np.bool_ or self._diagonals.number(scope, atom) in (0, 1):
-            return True
-        if isinstance(atom, Var) and atom in scope.outside:
-            return self._is_boolean(*scope.outside[atom])
-        if node := scope.graph.producer(atom, "sub"):
-            is_from_one = self._diagonals.number(scope, node.inputs[0]) == 1
-            return is_from_one and self._is_boolean(scope, node.inputs[1])
-        names = ("convert_element_type", "broadcast_in_dim", "reshape", "transpose", "mul")
-        node = scope.graph.producer(atom, *names, *_PLACEMENTS)
-        return node is not None and all(self._is_boolean(scope, each) for each in node.inputs)
+        pending, seen, number = [(scope, atom)], set(), self._diagonals.number
+        while pending:
+            scope, atom = pending.pop()
+            if id(atom) in seen or dtype_of(atom) == np.bool_ or number(scope, atom) in (0, 1):
+                continue
+            seen.add(id(atom))
+            node = scope.graph.producer(atom, *_KEEP_BOOLEANS)
+            if isinstance(atom, Var) and atom in scope.outside:
+                pending.append(scope.outside[atom])
+            elif node and (node.name != "sub" or number(scope, node.inputs[0]) == 1):
+                pending += ((scope, each) for each in node.inputs)
+            else:
+                return False
+        return True
 
     def _band(self, allowed: np.ndarray) -> Band | None:
         offsets = self._diagonals.offsets[allowed]
@@ -265,8 +259,7 @@ class StepReader:
     def _peeled(self, extra: Extra, scope: Scope | None = None) -> Extra:
         """The smallest value that `extra` is only a broadcast of."""
         while node := (scope or self._scope).graph.producer(extra.atom):
-            layout = layouts.of_operand(node, extra.layout, self._sizes) if node.inputs else None
-            if layout is None:
+            if (layout := layouts.moved(node, extra.layout, self._sizes, 0)) is None:
                 break
             extra = extra._replace(atom=node.inputs[0], layout=layout)
         return extra

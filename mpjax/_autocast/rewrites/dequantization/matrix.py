@@ -10,6 +10,7 @@ from jax.extend import core
 
 from mpjax._formats import Precision, matrix_codes
 from mpjax._jaxpr import kinds
+from mpjax._jaxpr.axes import same_axes
 from mpjax._jaxpr.graph import Node, dtype_of, is_float, shape_of, size
 from mpjax._jaxpr.replay import bind
 from mpjax._ops.dot_axes import operand_axes, spread_over_result
@@ -22,7 +23,8 @@ placeholder_p.def_abstract_eval(matrix_type)
 
 _CASTS = kinds.names("convert_element_type copy name stop_gradient")
 _HINTS = kinds.names("sharding_constraint layout_constraint")
-_STEPS = kinds.MOVES | kinds.ANNOTATIONS | _CASTS | kinds.names("broadcast_in_dim")
+_PICKS = kinds.LOOKUPS | kinds.names("slice split unstack squeeze transpose")
+_STEPS = kinds.MOVES | kinds.ANNOTATIONS | _CASTS | kinds.BROADCASTS
 
 
 def placeholder(codes: Any, scales: Any) -> jax.Array:
@@ -71,12 +73,17 @@ class Matrix:
         return Matrix(self.codes, scales, steps)
 
     def _picked(self, node: Node, indices: Sequence[Any]) -> list["Matrix"] | None:
-        axes = _PICKS[node.name](node.params, self.shape)
-        matrix = None if axes is None else self.along(axes)
-        last = len(shape_of(node.result)) - 1
-        if node.name == "gather" and last not in node.params["dimension_numbers"].offset_dims:
+        """Does to the codes and the scales what `node` does to the matrix."""
+        places: Any = same_axes(node, 0)
+        kept, shape, last = places[-1], self.shape, len(shape_of(node.result)) - 1
+        axes = [axis for axis, length in enumerate(shape) if kept[axis] is None and length != 1]
+        if node.name == "gather":  # Only whole rows, and NaN for an index out of range.
+            axes += node.params["dimension_numbers"].operand_batching_dims
+            if (fill := node.params["fill_value"]) is not None and fill == fill:
+                return None
+        if node.name in ("gather", "transpose") and (kept[-1] != last or len(shape) - 1 in axes):
             return None
-        if matrix is None or last < 0 or size(node.result) == 0:
+        if last < 0 or size(node.result) == 0 or (matrix := self.along(axes)) is None:
             return None
 
         def pick(part: jax.Array) -> list[Any]:
@@ -95,40 +102,6 @@ class Matrix:
             Matrix(codes, scales, matrix.steps)
             for codes, scales in zip(pick(matrix.codes), pick(matrix.scales), strict=True)
         ]
-
-
-def _cut(sizes: Sequence[int], shape: matrix_codes.Shape) -> list[int]:
-    return [axis for axis, n in enumerate(sizes) if n != shape[axis]]
-
-
-def _gathered(params: Any, shape: matrix_codes.Shape) -> list[int] | None:
-    """Only whole rows, and NaN for an index out of range."""
-    numbers, fill = params["dimension_numbers"], params["fill_value"]
-    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    axes = [*numbers.start_index_map, *dropped, *_cut(params["slice_sizes"], shape)]
-    return axes if (fill is None or fill != fill) and len(shape) - 1 not in axes else None
-
-
-def _sliced(params: Any, shape: matrix_codes.Shape) -> list[int]:
-    spans = zip(params["start_indices"], params["limit_indices"], strict=True)
-    strided = [axis for axis, stride in enumerate(params["strides"] or ()) if stride != 1]
-    return _cut([end - start for start, end in spans], shape) + strided
-
-
-def _transposed(params: Any, shape: matrix_codes.Shape) -> list[int] | None:
-    return [] if params["permutation"][-1] == len(shape) - 1 else None
-
-
-# The axes that each of these cuts. It then does to codes and scales what it does to the matrix.
-_PICKS: dict[str, Any] = {
-    "gather": _gathered,
-    "slice": _sliced,
-    "dynamic_slice": lambda params, shape: _cut(params["slice_sizes"], shape),
-    "squeeze": lambda params, shape: list(params["dimensions"]),
-    "split": lambda params, shape: [params["axis"]],
-    "unstack": lambda params, shape: [params["axis"]],
-    "transpose": _transposed,
-}
 
 
 def multiply(node: Node, spec: Any, run: Any, operands: list[Any], side: int) -> jax.Array:

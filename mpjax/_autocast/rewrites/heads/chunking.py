@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 
 from mpjax._autocast.context import changes_no_bit
+from mpjax._autocast.precision.facts import Origin
+from mpjax._autocast.precision.origins import find_activations
 from mpjax._autocast.rewrites.heads.labels import fuse_labels
 from mpjax._autocast.rewrites.heads.loops import in_loops
 from mpjax._autocast.rewrites.heads.region import (
@@ -13,21 +15,14 @@ from mpjax._autocast.rewrites.heads.region import (
     NotChunked,
     Region,
     as_head,
+    is_head,
 )
 from mpjax._autocast.rewrites.heads.softmax import share_statistics
 from mpjax._autocast.rewrites.heads.weights import with_rounded_weights
-from mpjax._jaxpr import flow, kinds
-from mpjax._jaxpr.graph import (
-    Graph,
-    Node,
-    Var,
-    map_bodies,
-    map_nodes,
-    shape_of,
-    size,
-)
+from mpjax._jaxpr import kinds
+from mpjax._jaxpr.graph import Graph, Node, Var, map_bodies, map_nodes, shape_of, size
 from mpjax._jaxpr.inlining import inline, is_plain_call
-from mpjax._jaxpr.record import Finding, Rewrite, Role
+from mpjax._jaxpr.record import Finding, Rewrite
 from mpjax._ops import thresholds
 from mpjax._ops.chunked import Chunked
 from mpjax._policy import PrecisionPolicy
@@ -61,7 +56,7 @@ def has_chunks(graph: Graph) -> bool:
 def chunk_under(
     graph: Graph, policy: PrecisionPolicy, around: Node | None = None, *, keeps_rules: bool = False
 ) -> Graph:
-    if not any(as_head(node, 0) or as_head(node, 1) for node, _ in graph.walk()):
+    if not any(as_head(node) for node, _ in graph.walk()):
         return graph
     opened = inline(graph, functools.partial(_opened, keeps_rules), is_body=around is not None)
     opened = fuse_labels(opened).splice(_split_sum)
@@ -79,10 +74,10 @@ def chunk_under(
             continue
         except NotChunked as error:
             refusal = _where_logits_go(around) if isinstance(error, LogitsLeave) else str(error)
-            reported = (head.node for head in group if may_be_head(head.node))
+            reported = (head.node for head in group if is_head(head.node))
             misses |= {node.result: _finding(node, refusal, is_off) for node in reported}
             continue
-        findings = tuple(_finding(head.node) for head in group if may_be_head(head.node))
+        findings = tuple(_finding(head.node) for head in group if is_head(head.node))
         opened = in_loops(with_rounded_weights(share_statistics(region), region), findings)
         heads = [head for head in heads if head.node in opened.positions]
 
@@ -116,11 +111,6 @@ def _finding(head: Node, refusal: str | None = None, is_turned_off: bool = False
     return Finding(Rewrite.HEAD, head.record.module, size(head.result), refusal, is_turned_off)
 
 
-def may_be_head(node: Node) -> bool:
-    """A matmul outside the wrapped model has no role."""
-    return node.record.decision is None or node.record.decision.role is Role.HEAD
-
-
 def _where_logits_go(around: Node | None) -> str:
     if around is None:
         return "its logits are returned"
@@ -128,20 +118,12 @@ def _where_logits_go(around: Node | None) -> str:
 
 
 def _heads(graph: Graph) -> list[Head]:
-    def step(node: Node, is_activation: flow.Facts[bool]) -> bool:
-        return node.name in kinds.MATMULS or is_activation.union(node.inputs)
-
-    is_activation = flow.forward(graph, [False] * len(graph.inputs), False, step)
-
-    def weight_of(node: Node) -> int:
-        """A matmul outside the wrapped model has no decision. In doubt it is the right operand."""
-        if node.record.decision and node.record.decision.weight is not None:
-            return node.record.decision.weight
-        return int(is_activation.of(node.inputs) != (False, True))
-
+    is_activation = find_activations(graph, [Origin.INPUT] * len(graph.inputs), False)
     # What a checkpoint runs again of an MLP ends at its widest layer, as a network does at a head.
-    nodes = (node for node in graph.nodes if may_be_head(node) or not node.record.is_recomputed)
-    return list(filter(None, (as_head(node, weight_of(node)) for node in nodes)))
+    nodes = (node for node in graph.nodes if is_head(node) or not node.record.is_recomputed)
+    # In doubt, the weight is the right operand.
+    found = (as_head(node, [is_activation.of(node.inputs) != (False, True)]) for node in nodes)
+    return list(filter(None, found))
 
 
 def _shared_region(graph: Graph, group: list[Head], others: list[Head]) -> Region:

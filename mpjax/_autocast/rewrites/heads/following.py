@@ -1,11 +1,10 @@
 """Following a head's rows through one node, from an operand or from a result."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from mpjax._jaxpr.axes import axis_labels, dot_numbers
+from mpjax._jaxpr.axes import dot_numbers, regrouping, same_axes, window
 from mpjax._jaxpr.graph import Node, shape_of
 from mpjax._ops.chunked import Rows, View
 
@@ -34,14 +33,10 @@ def follow(node: Node, position: int, rows: Rows, known: Sequence[View]) -> Foll
             return None
         return [rows, *fill, other] if is_forward else [other, *fill, rows]
 
-    labels = axis_labels(node)
-    if labels is None or None in (wanted := [labels[position][axis] for axis in rows.axes]):
+    if (places := same_axes(node, position)) is None:
         return None
-    found: Followed = []
-    for own, atom in zip(labels, (*node.inputs, *node.outputs), strict=True):
-        places = [own.index(label) if label in own else None for label in wanted]
-        axes = tuple(None if at is None or shape_of(atom)[at] == 1 else at for at in places)
-        found.append(Rows(rows.view, axes) if axes.count(None) < len(axes) else None)
+    held = (tuple(own[axis] for axis in rows.axes) for own in places)
+    found = [Rows(rows.view, axes) if set(axes) != {None} else None for axes in held]
     operands, results = found[: len(node.inputs)], found[len(node.inputs) :]
     is_sum = node.name == "reduce_sum" or dot_numbers(node) is not None
     complete = operands if is_sum and results == [None] else results
@@ -58,39 +53,24 @@ def _reshaped(node: Node, rows: Rows, is_forward: bool) -> Rows | None:
     )
     if node.params["dimensions"] is not None:
         return None
-    long_old, long_new = ([a for a, size in enumerate(s) if size != 1] for s in (old, new))
-    if [old[axis] for axis in long_old] == [new[axis] for axis in long_new]:
-        return Rows(rows.view, tuple(long_new[long_old.index(axis)] for axis in rows.axes))
-    first = long_old.index(rows.axes[0])
-    if tuple(long_old[first : first + len(rows.axes)]) != rows.axes:
-        return None
-    before, count = math.prod(old[: rows.axes[0]]), rows.view.numbers.size
-    axes = [axis for axis in long_new if before <= math.prod(new[:axis]) < before * count]
-    shape = [new[axis] for axis in axes]
-    if not axes or math.prod(new[: axes[0]]) != before or math.prod(shape) != count:
-        return None
-    return Rows(rows.view.reshaped(shape), tuple(axes))
+    runs = [run for run in regrouping(old, new) if not set(run[0]).isdisjoint(rows.axes)]
+    before, after = (tuple(axis for run in runs for axis in run[side]) for side in (0, 1))
+    if len(runs) == len(before) == len(after):
+        return Rows(rows.view, tuple(after[before.index(axis)] for axis in rows.axes))
+    return Rows(rows.view.reshaped([new[a] for a in after]), after) if before == rows.axes else None
 
 
 def _windowed(node: Node, rows: Rows, is_forward: bool, known: Sequence[View]) -> Rows | None:
     """A slice and a pad both relate a value to a window of a larger one."""
-    params, is_slice = node.params, node.name == "slice"
+    starts, is_slice = window(node), node.name == "slice"
     small, large = map(shape_of, (node.result, node.inputs[0])[:: 1 if is_slice else -1])
-    window = []
-    for axis in rows.axes:
-        if is_slice:
-            start = params["start_indices"][axis]
-            is_plain = params["strides"] is None or params["strides"][axis] == 1
-        else:
-            start, after, between = params["padding_config"][axis]
-            is_plain = min(start, after) >= 0 and between == 0
-        if not is_plain or small[axis] < 2:
-            return None
-        window.append(slice(int(start), int(start) + small[axis]))
+    if any(starts[axis] is None or small[axis] < 2 for axis in rows.axes):
+        return None
+    part = [slice(int(starts[axis]), int(starts[axis]) + small[axis]) for axis in rows.axes]
     if is_slice == is_forward:
-        return Rows(rows.view.sliced(window), rows.axes)
+        return Rows(rows.view.sliced(part), rows.axes)
     shape = tuple(large[axis] for axis in rows.axes)
     for view in (rows.view, *known):
-        if view.shape == shape and np.array_equal(view.numbers[*window], rows.view.numbers):
+        if view.shape == shape and np.array_equal(view.numbers[*part], rows.view.numbers):
             return Rows(view, rows.axes)
     return None

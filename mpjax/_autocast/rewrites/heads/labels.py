@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 
 from mpjax._jaxpr import kinds
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, shape_of, size
-from mpjax._jaxpr.inlining import inline, is_plain_call
-from mpjax._jaxpr.matching import constant
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, shape_of, size, variables
+from mpjax._jaxpr.inlining import free_variables, inline, is_plain_call
+from mpjax._jaxpr.matching import constant, reached
 from mpjax._jaxpr.replay import evaluate
 from mpjax._jaxpr.tracing import trace_in_place_of
 from mpjax._ops import thresholds
@@ -106,18 +106,15 @@ def _picks_one_from_each_row(graph: Graph, node: Node) -> bool:
 
 def _is_fixed_at(graph: Graph, atom: Atom, wanted: np.ndarray) -> bool:
     """Whether `atom` is computed from constants alone, and has these elements."""
-    nodes, pending, values = set(), [atom], {}
-    while pending:
-        if not isinstance(var := pending.pop(), Var):
-            continue
-        if var in graph.consts and not isinstance(graph.consts[var], jax.core.Tracer):
-            values[var] = graph.consts[var]
-        elif (node := graph.producer(var)) is None or not kinds.is_cheap(node) or node.bodies:
+    nodes = []
+    for node in reached([graph.producer(atom)], lambda node: map(graph.producer, node.inputs)):
+        if not kinds.is_cheap(node) or node.bodies or node.name == "pvary":
             return False
-        elif node not in nodes:
-            nodes.add(node)
-            pending += node.inputs
-    if not isinstance(atom, Var) or any(node.name == "pvary" for node in nodes):
+        nodes.append(node)
+    read = free_variables(nodes) if nodes else variables([atom])
+    values = {var: graph.consts.get(var) for var in read}
+    is_unknown = any(x is None or isinstance(x, jax.core.Tracer) for x in values.values())
+    if is_unknown or not isinstance(atom, Var):
         return False
     with jax.ensure_compile_time_eval():
         found = evaluate(sorted(nodes, key=graph.positions.__getitem__), values)[atom]

@@ -6,7 +6,7 @@ beforehand. Where the gradient needs the whole loss first, a second loop compute
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from mpjax._autocast.rewrites.heads.one_row import Step, add_up, in_f16, on_one_
 from mpjax._autocast.rewrites.heads.region import Region
 from mpjax._jaxpr.axes import dot_numbers
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, variables
+from mpjax._jaxpr.matching import depth_first
 from mpjax._jaxpr.record import Finding
 from mpjax._ops.chunked import Chunked, Loop, Rows, Total
 
@@ -93,6 +94,9 @@ class _LoopWriter:
 
     def _read(self, atom: Atom, rows: Rows | None) -> int:
         """The number of a row of `atom` among the values of the loop."""
+        return depth_first(self._visit, atom, rows)
+
+    def _visit(self, atom: Atom, rows: Rows | None) -> Generator:
         if (id(atom), rows) in self._numbers:
             return self._numbers[id(atom), rows]
         node = self._region.graph.producer(atom)
@@ -100,7 +104,9 @@ class _LoopWriter:
         if node is None or followed is None:
             self._operands[self._number(atom, rows)] = atom, rows
         else:
-            operands = list(map(self._read, node.inputs, followed))
+            operands = []
+            for operand in zip(node.inputs, followed, strict=False):
+                operands.append((yield operand))
             if node.name == "pad":
                 view: Any = followed[0] and followed[0].view
                 operands.append(self._read(_TRUE, Rows(view, (None,) * len(view.shape))))

@@ -49,7 +49,7 @@ def on_one_row(node: Node, followed: Followed) -> Step:
             changes["shape"] = shape
         case "reshape":
             changes["new_sizes"] = shape
-        case "gather":
+        case "gather" | "dynamic_slice":
             changes["slice_sizes"] = on_rows("slice_sizes", 1)
         case "slice":
             changes["start_indices"] = on_rows("start_indices", 0)

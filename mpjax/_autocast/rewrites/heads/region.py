@@ -15,9 +15,10 @@ from mpjax._autocast.rewrites.heads.following import Followed, follow
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.axes import dot_numbers
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, shape_of, size, variables
+from mpjax._jaxpr.record import Role
 from mpjax._ops import thresholds
 from mpjax._ops.chunked import Rows, View
-from mpjax._ops.dot_axes import operand_axes
+from mpjax._ops.dot_axes import size_of
 
 
 class NotChunked(Exception):
@@ -44,25 +45,35 @@ class Head(NamedTuple):
         return tuple(shape_of(self.node.result)[axis] for axis in self.axes)
 
 
-def as_head(node: Node, weight: int) -> Head | None:
-    """`node`, if it is large enough. `weight` says which operand that is."""
-    numbers = dot_numbers(node)
+def is_head(node: Node) -> bool:
+    """Whether it has a head's role, or has none, as it is outside the wrapped model."""
+    return node.record.decision is None or node.record.decision.role is Role.HEAD
+
+
+def as_head(node: Node, guesses: Sequence[int] = (0, 1)) -> Head | None:
+    """`node`, if it may give logits, and so many that chunks pay.
+
+    Beside a head, an adapter or a similarity may give them, but no inner layer does.
+
+    Args:
+        node: Any node.
+        guesses: The operands that may be its weight, if its record does not say.
+    """
+    numbers, decision = dot_numbers(node), node.record.decision
     if numbers is None or numbers[1][0] or not is_float(node.result) or node.record.is_gradient:
         return None
-    if not thresholds.CHUNKED_LOGITS <= size(node.result) < math.inf:
+    is_large = thresholds.CHUNKED_LOGITS <= size(node.result) < math.inf
+    if not is_large or (decision and decision.role is Role.LAYER):
         return None
-    lhs, rhs = map(shape_of, node.inputs)
-    left, _ = operand_axes(len(lhs), len(rhs), numbers)
-    shape, middle = shape_of(node.result), len(left.free)
-    tokens = range(middle, len(shape)) if weight == 0 else range(middle)
-    axes = tuple(axis for axis in tokens if shape[axis] != 1)
-    width = math.prod(shape) // math.prod(shape[axis] for axis in axes)
-    depth = math.prod(lhs[axis] for axis in left.contracting)
-    return (
-        Head(node, axes, width)
-        if axes and width >= max(thresholds.CHUNKED_CLASSES, 2 * depth)
-        else None
-    )
+    lhs, shape = shape_of(node.inputs[0]), shape_of(node.result)
+    middle, depth = len(lhs) - len(numbers[0][0]), size_of(lhs, numbers[0][0])
+    for weight in [decision.weight] if decision and decision.weight is not None else guesses:
+        tokens = range(middle, len(shape)) if weight == 0 else range(middle)
+        axes = tuple(axis for axis in tokens if shape[axis] != 1)
+        width = math.prod(shape) // size_of(shape, axes)
+        if axes and width >= max(thresholds.CHUNKED_CLASSES, 2 * depth):
+            return Head(node, axes, width)
+    return None
 
 
 class Region:

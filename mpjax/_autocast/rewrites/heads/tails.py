@@ -10,18 +10,13 @@ from typing import Any
 
 from mpjax._autocast.context import Context, changes_no_bit
 from mpjax._autocast.normalize import Finished
-from mpjax._autocast.rewrites.heads.chunking import (
-    CONTAINERS,
-    chunk_under,
-    has_chunks,
-    may_be_head,
-    policy_of,
-)
-from mpjax._autocast.rewrites.heads.region import as_head
+from mpjax._autocast.rewrites.heads.chunking import CONTAINERS, chunk_under, has_chunks, policy_of
+from mpjax._autocast.rewrites.heads.region import as_head, is_head
 from mpjax._jaxpr import compat, kinds
 from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import Graph, Node, Op, map_bodies, size, variables
 from mpjax._jaxpr.inlining import extract, free_variables, inline, is_plain_call
+from mpjax._jaxpr.matching import reached
 from mpjax._jaxpr.record import BLANK
 from mpjax._jaxpr.replay import as_function
 from mpjax._jaxpr.shortcut import with_shortcut
@@ -66,7 +61,7 @@ def saves_logits(step: Graph) -> bool:
     return policy_of(step) is not None and any(
         _splits_passes(outer) and 2 * size(atom) >= size(node.result)
         for node, around in step.walk()
-        if _is_head(node) and not node.record.is_backward
+        if _gives_logits(node) and not node.record.is_backward
         for outer in around
         for atom in outer.outputs
     )
@@ -93,17 +88,17 @@ def _splits_passes(node: Node) -> bool:
     return node.name in CONTAINERS and node.name != "remat2" and not is_plain_call(node)
 
 
-def _is_head(node: Node) -> bool:
-    """Under `saved=int8` a head is inside the call whose rule saves its operand."""
+def _gives_logits(node: Node) -> bool:
+    """Whether it is a large head, or the call around one whose rule saves its operand in int8."""
     if isinstance(node.op, Recomputed) or has_rule(node):
         body = node.op.region if isinstance(node.op, Recomputed) else node.bodies[0]
         sizes = list(map(size, node.outputs))
-        return any(_is_head(inner) and sizes == [size(inner.result)] for inner in body.nodes)
-    return bool(as_head(node, 0) or as_head(node, 1)) and may_be_head(node)
+        return any(_gives_logits(inner) and sizes == [size(inner.result)] for inner in body.nodes)
+    return is_head(node) and as_head(node) is not None
 
 
 def _holds_a_head(graph: Graph) -> bool:
-    return any(_is_head(node) for node, _ in graph.walk())
+    return any(_gives_logits(node) for node, _ in graph.walk())
 
 
 def _wrapped(
@@ -121,7 +116,7 @@ def _wrapped(
         return graph
     new = inline(graph, opened, is_body=around is not None)
     new = new.replace(nodes=tuple(map(inside, new.nodes)), origin=None)
-    for head in list(filter(_is_head, new.nodes)):
+    for head in list(filter(_gives_logits, new.nodes)):
         if head in new.positions:  # Or it was in another's tail.
             new = _with_tail_wrapped(new, head, policy, lambda a, b: wrap(a, b, around))
     is_changed = any(isinstance(n.op, ScoredInChunks | CheckpointedTail) for n, _ in new.walk())
@@ -132,8 +127,8 @@ def _with_tail_wrapped(
     graph: Graph, head: Node, policy: PrecisionPolicy, wrap: Callable[..., Op | None]
 ) -> Graph:
     on_logits = _on_logits(graph, head)
-    needed = _reached(on_logits, lambda node: map(graph.producer, node.inputs))
-    tail = needed & _reached(on_logits, lambda node: _users(graph, node))
+    needed = set(reached(on_logits, lambda node: map(graph.producer, node.inputs)))
+    tail = needed.intersection(reached(on_logits, lambda node: _users(graph, node)))
     start = min(map(graph.positions.__getitem__, tail))
     if any(node.has_effects and node in needed for node in graph.nodes[start:]):
         return graph
@@ -169,18 +164,8 @@ def _on_logits(graph: Graph, head: Node) -> set[Node]:
             if 2 * size(var) >= size(head.result) and (maker := graph.producer(var)):
                 yield from (maker, *graph.users[var])
 
-    return _reached({head}, neighbours)
+    return set(reached([head], neighbours))
 
 
 def _users(graph: Graph, node: Node) -> Iterable[Node | None]:
     return (user for var in node.outputs for user in graph.users[var])
-
-
-def _reached(starts: set[Node], neighbours: Callable[[Node], Iterable[Node | None]]) -> set[Node]:
-    reached, pending = set(starts), list(starts)
-    while pending:
-        for node in neighbours(pending.pop()):
-            if node is not None and node not in reached:
-                reached.add(node)
-                pending.append(node)
-    return reached

@@ -13,14 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._formats.rounding import bits_of, from_bits
+from mpjax._formats.rounding import EXPONENT_MASK, OCTAVE, bits_of, from_bits, inverse
 
 Shared = tuple[int, ...] | Callable[[jax.Array], jax.Array]
 
 INT8_MAX = 127
 _F32 = np.finfo(np.float32)
 _F32_MANTISSA = 23
-_F32_EXPONENT_MASK = 0xFF << _F32_MANTISSA
 _BF16_MAGNITUDE, _BF16_INFINITY = 0x7FFF, 0x7F80
 
 
@@ -76,7 +75,7 @@ def to_float(x: jax.Array, shared: Shared, dtype: Any) -> Quantized:
     """
     largest = _peak(x, shared, dtype)
     one, limit = (int(np.float32(value).view(np.int32)) for value in (1, jnp.finfo(dtype).max))
-    exponent = (bits_of(largest) - limit + (1 << _F32_MANTISSA) - 1) >> _F32_MANTISSA
+    exponent = (bits_of(largest) - limit + OCTAVE - 1) >> _F32_MANTISSA
     exponent = jnp.maximum(exponent, -126) << _F32_MANTISSA
     scale = jnp.where(largest == np.inf, largest, from_bits(one + exponent))
     return Quantized(_round_in_range(widen(x) * from_bits(one - exponent), dtype), scale)
@@ -91,7 +90,7 @@ def to_mx(x: jax.Array, shared: Shared, dtype: Any) -> Quantized:
 def to_closest_mx(x: jax.Array, shared: Shared, dtype: Any) -> Quantized:
     """`to_mx`, but with half the scale wherever that, for all its clipping, errs less."""
     values, one, scale = to_mx(x, shared, dtype)
-    scaled = widen(x) * from_bits((2 * 127 << _F32_MANTISSA) - bits_of(scale))  # Exactly 1 / scale.
+    scaled = widen(x) * inverse(scale)
     limit = np.float32(jnp.finfo(dtype).max)
     finer = _round_in_range(jnp.clip(2 * scaled, -limit, limit), dtype)
     gain = jnp.square(values - scaled) - jnp.square(finer / 2 - scaled)
@@ -159,6 +158,6 @@ def _round_in_range(x: jax.Array, dtype: Any) -> jax.Array:
     Adding a number whose last place is the format's step pushes the rest out of the f32.
     """
     info = jnp.finfo(dtype)
-    binade = jnp.maximum(from_bits(bits_of(x) & _F32_EXPONENT_MASK), float(info.smallest_normal))
+    binade = jnp.maximum(from_bits(bits_of(x) & EXPONENT_MASK), float(info.smallest_normal))
     offset = binade * (1.5 * float(info.eps) / float(_F32.eps))
     return (x + offset) - offset

@@ -77,6 +77,11 @@ def forward(
     return facts
 
 
+def derived(graph: Graph, inputs: Sequence[bool]) -> Facts[bool]:
+    """Returns whether each value derives from one of the inputs that are marked."""
+    return forward(graph, inputs, False, lambda node, facts: facts.union(node.inputs))
+
+
 def backward(
     graph: Graph,
     outputs: Sequence[Fact],

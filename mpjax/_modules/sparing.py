@@ -36,7 +36,8 @@ def spared_among(
     if not matrices:
         return set()
     spared = matrices.keys() & _sensitive(parameters, call)
-    others = [path for key, path in matrices.items() if key not in spared]
+    others = (path for key, path in matrices.items() if key not in spared)
+    around_others = {path[:n] for path in others for n in range(len(path) + 1)}
 
     def is_asked_for(key: Any) -> bool:
         """A rule that covers no other matrix where it matches was written for this one."""
@@ -44,7 +45,7 @@ def spared_among(
         around = [path[:n] for n in range(len(path) + 1)]
         for rule in (rule for rule in plan.rules if rule.policy == policy):
             top = next((p for p in around if rule.matches([p], classes.get(p, ()))), None)
-            if top is not None and all(other[: len(top)] != top for other in others):
+            if top is not None and top not in around_others:
                 return True
         return False
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from mpjax._formats.rounding import bits_of, from_bits
+from mpjax._formats.rounding import OCTAVE, bits_of, from_bits
 from mpjax._jaxpr.graph import Node, Op, dtype_of
 from mpjax._ops import scaled
 from mpjax._ops.identities import materialize, with_gradient_of
@@ -20,7 +20,6 @@ INT8, F16 = np.dtype(np.int8), np.dtype(np.float16)
 _LEVELS, _INFINITY, _NAN = 125, 127, -128
 _LARGEST = np.float32(2.0**126)
 _SMALLEST = np.float32(2.0**-100)
-_OCTAVE = 2**23  # The step in an f32's bits that doubles it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Copy:
         values, mean, scale = saved
         tiny = np.float32(max(_SMALLEST, np.float32(jnp.finfo(aval.dtype).smallest_subnormal)))
         if self.dtype == F16:
-            x = _released(values, scale, aval.dtype)
+            x = released(values, scale, aval.dtype)
         else:
             x = (_decode(tiny, *values) if self.dtype == INT8 else values).astype(aval.dtype)
             x = x if scale is None else x * scale
@@ -113,7 +112,8 @@ def _held(x: jax.Array, scale: jax.Array) -> jax.Array:
     return with_gradient_of(materialize(codes), x, is_opaque=True)
 
 
-def _released(held: jax.Array, scale: jax.Array, dtype: Any) -> jax.Array:
+def released(held: jax.Array, scale: jax.Array, dtype: Any) -> jax.Array:
+    """The values of f16 codes that are held in a bf16 array, with the derivative of that."""
     codes = lax.bitcast_convert_type(lax.stop_gradient(held), F16)
     return with_gradient_of((codes.astype(np.float32) * scale).astype(dtype), held, is_opaque=True)
 
@@ -142,7 +142,7 @@ def _codes(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     largest = bits_of(size.max(-1, keepdims=True))
     count = (size > 0).sum(-1, np.float32, keepdims=True)
     mean = bits_of(size).sum(-1, np.float32, keepdims=True) / jnp.maximum(count, 1)
-    typical = jnp.maximum(mean.astype(np.int32), largest - 20 * _OCTAVE).clip(bits_of(_SMALLEST))
+    typical = jnp.maximum(mean.astype(np.int32), largest - 20 * OCTAVE).clip(bits_of(_SMALLEST))
     scales = (typical >> 16).astype(np.int16), ((largest + 0xFFFF) >> 16).astype(np.int16)
     offset, step = _range(*scales)
     level = jnp.round((bits_of(offset + size) - bits_of(offset)).astype(np.float32) / step)

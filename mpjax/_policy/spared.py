@@ -1,6 +1,7 @@
-"""The matrices that are not frozen where there is no model to ask, known by name and shape.
+"""The matrices that are not frozen where there is no model to trace, known by name and shape.
 
 Rounding errors in a head go straight into the logits, and those in a router change its choices.
+Where there is a trace, each matmul's `Role` decides instead (`_modules/sparing.py`).
 """
 
 import collections
@@ -38,13 +39,15 @@ def find_spared(shapes: Mapping[Name, Shape]) -> dict[Name, Spared]:
     """Of all a checkpoint's weights, the heads, the tied embeddings and the routers."""
     layers = {name: _layer(name) for name, shape in shapes.items() if len(shape) > 1}
     sides = {name: tuple(sorted(shapes[name])) for name in layers}
-    heads = {name for name, layer in layers.items() if _is_head(layer)}
+    heads = {name for name, layer in layers.items() if _is_named_as_a_head(layer)}
     tables = {name for name in layers.keys() - heads if _is_table(name, shapes[name])}
     largest = max((math.prod(shapes[name]) for name in tables), default=0)
     embeddings = {name for name in tables if math.prod(shapes[name]) == largest}
-    for embedding in embeddings:
-        alike = [name for name in layers.keys() - tables if sides[name] == sides[embedding]]
-        heads.update(alike if len(alike) == 1 else ())
+    # The only other matrix of an embedding's shape is its head.
+    others = collections.Counter(sides[name] for name in layers.keys() - tables)
+    untied = {sides[name] for name in embeddings if others[sides[name]] == 1}
+    heads |= {name for name in layers.keys() - tables if sides[name] in untied}
+    of_heads = {sides[name] for name in heads}
     # An MLP's gate stands beside another matrix of its shape, and a router does not.
     siblings = collections.Counter((layer[:-1], sides[name]) for name, layer in layers.items())
 
@@ -53,7 +56,7 @@ def find_spared(shapes: Mapping[Name, Shape]) -> dict[Name, Spared]:
         is_lone_gate = is_gate and siblings[layer[:-1], sides[name]] == 1
         if is_lone_gate or any(map(_ROUTER.fullmatch, layer[-2:])):
             return Spared.ROUTER
-        if name in embeddings and all(sides[head] != sides[name] for head in heads):
+        if name in embeddings and sides[name] not in of_heads:
             return Spared.TIED_EMBEDDING
         return Spared.HEAD if name in heads else None
 
@@ -66,7 +69,7 @@ def _layer(name: Name) -> Name:
     return path[:-1] if _MATRIX.fullmatch(path[-1]) else path
 
 
-def _is_head(layer: Name) -> bool:
+def _is_named_as_a_head(layer: Name) -> bool:
     in_block = any(re.search(r"\d|layers|blocks|att|mlp", word) for word in layer[:-1])
     # In `classifier.1` or `head.dense` the last word says nothing.
     words = layer[-1:] if in_block else layer[-2:]

@@ -16,9 +16,9 @@ from jax import lax
 from mpjax._ops.attention.blocks import Blocks
 from mpjax._ops.attention.coded import Coded, by_parts, decoded, for_rows
 from mpjax._ops.attention.cudnn_call import Call
-from mpjax._ops.attention.scales import UnderScales, coded_cotangent, shift
 from mpjax._ops.attention.shortcuts import BackEnd, Shortcut
 from mpjax._ops.attention.spec import Arrays, AttentionSpec
+from mpjax._ops.attention.under_scales import UnderScales, coded_cotangent, shift
 
 _EXACT_ROWS = 32  # Of a block of the second computation. It is rare, so it should take no memory.
 

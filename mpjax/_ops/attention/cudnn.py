@@ -16,7 +16,6 @@ from mpjax._jaxpr.graph import Node
 from mpjax._jaxpr.replay import bind, replay
 from mpjax._jaxpr.tracing import trace, varying
 from mpjax._ops import thresholds
-from mpjax._ops.attention.axes import Signature, in_pieces
 from mpjax._ops.attention.cudnn_call import (
     LOWEST_BIAS,
     Call,
@@ -26,6 +25,7 @@ from mpjax._ops.attention.cudnn_call import (
     scale,
     version,
 )
+from mpjax._ops.attention.signature import Signature, in_pieces
 from mpjax._ops.attention.spec import (
     ABSORBING,
     COARSE,

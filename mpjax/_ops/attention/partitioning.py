@@ -20,7 +20,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from mpjax._jaxpr import compat
-from mpjax._ops.attention.axes import Axes, Compute, Signature
+from mpjax._ops.attention.signature import Axes, Compute, Signature
 
 _CARDS = "mpjax_cards"
 

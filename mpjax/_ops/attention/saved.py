@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._ops.attention.coded import Coded, decoded
+from mpjax._ops.attention.coded import Coded
 from mpjax._ops.attention.spec import AttentionSpec
+from mpjax._ops.copies import released
 from mpjax._ops.identities import materialize, with_gradient_of
 
 
@@ -58,9 +59,10 @@ def read(
     if not spec.is_scaled:
         return arrays, (result, statistics)
 
-    def released(x: jax.Array, scale: jax.Array) -> Any:
-        coded = Coded(lax.bitcast_convert_type(lax.stop_gradient(x), np.float16), scale)
-        return with_gradient_of(decoded(coded), x, is_opaque=True) if is_decoded else coded
+    def of_codes(held: jax.Array, scale: jax.Array) -> Any:
+        if is_decoded:
+            return released(held, scale, np.float32)
+        return Coded(lax.bitcast_convert_type(held, np.float16), scale)
 
-    *own, result = map(released, (*arrays[:3], result), scales)
+    *own, result = map(of_codes, (*arrays[:3], result), scales)
     return (*own, *arrays[3:]), (result, statistics)

@@ -207,8 +207,7 @@ def _run_rule(
 
     `peaks` has pairs of an argument and its peak, which is kept if the same values share a scale.
     """
-    seeds = [position == gradient for position in range(len(args))]
-    is_cotangent = flow.forward(rule, seeds, False, lambda node, facts: facts.union(node.inputs))
+    is_cotangent = flow.derived(rule, [position == gradient for position in range(len(args))])
 
     def swap(node: Node, operands: list[Any]) -> Sequence[Any]:
         if node.op is not spec.base:

@@ -1,7 +1,7 @@
 """The matmul of the quantized formats, which `_formats/precision.py` defines."""
 
 from mpjax._ops.quantized.dot import count_lost, quantized_dot
-from mpjax._ops.quantized.ragged import quantized_ragged_dot
+from mpjax._ops.quantized.experts import quantized_ragged_dot
 from mpjax._ops.quantized.support import (
     is_eligible,
     is_wide_enough,

@@ -21,7 +21,7 @@ from mpjax._ops.dot_axes import (
     size_of,
     spread_over_result,
 )
-from mpjax._ops.quantized import blocks, rotation
+from mpjax._ops.quantized import block_scales, rotation
 from mpjax._ops.quantized.steps import by_rows, under_peak
 from mpjax._ops.quantized.support import GPUS, may_have_blocks, quantizers_of
 
@@ -70,10 +70,10 @@ def quantized_dot(
     (a, left), (b, right) = operands
     # XLA cannot compile its block-scaled matmul in a program that it has to partition.
     is_native = may_have_blocks(precision, platform) and not is_sharded
-    if is_native and all(map(blocks.fit_scaled_dot, (a, b), quantizers)):
-        product = blocks.scaled_dot(operands, quantizers, dtype)
+    if is_native and all(map(block_scales.fit_scaled_dot, (a, b), quantizers)):
+        product = block_scales.scaled_dot(operands, quantizers, dtype)
     elif quantizers[0].block:
-        lhs, rhs = (blocks.multiplied_out(x, platform) for x in (a, b))
+        lhs, rhs = (block_scales.multiplied_out(x, platform) for x in (a, b))
         product = contract((lhs, left), (rhs, right), dtype)
     else:
         lhs, rhs = (
@@ -130,7 +130,7 @@ def _quantized(
     if x.dtype == np.int8:  # The codes of a frozen matrix.
         return Quantized(x, jnp.ones((1,) * x.ndim, np.float32)), axes
     if quantizer.block:
-        return blocks.quantize(x, axes, quantizer)
+        return block_scales.quantize(x, axes, quantizer)
     return quantizer(x, axes.scaled_by(quantizer)), axes
 
 

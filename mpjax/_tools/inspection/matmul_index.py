@@ -1,32 +1,26 @@
 """Every matmul and f16 cast of both passes: whose it is, its work, and what it rounds."""
 
 import dataclasses
-import enum
 import math
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from mpjax._autocast.precision.facts import Origin
+from mpjax._autocast.precision.origins import find_activations
 from mpjax._formats import Format, get_format
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import runs_of_body
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, is_narrow
 from mpjax._jaxpr.record import Decision, Finding, Reason, Record
-from mpjax._ops.matmul import flops
+from mpjax._ops.matmul import RESULT, flops
 from mpjax._policy.leaves import is_float_dtype
 
 Kind = Literal["activations", "weights", "gradients"]
 
 OUTSIDE = "(loss)"  # The path of what the loss function computes by itself.
-RESULT = 2  # The slot after the two operands'.
 STORED = 3  # The slot of a parameter in its storage, which comes before all nodes.
-
-
-class _Source(enum.Flag):
-    PARAMETER = enum.auto()
-    ACTIVATION = enum.auto()
-    SCALE = enum.auto()  # A gradient is what it moves. One that the loss itself takes is not.
 
 
 class Probe(NamedTuple):
@@ -90,9 +84,13 @@ class MatmulIndex:
         self.paths: dict[str, None] = {}
         self.kernels: dict[tuple[str, str], None] = {}
         self.has_unread_requests = False
-        inputs = [_Source.ACTIVATION] * (len(graph.inputs) - parameter_count - 1)
-        seeds = [*[_Source.PARAMETER] * parameter_count, *inputs, _Source.SCALE]
-        self._sources = flow.forward(graph, seeds, _Source(0), _source_of_result)
+        # An array that the loss closes over may be the batch.
+        inputs = (*graph.inputs, *graph.consts)
+        origins = [Origin.INPUT] * len(inputs)
+        origins[:parameter_count] = [Origin.PARAMETER] * parameter_count
+        self._is_activation = find_activations(graph.replace(inputs=inputs), origins)
+        # A gradient is what the loss scale moves. One that the loss itself takes is not.
+        self._is_gradient = flow.derived(graph, [var is graph.inputs[-1] for var in graph.inputs])
         self._covered: set[tuple[str, Var]] = set()
         self._positions = {node: position for position, (node, _) in enumerate(graph.walk())}
         # Saved codes are made under a scale, and then held as bits.
@@ -119,11 +117,22 @@ class MatmulIndex:
                 "first argument, and not a model from outside."
             )
 
+    def _kinds(self, node: Node) -> list[Any]:
+        """Those of a matmul's two operands, or of a cast's one."""
+        decision, found = node.record.decision, []
+        is_forward = node.name in kinds.MATMULS and not node.record.is_backward
+        weight = decision.weight if decision and is_forward else None
+        for slot, atom in enumerate(node.inputs[:2]):
+            is_weight = slot == weight if weight is not None else not self._is_activation[atom]
+            forward = "weights" if is_weight else "activations"
+            found.append("gradients" if self._is_gradient[atom] else forward)
+        return found
+
     def _new_probes(self, node: Node, around: tuple[Node, ...], path: str) -> Iterator[Probe]:
         first = next((i for i, n in enumerate(around) if n.name in ("scan", "while")), len(around))
         position, loop = self._positions[node], self._positions[(*around, node)[first]]
         calls = math.prod(map(runs_of_body, around[first + 1 :]))
-        for slot, atom, kind, dtype in _rounded(node, self._sources.of(node.inputs[:2])):
+        for slot, atom, kind, dtype in _rounded(node, self._kinds(node)):
             if isinstance(atom, Var) and _has_format(dtype) and (path, atom) not in self._covered:
                 self._covered.add((path, atom))
                 yield Probe(slot, kind, get_format(dtype), path, position, loop, calls)
@@ -146,12 +155,6 @@ def dtype_name(dtype: Any) -> str:
         return str(dtype)
 
 
-def _source_of_result(node: Node, sources: flow.Facts[_Source]) -> _Source:
-    return sources.union(node.inputs) | (
-        _Source.ACTIVATION if node.name in kinds.MATMULS else _Source(0)
-    )
-
-
 def _site(node: Node, around: tuple[Node, ...], path: str) -> IndexedMatmul:
     spec = kinds.matmul_spec(node)
     follows_policy = spec is not None and not spec.is_wide
@@ -166,9 +169,8 @@ def _casts_to_f16(node: Node) -> bool:
     return is_cast and dtype_of(node.result) == np.float16 != dtype_of(node.inputs[0])
 
 
-def _rounded(node: Node, sources: tuple[_Source, ...]) -> Iterator[tuple[int, Atom, Kind, Any]]:
+def _rounded(node: Node, found: list[Kind]) -> Iterator[tuple[int, Atom, Kind, Any]]:
     """The values of a matmul or a cast, each with its slot and the dtype whose range it has."""
-    found: list[Kind] = [_kind(source) for source in sources]
     is_backward = "gradients" in found
     if node.record.is_recomputed and not is_backward:
         return
@@ -183,12 +185,6 @@ def _rounded(node: Node, sources: tuple[_Source, ...]) -> Iterator[tuple[int, At
     if is_narrow(node.result) or (spec.rounded[RESULT] if is_f16 else not is_backward):
         kind = "gradients" if is_backward else "activations"
         yield RESULT, node.result, kind, dtype_of(node.result)
-
-
-def _kind(source: _Source) -> Kind:
-    if _Source.SCALE in source:
-        return "gradients"
-    return "weights" if source == _Source.PARAMETER else "activations"
 
 
 def _has_format(dtype: np.dtype) -> bool:

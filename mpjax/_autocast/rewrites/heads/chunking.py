@@ -17,7 +17,7 @@ from mpjax._autocast.rewrites.heads.region import (
     as_head,
     is_head,
 )
-from mpjax._autocast.rewrites.heads.softmax import share_statistics
+from mpjax._autocast.rewrites.heads.row_statistics import share_statistics
 from mpjax._autocast.rewrites.heads.weights import with_rounded_weights
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, Node, Var, map_bodies, map_nodes, shape_of, size

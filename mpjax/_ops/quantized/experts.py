@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from mpjax._formats import Precision
 from mpjax._formats.quantizers import Quantizer, Shared
 from mpjax._ops.dot_axes import Axes, size_of
-from mpjax._ops.quantized import blocks, rotation
+from mpjax._ops.quantized import block_scales, rotation
 from mpjax._ops.quantized.dot import INT32_TERMS, fp8_sum_precision
 from mpjax._ops.quantized.support import GPUS, carrier, quantizers_of
 from mpjax._ops.ragged import BY_WEIGHTS, OVER_ROWS, Tiled, gains_from_tiles, on_matrices
@@ -90,8 +90,8 @@ class _Recipe:
     ) -> tuple[jax.Array, jax.Array]:
         quantizer = self.quantizers[slot]
         if quantizer.block:  # XLA has no ragged dot that takes block scales.
-            quantized, _ = blocks.quantize(x, axes, quantizer)
-            values = blocks.multiplied_out(quantized, self.platform)
+            quantized, _ = block_scales.quantize(x, axes, quantizer)
+            values = block_scales.multiplied_out(quantized, self.platform)
             values = values[..., : size_of(x.shape, axes.contracting)]
             return jnp.moveaxis(values, -1, axes.contracting[0]), quantized.scale
         values, scale, _ = quantizer(x, (quantizer.by_row and row) or axes.scaled_by(quantizer))

@@ -50,6 +50,13 @@ def first_device(platform: str | None) -> Any:
         return None
 
 
+def local_platform() -> str:
+    """The platform that JAX lowers for here, which tells "cuda" from "rocm" as "gpu" does not."""
+    client = jax.local_devices()[0].client
+    gpus = (name for name in ("cuda", "rocm") if name in client.platform_version)
+    return next(gpus, client.platform)
+
+
 def _or_default(device: Any) -> Any:
     device = device or jax.config.jax_default_device
     if device is None or isinstance(device, str):

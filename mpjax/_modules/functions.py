@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
@@ -10,7 +11,7 @@ from flax import nnx
 
 from mpjax._autocast import PolicyResult, run_function
 from mpjax._modules import libraries
-from mpjax._modules.nnx.call import call_on_objects, is_object
+from mpjax._modules.nnx.call import call_on_objects
 from mpjax._modules.rules import Plan, make_plan
 from mpjax._modules.scopes import Scopes
 from mpjax._policy.leaves import is_float_array
@@ -57,14 +58,14 @@ def autocast(
     Raises:
         ValueError: From a call in which a rule matches nothing, or two rules tie.
     """
-    if libraries.is_haiku(fn):
+    if (library := libraries.library_of(fn.__class__)) == "haiku":
         raise TypeError("autocast takes a function. For Haiku, write mpjax.wrap(model, policy).")
     if not callable(fn):
         raise TypeError(
             f"autocast takes the function first, as in autocast(fn, policy); got {fn!r}."
         )
     settings = Settings(make_plan(policy, rules, None), as_fields({} if fields is None else fields))
-    if libraries.is_equinox(fn) or isinstance(fn, nnx.Module):
+    if library in ("equinox", "nnx"):
         return functools.wraps(fn, updated=())(jax.tree_util.Partial(settings, fn))  # type: ignore[return-value]
     return settings.around(fn)
 
@@ -99,30 +100,25 @@ class Settings:
         self.plan.warn_once(returned.warnings)
         if self.plan.policy.is_off:
             return returned.result
-        if libraries.is_in_use("haiku"):
-            from mpjax._modules.haiku import module as haiku_module
-
-            if haiku_module.takes_state(fn):
-                (result, state), old = returned.result, args[1] if args[1:] else kwargs["state"]
-                return self._finish(result, returned, ()), haiku_module.next_state(state, old)
+        if sys.modules.get("haiku") and (haiku := libraries.adapter_named("haiku")).takes_state(fn):
+            (result, state), old = returned.result, args[1] if args[1:] else kwargs["state"]
+            return self._finish(result, returned, ()), haiku.next_state(state, old)
         return self._finish(returned.result, returned, (fn, args, kwargs))
 
     def _finish(self, result: Any, returned: PolicyResult, given: Any) -> Any:
-        policy = self.plan.policy
-        is_state = functools.partial(libraries.is_instance, library="equinox.nn", names="State")
+        policy, states = self.plan.policy, libraries.classes_in("equinox.nn", "State")
 
         def finish(path: Any, leaf: Any) -> Any:
-            if is_state(leaf):
-                from mpjax._modules.equinox import state as equinox_state
-
-                return equinox_state.next_state(leaf, given)
+            if isinstance(leaf, states):
+                return libraries.adapter_named("equinox").next_state(leaf, given)
             if not is_float_array(leaf):
                 return leaf
             is_wide = leaf.ndim == 0 or self.roles.keeps_wide(path)
             dtype = policy.wide_dtype(leaf.dtype) if is_wide else policy.output_dtype
             return returned.finish(leaf, dtype)
 
-        return jax.tree.map_with_path(finish, result, is_leaf=lambda x: is_state(x) or is_object(x))
+        whole = (*states, nnx.Pytree)
+        return jax.tree.map_with_path(finish, result, is_leaf=lambda x: isinstance(x, whole))
 
 
 def taken_apart(fn: Any) -> tuple[Settings, Callable[..., Any]] | None:

@@ -56,32 +56,33 @@ _MODELS = {
 }
 
 
+def library_of(cls: type) -> str | None:
+    """The folder of the library whose models are of the class `cls`, if there is one."""
+    return next((name for name, own in _MODELS.items() if issubclass(cls, classes_in(*own))), None)
+
+
 def adapter_for(model: Any) -> Adapter | None:
-    name = next((name for name, own in _MODELS.items() if is_instance(model, *own)), None)
-    return None if name is None else importlib.import_module(f"mpjax._modules.{name}.module")
+    library = library_of(model.__class__)
+    return None if library is None else adapter_named(library)
 
 
-def is_model_class(value: Any) -> bool:
-    return isinstance(value, type) and any(
-        issubclass(value, _classes(*m)) for m in _MODELS.values()
-    )
+def adapter_named(library: str) -> Any:
+    return importlib.import_module(f"mpjax._modules.{library}.module")
 
 
 def is_equinox(value: Any) -> bool:
-    return is_instance(value, *_MODELS["equinox"])
+    return library_of(value.__class__) == "equinox"
 
 
-def is_haiku(value: Any) -> bool:
-    """Whether `value` is a pair of `init` and `apply` from one of Haiku's transforms."""
-    return is_instance(value, *_MODELS["haiku"])
+def classes_in(module: str, names: str) -> tuple[type, ...]:
+    """The classes of these names in a Python module, or none if it is not imported."""
+    found = sys.modules.get(module)
+    return tuple(getattr(found, name) for name in names.split() if found)
 
 
-def is_instance(value: Any, library: str, names: str) -> bool:
-    return isinstance(value, _classes(library, names))
-
-
-def is_in_use(library: str) -> bool:
-    return sys.modules.get(library) is not None
+def split_first(model: Any, args: tuple[Any, ...], owner: Callable[[Any], str | None]) -> Split:
+    """For a model whose parameters are its first argument, within which `owner` takes its keys."""
+    return Split(args, lambda args: (model, args), lambda k: None if k[0].idx else owner(k[1:]))
 
 
 def owner_of(keys: Sequence[Any]) -> str:
@@ -97,7 +98,3 @@ def check_first_argument(args: tuple[Any, ...], library: str, name: str) -> None
             f"them, and the loss function is loss_fn(model, {name}, ...). Got "
             f"{type(args[0]).__name__ if args else 'nothing'}."
         )
-
-
-def _classes(library: str, names: str) -> tuple[type, ...]:
-    return tuple(getattr(sys.modules[library], n) for n in names.split() if is_in_use(library))

@@ -36,6 +36,16 @@ class Placement:
         return Placement(self.plan, path, self.plan.match([path], classes) or self.ruled)
 
 
+class Placements(dict[Path, Placement]):
+    """The placement of each path that is asked for and of those around it, by paths alone."""
+
+    def __init__(self, plan: Plan) -> None:
+        self[()] = Placement(plan, (), plan.match([()], ()))
+
+    def __missing__(self, path: Path) -> Placement:
+        return self.setdefault(path, self[path[:-1]].child(path[-1]))
+
+
 def is_root(placement: Placement | None) -> bool:
     """Whether it is that of a module that `wrap` returned, as opposed to one inside it."""
     return placement is not None and not placement.path

@@ -10,7 +10,7 @@ from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import Graph, Node, map_bodies, map_nodes
 from mpjax._jaxpr.name_stacks import scopes_of
 from mpjax._jaxpr.record import Record
-from mpjax._modules.placement import Placement
+from mpjax._modules.placement import Placements
 from mpjax._modules.rules import Path, Plan
 
 _LIBRARIES = ("jax", "flax", "equinox", "haiku")
@@ -22,7 +22,7 @@ class Scopes:
 
     def __init__(self, plan: Plan, *, marks_paths: bool) -> None:
         self._plan, self._marks_paths = plan, marks_paths
-        self._placements: dict[Path, Placement] = {(): Placement(plan, (), plan.match([()], ()))}
+        self._placements = Placements(plan)
 
     def mark(self, graph: Graph, around: Path = ()) -> Graph:
         return graph.replace(nodes=tuple(self._marked(node, around) for node in graph.nodes))
@@ -39,7 +39,7 @@ class Scopes:
         if not (is_entered or path) and kinds.holds(node, kinds.MATMULS):
             path = _line_of(node)
         module = "/".join(path) if self._marks_paths else None
-        facts = Record(module, self._placement_at(path).ruled)
+        facts = Record(module, self._placements[path].ruled)
 
         def noted(node: Node) -> Node:
             if not node.record.written_under:  # The innermost policy wins.
@@ -49,11 +49,6 @@ class Scopes:
         if is_entered:
             return map_bodies(noted(node), lambda body: self.mark(body, path))
         return map_nodes(node, noted)
-
-    def _placement_at(self, path: Path) -> Placement:
-        if path not in self._placements:
-            self._placements[path] = self._placement_at(path[:-1]).child(path[-1])
-        return self._placements[path]
 
 
 def _scopes_of(node: Node) -> Path:

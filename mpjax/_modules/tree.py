@@ -5,8 +5,6 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-import jax
-
 from mpjax._modules.placement import ModuleTag, Placement, is_root
 from mpjax._modules.rules import Path
 from mpjax._modules.subclasses import original_class
@@ -31,8 +29,13 @@ class ModuleTree(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def placement_of(node: Any) -> Placement | None:
-        """Where `wrap` has put `node`, if anywhere."""
+    def tag_of(node: Any) -> ModuleTag | None:
+        """What `wrap` has given `node`, if anything."""
+
+    @classmethod
+    def placement_of(cls, node: Any) -> Placement | None:
+        tag = cls.tag_of(node)
+        return None if tag is None else tag.placement
 
     def __init__(self, root: Any, placement: Placement) -> None:
         self._placement, self.plan = placement, placement.plan
@@ -96,7 +99,3 @@ class ModuleTree(abc.ABC):
             paths = [path] if module is None else self._paths[id(module)]
             self._matches[path] = self.plan.match(paths, [] if module is None else [type(module)])
         return self._matches[path]
-
-
-def names_of(keys: Any) -> Path:
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)

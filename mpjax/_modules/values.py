@@ -13,7 +13,14 @@ from mpjax._modules.rules import Path, Plan
 from mpjax._modules.sparing import Parameters, spared_among
 from mpjax._policy import frozen_trees
 from mpjax._policy.casts import cast_checked
-from mpjax._policy.leaves import cast, is_float_array, is_float_dtype, is_provisional, weakly_typed
+from mpjax._policy.leaves import (
+    cast,
+    is_concrete,
+    is_float_array,
+    is_float_dtype,
+    is_provisional,
+    weakly_typed,
+)
 from mpjax._policy.policy import PrecisionPolicy
 
 
@@ -112,19 +119,19 @@ def unshared(tree: Any, original: Any) -> Any:
     shared = set(map(id, jax.tree.leaves(original)))
 
     def own(leaf: Any) -> Any:
-        is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-        return jax.device_put(leaf, may_alias=False) if is_concrete and id(leaf) in shared else leaf
+        is_shared = is_concrete(leaf) and id(leaf) in shared
+        return jax.device_put(leaf, may_alias=False) if is_shared else leaf
 
     return jax.tree.map(own, tree)
 
 
 def _storable(value: Any, policy: PrecisionPolicy) -> Any:
-    """A matrix that is frozen in another format is thawed first."""
+    """A matrix that is frozen in another format is dequantized first."""
     is_other = (
         frozen_trees.is_frozen(value)
         and frozen_trees.precision_of(value) is not policy.store_precision
     )
-    return frozen_trees.thaw(value) if is_other else value
+    return frozen_trees.dequantize(value) if is_other else value
 
 
 def _cast_all(parameters: Sequence[tuple[Path, Any]], policy: PrecisionPolicy) -> list[Any]:

@@ -57,12 +57,12 @@ def plan_of(module: Any) -> Plan | None:
 
 
 def _refuse(model: Any) -> NoReturn:
-    if libraries.is_model_class(model):
+    if isinstance(model, type) and libraries.library_of(model):
         raise TypeError(
             f"wrap takes a module, and got the class {model.__name__}. Write "
             f"mpjax.wrap({model.__name__}(...), policy)."
         )
-    if libraries.is_instance(model, "haiku", "Module"):
+    if isinstance(model, libraries.classes_in("haiku", "Module")):
         remedy = "For Haiku, write mpjax.wrap(hk.transform(fn), policy), with the module in rules."
     elif callable(model):
         remedy = "For a function or another library's model, write mpjax.autocast(fn, policy)."

@@ -16,9 +16,16 @@ from jax.tree_util import GetAttrKey, keystr
 from mpjax._optimizer import guard
 from mpjax._optimizer.grid import is_16_bit
 from mpjax._optimizer.moments import MOMENT_NAMES, is_optax_state
-from mpjax._optimizer.search import find_state
-from mpjax._optimizer.state import OptimizerState, ScaleState, Tree, is_absent, is_ours, scale_state
-from mpjax._policy.leaves import names_on
+from mpjax._optimizer.state import (
+    OptimizerState,
+    ScaleState,
+    Tree,
+    find_state,
+    is_absent,
+    is_ours,
+    scale_state,
+)
+from mpjax._policy.leaves import names_on, nodes_in
 
 _MOVE_IT_INSIDE = "Move it inside: mpjax.optimizer(optax.chain(...), policy)."
 _AROUND = {
@@ -213,7 +220,7 @@ def _holders(node: Any, is_inside: bool = False) -> Iterator[tuple[Any, list[Any
     children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
     links = [child for _, child in children] if type(node) in _CHAINS else []
     for index, (path, child) in enumerate(children):
-        if any(map(is_ours, jax.tree.leaves(child, is_leaf=is_ours))):
+        if nodes_in(child, is_ours):
             before, after = links[:index], links[index + 1 :]
             yield node, list(_links(before, is_inside)), list(_links(after, is_inside))
             is_state = is_optax_state(node) or "opt_state" in names_on(path)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from mpjax._optimizer.grid import is_16_bit
 from mpjax._optimizer.state import Tree
+from mpjax._policy.leaves import nodes_in
 
 APPLY_WITH_OPTAX = (
     "Updates are wide, so eqx.apply_updates and `p + u` widen 16-bit weights. Write "
@@ -43,7 +44,7 @@ class WideningWatch:
                 "tx, opt_state)."
             )
             # Elsewhere a cast on purpose is as likely, and its run is right.
-            if any(map(_is_equinox, jax.tree.leaves(weights, is_leaf=_is_equinox))):
+            if nodes_in(weights, _is_equinox):
                 raise ValueError(message)
             warnings.warn(message, stacklevel=3)
 

@@ -40,7 +40,8 @@ def take_or_skip(
     """
     if not may_trace:
         verdict, new = step()
-        return verdict, _select(decide(verdict), new, old)
+        chosen = _select(decide(verdict), jax.tree.leaves(new), _skipped(new, old))
+        return verdict, structure_of(new).unflatten(chosen)
     closed, shapes = jax.make_jaxpr(step, return_shape=True)()
     graph, count = open_calls(read(closed)), len(jax.tree.leaves(shapes[0]))
     # Effects must keep their order, so with any, all of the step runs first.
@@ -51,15 +52,19 @@ def take_or_skip(
         nodes=tuple(node for node in graph.nodes if node not in first.positions),
         outputs=graph.outputs[count:],
         consts=known,
-    )
-    if not in_turn:
-        return verdict, _select_early(rest.pruned(), shapes[1], old, decide(verdict))
-    return verdict, _stage(rest.pruned(), shapes[1], old, decide(verdict), has_blocks)
+    ).pruned()
+    skipped, go = _skipped(shapes[1], old), decide(verdict)
+    chosen = _stage(rest, skipped, go, has_blocks) if in_turn else _select_early(rest, skipped, go)
+    return verdict, structure_of(shapes[1]).unflatten(chosen)
 
 
-def _select_early(graph: Graph, shapes: Tree, old: Tree, go: jax.Array) -> Tree:
+def _skipped(new: tuple[Tree, Tree], old: Tree) -> list[Any]:
+    """For each leaf of the updates and the state, its value after a skip. An update's is None."""
+    return [None] * len(jax.tree.leaves(new[0])) + jax.tree.leaves(old)
+
+
+def _select_early(graph: Graph, skipped: list[Any], go: jax.Array) -> list[Any]:
     """Lets the updates read the chosen moments, so that a CPU overwrites the old ones in place."""
-    skipped = [None] * len(jax.tree.leaves(shapes[0])) + jax.tree.leaves(old)
     pairs = list(zip(graph.outputs, skipped, strict=True))
     olds = {var: old for var, old in pairs if isinstance(var, Var) and old is not None}
     values, chosen = dict(graph.consts), {}
@@ -67,34 +72,29 @@ def _select_early(graph: Graph, shapes: Tree, old: Tree, go: jax.Array) -> Tree:
         _evaluate([node], values)
         for var in filter(olds.__contains__, node.outputs):
             values[var] = chosen[var, id(olds[var])] = _choose(go, values[var], olds[var])
-    return structure_of(shapes).unflatten(
+    return [
         chosen[atom, id(old)]
         if isinstance(atom, Var) and (atom, id(old)) in chosen
         else _choose(go, read_values(values, [atom])[0], old)
         for atom, old in pairs
-    )
+    ]
 
 
-def _stage(graph: Graph, shapes: Tree, old: Tree, go: jax.Array, has_blocks: bool) -> Tree:
-    structure, known = structure_of(shapes), graph.consts
-    skipped = [None] * len(jax.tree.leaves(shapes[0])) + jax.tree.leaves(old)
-
-    pieces = cut(graph.nodes)
+def _stage(graph: Graph, skipped: list[Any], go: jax.Array, has_blocks: bool) -> list[Any]:
+    pieces, known = cut(graph.nodes), graph.consts
     if not pieces.leaves:
-        return _select(go, structure.unflatten(replay(graph, [], bind)), old)
+        return _select(go, replay(graph, [], bind), skipped)
     leaves = leaf_programs(pieces, graph.outputs)
 
-    def whole() -> Tree:
+    def whole() -> list[Any]:
         values, run = _evaluate(pieces.before, dict(known)), _once_a_program(_run)
         for program, inputs, results in leaves:
             values.update(zip(results, run(program)(read_values(values, inputs)), strict=True))
         _evaluate(pieces.after, values)
-        return _select(go, structure.unflatten(read_values(values, graph.outputs)), old)
+        return _select(go, read_values(values, graph.outputs), skipped)
 
-    def leaf_by_leaf(take: Callable) -> Callable[[], Tree]:
-        return lambda: structure.unflatten(
-            _in_turn(pieces, leaves, dict(known), graph.outputs, skipped, go, take)
-        )
+    def leaf_by_leaf(take: Callable) -> Callable[[], list[Any]]:
+        return lambda: _in_turn(pieces, leaves, dict(known), graph.outputs, skipped, go, take)
 
     meshes = {jax.typeof(value).sharding.mesh for value in (go, *known.values())}
     ways = {}
@@ -105,11 +105,8 @@ def _stage(graph: Graph, shapes: Tree, old: Tree, go: jax.Array, has_blocks: boo
     return jax.lax.platform_dependent(default=whole, **ways) if ways else whole()
 
 
-def _select(go: jax.Array, new: tuple[Tree, Tree], old: Tree) -> tuple[Tree, Tree]:
-    return (
-        jax.tree.map(lambda update: _choose(go, update, None), new[0]),
-        jax.tree.map(lambda *pair: _choose(go, *pair), new[1], old),
-    )
+def _select(go: jax.Array, taken: Sequence[Any], skipped: Sequence[Any]) -> list[Any]:
+    return [_choose(go, *pair) for pair in zip(taken, skipped, strict=True)]
 
 
 def _choose(go: jax.Array, taken: Any, skipped: Any) -> jax.Array:
@@ -198,5 +195,5 @@ def _between_barriers(
 ) -> tuple[jax.Array, list[Any]]:
     """As `_conditional`, with a select in place of the branch."""
     go, held = jax.lax.optimization_barrier((go, operands))
-    pairs = zip(wiring.run(program, held), wiring.old_values(held), strict=True)
-    return jax.lax.optimization_barrier((go, [_choose(go, new, old) for new, old in pairs]))
+    chosen = _select(go, wiring.run(program, held), wiring.old_values(held))
+    return jax.lax.optimization_barrier((go, chosen))

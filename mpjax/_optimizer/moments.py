@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from mpjax._optimizer import blocks, grid, noise
 from mpjax._optimizer.state import ABSENT, Blocks, Tree, is_absent, structure_of
+from mpjax._policy.leaves import nodes_in
 
 STATE_DTYPES = {"bf16": jnp.bfloat16, "int8": jnp.int8}
 SMALLEST_NARROWED = 2048
@@ -161,5 +162,4 @@ def decode(state: Tree) -> Tree:
 
 
 def has_blocks(state: Tree) -> bool:
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Blocks))
-    return any(isinstance(node, Blocks) for node in nodes)
+    return bool(nodes_in(state, lambda node: isinstance(node, Blocks)))

@@ -18,6 +18,8 @@ import optax
 from mpjax._optimizer.state import FORMAT_VERSION, ScaleState, check_version
 from mpjax._policy import PrecisionPolicy
 
+MOVE_IT = "Move it over with mpjax.convert(params, policy, tx, opt_state)."
+
 # Both the scale and its reciprocal must be normal f32 numbers.
 _LOWEST, _HIGHEST = 2.0**-126, 2.0**126
 _LARGEST_COUNT = 2**31 - 1
@@ -163,19 +165,18 @@ def check_scale(state: ScaleState, scaling: Scaling, policy: PrecisionPolicy) ->
     if has_narrow_gradients != (_gradient_dtype(policy) == jnp.bfloat16):
         raise ValueError(
             f"This state was made {'with' if has_narrow_gradients else 'without'} grads=bf16, and "
-            f"the optimizer's policy is '{policy}'. "
-            "Move it over with mpjax.convert(params, policy, tx, opt_state)."
+            f"the optimizer's policy is '{policy}'. {MOVE_IT}"
         )
     wanted = "off" if scaling is None else "dynamic" if isinstance(scaling, LossScale) else "static"
     held = "off" if state.skipped is None else "static" if state.calm_steps is None else "dynamic"
     if held != wanted:
         raise ValueError(
             f"This state was made with loss scaling {held}, and the optimizer has it {wanted}. "
-            "Move it over with mpjax.convert(params, policy, tx, opt_state)."
+            + MOVE_IT
         )
 
 
-def is_in_doubt(state: ScaleState) -> jax.Array:
+def _is_in_doubt(state: ScaleState) -> jax.Array:
     """Whether NaN batches may have sunk the scale, so that even a finite gradient is not taken."""
     if state.calm_steps is None or state.overflow_streak is None:
         return jnp.zeros_like(state.loss_scale, bool)
@@ -183,12 +184,12 @@ def is_in_doubt(state: ScaleState) -> jax.Array:
     return is_low & (state.overflow_streak > 0) & (state.calm_steps != _RETESTING)
 
 
-def scales_differ(state: ScaleState, axes: Hashable) -> jax.Array | np.bool_:
-    """Whether a restored state has scales that differ along `axes`, which falsifies gradients."""
+def is_trusted(state: ScaleState, axes: Hashable) -> jax.Array:
+    """False in doubt, or if restored scales differ along `axes`, which falsifies gradients."""
     if state.calm_steps is None or axes == ():
-        return np.False_
+        return ~_is_in_doubt(state)
     scale = jax.lax.stop_gradient(state.loss_scale)
-    return jax.lax.pmin(scale, axes) != jax.lax.pmax(scale, axes)
+    return ~_is_in_doubt(state) & (jax.lax.pmin(scale, axes) == jax.lax.pmax(scale, axes))
 
 
 def next_scale(
@@ -221,7 +222,7 @@ def next_scale(
 def _moved(state: ScaleState, scaling: LossScale, finite: jax.Array) -> ScaleState:
     scale = jnp.asarray(state.loss_scale)
     stalled = ~finite & ((scale <= scaling.minimum) | jnp.asarray(state.stalled))
-    starts_retest = finite & is_in_doubt(state)
+    starts_retest = finite & _is_in_doubt(state)
     is_retesting = starts_retest | (~finite & ~stalled & (state.calm_steps == _RETESTING))
     calm = jnp.where(finite, optax.safe_increment(jnp.maximum(state.calm_steps, 0)), 0)  # type: ignore
     streak = jnp.where(finite, 0, optax.safe_increment(state.overflow_streak))

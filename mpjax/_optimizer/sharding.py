@@ -5,7 +5,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mpjax._optimizer.state import Tree, is_concrete
+from mpjax._optimizer.state import Tree
+from mpjax._policy.leaves import is_concrete
 
 
 def visible_sharding(leaf: Any) -> NamedSharding | None:

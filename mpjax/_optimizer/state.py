@@ -1,5 +1,6 @@
-"""The optimizer's state. This is a stored format: docs/optimizer.md is its specification.
+"""The optimizer's state, and how it is found inside whatever holds it.
 
+It is a stored format: docs/optimizer.md is its specification, and pickles name this file.
 No field shares a name with one of optax's scalars (`count`, `scale`, `step`, `value`), because
 `optax.tree.get` refuses a name that it finds twice.
 """
@@ -9,6 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
+from flax import nnx
+
+from mpjax._policy.leaves import is_concrete, nodes_in
 
 FORMAT_VERSION = 1
 
@@ -92,10 +96,6 @@ def scale_state(state: OptimizerState | ScaleState) -> ScaleState:
     return state.scaling if isinstance(state, OptimizerState) else state
 
 
-def is_concrete(value: object) -> bool:
-    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
-
-
 def check_version(state: ScaleState) -> None:
     """Refuses another format's state, wherever its version is a value and not a tracer."""
     held: Any = state.version
@@ -109,3 +109,29 @@ def check_version(state: ScaleState) -> None:
             f"This optimizer state has format version {version}, and this release of mpjax reads "
             f"version {FORMAT_VERSION}. Upgrade mpjax to the release that wrote the checkpoint."
         )
+
+
+def our_state(opt_state: Tree) -> OptimizerState | ScaleState | None:
+    """The one state of ours in `opt_state`, if there is one."""
+    found = nodes_in(opt_state, is_ours)
+    if len(found) > 1:
+        raise ValueError(
+            f"This state holds {len(found)} loss scales, and one loss can have only one. Put a "
+            "single mpjax.optimizer around optax.partition or optax.chain, not in the branches. "
+            "With two losses and two optimizers, pass one optimizer's state at a time."
+        )
+    if not found:
+        return None
+    check_version(nnx.as_pure(scale_state(found[0])))
+    return found[0]
+
+
+def find_state(opt_state: Tree) -> OptimizerState | ScaleState:
+    """`our_state`, which must be there, with NNX's variables unwrapped."""
+    if (state := our_state(opt_state)) is None:
+        raise ValueError(
+            f"This {type(opt_state).__name__} holds no loss scale. Pass the state of "
+            "mpjax.optimizer(...) or mpjax.loss_scaling(...), or the TrainState or nnx.Optimizer "
+            "that holds it. A checkpoint must be restored with tx.init(params) as its template."
+        )
+    return nnx.as_pure(state)

@@ -1,14 +1,13 @@
 """What the optimizer has been doing, for logs and alarms."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from mpjax._optimizer.arrangements import check_arrangement, check_not_stuck
 from mpjax._optimizer.scale import with_counts
-from mpjax._optimizer.search import find_state
-from mpjax._optimizer.state import OptimizerState, Tree, scale_state
+from mpjax._optimizer.state import Tree, find_state, scale_state
 
 
 class Stats(NamedTuple):
@@ -50,15 +49,6 @@ def stats(opt_state: Tree) -> Stats:
     check_not_stuck(opt_state)
     state = find_state(opt_state)
     scaling = with_counts(scale_state(state))
-
-    # Copies, so that they outlive a state that is donated to the next step.
-    def read(value: jax.Array | None, dtype: Any) -> jax.Array:
-        return jnp.zeros_like(scaling.loss_scale, dtype) if value is None else jnp.array(value)
-
-    return Stats(
-        scale=read(scaling.loss_scale, jnp.float32),
-        skipped=read(scaling.skipped, bool),
-        skipped_total=read(scaling.skipped_total, jnp.int32),
-        stalled=read(scaling.stalled, bool),
-        saturated=read(state.saturated if isinstance(state, OptimizerState) else None, bool),
-    )
+    saturated = getattr(state, "saturated", jnp.zeros_like(scaling.loss_scale, bool))
+    values = scaling.loss_scale, scaling.skipped, scaling.skipped_total, scaling.stalled, saturated
+    return Stats(*map(jnp.array, values))  # Copies, so that they outlive a state that is donated.

@@ -15,24 +15,9 @@ from mpjax._optimizer import guard, moments, noise
 from mpjax._optimizer.dtype_watch import APPLY_WITH_OPTAX, WideningWatch
 from mpjax._optimizer.grid import is_16_bit
 from mpjax._optimizer.leafwise import take_or_skip
-from mpjax._optimizer.scale import (
-    Scaling,
-    check_scale,
-    init_scale,
-    is_in_doubt,
-    next_scale,
-    scales_differ,
-)
+from mpjax._optimizer.scale import MOVE_IT, Scaling, check_scale, init_scale, is_trusted, next_scale
 from mpjax._optimizer.sharding import StateSharding, visible_sharding
-from mpjax._optimizer.state import (
-    ABSENT,
-    OptimizerState,
-    Tree,
-    is_absent,
-    is_concrete,
-    is_ours,
-    structure_of,
-)
+from mpjax._optimizer.state import ABSENT, OptimizerState, Tree, is_absent, is_ours, structure_of
 from mpjax._optimizer.trainable import Trainable
 from mpjax._optimizer.verdict import Judged, judged_update, with_factors
 from mpjax._optimizer.weights import (
@@ -44,8 +29,8 @@ from mpjax._optimizer.weights import (
     widen,
 )
 from mpjax._policy import PrecisionPolicy
+from mpjax._policy.leaves import is_concrete, nodes_in
 
-_MOVE_IT = "Move it over with mpjax.convert(params, policy, tx, opt_state)."
 # These take their step size from how far the weights have moved. Nearest rounding drops their tiny
 # first steps, and Mechanic divides the noise of stochastic rounding by a tiny scale.
 _MISLED_BY = {
@@ -87,7 +72,7 @@ class Steps:
     def _init(self, weights: Tree, placement: StateSharding) -> OptimizerState:
         residual = self._first_residual(weights)
         inner_state = self.inner.init(jax.tree.map(self._exact, weights, residual))
-        if any(map(is_ours, jax.tree.leaves(inner_state, is_leaf=is_ours))):
+        if nodes_in(inner_state, is_ours):
             raise ValueError(
                 "mpjax.optimizer already scales the loss, so the transformation inside it must not "
                 "hold mpjax.loss_scaling or another mpjax.optimizer. Remove the inner one."
@@ -146,7 +131,7 @@ class Steps:
 
         unscaled, scaling = state._replace(scaling=None), state.scaling
         axes = guard.agreeing_axes(self.axis_name)
-        may_go = ~(is_in_doubt(scaling) | scales_differ(scaling, axes))
+        may_go = is_trusted(scaling, axes)
         # A function among these, such as SAM's, may change NNX objects, which a trace forbids.
         may_trace = isinstance(may_go, jax.core.Tracer) and not any(
             map(callable, extra_args.values())
@@ -229,7 +214,7 @@ class Steps:
         if moments.has_blocks(state.inner_state) and self.moment_kind != "int8":
             raise ValueError(
                 f"This state has int8 moments, and the optimizer has state={self.moment_kind!r}. "
-                + _MOVE_IT
+                + MOVE_IT
             )
 
     def _checked_residual(self, residual: Tree, weights: Tree) -> Tree:
@@ -243,7 +228,7 @@ class Steps:
                 raise ValueError(
                     f"The state does not suit the {jnp.result_type(weight)} parameter "
                     f"{jax.tree_util.keystr(path)}: it was made for another dtype, or with other "
-                    f"rounding= or state= options. {_MOVE_IT}"
+                    f"rounding= or state= options. {MOVE_IT}"
                     + (f" {APPLY_WITH_OPTAX}" if is_widened else "")
                 )
             return kept
@@ -265,7 +250,7 @@ class Steps:
             # They would be rounded to nearest from here on, and a second moment would stall.
             if _count_bf16(stored) > _count_bf16(originals):
                 raise ValueError(
-                    "This state has bf16 moments, and the optimizer has state=None. " + _MOVE_IT
+                    "This state has bf16 moments, and the optimizer has state=None. " + MOVE_IT
                 )
             return stored
         decoded = moments.decode(stored)
@@ -301,7 +286,7 @@ def _refuse_misled(inner_state: Tree, rounding: str) -> None:
     def is_misled(node: object) -> bool:
         return moments.is_optax_state(node) and rounding in _MISLED_BY.get(type(node).__name__, ())
 
-    for state in filter(is_misled, jax.tree.leaves(inner_state, is_leaf=is_misled)):
+    for state in nodes_in(inner_state, is_misled):
         raise ValueError(
             f"{type(state).__name__.removesuffix('State')} takes its step size from how far the "
             f"weights have moved, which rounding={rounding} falsifies, so training would stall or "

@@ -10,13 +10,13 @@ from jax.tree_util import GetAttrKey, SequenceKey, keystr
 
 from mpjax._optimizer import guard, moments, noise
 from mpjax._optimizer.scale import with_counts
-from mpjax._optimizer.search import our_state
 from mpjax._optimizer.sharding import place_like
 from mpjax._optimizer.state import (
     OptimizerState,
     ScaleState,
     Tree,
     is_ours,
+    our_state,
     scale_state,
     structure_of,
 )

@@ -1,7 +1,7 @@
 """The two optax transformations: `optimizer` and `loss_scaling`."""
 
 import numbers
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -15,17 +15,16 @@ from mpjax._optimizer.scale import (
     LossScale,
     check_scale,
     init_scale,
-    is_in_doubt,
+    is_trusted,
     next_scale,
     resolve_scaling,
-    scales_differ,
 )
 from mpjax._optimizer.state import ScaleState, Tree
 from mpjax._optimizer.steps import Steps
 from mpjax._optimizer.trainable import Trainable
-from mpjax._optimizer.weights import ROUNDINGS, widen
-from mpjax._policy import get_policy
-from mpjax._policy.options import value_meant
+from mpjax._optimizer.weights import widen
+from mpjax._policy import PrecisionPolicy, get_policy
+from mpjax._policy.options import CHOICES, value_meant
 
 
 def optimizer(
@@ -75,10 +74,8 @@ def optimizer(
     """
     check_transformation(inner, "mpjax.optimizer's first argument")
     policy = get_policy(policy)
-    how: Any = policy.options.get("rounding", ROUNDINGS[0]) if _is_default(rounding) else rounding
-    moments: Any = policy.options.get("state") if _is_default(state) else state
-    _check_choice("rounding", how, ROUNDINGS)
-    _check_choice("state", moments, (None, *STATE_DTYPES))
+    how = _choice("rounding", rounding, policy, CHOICES["rounding"])
+    moments = _choice("state", state, policy, (None, *STATE_DTYPES))
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be a Python integer, such as 0, not {seed!r}.")
     if isinstance(inner, optax.MultiSteps):
@@ -144,7 +141,7 @@ def loss_scaling(
         finite = ~guard.any_anywhere(
             [~jnp.isfinite(guard.amax(updates) ** 2)], state.loss_scale, axes
         )
-        taken = finite & ~(is_in_doubt(state) | scales_differ(state, axes))
+        taken = finite & is_trusted(state, axes)
         updates = jax.tree.map(
             lambda leaf: jnp.where(taken, leaf, 0) if guard.is_inexact(leaf) else leaf, updates
         )
@@ -162,13 +159,12 @@ def check_transformation(value: Any, role: str) -> None:
     )
 
 
-def _is_default(keyword: Any) -> bool:
-    return isinstance(keyword, str) and keyword == "policy"
-
-
-def _check_choice(option: str, value: Any, choices: Collection[str | None]) -> None:
+def _choice(option: str, value: Any, policy: PrecisionPolicy, choices: Sequence[str | None]) -> Any:
+    """Checks a keyword. Its value "policy" is the policy's option, or else the first choice."""
+    if isinstance(value, str) and value == "policy":
+        return policy.options.get(option, choices[0])
     if isinstance(value, str | None) and value in choices:
-        return
+        return value
     nearest = value_meant(option, str(value).lower())
     hint = f" Did you mean {nearest!r}?" if nearest in choices and nearest else ""
     raise ValueError(

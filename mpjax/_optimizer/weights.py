@@ -1,7 +1,7 @@
 """How one weight is widened for the inner optimizer, and how its update is rounded."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +9,6 @@ import jax.numpy as jnp
 from mpjax._optimizer import grid, noise
 from mpjax._optimizer.state import ABSENT, Tree, is_absent
 from mpjax._policy.leaves import is_float_array
-
-ROUNDINGS = ("compensated", "stochastic", "nearest")
-
-
-class Rounded(NamedTuple):
-    """A 16-bit weight's step.
-
-    Attributes:
-        update: The wide difference that takes the stored weight to its chosen value.
-        residual: What that value leaves out, or `ABSENT`.
-    """
-
-    update: jax.Array
-    residual: Any
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
@@ -51,8 +37,11 @@ def guessed_residual(weight: jax.Array, key: jax.Array, dtype: Any) -> jax.Array
 @functools.partial(jax.jit, static_argnames="rounding")
 def round_step(
     weight: jax.Array, residual: Any, target: jax.Array, key: jax.Array, rounding: str
-) -> Rounded:
-    """Chooses the 16-bit value that stands for the wide `target`."""
+) -> tuple[jax.Array, Any]:
+    """Chooses the 16-bit value that stands for the wide `target`.
+
+    Returns the wide update that takes the weight there, and what it leaves out, or `ABSENT`.
+    """
     position = grid.position_of(target, weight.dtype)
     if rounding == "compensated":
         position, residual = grid.split(position, residual.dtype, key)
@@ -62,7 +51,7 @@ def round_step(
         position, residual = grid.round_to_even(position), ABSENT
     chosen = grid.value_at(position, weight.dtype).astype(target.dtype)
     chosen = grid.straight_through(chosen, target)
-    return Rounded(chosen - weight.astype(target.dtype), residual)
+    return chosen - weight.astype(target.dtype), residual
 
 
 @jax.jit
@@ -90,9 +79,8 @@ def split_weight(value: jax.Array, dtype: Any, residual_dtype: Any) -> tuple[jax
     """A wide value as a 16-bit weight and its residual."""
     key = noise.step_key(0, jnp.uint32(0))
     whole, residual = grid.split(grid.position_of(value, dtype), residual_dtype, key)
-    return jnp.where(jnp.isfinite(value), grid.value_at(whole, dtype), value).astype(
-        dtype
-    ), residual
+    weight = jnp.where(jnp.isfinite(value), grid.value_at(whole, dtype), value)
+    return weight.astype(dtype), residual
 
 
 def widen(tree: Tree, at_least: Any) -> Tree:

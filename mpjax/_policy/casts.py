@@ -12,8 +12,8 @@ from jax.sharding import NamedSharding, Sharding
 from jax.tree_util import keystr
 
 from mpjax._policy.frozen_trees import is_in_frozen
-from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows
-from mpjax._policy.non_weights import Name, find_non_weights
+from mpjax._policy.leaves import is_float_array, is_float_dtype, names_of, narrows
+from mpjax._policy.non_weights import non_weights_among
 from mpjax._policy.overflow import without_overflow
 from mpjax._policy.roles import Fields, as_fields
 
@@ -59,17 +59,10 @@ def cast_checked(
 
 
 def _non_weights(tree: Any) -> set[int]:
-    """Their positions among the leaves. An NNX variable goes by its type too."""
-    names, dtypes, declared, state = [], {}, set[Name](), set[Name]()
-    for path, node in jax.tree.leaves_with_path(tree, lambda x: isinstance(x, nnx.Variable)):
-        name = tuple(keystr((key,), simple=True) for key in path)
-        if isinstance(node, nnx.Variable):
-            (declared if isinstance(node, nnx.Param) else state).add(name)
-        for leaf in jax.tree.leaves(node):
-            names.append(name)
-            if isinstance(getattr(leaf, "dtype", None), np.dtype):
-                dtypes[name] = leaf.dtype
-    found = state | find_non_weights(dtypes, declared)
+    """Their positions among the leaves."""
+    nodes = jax.tree.leaves_with_path(tree, lambda node: isinstance(node, nnx.Variable))
+    found = non_weights_among({names_of(path): node for path, node in nodes})
+    names = (names_of(path) for path, node in nodes for _ in jax.tree.leaves(node))
     return {i for i, name in enumerate(names) if name in found}
 
 

@@ -17,9 +17,11 @@ from flax.core import meta
 from mpjax._formats import matrix_codes
 from mpjax._formats.precision import Precision
 from mpjax._formats.tiles import scale_grid
-from mpjax._policy.leaves import is_float_dtype, names_on
+from mpjax._policy.leaves import Name, is_concrete, is_float_dtype, names_of, names_on
 
 FORMAT_VERSION = 1
+
+Decode = Callable[[Any, Any], Any]  # From codes and scales to the matrix.
 
 _PART = re.compile(r"(int8|nf4)_v(\d+)_(codes|scales)")
 
@@ -59,27 +61,27 @@ def parts_of(matrix: Mapping[str, Any]) -> tuple[Any, Any]:
     return codes, scales
 
 
-def shape_of(matrix: Mapping[str, Any]) -> matrix_codes.Shape:
-    return matrix_codes.matrix_shape(*parts_of(matrix))
+def shape_of(parameter: Any) -> matrix_codes.Shape:
+    """The shape of a parameter, frozen or not."""
+    if is_frozen(parameter):
+        return matrix_codes.matrix_shape(*parts_of(parameter))
+    return getattr(unboxed(parameter), "shape", ())
 
 
 def grid_for(value: Any, path: Sequence[str], precision: Precision) -> matrix_codes.Shape | None:
     """The shape of the scales with which `precision` stores a parameter, if it freezes it."""
     array = unboxed(value)
     is_float = hasattr(array, "shape") and is_float_dtype(getattr(array, "dtype", np.int8))
-    return (
-        scale_grid(path, array.shape, precision)
-        if is_float and precision in matrix_codes.FROZEN
-        else None
-    )
+    if not is_float or precision not in matrix_codes.FROZEN:
+        return None
+    return scale_grid(path, array.shape, precision)
 
 
 def freeze(value: Any, precision: Precision, grid: matrix_codes.Shape, name: str) -> dict[str, Any]:
     """A parameter as a frozen matrix. Each part takes the parameter's metadata."""
     codes, scales = matrix_codes.quantize(unboxed(value), precision, grid)
-    is_known = isinstance(scales, jax.Array) and not isinstance(scales, jax.core.Tracer)
     with jax.ensure_compile_time_eval():
-        if is_known and not jnp.isfinite(scales).all():
+        if is_concrete(scales) and not jnp.isfinite(scales).all():
             raise ValueError(
                 f"{name} holds an inf or a NaN, which {precision} cannot store. Give it a rule "
                 "with other storage, such as 'bf16/bf16'."
@@ -91,22 +93,35 @@ def freeze(value: Any, precision: Precision, grid: matrix_codes.Shape, name: str
     }
 
 
-def thaw(
-    matrix: Mapping[str, Any], dequantize: Callable[..., Any] = matrix_codes.dequantize
-) -> Any:
+def dequantize(matrix: Mapping[str, Any], decode: Decode = matrix_codes.dequantize) -> Any:
     """The parameter that a frozen matrix stands for, in the dtype of its scales."""
     codes, scales = parts_of(matrix)
     if isinstance(codes, jax.ShapeDtypeStruct):
         wide = jax.ShapeDtypeStruct(shape_of(matrix), scales.dtype, sharding=codes.sharding)
     else:
-        wide = dequantize(codes, scales)
+        wide = decode(codes, scales)
     return boxed_like(wide, matrix[min(matrix)])
 
 
-def thaw_all(tree: Any, dequantize: Callable[..., Any] = matrix_codes.dequantize) -> Any:
+def dequantize_all(tree: Any, decode: Decode = matrix_codes.dequantize) -> Any:
     return jax.tree.map(
-        lambda node: thaw(node, dequantize) if is_frozen(node) else node, tree, is_leaf=is_frozen
+        lambda x: dequantize(x, decode) if is_frozen(x) else x, tree, is_leaf=is_frozen
     )
+
+
+def by_name(params: Any) -> dict[Name, Any]:
+    """Each parameter of a tree, whole, under a name that is the same with and without its box."""
+    return {name_of(path): node for path, node in jax.tree.leaves_with_path(params, is_parameter)}
+
+
+def name_of(path: Sequence[Any]) -> Name:
+    is_boxed = path and path[-1] == jax.tree_util.GetAttrKey("value")
+    return names_of(path[:-1] if is_boxed else path)
+
+
+def is_parameter(node: Any) -> bool:
+    """Whether `node` is one parameter that JAX would take apart: frozen, or with metadata."""
+    return is_frozen(node) or unboxed(node) is not node
 
 
 def is_box(node: Any) -> bool:

@@ -1,13 +1,15 @@
 """Telling the leaves that a policy governs from the ones it passes through."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+Name = tuple[str, ...]
 
 
 @functools.cache
@@ -21,11 +23,25 @@ def is_float_array(leaf: Any) -> bool:
     return isinstance(leaf, (jax.Array, np.ndarray, np.generic)) and is_float_dtype(leaf.dtype)
 
 
+def is_concrete(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+
+
+def nodes_in(tree: Any, is_wanted: Callable[[Any], bool]) -> list[Any]:
+    """The outermost nodes of `tree` that are wanted."""
+    return list(filter(is_wanted, jax.tree.leaves(tree, is_wanted)))
+
+
 @functools.cache
 def narrows(source: Any, target: Any) -> bool:
     """Whether a cast between two floating dtypes can lose digits or range."""
     old, new = jnp.finfo(source), jnp.finfo(target)
     return bool(new.nmant < old.nmant or new.nexp < old.nexp)
+
+
+def names_of(path: Iterable[Any]) -> Name:
+    """Each key of a JAX key path as text."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
 def names_on(path: Iterable[Any]) -> Iterator[str]:

@@ -5,12 +5,14 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import jax
+import numpy as np
 import optax
+from flax import nnx
 
 from mpjax._formats.tiles import words_of
-from mpjax._policy.frozen_trees import is_part
-
-Name = tuple[str, ...]
+from mpjax._policy.frozen_trees import is_frozen, is_part
+from mpjax._policy.leaves import Name
 
 MAX_NAME_LENGTH = 1024
 MAX_NAME_PARTS = 128
@@ -40,6 +42,7 @@ _STATE = re.compile(r"((model|net|network|bn)_)?states?|buffers|stats")
 _SCALE = re.compile(r"(.*_)?(scales?|scb|absmax|zeros?|zero_point)(_.*)?")
 # The fields of optax's states, which follow a link's number in a chain.
 _IN_A_CHAIN = re.compile(r"mu|nu|nu_max|trace|sum_of_squares|e_[gx]|v_(row|col)|ema")
+_BITSANDBYTES = {"absmax", "quant_map", "quant_state"}
 _MOMENTS = {"mu": "nu", "nu": "mu", "m": "v", "v": "m"}
 # NNX saves them beside a BatchNorm's parameters.
 _STATISTICS_OF_A_LAYER = (("mean", "var"), ("mean", "variance"), ("mean", "std"), ("u0", "sigma"))
@@ -92,6 +95,19 @@ def optimizers_among(paths: Collection[Name]) -> list[Name]:
     """Where the states of `mpjax.optimizer` stand, whatever they were saved as."""
     roots = (path[:-1] for path in paths if path[-1:] == ("rounding_step",))
     return [root for root in roots if (*root, "scaling", "version") in paths]
+
+
+def non_weights_among(parameters: Mapping[Name, Any]) -> set[Name]:
+    """`find_non_weights` for arrays, frozen matrices and NNX variables, which go by type too."""
+    dtypes = {
+        name: np.dtype(np.float32) if is_frozen(node) else leaf.dtype
+        for name, node in parameters.items()
+        for leaf in jax.tree.leaves(node)
+        if isinstance(getattr(leaf, "dtype", None), np.dtype)
+    }
+    variables = {name for name, node in parameters.items() if isinstance(node, nnx.Variable)}
+    declared = {name for name in variables if isinstance(parameters[name], nnx.Param)}
+    return find_non_weights(dtypes, declared) | (variables - declared)
 
 
 def find_non_weights(dtypes: Mapping[Name, Any], declared: Collection[Name] = ()) -> set[Name]:
@@ -183,3 +199,31 @@ def _is_nameless(path: Name) -> bool:
 def _holds_codes(path: Name, dtype: Any) -> bool:
     """GPTQ and AWQ pack theirs into 32-bit words."""
     return (dtype.itemsize == 1 and dtype.kind != "b") or path[-1:] == ("qweight",)
+
+
+def find_quantized(dtypes: Mapping[Name, Any]) -> dict[Name, str]:
+    """The tensors that another tool has quantized, each with the name of its format."""
+    paths = {name: path_of(name) for name in dtypes}
+    known = set(paths.values())
+    # bitsandbytes may pack its 4-bit codes into a tensor of any dtype.
+    packed = {path[:i] for path in known for i, word in enumerate(path) if word in _BITSANDBYTES}
+    packed &= known
+
+    def format_of(path: Name, dtype: Any) -> str | None:
+        is_packed = any(path[:end] in packed for end in range(len(path) + 1))
+        if is_packed or (path[-1] == "weight" and (*path[:-1], "SCB") in known):
+            return "bitsandbytes"
+        if path[-1] == "qweight":
+            return "GPTQ or AWQ"
+        if dtype.name.startswith("float8"):
+            return "fp8"
+        is_weight = path[-1] in ("weight", "kernel") or path[-1].endswith(("_packed", "_blocks"))
+        is_codes = dtype.kind in "iu" or dtype.itemsize == 1
+        return "8-bit or 4-bit codes" if is_weight and is_codes else None
+
+    formats = {
+        name: format_of(path, dtypes[name])
+        for name, path in paths.items()
+        if path and not is_part(path[-1])
+    }
+    return {name: each for name, each in formats.items() if each}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mpjax._formats.matrix_codes import FROZEN
 from mpjax._formats.precision import Precision
-from mpjax._policy.options import Options, spell
+from mpjax._policy.options import Options, read_options, spell
 
 STORABLE = (Precision.FP64, Precision.FP32, Precision.BF16, Precision.FP16)
 
@@ -33,6 +33,11 @@ class Parts(NamedTuple):
     def name(self) -> str:
         name = "OFF" if self.is_off else "".join(part.name for part in self.precisions)
         return name + spell(self.options)
+
+    def with_options(self, **changes: str | None) -> "Parts":
+        """These parts with some options set, or dropped where the value is None."""
+        options = (dict(self.options) | changes).items()
+        return self._replace(options=read_options(f"{k}={v}" for k, v in options if v))
 
     def __str__(self) -> str:
         text = "off" if self.is_off else "/".join(part.value for part in self.precisions)

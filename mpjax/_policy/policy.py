@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from mpjax._formats.precision import Precision
-from mpjax._policy import spellings, words
+from mpjax._policy import description, spellings
 from mpjax._policy.casts import cast_floats, cast_weights
 from mpjax._policy.leaves import is_float_dtype
 from mpjax._policy.parts import ALL_PARTS, Parts, make_parts
@@ -233,7 +233,7 @@ class PrecisionPolicy(metaclass=_Constants):
             bf16/f32: computes in bf16 and stores parameters in f32.
             With Adam it trains in 12 bytes a parameter, or 6.1 with state=int8.
         """
-        return words.describe(self._parts)
+        return description.describe(self._parts)
 
     def __str__(self) -> str:
         return str(self._parts)
@@ -292,6 +292,14 @@ def get_policy(policy: PolicyLike) -> PrecisionPolicy:
     if isinstance(policy, PrecisionPolicy):
         return policy
     return _policy_of(spellings.parse(policy))
+
+
+def variant_of(
+    policy: PrecisionPolicy, store: Precision | None = None, /, **options: str | None
+) -> PrecisionPolicy:
+    """`policy` with other storage, or with some options set, or dropped where the value is None."""
+    parts = policy._parts.with_options(**options)
+    return get_policy(str(parts._replace(store=store or parts.store)))
 
 
 @functools.cache

@@ -1,11 +1,15 @@
 """The roles of a batch's named fields, some of which forbid narrowing."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from mpjax._policy.batch_check import find_faults
-from mpjax._policy.leaves import names_on
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mpjax._policy.leaves import is_float_dtype, names_on
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,8 +67,16 @@ class Field:
         return f"Field({roles})"
 
 
+_Entry = tuple[str, Field, tuple[int, ...]]  # A leaf's path, its roles and its shape.
+
 _NO_ROLE = Field()
 _GRADIENT = Field(gradient=True)
+# For each layout, the axes before those of one entry: of a field for each atom, and of any other.
+_LAYOUTS = {
+    "a concatenated batch": (("atoms",), ("examples",)),
+    "a padded batch": (("examples", "atoms"), ("examples",)),
+    "one example": (("atoms",), ()),
+}
 
 
 class Fields:
@@ -173,7 +185,7 @@ class Fields:
             batch: Any pytree, with the fields at any depth.
             leading_axes: How many more axes, such as one over devices, stand before the batch's.
         """
-        if faults := find_faults(self, batch, leading_axes):
+        if faults := _find_faults(self, batch, leading_axes):
             raise ValueError("\n  ".join(["The batch does not fit its fields:", *faults]))
 
     def __iter__(self) -> Iterator[str]:
@@ -204,3 +216,48 @@ class Fields:
 def as_fields(fields: Mapping[str, Field] | Fields) -> Fields:
     """Reads a `fields=` argument, with a clear error for what is no registry."""
     return fields if isinstance(fields, Fields) else Fields(fields)
+
+
+def _find_faults(fields: Fields, batch: Any, leading_axes: int) -> list[str]:
+    """One sentence for each fault, starting with the field's path."""
+    faults: list[str] = []
+    siblings = collections.defaultdict(list)
+    for path, leaf in jax.tree.leaves_with_path(batch):
+        label = jax.tree_util.keystr(path, simple=True, separator="/")
+        name = next((name for name in names_on(reversed(path)) if fields[name].keeps_wide), None)
+        if name is not None:
+            faults += (f"{label} {fault}" for fault in _dtype_faults(fields[name], leaf))
+        for name in names_on(path[-1:]):
+            field = fields[name]
+            # An index may count examples or pairs, and an `X_grad`'s rank is not declared.
+            if (name in fields or field.uncertainty) and not field.index:
+                siblings[path[:-1]].append((label, field, np.shape(leaf)))
+    for entries in siblings.values():
+        # A batch does not say how it is laid out, so it is held to the layout it fits best.
+        by_layout = [_rank_faults(entries, layout, leading_axes) for layout in _LAYOUTS]
+        faults.extend(min(by_layout, key=len))
+    return faults
+
+
+def _dtype_faults(field: Field, leaf: Any) -> Iterator[str]:
+    dtype = leaf.dtype if hasattr(leaf, "dtype") else np.asarray(leaf).dtype
+    if field.integer:
+        if not jnp.issubdtype(dtype, jnp.integer):
+            yield f"is {dtype}, and must have an integer dtype."
+    elif not is_float_dtype(dtype):
+        yield f"is {dtype}, and must be float32 or float64 (or be registered as an integer)."
+    elif dtype.itemsize < 4:
+        yield f"is {dtype}, and must be float32 or float64: pass fields= wherever it is cast."
+
+
+def _rank_faults(entries: list[_Entry], layout: str, leading_axes: int) -> list[str]:
+    faults, (per_atom, per_example) = [], _LAYOUTS[layout]
+    for label, field, shape in entries:
+        outer = per_atom if field.per_atom else per_example
+        axes = ("leading",) * leading_axes + outer + ("component",) * field.rank
+        if len(shape) != len(axes):
+            faults.append(
+                f"{label} has shape {shape}, but its rank is {field.rank}, so in {layout} "
+                f"its axes are ({', '.join(axes)})."
+            )
+    return faults

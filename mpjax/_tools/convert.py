@@ -1,6 +1,5 @@
 """Moves parameters, and optimizer state with them, from one policy to another."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -10,20 +9,20 @@ from flax import nnx
 from jax.tree_util import keystr
 
 from mpjax._formats import Precision
-from mpjax._modules.libraries import is_equinox
+from mpjax._modules.libraries import adapter_named, is_equinox
 from mpjax._modules.nnx.frozen import put_parameters
 from mpjax._optimizer.moments import is_optax_state
-from mpjax._optimizer.search import our_state
 from mpjax._optimizer.sharding import place_like
-from mpjax._optimizer.state import OptimizerState, Tree, is_absent, is_ours, structure_of
+from mpjax._optimizer.state import OptimizerState, Tree, is_absent, is_ours, our_state, structure_of
 from mpjax._optimizer.transfer import check_range, transfer
 from mpjax._optimizer.transform import check_transformation
 from mpjax._optimizer.weights import split_weight
 from mpjax._policy import PrecisionPolicy, frozen_trees, get_policy
-from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows
-from mpjax._policy.non_weights import Name, check_names, find_non_weights
+from mpjax._policy.frozen_trees import boxed_like, by_name, is_parameter, name_of, shape_of, unboxed
+from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows, nodes_in
+from mpjax._policy.non_weights import Name, check_names, non_weights_among
 from mpjax._policy.spared import find_spared
-from mpjax._tools.parameters import by_name, compensated, is_parameter, name_of, residuals_of
+from mpjax._tools.master import compensated, residuals_of
 from mpjax._tools.weights.compensation import find_compensation, stored_anew
 
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
@@ -36,9 +35,9 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
     new residual, so f32 weights pass through `"compensated"` 16-bit storage without loss. Moments,
     step counts and a dynamic loss scale carry over. The arguments are never changed.
 
-    Matrices are frozen and thawed one at a time. A policy narrows only weights: statistics, rotary
-    tables, the scales of quantized tensors and an optimizer's moments keep their dtypes. It freezes
-    nothing that has the usual name or shape of a head, a tied embedding or a router.
+    Matrices are frozen and dequantized one at a time. A policy narrows only weights: statistics,
+    rotary tables, the scales of quantized tensors and an optimizer's moments keep their dtypes. It
+    freezes nothing that has the usual name or shape of a head, a tied embedding or a router.
 
     Example:
         >>> import jax.numpy as jnp, mpjax, optax
@@ -69,7 +68,7 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
         raise TypeError("mpjax.convert checks values, so it cannot be traced. Call it outside jit.")
     if isinstance(params, nnx.Module):
         return _convert_nnx(params, to, tx, opt_state)
-    if any(map(_is_state, jax.tree.leaves(params, is_leaf=_is_state))):
+    if nodes_in(params, _is_state):
         raise TypeError(
             "params holds an optimizer's state, whose moments must not be cast like weights. For a "
             "TrainState, write mpjax.convert(state.params, policy, tx, state.opt_state)."
@@ -77,9 +76,7 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
     if tx is not None:
         check_transformation(tx, "mpjax.convert's tx")
     if is_equinox(params):
-        from mpjax._modules.equinox.module import for_conversion
-
-        params, tx = for_conversion(params, to, tx)
+        params, tx = adapter_named("equinox").for_conversion(params, to, tx)
     return _convert_trees(params, to, tx, opt_state)
 
 
@@ -91,32 +88,29 @@ def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tre
     targets, residuals = _targets(params, to), residuals_of(params, our_state(opt_state))
     exact, old = {}, by_name(params)
     beside = _residuals_beside(old, targets)
-    residuals.update({name: frozen_trees.unboxed(old[each]) for name, each in beside.items()})
+    residuals.update({name: unboxed(old[each]) for name, each in beside.items()})
 
     def store(path: Any, parameter: Any) -> Any:
         name, label = name_of(path), f"params{keystr(path)}"
         target = targets[name]
         if frozen_trees.is_frozen(parameter):
-            if isinstance(target, _Frozen) and target.describes(parameter):
-                return target.place(
-                    {key: jax.tree.map(jnp.array, x) for key, x in parameter.items()}
-                )
-            parameter = frozen_trees.thaw(parameter)
-        if target is None or not is_float_array(value := frozen_trees.unboxed(parameter)):
+            if frozen_trees.is_frozen(target) and _layout(target) == _layout(parameter):
+                copy = {key: jax.tree.map(jnp.array, part) for key, part in parameter.items()}
+                return _placed_parts(copy, target)
+            parameter = frozen_trees.dequantize(parameter)
+        if target is None or not is_float_array(value := unboxed(parameter)):
             return jax.tree.map(
                 lambda x: jnp.copy(x) if target is None and isinstance(x, jax.Array) else x,
                 parameter,
             )
         value = compensated(value, residuals[name], label)
-        if isinstance(target, _Frozen):
-            wide = frozen_trees.boxed_like(value, parameter)
-            return target.place(frozen_trees.freeze(wide, target.precision, target.grid, label))
+        if frozen_trees.is_frozen(target):
+            wide = boxed_like(value, parameter)
+            return _placed_parts(frozen_trees.freeze(wide, *_layout(target), label), target)
         _check_fits(value, target.dtype, label)
         if tx is not None or name in beside:
             exact[name] = value
-        return frozen_trees.boxed_like(
-            place_like(jnp.array(value, target.dtype), target), parameter
-        )
+        return boxed_like(place_like(jnp.array(value, target.dtype), target), parameter)
 
     stored = jax.tree.map_with_path(store, params, is_leaf=is_parameter)
     if beside:
@@ -132,7 +126,7 @@ def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tre
 
 def _residuals_beside(old: dict[Name, Any], targets: dict[Name, Any]) -> dict[Name, Name]:
     """A whole checkpoint that was restored with no template holds its own compensation."""
-    arrays = {name: x for name in old if isinstance(x := frozen_trees.unboxed(old[name]), _ARRAYS)}
+    arrays = {name: x for name in old if isinstance(x := unboxed(old[name]), _ARRAYS)}
     changing = {
         name
         for name, x in arrays.items()
@@ -185,7 +179,7 @@ def _with_true_copies(
         name = next((own[i:] for i in range(len(own) + 1) if own[i:] in exact), None)
         if name is None or is_absent(guess := guessed[name]) or leaf.shape != guess.shape:
             return leaf
-        copy = compensated(frozen_trees.unboxed(weights[name]), guess, "")
+        copy = compensated(unboxed(weights[name]), guess, "")
         if not (is_float_array(leaf) and guess.any() and (leaf == copy).all()):
             return leaf
         return place_like(jnp.array(exact[name], leaf.dtype), leaf)
@@ -193,101 +187,55 @@ def _with_true_copies(
     return jax.tree.map_with_path(corrected, inner_state)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Frozen:
-    """How one matrix is to be frozen. `like` may hold shardings for its codes and scales."""
+def _layout(matrix: Any) -> tuple[Precision, tuple[int, ...]]:
+    """The format of a frozen matrix, and the shape of its scales."""
+    return frozen_trees.precision_of(matrix), frozen_trees.parts_of(matrix)[1].shape
 
-    precision: Precision
-    grid: tuple[int, ...]
-    like: Any = None
 
-    def describes(self, matrix: Any) -> bool:
-        own = frozen_trees.precision_of(matrix), frozen_trees.parts_of(matrix)[1].shape
-        return own == (self.precision, self.grid)
-
-    def place(self, matrix: dict[str, Any]) -> dict[str, Any]:
-        if self.like is None:
-            return matrix
-        return {
-            key: frozen_trees.boxed_like(
-                place_like(frozen_trees.unboxed(part), frozen_trees.unboxed(self.like[key])), part
-            )
-            for key, part in matrix.items()
-        }
+def _placed_parts(matrix: dict[str, Any], like: Any) -> dict[str, Any]:
+    return {k: boxed_like(place_like(unboxed(x), unboxed(like[k])), x) for k, x in matrix.items()}
 
 
 def _targets(params: Tree, to: Any) -> dict[Name, Any]:
-    """For each parameter, a `_Frozen`, or something with a dtype, or None to leave it as it is."""
+    """What each parameter is to be like: an array or a frozen matrix. None leaves it as it is."""
     check_names(old := by_name(params))
     if not any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(to)):
         return _targets_under(get_policy(to), old)
     new = by_name(to)
     for name in {**old, **new}:
-        shapes = [_shape(tree[name]) if name in tree else "absent" for tree in (old, new)]
+        shapes = [shape_of(tree[name]) if name in tree else "absent" for tree in (old, new)]
         if shapes[0] != shapes[1]:
             raise ValueError(
                 f"`to` must be a policy or be shaped like the parameters, but {'/'.join(name)!r} "
                 f"is {shapes[0]} in the parameters and {shapes[1]} in `to`."
             )
-    kept = {name for name in _non_weights(old) if _loses_digits(old[name], new[name])}
-    return {name: None if name in kept else _like(like) for name, like in new.items()}
+    kept = {name for name in non_weights_among(old) if _loses_digits(unboxed(old[name]), new[name])}
+    return {name: None if name in kept else unboxed(like) for name, like in new.items()}
 
 
-def _like(parameter: Any) -> Any:
-    if frozen_trees.is_frozen(parameter):
-        shape = frozen_trees.parts_of(parameter)[1].shape
-        return _Frozen(frozen_trees.precision_of(parameter), shape, parameter)
-    return frozen_trees.unboxed(parameter)
-
-
-def _loses_digits(old: Any, new: Any) -> bool:
-    value = frozen_trees.unboxed(old)
-    dtype = (
-        np.int8
-        if frozen_trees.is_frozen(new)
-        else getattr(frozen_trees.unboxed(new), "dtype", None)
-    )
+def _loses_digits(value: Any, like: Any) -> bool:
+    dtype = np.int8 if frozen_trees.is_frozen(like) else getattr(unboxed(like), "dtype", None)
     if dtype is None or not is_float_array(value):
         return False
     return not is_float_dtype(dtype) or narrows(value.dtype, dtype)
 
 
-def _array_like(parameter: Any) -> Any:
-    if frozen_trees.is_frozen(parameter):
-        return jax.ShapeDtypeStruct(_shape(parameter), np.float32)
-    return frozen_trees.unboxed(parameter)
-
-
-def _non_weights(old: dict[Name, Any]) -> set[Name]:
-    dtypes = {name: getattr(_array_like(x), "dtype", None) for name, x in old.items()}
-    dtypes = {name: dtype for name, dtype in dtypes.items() if isinstance(dtype, np.dtype)}
-    variables = {name: x for name, x in old.items() if isinstance(x, nnx.Variable)}
-    declared = {name for name, x in variables.items() if isinstance(x, nnx.Param)}
-    return find_non_weights(dtypes, declared) | (variables.keys() - declared)
-
-
 def _targets_under(policy: PrecisionPolicy, old: dict[Name, Any]) -> dict[Name, Any]:
     policy.check_usable()
-    kept = _non_weights(old)
-    plain = jax.ShapeDtypeStruct((), policy.param_dtype)
-    spared = find_spared({name: _shape(x) for name, x in old.items() if name not in kept})
+    kept, plain = non_weights_among(old), jax.ShapeDtypeStruct((), policy.param_dtype)
+    spared = find_spared({name: shape_of(x) for name, x in old.items() if name not in kept})
 
-    def target(name: Name, array: Any) -> Any:
+    def target(name: Name, value: Any) -> Any:
         if name in kept:
-            is_float = is_float_array(array) and array.dtype.itemsize > 1
-            return plain if is_float and not narrows(array.dtype, plain.dtype) else None
-        grid = frozen_trees.grid_for(array, name, policy.store_precision)
-        is_spared = name in spared and not frozen_trees.is_frozen(old[name])
-        return _Frozen(policy.store_precision, grid) if grid and not is_spared else plain
+            is_float = is_float_array(value) and value.dtype.itemsize > 1
+            return plain if is_float and not narrows(value.dtype, plain.dtype) else None
+        is_frozen, matrix = frozen_trees.is_frozen(value), plain.update(shape=shape_of(value))
+        grid = frozen_trees.grid_for(matrix if is_frozen else value, name, policy.store_precision)
+        if grid and (is_frozen or name not in spared):
+            return frozen_trees.freeze(matrix, policy.store_precision, grid, "")
+        return plain
 
-    return {name: target(name, _array_like(x)) for name, x in old.items()}
-
-
-def _shape(parameter: Any) -> tuple[int, ...]:
-    is_frozen = frozen_trees.is_frozen(parameter)
-    return (
-        frozen_trees.shape_of(parameter) if is_frozen else np.shape(frozen_trees.unboxed(parameter))
-    )
+    return {name: target(name, unboxed(x)) for name, x in old.items()}
 
 
 def _check_fits(value: Any, dtype: Any, label: str) -> None:

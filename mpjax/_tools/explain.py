@@ -9,7 +9,7 @@ from mpjax._formats import Format, Precision, get_format
 from mpjax._formats.devices import runs_natively
 from mpjax._formats.matrix_codes import FROZEN
 from mpjax._policy import PrecisionPolicy
-from mpjax._policy.footprint import describe_training, stored_bytes
+from mpjax._policy.description import describe_training, stored_bytes
 from mpjax._policy.spellings import parse
 
 _SCALED = "dynamic, for gradients that pass through f16 arrays"

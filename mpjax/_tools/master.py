@@ -1,4 +1,4 @@
-"""`master_weights`."""
+"""`master_weights`, and the compensation in an optimizer's state that belongs to each weight."""
 
 from typing import Any
 
@@ -8,12 +8,13 @@ from flax import nnx
 from jax.tree_util import keystr
 
 from mpjax._modules.nnx.frozen import put_parameters
-from mpjax._optimizer.search import find_state, our_state
-from mpjax._optimizer.state import Tree
-from mpjax._optimizer.weights import widen
+from mpjax._optimizer import grid
+from mpjax._optimizer.state import ABSENT, OptimizerState, Tree, find_state, is_absent, our_state
+from mpjax._optimizer.weights import exact_weight, widen
 from mpjax._policy import frozen_trees
+from mpjax._policy.frozen_trees import by_name, is_parameter, name_of
 from mpjax._policy.leaves import is_float_array, names_on
-from mpjax._tools.parameters import compensated, is_parameter, name_of, residuals_of
+from mpjax._policy.non_weights import Name
 
 
 def master_weights(params: Tree, opt_state: Tree = None) -> Tree:
@@ -53,7 +54,7 @@ def master_weights(params: Tree, opt_state: Tree = None) -> Tree:
 
     def master(path: Any, parameter: Any) -> Any:
         if frozen_trees.is_frozen(parameter):
-            return frozen_trees.thaw(parameter)
+            return frozen_trees.dequantize(parameter)
         if not is_float_array(weight := frozen_trees.unboxed(parameter)):
             return parameter
         wide = widen(
@@ -63,3 +64,33 @@ def master_weights(params: Tree, opt_state: Tree = None) -> Tree:
         return frozen_trees.boxed_like(jnp.copy(wide) if wide is weight else wide, parameter)
 
     return jax.tree.map_with_path(master, params, is_leaf=is_parameter)
+
+
+def residuals_of(params: Tree, state: Any) -> dict[Name, Any]:
+    """The residual of each parameter, or `ABSENT`. The state may be that of more or of fewer."""
+    names = by_name(params).keys()
+    if not isinstance(state, OptimizerState) or state.residual is None:
+        return dict.fromkeys(names, ABSENT)
+    kept = {}
+    for path, residual in jax.tree.leaves_with_path(nnx.as_pure(state.residual), is_absent):
+        name = name_of(path)
+        kept[name[:-1] if frozen_trees.is_in_frozen(path) else name] = residual
+    if not (names <= kept.keys() or kept.keys() <= names):
+        ours, theirs = ("/".join(min(only)) for only in (names - kept.keys(), kept.keys() - names))
+        raise ValueError(
+            f"opt_state does not belong to these parameters: it has no {ours!r}, and they have no "
+            f"{theirs!r}. Pass the tree that the optimizer updates."
+        )
+    return {name: kept.get(name, ABSENT) for name in names}
+
+
+def compensated(weight: Any, residual: Any, label: str) -> Any:
+    """The weight in f32 with its residual folded in, or as it is if it has none."""
+    if is_absent(residual):
+        return weight
+    if not grid.is_16_bit(weight.dtype) or residual.shape != weight.shape:
+        raise ValueError(
+            f"{label} is not the 16-bit weight that opt_state has a residual for. "
+            "Pass the parameters as they were saved with that state."
+        )
+    return exact_weight(weight, residual, "float32")

@@ -11,8 +11,7 @@ from mpjax._jaxpr.compat import is_unreduced, times
 from mpjax._ops.identities import FEWEST_NARROW_GRADIENTS
 from mpjax._optimizer.arrangements import check_arrangement, check_not_stuck
 from mpjax._optimizer.guard import is_inexact
-from mpjax._optimizer.search import find_state
-from mpjax._optimizer.state import Tree, scale_state
+from mpjax._optimizer.state import Tree, find_state, scale_state
 from mpjax._optimizer.weights import widen
 from mpjax._training.nnx_arguments import Argnums, differentiated, needs_nnx, nnx_grad, widened
 from mpjax._training.other_leaves import without_other_leaves

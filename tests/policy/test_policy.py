@@ -18,7 +18,7 @@ STORAGE = ("f64", "f32", "bf16", "f16")
 EVERY_POLICY = {get_policy("off")} | {
     get_policy(f"{compute}/{store}{output}")
     for compute, store, output in itertools.product(
-        Precision, STORAGE, ("", *(f"/{name}" for name in STORAGE))
+        set(Precision) - {Precision.NF4}, STORAGE, ("", *(f"/{name}" for name in STORAGE))
     )
 }
 

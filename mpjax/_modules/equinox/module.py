@@ -12,21 +12,20 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from mpjax._autocast import BoundaryCast
 from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._modules import values
 from mpjax._modules.containers import Arguments
-from mpjax._modules.equinox import state as equinox_state
 from mpjax._modules.equinox.paths import (
     EquinoxTree,
     before_any_index,
     find_parameters,
     flatten,
+    next_state,
     tag_of,
 )
 from mpjax._modules.libraries import Split
 from mpjax._modules.placement import ModuleTag, Placement
-from mpjax._modules.pure_call import Finish, PureCall
+from mpjax._modules.pure_call import Finish, call_pure
 from mpjax._modules.rules import Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
 
@@ -95,7 +94,7 @@ def _route(module: eqx.Module, method: Callable[..., Any], args: Any, kwargs: An
     tag: Any = tag_of(module)
     if tag.is_traced:
         return tag.call(method, module, *args, **kwargs)
-    return _EquinoxCall(module, method, (args, kwargs)).start()
+    return _call(module, tag, method, (args, kwargs))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,61 +104,44 @@ class _Stored:
     position: int
 
 
-class _EquinoxCall(PureCall):
-    objects = (eqx.Module, equinox_state.State)
-    # Siblings' classes differ, so that no cached trace gives one the other's path in a report. A
-    # model that stacks or swaps them fails with a pytree mismatch, and is given coarser paths.
-    # With None, only the submodules that have a rule are tagged, all with one path.
-    variants = (tuple, before_any_index, None)
+def _call(module: eqx.Module, tag: ModuleTag, method: Callable, arguments: Arguments) -> Any:
+    leaves, structure = flatten(module)
 
-    def __init__(
-        self, module: eqx.Module, method: Callable[..., Any], arguments: Arguments
-    ) -> None:
-        self._module, self._called, self._arguments = module, method, arguments
-        self._tag: Any = tag_of(module)
-        self._leaves, self._structure = flatten(module)
+    def run(coarsen: Any, boundary: Any, parameters: Any, _: Any, /, *args: Any, **kw: Any) -> Any:
+        copy = structure.unflatten(parameters.get(*leaf) for leaf in enumerate(leaves))
+        tree = EquinoxTree(copy, tag.placement)
+        for each, own in tree.modules():
+            if each is not copy:
+                own = dataclasses.replace(own, path=coarsen(own.path) if coarsen else ("",))
+            is_tagged = each is copy or coarsen or own.ruled
+            _set_tag(each, ModuleTag(own, tag.prefix, True, boundary) if is_tagged else None)
+        for each, nested in tree.nested_tags(tag.prefix):
+            _set_tag(each, nested)
+        return _route(copy, method, args, kw)
 
-    def start(self) -> Any:
-        parameters = {i: self._leaves[i] for i in find_parameters(self._module)}
-        return self.run(self._tag.placement.plan, parameters, (), self._arguments)
-
-    def traced(
-        self,
-        coarsen: Any,
-        boundary: BoundaryCast | None,
-        parameters: Any,
-        state: Any,
-        arguments: Arguments,
-    ) -> Any:
-        copy = self._structure.unflatten(parameters.get(*leaf) for leaf in enumerate(self._leaves))
-        tree, prefix = EquinoxTree(copy, self._tag.placement), self._tag.prefix
-        for module, own in tree.modules():
-            if module is not copy:
-                path = coarsen(own.path) if coarsen else ("",)
-                own = dataclasses.replace(own, path=path)
-            is_tagged = module is copy or coarsen or own.ruled
-            _set_tag(module, ModuleTag(own, prefix, True, boundary) if is_tagged else None)
-        for module, tag in tree.nested_tags(prefix):
-            _set_tag(module, tag)
-        return _route(copy, self._called, *arguments)
-
-    def leaving(self, node: Any, parameters: Any) -> Any:
-        if isinstance(node, equinox_state.State):
+    def leaving(node: Any, parameters: Any) -> Any:
+        if isinstance(node, eqx.nn.State):
             return node
         stored = {id(value): _Stored(position) for position, value in parameters.items()}
         node = jax.tree.map(lambda leaf: stored.get(id(leaf), leaf), node)
-        for module in _modules_in(node):
-            if (tag := tag_of(module)) and tag.placement.plan == self._tag.placement.plan:
-                _set_tag(module, dataclasses.replace(self._tag, placement=tag.placement))
-            elif tag and not tag.is_traced:
-                _set_tag(module, ModuleTag(tag.placement))
+        for each in _modules_in(node):
+            if (own := tag_of(each)) and own.placement.plan == tag.placement.plan:
+                _set_tag(each, dataclasses.replace(tag, placement=own.placement))
+            elif own and not own.is_traced:
+                _set_tag(each, ModuleTag(own.placement))
         return node
 
-    def settled(self, node: Any, finish: Finish) -> Any:
-        if isinstance(node, equinox_state.State):
-            return equinox_state.next_state(node, (self._module, self._arguments))
-        children, structure = eqx.tree_flatten_one_level(node)
-        return jax.tree.map(
-            lambda leaf: self._leaves[leaf.position] if isinstance(leaf, _Stored) else leaf,
-            structure.unflatten(finish(children)),
-        )
+    def settled(node: Any, finish: Finish) -> Any:
+        if isinstance(node, eqx.nn.State):
+            return next_state(node, (module, arguments))
+        children, outer = eqx.tree_flatten_one_level(node)
+        node = outer.unflatten(finish(children))
+        return jax.tree.map(lambda x: leaves[x.position] if isinstance(x, _Stored) else x, node)
+
+    # Siblings' classes differ, so that no cached trace gives one the other's path in a report. A
+    # model that stacks or swaps them fails with a pytree mismatch, and is given coarser paths.
+    # With None, only the submodules that have a rule are tagged, all with one path.
+    variants = [functools.partial(run, coarsen) for coarsen in (tuple, before_any_index, None)]
+    inputs = {i: leaves[i] for i in find_parameters(module)}, (), arguments
+    objects = (eqx.Module, eqx.nn.State)
+    return call_pure(tag.placement.plan, variants, inputs, objects, leaving, settled)

@@ -1,4 +1,7 @@
-"""Finding the modules of an Equinox model, and the policy of each module and parameter."""
+"""Finding the modules, the parameters and the state of an Equinox model, by their paths.
+
+All use of the undocumented names of Equinox's `State` is in this file.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -8,11 +11,12 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from mpjax._modules.placement import ModuleTag, Placement
+from mpjax._modules.placement import ModuleTag
 from mpjax._modules.rules import Path
-from mpjax._modules.tree import ModuleTree, names_of
+from mpjax._modules.running_state import next_states
+from mpjax._modules.tree import ModuleTree
 from mpjax._policy.frozen_trees import is_frozen
-from mpjax._policy.leaves import is_float_dtype
+from mpjax._policy.leaves import is_float_dtype, names_of, nodes_in
 from mpjax._policy.non_weights import find_non_weights
 from mpjax._policy.policy import PrecisionPolicy
 
@@ -25,6 +29,7 @@ class EquinoxTree(ModuleTree):
     """Of a fresh copy of a model, in which no module stands twice."""
 
     module_class = eqx.Module
+    tag_of = staticmethod(tag_of)
 
     @staticmethod
     def children(node: Any) -> list[tuple[Path, Any]]:
@@ -34,11 +39,6 @@ class EquinoxTree(ModuleTree):
         return [
             (names_of(k), x) for k, x in found if isinstance(x, eqx.Module) and not _is_index(x)
         ]
-
-    @staticmethod
-    def placement_of(node: Any) -> Placement | None:
-        tag = tag_of(node)
-        return None if tag is None else tag.placement
 
     def parameters(self, root: eqx.Module) -> Iterator[tuple[int, Path, PrecisionPolicy]]:
         """Each one's position among `flatten`'s leaves, its path, and the policy that stores it."""
@@ -65,6 +65,20 @@ def find_parameters(model: Any) -> dict[int, Path]:
     floats = {p: x.dtype for p, x in entries if isinstance(x, arrays) and is_float_dtype(x.dtype)}
     weights = floats.keys() - find_non_weights(floats)
     return {i: p for i, (p, leaf) in enumerate(entries) if p in weights or is_frozen(leaf)}
+
+
+def next_state(new: Any, given: Any) -> Any:
+    """The `State` `new`, guarded by those among `given`, which also holds their model."""
+    paths = {x.marker: path for path, x in paths_in(given) if _is_index(x)}
+
+    def by_path(state: Any) -> dict[Any, Any]:
+        held, markers = state.tree_flatten()
+        return {paths.get(m, (str(m), "")): x for m, x in zip(markers, held, strict=True)}
+
+    olds = nodes_in(given, lambda node: isinstance(node, eqx.nn.State))
+    old = {path: value for state in reversed(olds) for path, value in by_path(state).items()}
+    settled = next_states(by_path(new), old)
+    return new.tree_unflatten(new.tree_flatten()[1], list(settled.values()))
 
 
 def before_any_index(path: Path) -> Path:

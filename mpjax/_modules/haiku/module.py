@@ -9,13 +9,11 @@ from typing import Any
 import haiku as hk
 import jax
 
-from mpjax._autocast import BoundaryCast
 from mpjax._modules import kv_caches, values
-from mpjax._modules.containers import Arguments
 from mpjax._modules.haiku.paths import PathRecorder, function_of, path_of
-from mpjax._modules.libraries import Split, check_first_argument, owner_of
+from mpjax._modules.libraries import Split, check_first_argument, owner_of, split_first
 from mpjax._modules.placement import Placement
-from mpjax._modules.pure_call import Finish, PureCall
+from mpjax._modules.pure_call import Finish, call_pure
 from mpjax._modules.rules import Path, Plan
 from mpjax._modules.running_state import next_states
 
@@ -50,11 +48,8 @@ def placement_of(model: Any) -> Placement | None:
 
 
 def split(model: Any, args: tuple[Any, ...]) -> Split:
-    def owner(keys: Any) -> str | None:
-        return None if keys[0].idx else "/".join(path_of(owner_of(keys)))
-
     check_first_argument(args, "Haiku", "params")
-    return Split(args, lambda args: (model, args), owner)
+    return split_first(model, args, lambda keys: "/".join(path_of(owner_of(keys))))
 
 
 def takes_state(fn: Any) -> bool:
@@ -113,8 +108,22 @@ def _apply(apply: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs
     given = [*args[: len(names)], *(kwargs.pop(n) for n in names[len(args) :] if n in kwargs)]
     if len(given) < len(names):
         raise TypeError(f"apply takes {' and '.join(names)} first, as init returns them.")
-    call = _HaikuCall(apply, plan, given[1:])
-    result = call.run(plan, given[0], given[1:], (args[len(names) :], kwargs))
+
+    def run(boundary: Any, parameters: Any, states: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = PathRecorder(plan, parameters or {}, boundary)
+        result = recorder.call(apply, parameters, *states, *args, **kwargs)
+        return (result[0], _Written(result[1])) if has_state else result
+
+    def leaving(written: _Written, _: Any) -> _Written:
+        old, new = _by_path(given[1]), _by_path(written.state)
+        rounded = {path: values.rounded_like(x, old.get(path)) for path, x in new.items()}
+        return _Written(_filled(written.state, rounded))
+
+    def settled(written: _Written, _: Finish) -> _Written:
+        return _Written(next_state(written.state, given[1]))
+
+    inputs = given[0], given[1:], (args[len(names) :], kwargs)
+    result = call_pure(plan, [run], inputs, (_Written,), leaving, settled)
     return (result[0], result[1].state) if has_state else result
 
 
@@ -122,36 +131,6 @@ def _apply(apply: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs
 @dataclasses.dataclass
 class _Written:
     state: Any
-
-
-@dataclasses.dataclass
-class _HaikuCall(PureCall):
-    """`states` holds the state that `apply` is given, if it takes one."""
-
-    apply: Callable[..., Any]
-    plan: Plan
-    states: list[Any]
-    objects = (_Written,)
-
-    def traced(
-        self,
-        _: None,
-        boundary: BoundaryCast | None,
-        parameters: Any,
-        state: Any,
-        arguments: Arguments,
-    ) -> Any:
-        recorder, (args, kwargs) = PathRecorder(self.plan, parameters or {}, boundary), arguments
-        result = recorder.call(self.apply, parameters, *state, *args, **kwargs)
-        return (result[0], _Written(result[1])) if state else result
-
-    def leaving(self, node: Any, parameters: Any) -> Any:
-        old, new = _by_path(self.states[0]), _by_path(node.state)
-        rounded = {path: values.rounded_like(x, old.get(path)) for path, x in new.items()}
-        return _Written(_filled(node.state, rounded))
-
-    def settled(self, node: Any, finish: Finish) -> Any:
-        return _Written(next_state(node.state, self.states[0]))
 
 
 def _by_path(variables: Mapping[str, Any] | None) -> dict[Path, Any]:

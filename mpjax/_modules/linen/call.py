@@ -15,7 +15,7 @@ from mpjax._modules import kv_caches, values
 from mpjax._modules.linen.lift import Address, Lifted, by_address, is_bound, lifted_call
 from mpjax._modules.linen.paths import PathRecorder
 from mpjax._modules.placement import Placement, call_marked
-from mpjax._policy.frozen_trees import thaw_all
+from mpjax._policy.frozen_trees import dequantize_all
 
 _WORDS_FOR_STATISTICS = frozenset({"stats", "statistics", "ema"})
 
@@ -53,7 +53,7 @@ def call_under_policy(
         recorder, state = new_recorder(), by_address(lifted.state)
 
         def on_inputs(boundary: BoundaryCast | None, parameters: Any, *rest: Any) -> Any:
-            return on_wide(boundary, thaw_all(parameters, placeholder), *rest)
+            return on_wide(boundary, dequantize_all(parameters, placeholder), *rest)
 
         def on_wide(boundary: BoundaryCast | None, *inputs: Any) -> Any:
             own = recorder if boundary is None else new_recorder(boundary=boundary)
@@ -76,12 +76,12 @@ def call_under_policy(
 
         def rerun(parameters: dict[Address, Any], *rest: Any) -> Any:
             with lifted.keeping_rng_counts():
-                given = (thaw_all(lifted.after(created | parameters)[0]), *rest)
+                given = (dequantize_all(lifted.after(created | parameters)[0]), *rest)
                 return on_wide(None, *values.widen(given, policy))[0]
 
         inputs = (lifted.parameters, lifted.state, lifted.rngs, (module, arguments))
         if is_initializing and not is_rerun:
-            parameters = values.widen(thaw_all(lifted.parameters), policy)
+            parameters = values.widen(dequantize_all(lifted.parameters), policy)
             start = functools.partial(on_wide, None, parameters, lifted.state)
             returned = PolicyResult(values.initialize(start, inputs[2:], policy))
             if not placement.path and "params" not in module.variables:

@@ -13,10 +13,10 @@ from typing import Any
 import jax
 from flax import linen
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.tree_util import DictKey, SequenceKey
+from jax.tree_util import DictKey
 
 from mpjax._modules.containers import call_keeping_containers
-from mpjax._modules.libraries import Split, check_first_argument, owner_of
+from mpjax._modules.libraries import Split, check_first_argument, owner_of, split_first
 from mpjax._modules.linen.call import call_under_policy
 from mpjax._modules.linen.lift import constructor_fields
 from mpjax._modules.linen.paths import PathRecorder, held_modules
@@ -44,12 +44,9 @@ def placement_of(module: Any) -> Placement | None:
 
 def split(model: Any, args: tuple[Any, ...]) -> Split:
     check_first_argument(args, "linen", "variables")
-    start = (SequenceKey(0), DictKey("params"))[: 1 + ("params" in args[0])]
-
-    def owner(keys: Any) -> str | None:
-        return owner_of(keys[len(start) :]) if keys[: len(start)] == start else None
-
-    return Split(args, lambda args: (model, args), owner)
+    start = (DictKey("params"),) if "params" in args[0] else ()
+    depth = len(start)
+    return split_first(model, args, lambda k: owner_of(k[depth:]) if k[:depth] == start else None)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,7 +13,7 @@ from mpjax._autocast.rewrites.dequantization import placeholder
 from mpjax._modules import values
 from mpjax._modules.containers import Arguments
 from mpjax._modules.nnx.changes import Changes, Snapshot, apply_changes
-from mpjax._modules.nnx.frozen import is_node, thaw_in
+from mpjax._modules.nnx.frozen import dequantize_in, is_node
 from mpjax._modules.rules import Plan
 
 
@@ -108,7 +108,7 @@ def call_under_policy(
         enter: Any, boundary: BoundaryCast | None, parameters: Any, state: Any, inputs: Any
     ) -> Any:
         def prepare(trees: Sequence[Any], copies: Mapping[int, Any]) -> None:
-            thaw_in(copies.values(), placeholder)
+            dequantize_in(copies.values(), placeholder)
             enter(trees[0], [copies[index] for index in range(flat.counts[0])], boundary)
 
         return flat.call(

@@ -1,6 +1,6 @@
 """Frozen matrices in an NNX model."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -34,11 +34,10 @@ def type_of(parameter: nnx.Variable | FrozenParam) -> type:
     return type(next(iter(parts_of(parameter).values())) if is_frozen else parameter)  # type: ignore[arg-type]
 
 
-def thaw_in(nodes: Iterable[Any], dequantize: Callable[..., Any]) -> None:
+def dequantize_in(nodes: Collection[Any], decode: frozen_trees.Decode) -> None:
     """Gives the modules among `nodes` plain parameters in place of their frozen ones."""
-    nodes = list(nodes)
     held = (node for node in nodes if isinstance(node, FrozenParam))
-    swap_in(nodes, {id(node): frozen_trees.thaw(parts_of(node), dequantize) for node in held})
+    replace_in(nodes, {id(node): frozen_trees.dequantize(parts_of(node), decode) for node in held})
 
 
 def put_parameters(model: nnx.Module, *states: nnx.State) -> None:
@@ -51,27 +50,30 @@ def put_parameters(model: nnx.Module, *states: nnx.State) -> None:
         entry for state in states for entry in jax.tree.leaves_with_path(state, is_parameter)
     )
     new = {tuple(key.key for key in path): value for path, value in entries}
-    nodes, swapped = list(nnx.iter_graph(model, graph=True)), {}
-    for path, node in nodes:
-        if (value := new.get(path)) is None:
+    nodes = dict(nnx.iter_graph(model, graph=True))
+    replace_in(nodes.values(), {id(nodes[path]): new[path] for path in new.keys() & nodes.keys()})
+
+
+def replace_in(nodes: Collection[Any], new: Mapping[int, Any]) -> None:
+    """Gives the parameters with these ids new values, each a variable or a frozen matrix of them.
+
+    One that keeps its form is written in place. Any other is replaced wherever `nodes` hold it.
+    """
+    swapped = {}
+    for node in nodes:
+        if (value := new.get(id(node))) is None:
             continue
-        if isinstance(node, nnx.Variable) and isinstance(value, nnx.Variable):
+        is_frozen = frozen_trees.is_frozen(value)
+        if isinstance(node, nnx.Variable) and not is_frozen:
             node.set_raw_value(value.get_raw_value())
-        elif isinstance(node, FrozenParam) and parts_of(node).keys() == _names(value):
+        elif isinstance(node, FrozenParam) and is_frozen and parts_of(node).keys() == set(value):
             for name, part in parts_of(node).items():
                 part.set_raw_value(value[name].get_raw_value())
         elif isinstance(node, nnx.Variable | FrozenParam):
-            swapped[id(node)] = FrozenParam(value) if frozen_trees.is_frozen(value) else value
-    swap_in((node for _, node in nodes), swapped)
-
-
-def _names(value: Any) -> set[str]:
-    return set(value) if frozen_trees.is_frozen(value) else set()
-
-
-def swap_in(nodes: Iterable[Any], new: Mapping[int, Any]) -> None:
-    """Replaces the objects with these ids, wherever one of `nodes` holds them."""
-    for node in nodes if new else ():
+            swapped[id(node)] = FrozenParam(value) if is_frozen else value
+    for node in nodes if swapped else ():
         for name, value in list(vars(node).items()) if isinstance(node, nnx.Pytree) else ():
-            if any(id(leaf) in new for leaf in jax.tree.leaves(value, is_node)):
-                vars(node)[name] = jax.tree.map(lambda x: new.get(id(x), x), value, is_leaf=is_node)
+            leaves, structure = jax.tree.flatten(value, is_node)
+            if any(id(leaf) in swapped for leaf in leaves):
+                new_leaves = (swapped.get(id(leaf), leaf) for leaf in leaves)
+                vars(node)[name] = jax.tree.unflatten(structure, new_leaves)

@@ -18,13 +18,12 @@ from mpjax._modules import kv_caches, values
 from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.libraries import Split, owner_of
 from mpjax._modules.nnx.call import call_under_policy
-from mpjax._modules.nnx.ema import refuse_narrow_ema
-from mpjax._modules.nnx.frozen import FrozenParam, parts_of, swap_in
+from mpjax._modules.nnx.frozen import FrozenParam, parts_of, replace_in
 from mpjax._modules.nnx.paths import TAG, NnxTree, tag_of
 from mpjax._modules.placement import ModuleTag, Placement, is_root
 from mpjax._modules.rules import Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
-from mpjax._policy import frozen_trees
+from mpjax._policy.leaves import is_float_array
 
 FAMILY = nnx.Module
 placement_of = NnxTree.placement_of
@@ -90,7 +89,7 @@ def _watching_reads(read: Callable[[Any, str], Any]) -> Callable[[Any, str], Any
     def __getattribute__(module: Any, name: str) -> Any:
         value = read(module, name)
         if name == "__dict__" and TAG in value and is_root(value[TAG].placement):
-            refuse_narrow_ema(module)
+            _refuse_narrow_ema(module)
         if isinstance(value, nnx.Param) and (tag := tag_of(module)) and not tag.is_traced:
             frame: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
             code = frame.f_code
@@ -160,14 +159,8 @@ def _store(tree: NnxTree, ids: Collection[int]) -> None:
         for path, p, policy in tree.parameters()
         if id(p) in ids
     }
-    new = {}
-    for key, stored in values.store(chosen, tree.plan, tree.classes | tree.parameter_types).items():
-        parameter = tree.objects[key]
-        if frozen_trees.is_frozen(stored) or isinstance(parameter, FrozenParam):
-            new[key] = FrozenParam(stored) if frozen_trees.is_frozen(stored) else stored
-        else:
-            parameter.set_raw_value(stored.get_raw_value())
-    swap_in(tree.objects.values(), new)
+    stored = values.store(chosen, tree.plan, tree.classes | tree.parameter_types)
+    replace_in(tree.objects.values(), stored)
 
     # A cache is made apart from any call that reads it, so those calls must confirm its dtype.
     found = [(cache, paths) for cache, paths in tree.each(nnx.Cache) if id(cache) in ids]
@@ -189,3 +182,28 @@ def _check_variables(module: nnx.Module) -> None:
                 "ref), which wrap cannot follow. Wrap "
                 "nnx.with_vars(model, hijax=False, ref=False) instead."
             )
+
+
+def _refuse_narrow_ema(model: nnx.Module) -> None:
+    """Raises if `nnx.EMA` is copying 16-bit parameters of `model`, whose average would stall.
+
+    It has no hook, so the stack tells.
+    """
+    own = inspect.currentframe()
+    frame = own and own.f_back
+    while frame and frame.f_code is not nnx.EMA.__init__.__code__:
+        if frame.f_code is _refuse_narrow_ema.__code__:  # The reading below.
+            return
+        frame = frame.f_back
+    if frame is None:
+        return
+    is_averaged = nnx.filterlib.to_predicate(nnx.All(nnx.Param, frame.f_locals.get("only", ...)))
+    for path, node in nnx.iter_graph(model, graph=True):
+        if isinstance(node, nnx.Variable) and is_averaged(path, node):
+            value = node.get_raw_value()
+            if is_float_array(value) and value.dtype.itemsize == 2:
+                raise ValueError(
+                    f"nnx.EMA would keep {'/'.join(map(str, path))!r} in {value.dtype}, in which a "
+                    "running average stalls. Write nnx.EMA(mpjax.master_weights(model), decay), "
+                    "and ema.update(mpjax.master_weights(model, optimizer))."
+                )

@@ -10,9 +10,10 @@ from flax import nnx
 
 from mpjax._formats.matrix_codes import FROZEN
 from mpjax._modules.nnx.frozen import FrozenParam, is_node, type_of
-from mpjax._modules.placement import ModuleTag, Placement
+from mpjax._modules.placement import ModuleTag
 from mpjax._modules.rules import Path
-from mpjax._modules.tree import ModuleTree, names_of
+from mpjax._modules.tree import ModuleTree
+from mpjax._policy.leaves import names_of
 from mpjax._policy.policy import PrecisionPolicy, get_policy
 
 # With this prefix, `repr` and `nnx.Dict` do not list the attribute.
@@ -25,6 +26,7 @@ def tag_of(node: Any) -> ModuleTag | None:
 
 class NnxTree(ModuleTree):
     module_class = nnx.Module
+    tag_of = staticmethod(tag_of)
 
     @staticmethod
     def children(node: Any) -> Iterator[tuple[Path, Any]]:
@@ -33,11 +35,6 @@ class NnxTree(ModuleTree):
             for keys, leaf in jax.tree.leaves_with_path(value, is_leaf=is_node):
                 if is_node(leaf):
                     yield (name, *names_of(keys)), leaf
-
-    @staticmethod
-    def placement_of(node: Any) -> Placement | None:
-        tag = tag_of(node)
-        return None if tag is None else tag.placement
 
     @property
     def parameter_types(self) -> dict[Path, list[type]]:

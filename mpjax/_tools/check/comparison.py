@@ -45,26 +45,23 @@ def normal(*shapes: Sequence[int]) -> list[np.ndarray]:
     return [generator.standard_normal(shape, np.float32) for shape in shapes]
 
 
-def cotangent_of(result: Any) -> np.ndarray:
-    return normal(result.shape)[0]
-
-
-def both_passes(fn: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Any, Any]:
-    """The result, and the gradients of a fixed random sum of it."""
+def both_passes(fn: Callable[..., Any], arrays: Sequence[Any], cotangent: Any) -> tuple[Any, Any]:
+    """The result, and the gradients of its sum weighted by `cotangent`."""
 
     @jax.jit
     def run(cotangent: Any, *arrays: Any) -> tuple[Any, Any]:
         result, pull_back = jax.vjp(fn, *arrays)
         return result, pull_back(cotangent)
 
-    return run(cotangent_of(jax.eval_shape(fn, *arrays)), *arrays)
+    return run(cotangent, *arrays)
 
 
 def errors(
     ours: Callable[..., Any], reference: Callable[..., Any], arrays: Sequence[Any]
 ) -> tuple[float, float]:
     """Those of the result and of the gradients."""
+    (cotangent,) = normal(jax.eval_shape(reference, *arrays).shape)
     with jax.default_matmul_precision("highest"):
-        result, gradients = both_passes(reference, arrays)
-    our_result, our_gradients = both_passes(ours, arrays)
+        result, gradients = both_passes(reference, arrays, cotangent)
+    our_result, our_gradients = both_passes(ours, arrays, cotangent)
     return error(our_result, result), error(our_gradients, gradients)

@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend import core
 
 from mpjax._formats import Precision
+from mpjax._formats.devices import local_platform
 from mpjax._jaxpr.control import read
 from mpjax._jaxpr.graph import Node
 from mpjax._modules import autocast
@@ -80,7 +81,7 @@ def forms() -> Iterator[tuple[str, Form]]:
     sinks = Form(lambda s, _, sink: _softmax_with_sink(_causal(s), 3 + sink), learned=(1,))
     yield "sinks", sinks
     yield "narrow values", Form(depth=96)
-    if _platform() == "cuda":
+    if local_platform() == "cuda":
         yield "split batch", Form(heads=thresholds.CUDNN_BATCH + 3, length=32)
     if count > 1:
         yield "sharded heads", biased._replace(heads=2 * count, sharded_axis=0)
@@ -88,7 +89,7 @@ def forms() -> Iterator[tuple[str, Form]]:
 
 
 def attention(form: Form, precision: Precision) -> Outcome:
-    heads, length = (4, 512) if _platform() == "cpu" else (16, 4096)
+    heads, length = (4, 512) if local_platform() == "cpu" else (16, 4096)
     heads, length = form.heads or heads, form.length or length
     numbers = np.arange(heads, dtype=np.int32)
 
@@ -110,13 +111,13 @@ def attention(form: Form, precision: Precision) -> Outcome:
     arrays = normal(*shapes, *([(heads, *form.learned)] if form.learned else []))
     node = _find(attention_p, ours, *arrays)
     avals = [atom.aval for atom in node.inputs]
-    back_end = describe_back_end(node.params["spec"], avals, _platform()).partition(",")[0]
+    back_end = describe_back_end(node.params["spec"], avals, local_platform()).partition(",")[0]
     least, most = BUDGETS[precision]
     return Outcome(back_end, *errors(ours, head_by_head, arrays), _SLACK * most, least)
 
 
 def chunked_loss(precision: Precision) -> Outcome:
-    tokens, classes = (1024, 4096) if _platform() == "cpu" else (4096, 32768)
+    tokens, classes = (1024, 4096) if local_platform() == "cpu" else (4096, 32768)
     x, w = normal((tokens, _DEPTH), (_DEPTH, classes))
     arrays, policy = (x, w / _DEPTH**0.5), f"{precision}/f32"
     labels = np.arange(tokens) * 7 % classes
@@ -130,7 +131,7 @@ def chunked_loss(precision: Precision) -> Outcome:
         narrow = functools.partial(loss_fn, autocast(jnp.matmul, policy))
         return value_and_grad(narrow, state, has_aux=True)(arrays)
 
-    count = chunk_count(_find(chunked_p, ours, arrays).params["loop"], _platform())
+    count = chunk_count(_find(chunked_p, ours, arrays).params["loop"], local_platform())
     wide = functools.partial(loss_fn, functools.partial(jnp.matmul, precision="highest"))
     (_, losses), gradients = jax.jit(jax.value_and_grad(wide, has_aux=True))(arrays)
     (_, our_losses), our_gradients = jax.jit(ours)(arrays)
@@ -143,10 +144,3 @@ def _find(primitive: core.Primitive, fn: Callable[..., Any], *args: Any) -> Node
         if node.op is primitive:
             return node
     raise LookupError(f"The program holds no {primitive}, so it was not fused.")
-
-
-def _platform() -> str:
-    client = jax.local_devices()[0].client
-    return next(
-        (name for name in ("cuda", "rocm") if name in client.platform_version), client.platform
-    )

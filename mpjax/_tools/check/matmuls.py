@@ -11,16 +11,15 @@ from mpjax._formats import Precision
 from mpjax._formats.devices import runs_natively
 from mpjax._formats.precision import ROWS
 from mpjax._modules import autocast
-from mpjax._tools.check.comparison import Outcome, both_passes, cotangent_of, error, errors, normal
+from mpjax._tools.check.comparison import Outcome, both_passes, error, errors, normal
 
 BUDGETS = {precision: row.error for precision, row in ROWS.items() if row.error}
 
 
 def matmul(precision: Precision) -> Outcome:
     """NumPy is the reference, so that the device's own f32 is checked too."""
-    x, w = normal((256, 512), (512, 256))
-    result, gradients = both_passes(autocast(jnp.matmul, f"{precision}/f32"), (x, w))
-    cotangent = cotangent_of(result)
+    x, w, cotangent = normal((256, 512), (512, 256), (256, 256))
+    result, gradients = both_passes(autocast(jnp.matmul, f"{precision}/f32"), (x, w), cotangent)
     expected = cotangent @ w.T, x.T @ cotangent
     return _outcome(precision, (error(result, x @ w), error(gradients, expected)))
 
@@ -30,13 +29,7 @@ def far_range() -> Outcome:
     x, w, cotangent = normal((256, 512), (512, 256), (256, 256))
     sizes = np.logspace(-15, 15, len(x), dtype=np.float32)[:, None]
     x, w, cotangent = x * sizes, w * np.float32(1e-10), cotangent / sizes * np.float32(1e8)
-
-    @jax.jit
-    def run(x: jax.Array, w: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, ...]:
-        result, pull_back = jax.vjp(autocast(jnp.matmul, "f16/f32"), x, w)
-        return result, *pull_back(cotangent)
-
-    result, of_x, of_w = run(x, w, cotangent)
+    result, (of_x, of_w) = both_passes(autocast(jnp.matmul, "f16/f32"), (x, w), cotangent)
     values = error(result / sizes, x @ w / sizes)
     gradients = error((of_x * sizes, of_w), (cotangent @ w.T * sizes, x.T @ cotangent))
     return _outcome(Precision.FP16, (values, gradients))

@@ -16,9 +16,8 @@ from mpjax._tools.inspection.matmul_index import OUTSIDE, STORED, MatmulIndex
 from mpjax._tools.inspection.models import line_to_paste
 from mpjax._tools.inspection.ranges import Histogram, combine
 from mpjax._tools.inspection.reference import Outcome, Reference
-from mpjax._tools.inspection.rows import ModuleReport
+from mpjax._tools.inspection.rows import ModuleReport, listed, percent, power
 from mpjax._tools.inspection.rule_writing import wide_policy, write_rules
-from mpjax._tools.inspection.words import listed, percent, power
 
 LARGE_ERROR = 0.05
 MUCH_UNDERFLOW = 0.01

@@ -9,16 +9,15 @@ from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.replay import as_function, bind
 from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._optimizer.scale import LossScale, resolve_scaling
-from mpjax._policy import PrecisionPolicy
+from mpjax._policy.policy import PrecisionPolicy, variant_of
 from mpjax._tools.inspection import models
 from mpjax._tools.inspection.advice import advise, advise_statically, first_histogram
 from mpjax._tools.inspection.matmul_index import MatmulIndex
 from mpjax._tools.inspection.memory import count_memory, read_saved
-from mpjax._tools.inspection.opening import open_attention
 from mpjax._tools.inspection.reference import Reference
 from mpjax._tools.inspection.report import Report
 from mpjax._tools.inspection.rows import measured_rows, static_rows
-from mpjax._tools.inspection.subject import read_subject
+from mpjax._tools.inspection.subject import open_attention, read_subject
 from mpjax._training import rewrite_step
 
 
@@ -91,7 +90,7 @@ def inspect(
     wide = traced
     if "saved" in plan.policy.options:  # The reference cannot undo 8-bit codes.
         with filter_warnings("ignore"):
-            wide = open_attention(trace_under(models.with_option(plan.policy, "saved", None)))
+            wide = open_attention(trace_under(variant_of(plan.policy, saved=None)))
     reference = Reference.run(subject, wide, MatmulIndex(wide, subject.weight_count), scaling)
     program = jax.jit(as_function(traced, bind))
     outcome = reference.measure(lambda scale: program(*subject.parameters, *subject.inputs, scale))

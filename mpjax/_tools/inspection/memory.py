@@ -15,14 +15,12 @@ from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, size, variables
 from mpjax._jaxpr.inlining import inline, is_plain_call
 from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._optimizer import optimizer
-from mpjax._policy import PrecisionPolicy
+from mpjax._policy.policy import PrecisionPolicy, variant_of
 from mpjax._tools.inspection.matmul_index import path_of
-from mpjax._tools.inspection.models import with_option
 from mpjax._tools.inspection.subject import Subject
 from mpjax._training import gradient_dtype, rewrite_step
 
-_LEANER = (("fuse", "on"), ("saved", "int8"), ("grads", "bf16"), ("state", "int8"))
-_UNCOMPENSATED = ("rounding", "stochastic")
+_LEANER = ("fuse=on", "saved=int8", "grads=bf16", "state=int8", "rounding=stochastic")
 _OF_THE_MODEL = ("fuse", "saved")
 # A compiler keeps the operand of these, and not their result too.
 _VIEWS = kinds.ANNOTATIONS | kinds.names(
@@ -77,18 +75,18 @@ def count_memory(
 ) -> Memory:
     """An option of the model's is judged by a trace of the model with it."""
     memory = _count(subject, policy, saved)
-    for option in (*_LEANER, _UNCOMPENSATED):
-        leaner = with_option(policy, *option)
-        if leaner == policy:
+    for option in _LEANER:
+        name, value = option.split("=")
+        if policy.is_off or (leaner := variant_of(policy, **{name: value})) == policy:
             continue
         held = saved
-        if option[0] in _OF_THE_MODEL and policy.compute_dtype.itemsize < 4:
+        if name in _OF_THE_MODEL and policy.compute_dtype.itemsize < 4:
             try:
                 held = read_saved(rewrite_step(trace_under(leaner)))
             except NotImplementedError:  # saved=int8, of a loss that holds a gradient.
                 continue
         if (saving := memory.total - _count(subject, leaner, held).total) > 0:
-            memory.savings["=".join(option)] = saving
+            memory.savings[option] = saving
     return memory
 
 

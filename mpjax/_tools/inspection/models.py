@@ -9,8 +9,7 @@ from mpjax._modules import libraries
 from mpjax._modules.functions import Settings, taken_apart
 from mpjax._modules.rules import Plan, make_plan
 from mpjax._modules.wrapping import plan_of, wrap
-from mpjax._policy.options import spell
-from mpjax._policy.policy import PrecisionPolicy, get_policy
+from mpjax._policy.policy import PrecisionPolicy
 from mpjax._policy.roles import Fields
 
 
@@ -48,14 +47,6 @@ def under(model: Any, policy: PrecisionPolicy, rules: Mapping[Any, Any]) -> Any:
     plan = make_plan(policy, rules, None)
     settings, fn = taken_apart(model) or (Settings(plan, Fields()), model)
     return dataclasses.replace(settings, plan=plan, marks_paths=True).around(fn)
-
-
-def with_option(policy: PrecisionPolicy, name: str, value: str | None) -> PrecisionPolicy:
-    """`policy` with one option changed, or dropped if `value` is None."""
-    if policy.is_off:
-        return policy
-    options = tuple((k, v) for k, v in {**policy.options, name: value}.items() if v is not None)
-    return get_policy(str(policy).partition(",")[0] + spell(options))
 
 
 def line_template(model: Any) -> str:

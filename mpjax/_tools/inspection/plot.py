@@ -6,25 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from mpjax._tools.inspection.findings import Findings
+from mpjax._policy.policy import PrecisionPolicy
 from mpjax._tools.inspection.ranges import Range, limits
-from mpjax._tools.inspection.words import label, power
+from mpjax._tools.inspection.rows import KINDS, ModuleReport, label, power
 
 _FITS, _OVERFLOWS, _UNDERFLOWS = "#3b6ea5", "#d1242f", "#e08a00"
 _WIDEST = 72  # Exponents. A format's limit that is further off is left out.
 
 
-def draw(report: Findings) -> Any:
+def draw(policy: PrecisionPolicy, rows: dict[str, ModuleReport], loss_scale: float | None) -> Any:
     try:
         from matplotlib import pyplot
         from matplotlib.patches import Patch
     except ImportError:
         raise ImportError("plot needs matplotlib: pip install 'mpjax[plot]'") from None
-    if report.loss_scale is None:
+    if loss_scale is None:
         raise ValueError("Nothing was run, so there is nothing to plot. Give inspect real arrays.")
-    modules = {
-        path: row for path, row in report.modules.items() if row.activations or row.overflows
-    }
+    modules = {path: row for path, row in rows.items() if row.activations or row.overflows}
     if not modules:
         raise ValueError("The model has no matmuls, so no value is rounded and none is plotted.")
 
@@ -37,9 +35,9 @@ def draw(report: Findings) -> Any:
         layout="constrained",
     )
     figure.get_layout_engine().set(wspace=0.05)  # type: ignore[union-attr, call-arg]
-    for axes, kind in zip(panels, ("activations", "weights", "gradients"), strict=True):
+    for axes, kind in zip(panels, KINDS, strict=True):
         _draw_panel(axes, [getattr(row, kind) for row in modules.values()])
-        scaled = f", at a loss scale of {power(report.loss_scale)}" * (kind == "gradients")
+        scaled = f", at a loss scale of {power(loss_scale)}" * (kind == "gradients")
         axes.set_title(kind + scaled, fontsize=10)
     names = [f"{label(path)} ({'+'.join(row.work) or 'cast'})" for path, row in modules.items()]
     panels[0].set_yticks(-np.arange(len(names)), names, fontsize=8, parse_math=False)
@@ -54,7 +52,7 @@ def draw(report: Findings) -> Any:
         Patch(color=_OVERFLOWS, label="overflows"),
     ]
     figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
-    figure.suptitle(f"What each module rounds under {report.policy}", fontsize=12)
+    figure.suptitle(f"What each module rounds under {policy}", fontsize=12)
     return figure
 
 

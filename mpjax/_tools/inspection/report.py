@@ -3,21 +3,28 @@
 import dataclasses
 import io
 import math
+import re
 import shutil
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rich.console import Console, Group
+from rich.console import Console, ConsoleOptions, Group, RenderResult
+from rich.segment import Segment
+from rich.text import Text
 
+from mpjax._policy.policy import PrecisionPolicy
 from mpjax._tools.inspection import plot, table
-from mpjax._tools.inspection.findings import Findings
-from mpjax._tools.inspection.rows import KINDS
-from mpjax._tools.inspection.words import label
+from mpjax._tools.inspection.advice import Advice
+from mpjax._tools.inspection.memory import Memory
+from mpjax._tools.inspection.rows import KINDS, ModuleReport, amount, label, percent, power
+from mpjax._tools.inspection.rule_writing import any_number
 
+_MOST_SAVERS = 5
 _HTML = '<pre style="line-height:1.25;overflow-x:auto;font-family:monospace">{code}</pre>'
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Report(Findings):
+class Report:
     """What precision does to a model. Print it, or leave it last in a notebook's cell.
 
     All that needs a run is None in the report of abstract arguments.
@@ -37,6 +44,16 @@ class Report(Findings):
             their `.total`, `.saved_by_module`, and the `.savings` that each option would make.
     """
 
+    policy: PrecisionPolicy
+    modules: dict[str, ModuleReport]
+    advice: Advice
+    loss: float | None = None
+    reference_loss: float | None = None
+    gradient_error: float | None = None
+    first_overflow: str | None = None
+    loss_scale: float | None = None
+    memory: Memory = dataclasses.field(kw_only=True)
+
     def to_dict(self) -> dict[str, Any]:
         """A flat dictionary of plain numbers and strings, as loggers and JSON take.
 
@@ -53,16 +70,8 @@ class Report(Findings):
         for path, module in self.modules.items():
             own: dict[str, Any] = {f"bytes/{key}": n for key, n in module.storage.items()}
             own |= {f"flops/{key}": n for key, n in module.work.items()}
-            for name in (
-                "wide_reasons",
-                "narrow_reasons",
-                "honoured",
-                "overridden",
-                "kernels",
-                "attention",
-                "head",
-            ):
-                if words := getattr(module, name):
+            for name, words in vars(module).items():
+                if words and isinstance(words, dict | list) and name not in ("storage", "work"):
                     own[name] = "; ".join(words)
             if module.gradient_error is not None:
                 own["gradient_error"] = module.gradient_error
@@ -84,10 +93,12 @@ class Report(Findings):
         Returns:
             A matplotlib figure. It needs the `plot` extra.
         """
-        return plot.draw(self)
+        return plot.draw(self.policy, self.modules, self.loss_scale)
 
     def __rich__(self) -> Group:
-        return table.render(self)
+        modules, blank = table.render(self.modules, has_run=self.loss is not None), Text()
+        advice = (_Code(line) if line.startswith(" ") else Text(line) for line in self.advice.text)
+        return Group(*_summary(self), blank, modules, blank, *_memory(self), blank, *advice)
 
     def __repr__(self) -> str:
         lines = self._printed(shutil.get_terminal_size().columns).export_text().splitlines()
@@ -100,3 +111,60 @@ class Report(Findings):
         console = Console(file=io.StringIO(), width=width, record=True, force_jupyter=False)
         console.print(self)
         return console
+
+
+def _summary(report: Report) -> Iterator[Text]:
+    work = table.summed(row.work for row in report.modules.values())
+    storage = table.summed(row.storage for row in report.modules.values())
+    stored = ", ".join(f"{amount(n, 'B')} in {dtype}" for dtype, n in storage.items())
+    total = sum(work.values())
+    shares = "".join(f", {percent(n / (total or 1))} in {dtype}" for dtype, n in work.items())
+    if any(row.kernels for row in report.modules.values()):
+        shares += ", besides opaque kernels"
+    yield Text.assemble(
+        (str(report.policy), "bold"), f": stores {stored}; does {amount(total, 'FLOP')}{shares}"
+    )
+    if report.loss_scale is not None and report.gradient_error is not None:
+        yield Text(
+            f"loss {report.loss:.5g} (f32: {report.reference_loss:.5g}), gradient error "
+            f"{percent(report.gradient_error)}, at a loss scale of {power(report.loss_scale)}"
+        )
+    if report.first_overflow is not None:
+        yield Text(f"first overflow: {label(report.first_overflow)}", table.BAD)
+
+
+def _memory(report: Report) -> Iterator[Text]:
+    memory = report.memory
+    parts = {
+        "weights": memory.weights,
+        "Adam's state": memory.state,
+        "gradients": memory.gradients,
+        "saved activations": memory.saved,
+    }
+    yield Text(f"A step holds {amount(memory.total, 'B')}: {_in_bytes(parts.items())}.")
+    savers = table.summed({any_number(path): n} for path, n in memory.saved_by_module.items())
+    if savers:
+        most = [(label(pattern), n) for pattern, n in savers.items()][:_MOST_SAVERS]
+        yield Text(f"Saved activations, the largest by module: {_in_bytes(most)}.", table.QUIET)
+    if memory.savings:
+        yield Text(f"Each option would save: {_in_bytes(memory.savings.items())}.")
+
+
+def _in_bytes(amounts: Iterable[tuple[str, int]]) -> str:
+    return ", ".join(f"{name} {amount(count, 'B')}" for name, count in amounts)
+
+
+class _Code:
+    """A line to paste, broken only between arguments."""
+
+    def __init__(self, line: str) -> None:
+        self._line = line
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        line, *rest = re.split(r'(?<=,) (?=["\w])(?=(?:[^"]*"[^"]*")*[^"]*$)', self._line)
+        for piece in rest:
+            if len(line) + 1 + len(piece) > options.max_width:
+                yield from (Segment(line, console.get_style("cyan")), Segment.line())
+                line = " " * 7
+            line += f" {piece}"
+        yield from (Segment(line, console.get_style("cyan")), Segment.line())

@@ -1,13 +1,13 @@
-"""The report's figures for each module."""
+"""The report's figures for each module, and how figures and paths are spelt."""
 
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from typing import get_args
 
-import jax
-
+from mpjax._formats.devices import local_platform
 from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.record import Rewrite
 from mpjax._ops.attention import attention_p, describe_back_end
@@ -86,12 +86,10 @@ def static_rows(subject: Subject, index: MatmulIndex, step: Graph) -> dict[str, 
 
 def _rewrites(step: Graph) -> Iterator[tuple[str, Rewrite, str]]:
     """The path of each attention and large head of a rewritten step, and how it runs."""
-    client = jax.local_devices()[0].client
-    platform = "cuda" if "cuda" in client.platform_version else client.platform
     for node, _ in step.walk():
         if node.op is attention_p:  # Its back end is chosen only when the platform is known.
             avals = [atom.aval for atom in node.inputs]
-            back_end = describe_back_end(node.params["spec"], avals, platform)
+            back_end = describe_back_end(node.params["spec"], avals, local_platform())
             yield path_of(node.record), Rewrite.ATTENTION, f"fused, by {back_end}"
     for finding in step.findings():
         if finding.refusal:
@@ -127,3 +125,42 @@ def measured_rows(
 
 def _add(totals: dict[str, int], key: str, amount: int) -> None:
     totals[key] = totals.get(key, 0) + amount
+
+
+def label(path: str) -> str:
+    return path or "(model)"
+
+
+def listed(paths: Collection[str]) -> str:
+    names = [repr(path) if path else "the model itself" for path in sorted(paths)]
+    if len(names) > 3:
+        names[2:] = [f"{len(names) - 2} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def percent(share: float) -> str:
+    """In at most five characters. It says 0% and 100% only of none and all."""
+    if not math.isfinite(share):
+        return "inf"
+    if share >= 10:
+        return ">999%"
+    if 0.995 <= share < 1:
+        return ">99%"
+    if 0 < share < 0.0095:
+        return "<.01%" if share < 0.0001 else f"{100 * share:.2f}%"
+    return f"{100 * share:.1f}%" if 0 < share < 0.0995 else f"{100 * share:.0f}%"
+
+
+def power(value: float) -> str:
+    """As Python would take it, with a power of two as one."""
+    fraction, exponent = math.frexp(value)
+    return f"2**{exponent - 1}" if fraction == 0.5 and value != 1 else f"{value:g}"
+
+
+def amount(count: float, unit: str) -> str:
+    """Such as `1.2MB`, in powers of 1000."""
+    prefixes = ["", *"kMGTPE"]
+    while count >= 999.5 and len(prefixes) > 1:
+        count, prefixes = count / 1000, prefixes[1:]
+    digits = 1 if prefixes[0] and count < 9.95 else 0
+    return f"{count:.{digits}f}{prefixes[0]}{unit}"

@@ -3,13 +3,13 @@
 import collections
 import functools
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 
-from mpjax._modules.globs import Glob, escape_path
-from mpjax._policy.options import OF_THE_OPTIMIZER, spell
-from mpjax._policy.policy import PrecisionPolicy
-
-Path = tuple[str, ...]
+from mpjax._modules.globs import escape_path
+from mpjax._modules.placement import Placements
+from mpjax._modules.rules import Path, make_plan
+from mpjax._policy.options import OF_THE_OPTIMIZER
+from mpjax._policy.policy import PrecisionPolicy, variant_of
 
 
 def wide_policy(policy: PrecisionPolicy) -> str:
@@ -31,7 +31,7 @@ def write_rules(
     if all(wanted.values()) and len(wanted) > 1:
         return {"**": wide_policy(policy)}
     rules = {_key(path): wide for path, wide in _fewest(wanted).items()}
-    for generalise in (_any_number, _any_child, lambda key: _any_child(_any_number(key))):
+    for generalise in (any_number, _any_child, lambda key: _any_child(any_number(key))):
         groups = collections.defaultdict(list)
         for key, wide in rules.items():
             groups[generalise(key), wide].append(key)
@@ -39,14 +39,8 @@ def write_rules(
             merged = {key: state for key, state in rules.items() if key not in keys} | {glob: wide}
             if len(keys) > 1 and _gives(merged, wanted, modules):
                 rules = merged
-    return {
-        key: wide_policy(policy) if rules[key] else _for_a_rule(policy) for key in sorted(rules)
-    }
-
-
-def _for_a_rule(policy: PrecisionPolicy) -> str:
-    kept = tuple(item for item in policy.options.items() if item[0] not in OF_THE_OPTIMIZER)
-    return str(policy).partition(",")[0] + spell(kept)
+    narrow = str(variant_of(policy, **dict.fromkeys(OF_THE_OPTIMIZER)))
+    return {key: wide_policy(policy) if rules[key] else narrow for key in sorted(rules)}
 
 
 def _fewest(wanted: Mapping[Path, bool]) -> dict[Path, bool]:
@@ -75,22 +69,14 @@ def _gives(
     rules: Mapping[str, bool], wanted: Mapping[Path, bool], modules: Collection[str]
 ) -> bool:
     """Whether `rules` mean what is wanted, and tie on no module."""
-    globs = [(Glob.compile(key), wide) for key, wide in rules.items()]
-
-    @functools.cache
-    def states(path: Path) -> set[bool]:
-        matches = [(glob.is_exact, wide) for glob, wide in globs if glob.matches(path)]
-        best = max((is_exact for is_exact, _ in matches), default=None)
-        found = {wide for is_exact, wide in matches if is_exact == best}
-        return found or (states(path[:-1]) if path else {False})
-
-    if any(len(states(path)) > 1 for module in modules for path in _lineage(_split(module))):
+    policies = {True: PrecisionPolicy.FP32FP32, False: PrecisionPolicy.BF16FP32}
+    plan = make_plan(policies[False], {key: policies[wide] for key, wide in rules.items()}, None)
+    placements = Placements(plan)
+    try:
+        found = {path: placements[path].policy for path in (*map(_split, modules), *wanted)}
+    except ValueError:
         return False
-    return all(states(path) == {wide} for path, wide in wanted.items())
-
-
-def _lineage(path: Path) -> Iterator[Path]:
-    return (path[:depth] for depth in range(len(path) + 1))
+    return all(found[path] is policies[wide] for path, wide in wanted.items())
 
 
 def _split(path: str) -> Path:
@@ -101,8 +87,8 @@ def _key(path: Path) -> str:
     return escape_path("/".join(path))
 
 
-def _any_number(key: str) -> str:
-    """The first number, which is the layer's."""
+def any_number(key: str) -> str:
+    """The glob for a path in all layers: its first number, which is the layer's, becomes `*`."""
     return re.sub(r"\d+", "*", key, count=1)
 
 

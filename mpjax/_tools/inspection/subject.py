@@ -9,15 +9,18 @@ import jax.numpy as jnp
 
 from mpjax._autocast import OwnDtypeWarning, PerformanceWarning
 from mpjax._autocast.rewrites.heads import saves_logits
+from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import read
-from mpjax._jaxpr.graph import Graph, is_ref
+from mpjax._jaxpr.graph import Graph, Node, is_ref
+from mpjax._jaxpr.inlining import inline
 from mpjax._jaxpr.replay import bind, replay
 from mpjax._jaxpr.tracing import is_traced, trace
 from mpjax._jaxpr.warning_filters import filter_warnings
+from mpjax._modules.libraries import Split, adapter_for, split_first
+from mpjax._ops.attention import attention_p, unfused
 from mpjax._policy.frozen_trees import is_in_frozen
 from mpjax._policy.policy import PrecisionPolicy
-from mpjax._tools.inspection.opening import open_attention
-from mpjax._tools.inspection.owners import owners_by_use, split
+from mpjax._tools.inspection.matmul_index import OUTSIDE
 from mpjax._training import with_checkpointed_tails
 
 
@@ -50,7 +53,7 @@ class Subject:
 
     def owned_by_use(self, traced: Graph) -> "Subject":
         """For a plain function, whose paths say nothing of where its parameters are held."""
-        owners, count = owners_by_use(traced, self.weight_count), len(self.parameters)
+        owners, count = _owners_by_use(traced, self.weight_count), len(self.parameters)
         frozen = list(zip(owners[count:], self.inputs, strict=False))
         return dataclasses.replace(self, owners=owners[:count], frozen=frozen)
 
@@ -107,7 +110,7 @@ def _on_copies_of_refs(step: Graph) -> Graph:
 
 def read_subject(loss_fn: Any, model: Any, args: tuple[Any, ...]) -> Subject:
     """Takes a call apart. Whatever is no array is passed on as it is."""
-    tree, join, owner = split(model, args)
+    tree, join, owner = _split(model, args)
     structure: Any
     leaves, structure = jax.tree.flatten_with_path(tree)
     values = [leaf for _, leaf in leaves]
@@ -147,3 +150,45 @@ def _checked(loss: Any) -> jax.Array:
     found = jax.typeof(loss).str_short() if is_array else type(loss).__name__
     hint = " Drop all but the loss." if isinstance(loss, tuple) else ""
     raise TypeError(f"The loss function must return a floating scalar, not {found}.{hint}")
+
+
+def open_attention(graph: Graph) -> Graph:
+    """`graph` with each attention as one block. Its calls keep their own, fused, jaxprs."""
+    return inline(graph, _opened)
+
+
+def _opened(node: Node) -> Graph | None:
+    body = unfused(node)
+    if body is None or node.op is attention_p:
+        return body
+    # A derivative computes the scores again, and they have been looked at already.
+    return body.replace(nodes=tuple(inner.noting(is_recomputed=True) for inner in body.nodes))
+
+
+def _split(model: Any, args: tuple[Any, ...]) -> Split:
+    if adapter := adapter_for(model):
+        return adapter.split(model, args)
+    if not args:
+        raise TypeError(
+            "For a plain function, the argument after it is what is differentiated, such as "
+            "its weights, and the loss function is loss_fn(fn, params, ...). Got nothing."
+        )
+    return split_first(model, args, lambda keys: "")
+
+
+def _owners_by_use(graph: Graph, count: int) -> list[str]:
+    """For a plain function's first `count` inputs, the path at which each first meets the data."""
+    data = frozenset({-1})
+    seeds = [frozenset({i}) if i < count else data for i in range(len(graph.inputs))]
+
+    def sources_of(node: Node, facts: flow.Facts[frozenset[int]]) -> frozenset[int]:
+        joined = facts.union(node.inputs)
+        return data if data <= joined or node.name in kinds.MATMULS else joined
+
+    sources = flow.forward(graph, seeds, frozenset[int](), sources_of)
+    owners: dict[int, str] = {}
+    for node, _ in graph.walk():
+        path = node.record.module
+        if path is not None and not node.bodies and sources_of(node, sources) == data:
+            owners = dict.fromkeys(sources.union(node.inputs), path) | owners
+    return [owners.get(position, OUTSIDE) for position in range(count)]

@@ -1,91 +1,56 @@
-"""A report as a table that fits 80 columns."""
+"""A report's modules as a table that fits 80 columns, with its footnotes."""
 
 import collections
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich.console import Console, ConsoleOptions, Group, RenderResult
-from rich.segment import Segment
 from rich.text import Text
 
 from mpjax._tools.inspection.advice import LARGE_ERROR, MUCH_UNDERFLOW
-from mpjax._tools.inspection.findings import Findings
 from mpjax._tools.inspection.ranges import Range
-from mpjax._tools.inspection.rows import ModuleReport
-from mpjax._tools.inspection.words import amount, label, listed, percent, power
+from mpjax._tools.inspection.rows import ModuleReport, amount, label, listed, percent
+from mpjax._tools.inspection.rule_writing import any_number
 
 MOST_ROWS = 32  # Beyond it, numbered modules that are alike share a row.
-_MOST_SAVERS = 5
 
-_BAD, _DOUBTFUL, _QUIET = "bold red", "yellow", "dim"
+BAD, _DOUBTFUL, QUIET = "bold red", "yellow", "dim"
 _RANGE_COLUMNS = ["log2", "over", "under"]
 _SPACED_FIRST = (2, 5, 1, 8, 0, 3, 4, 6, 7, 2, 5)  # The columns that spare room goes before.
 
 
-def render(report: Findings) -> Group:
-    rows = report.modules.values()
-    work, reasons = _sum(row.work for row in rows), _sum(row.wide_reasons for row in rows)
+def render(modules: Mapping[str, ModuleReport], *, has_run: bool) -> Group:
+    rows = modules.values()
+    work, reasons = summed(row.work for row in rows), summed(row.wide_reasons for row in rows)
     marks = {reason: chr(ord("a") + index) for index, reason in enumerate(reasons)}
     total = sum(work.values()) or 1
     header = ["module", "stored", "matmuls"]
-    if report.loss is not None:
+    if has_run:
         header += [*_RANGE_COLUMNS, *_RANGE_COLUMNS]
     # A NaN in the forward pass reaches every gradient, and a column of them tells nothing.
     if any(row.gradient_error not in (None, math.inf) for row in rows):
         header.append("error")
-    cells = [
-        _cells(name, group, total, marks)[: len(header)] for name, group in _grouped(report.modules)
-    ]
+    cells = [_cells(name, group, total, marks)[: len(header)] for name, group in _grouped(modules)]
     notes = [
         Text(
-            f"({marks[reason]}) {percent(n / total)} of the work is not narrowed: {reason}.", _QUIET
+            f"({marks[reason]}) {percent(n / total)} of the work is not narrowed: {reason}.", QUIET
         )
         for reason, n in reasons.items()
     ]
-    notes += _notes(report.modules, total)
-    advice = [_Code(line) if line.startswith(" ") else Text(line) for line in report.advice.text]
-    blank = Text()
-    table = Group(_Grid(header, cells), *notes)
-    return Group(*_summary(report, work), blank, table, blank, *_memory(report), blank, *advice)
-
-
-def _memory(report: Findings) -> Iterator[Text]:
-    memory = report.memory
-    parts = {
-        "weights": memory.weights,
-        "Adam's state": memory.state,
-        "gradients": memory.gradients,
-        "saved activations": memory.saved,
-    }
-    yield Text(f"A step holds {amount(memory.total, 'B')}: {_in_bytes(parts.items())}.")
-    savers = _sum({_pattern(path): n} for path, n in memory.saved_by_module.items())
-    if savers:
-        most = [(label(pattern), n) for pattern, n in savers.items()][:_MOST_SAVERS]
-        yield Text(f"Saved activations, the largest by module: {_in_bytes(most)}.", _QUIET)
-    if memory.savings:
-        yield Text(f"Each option would save: {_in_bytes(memory.savings.items())}.")
-
-
-def _in_bytes(amounts: Iterable[tuple[str, int]]) -> str:
-    return ", ".join(f"{name} {amount(count, 'B')}" for name, count in amounts)
-
-
-def _pattern(path: str) -> str:
-    return re.sub(r"\d+", "*", path, count=1)
+    return Group(_Grid(header, cells), *notes, *_notes(modules, total))
 
 
 def _notes(modules: Mapping[str, ModuleReport], total: int) -> Iterator[Text]:
     """Why the rest is narrowed, the author's requests, attention, heads and the opaque kernels."""
-    for reason, n in _sum(row.narrow_reasons for row in modules.values()).items():
-        yield Text(f"{percent(n / total)} of the work follows the policy: {reason}.", _QUIET)
+    for reason, n in summed(row.narrow_reasons for row in modules.values()).items():
+        yield Text(f"{percent(n / total)} of the work follows the policy: {reason}.", QUIET)
     for field, fate in (("honoured", "Honoured"), ("overridden", "Overridden as a default")):
-        for request in _sum(getattr(row, field) for row in modules.values()):
+        for request in summed(getattr(row, field) for row in modules.values()):
             paths = [path for path, row in modules.items() if request in getattr(row, field)]
-            yield Text(f"{fate}: {request}, in {listed(paths)}.", _QUIET)
+            yield Text(f"{fate}: {request}, in {listed(paths)}.", QUIET)
     for field, start, style in (
-        ("attention", "Attention is", _QUIET),
-        ("head", "A large head is", _QUIET),
+        ("attention", "Attention is", QUIET),
+        ("head", "A large head is", QUIET),
         ("kernels", "Opaque, and not counted:", _DOUBTFUL),
     ):
         for words in dict.fromkeys(w for row in modules.values() for w in getattr(row, field)):
@@ -93,30 +58,11 @@ def _notes(modules: Mapping[str, ModuleReport], total: int) -> Iterator[Text]:
             yield Text(f"{start} {words}, in {listed(paths)}.", style)
 
 
-def _summary(report: Findings, work: Mapping[str, int]) -> Iterator[Text]:
-    storage = _sum(row.storage for row in report.modules.values())
-    stored = ", ".join(f"{amount(n, 'B')} in {dtype}" for dtype, n in storage.items())
-    total = sum(work.values())
-    shares = "".join(f", {percent(n / (total or 1))} in {dtype}" for dtype, n in work.items())
-    if any(row.kernels for row in report.modules.values()):
-        shares += ", besides opaque kernels"
-    yield Text.assemble(
-        (str(report.policy), "bold"), f": stores {stored}; does {amount(total, 'FLOP')}{shares}"
-    )
-    if report.loss_scale is not None and report.gradient_error is not None:
-        yield Text(
-            f"loss {report.loss:.5g} (f32: {report.reference_loss:.5g}), gradient error "
-            f"{percent(report.gradient_error)}, at a loss scale of {power(report.loss_scale)}"
-        )
-    if report.first_overflow is not None:
-        yield Text(f"first overflow: {label(report.first_overflow)}", _BAD)
-
-
 def _grouped(modules: Mapping[str, ModuleReport]) -> Iterator[tuple[str, list[ModuleReport]]]:
     groups = collections.defaultdict(list)
     for path, row in modules.items():
         stands_alone = len(modules) <= MOST_ROWS or row.overflows
-        pattern = path if stands_alone else _pattern(path)
+        pattern = path if stands_alone else any_number(path)
         groups[pattern, tuple(row.storage), tuple(row.work), tuple(row.wide_reasons)].append(path)
     for key, paths in groups.items():
         name = label(paths[0]) if len(paths) == 1 else f"{key[0]} x{len(paths)}"
@@ -127,12 +73,12 @@ def _cells(
     name: str, rows: Sequence[ModuleReport], total: int, marks: Mapping[str, str]
 ) -> list[Text]:
     """A row for several modules sums their bytes and work, and shows the worst of the rest."""
-    storage, work = _sum(row.storage for row in rows), _sum(row.work for row in rows)
+    storage, work = summed(row.storage for row in rows), summed(row.work for row in rows)
     notes = ",".join(marks[reason] for reason in rows[0].wide_reasons)
     errors = [row.gradient_error for row in rows if row.gradient_error is not None]
     overflows = any(row.overflows for row in rows)
     return [
-        Text(f"{name} !", _BAD) if overflows else Text(name),
+        Text(f"{name} !", BAD) if overflows else Text(name),
         _with_dtype(storage, amount(sum(storage.values()), "B")),
         _with_dtype(work, percent(sum(work.values()) / total), f"({notes}) " if notes else ""),
         *_range_cells([row.activations for row in rows if row.activations]),
@@ -142,7 +88,7 @@ def _cells(
 
 
 def _with_dtype(amounts: Mapping[str, int], figure: str, note: str = "") -> Text:
-    return Text.assemble((note, _QUIET), f"{figure} {'+'.join(amounts)}" if amounts else "")
+    return Text.assemble((note, QUIET), f"{figure} {'+'.join(amounts)}" if amounts else "")
 
 
 def _range_cells(ranges: Sequence[Range]) -> list[Text]:
@@ -151,16 +97,16 @@ def _range_cells(ranges: Sequence[Range]) -> list[Text]:
     ends = [end for found in ranges for end in found.exponents or ()]
     return [
         Text(f"{min(ends)}..{max(ends)}" if ends else "zero"),
-        _share(max(found.overflow for found in ranges), _BAD, 0),
+        _share(max(found.overflow for found in ranges), BAD, 0),
         _share(max(found.underflow for found in ranges), _DOUBTFUL, MUCH_UNDERFLOW),
     ]
 
 
 def _share(share: float, style: str, limit: float) -> Text:
-    return Text(percent(share), style if share > limit else "") if share else Text("-", _QUIET)
+    return Text(percent(share), style if share > limit else "") if share else Text("-", QUIET)
 
 
-def _sum(amounts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+def summed(amounts: Iterable[Mapping[str, int]]) -> dict[str, int]:
     totals: collections.Counter[str] = collections.Counter()
     for each in amounts:
         totals.update(each)
@@ -197,20 +143,4 @@ class _Grid:
                 line.append(" " * (width - len(cell))).append(cell)
             yield line
             if number == 0:
-                yield Text("─" * (names + sum(widths)), _QUIET, no_wrap=True, overflow="crop")
-
-
-class _Code:
-    """A line to paste, broken only between arguments."""
-
-    def __init__(self, line: str) -> None:
-        self._line = line
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        line, *rest = re.split(r'(?<=,) (?=["\w])(?=(?:[^"]*"[^"]*")*[^"]*$)', self._line)
-        for piece in rest:
-            if len(line) + 1 + len(piece) > options.max_width:
-                yield from (Segment(line, console.get_style("cyan")), Segment.line())
-                line = " " * 7
-            line += f" {piece}"
-        yield from (Segment(line, console.get_style("cyan")), Segment.line())
+                yield Text("─" * (names + sum(widths)), QUIET, no_wrap=True, overflow="crop")

@@ -16,8 +16,8 @@ from mpjax._formats.matrix_codes import FROZEN
 from mpjax._optimizer.scale import LossScale, resolve_scaling
 from mpjax._policy.policy import PolicyLike, PrecisionPolicy, get_policy
 from mpjax._tools.inspection import models
+from mpjax._tools.inspection.rows import percent
 from mpjax._tools.inspection.subject import read_subject
-from mpjax._tools.inspection.words import percent
 from mpjax._tools.tuning.search import choose_wide
 from mpjax._tools.tuning.trials import Trial, Trials
 

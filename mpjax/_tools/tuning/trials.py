@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._formats import get_format
+from mpjax._formats import Precision, get_format
 from mpjax._jaxpr.graph import Graph, Node
 from mpjax._jaxpr.replay import as_function, bind
 from mpjax._optimizer.scale import Scaling
 from mpjax._policy.leaves import is_float_dtype
-from mpjax._policy.policy import PrecisionPolicy, get_policy
+from mpjax._policy.policy import PrecisionPolicy, get_policy, variant_of
 from mpjax._tools.inspection import unrounded
 from mpjax._tools.inspection.matmul_index import OUTSIDE, MatmulIndex
-from mpjax._tools.inspection.models import under, with_option
+from mpjax._tools.inspection.models import under
 from mpjax._tools.inspection.reference import Outcome, Reference
 from mpjax._tools.inspection.rule_writing import write_rules
 from mpjax._tools.inspection.subject import Subject
@@ -52,7 +52,7 @@ class Trials:
         self._subject, self._policy, self._stores = subject, policy, stores
         self._rounds_parameters = stores and policy.param_dtype.itemsize < 4
         # The reference cannot undo 8-bit codes, so only `verify` runs with them.
-        self._traced, self._index = self._trace(with_option(policy, "saved", None), {})
+        self._traced, self._index = self._trace(variant_of(policy, saved=None), {})
         self._index.check_model_ran()
         self._owners = [self._module_around(path) for path in subject.owners]
         self.costs = self._costs()
@@ -145,8 +145,4 @@ class Trials:
 
 def _stored_wide(policy: PrecisionPolicy) -> PrecisionPolicy:
     """`wrap` would narrow an NNX model's gradients with its parameters. `_stored` rounds those."""
-    if policy.param_dtype.itemsize >= 4:
-        return policy
-    parts, comma, options = str(policy).partition(",")
-    compute, _, *output = parts.split("/")
-    return get_policy("/".join([compute, "f32", *output]) + comma + options)
+    return variant_of(policy, Precision.FP32) if policy.param_dtype.itemsize < 4 else policy

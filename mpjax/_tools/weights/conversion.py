@@ -16,11 +16,10 @@ from mpjax._formats.precision import Precision
 from mpjax._optimizer.weights import exact_weight
 from mpjax._policy import frozen_trees
 from mpjax._policy.leaves import narrows
-from mpjax._policy.non_weights import check_names, find_non_weights, path_of
+from mpjax._policy.non_weights import check_names, find_non_weights, find_quantized, path_of
 from mpjax._policy.parts import STORABLE, Parts
 from mpjax._policy.spared import find_spared
 from mpjax._tools.weights.compensation import find_compensation, stored_anew
-from mpjax._tools.weights.quantized import find_quantized
 from mpjax._tools.weights.tensors import Change, Name, Read, Spec, WeightFileError
 
 _STORAGE_DTYPES = tuple(precision.jax_dtype for precision in STORABLE)
@@ -116,10 +115,11 @@ class Conversion:
 
     def _changing(self, specs: Mapping[Name, Spec]) -> Iterator[tuple["_Parameter", Any]]:
         """Each parameter to store anew, with the shape of its scales if it is to be frozen."""
-        kept, quantized = self._kept(specs), find_quantized(specs)
+        dtypes = {name: spec.dtype for name, spec in specs.items()}
+        kept, quantized = self._kept(specs), find_quantized(dtypes)
         for name, kind in quantized.items():
             self._note(_QUANTIZED.format(kind), name)
-        others = find_non_weights({name: spec.dtype for name, spec in specs.items()})
+        others = find_non_weights(dtypes)
         parameters = [each for each in _parameters(specs) if each.inputs[0] not in quantized]
         others.update(each.inputs[0] for each in parameters if self._would_round_a_scalar(each))
         weights = {
@@ -239,11 +239,11 @@ class _Parameter:
 
     @property
     def like(self) -> jax.ShapeDtypeStruct:
-        return frozen_trees.thaw(self.parts) if self.is_frozen else self.parts[""]
+        return frozen_trees.dequantize(self.parts) if self.is_frozen else self.parts[""]
 
     def load(self, read: Read) -> np.ndarray:
         values = dict(zip(self.parts, map(read, self.inputs), strict=True))
-        return np.asarray(frozen_trees.thaw(values)) if self.is_frozen else values[""]
+        return np.asarray(frozen_trees.dequantize(values)) if self.is_frozen else values[""]
 
 
 def _parameters(specs: Mapping[Name, Spec]) -> Iterator[_Parameter]:

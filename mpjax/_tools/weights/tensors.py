@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from flax.traverse_util import unflatten_dict
 
 from mpjax._policy.non_weights import MAX_NAME_PARTS, Name
 
@@ -62,14 +63,8 @@ class Change:
 
     def subtree(self, values: Sequence[Any]) -> Any:
         """The outputs' `values`, nested as they stand beneath `name`."""
-        root: dict[str, Any] = {}
-        for name, value in zip(self.outputs, values, strict=True):
-            *parents, last = ("", *name[len(self.name) :])
-            node = root
-            for key in parents:
-                node = node.setdefault(key, {})
-            node[last] = value
-        return root[""]
+        names = (("", *name[len(self.name) :]) for name in self.outputs)
+        return unflatten_dict(dict(zip(names, values, strict=True)))[""]
 
 
 def leaves_by_name(tree: Any, name: Name = ()) -> list[tuple[Name, Any]]:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from mpjax._autocast.precision.facts import Demand, Origin
+from mpjax._autocast.precision.facts import CONTENTS, VECTORS, Demand, Origin
 from mpjax._autocast.precision.precedents import Precedent
 from mpjax._jaxpr.graph import Graph, Node
 from mpjax._jaxpr.record import Reason
@@ -57,9 +57,11 @@ class Context:
 
     def is_weight(self, origin: Origin) -> bool:
         """Whether an operand is, or in a plain function may be, the same for every batch."""
-        if self.knows_parameters:
-            return Origin.PARAMETER in origin and Origin.INPUT not in origin
-        return Origin.MATMUL not in origin
+        if not self.knows_parameters:
+            return origin & (CONTENTS & ~Origin.EXPONENTIAL) == Origin.DATA
+        # The exponentials of a parameter, such as a chain's transitions, are no layer's weight.
+        is_learned = Origin.PARAMETER in origin and bool(origin & VECTORS)
+        return is_learned and Origin.INPUT not in origin
 
     def is_parameter(self, origin: Origin) -> bool:
         """Whether it is known to be a weight, and is not a layer's result for learned tokens."""

@@ -111,6 +111,8 @@ def _run(
     def origin(position: int) -> Origin:
         if position in parameters:
             return Origin.PARAMETER
+        if position in state:
+            return Origin.STATE
         return Origin.INPUT | Origin.FIELD if position in fields else Origin.INPUT
 
     def trace_narrow() -> Graph | None:

@@ -42,8 +42,9 @@ SMOOTH = names("expm1 atan atan2 asinh")
 # An absolute error in the operand is what counts in the next two rows.
 EXPONENTIALS = names("exp exp2")
 PERIODIC_OR_STEPPED = names("sin cos tan sinh cosh floor ceil round rem")
-# Near zero or one, these make much of a small error.
-STEEP = names("log log1p sqrt rsqrt cbrt pow acos asin acosh atanh")
+# The next two rows make much of a small error.
+STEEP_AT_ZERO = names("log sqrt rsqrt cbrt pow")
+STEEP_AT_ONE = names("log1p acos asin acosh atanh")
 COMPARISONS = names("lt le gt ge eq ne is_finite")
 LOGICAL = names("and or not xor sign")
 
@@ -84,6 +85,7 @@ COPIES = MOVES | ANNOTATIONS | BROADCASTS | JOINS | LOOKUPS | WRITES | EXCHANGES
 LINEAR = (MOVES | BROADCASTS | JOINS | CASTS | ADDITIONS | RUNNING_SUMS) | names(
     "neg copy iota stop_gradient reduce_sum pvary round_cotangent"
 )
+STEEP = STEEP_AT_ZERO | STEEP_AT_ONE
 REDUCTIONS = EXTREMES | OTHER_REDUCTIONS - {"cumlogsumexp"} | names("reduce_sum argmax argmin")
 ELEMENTWISE = frozenset({"copy", "stop_gradient"}).union(
     *(CASTS, ADDITIONS, FACTORS, POWERS, KINKS, SQUASHING, SMOOTH),

@@ -40,11 +40,11 @@ class Reason(enum.Enum):
     FIELD = "an operand is a field with a role"
     IDS = "an operand holds integers"
     LINEAR_ALGEBRA = "it is part of linear algebra"
-    DISTANCE = "it is part of a distance, whose terms cancel"
-    TABLE = "an operand is a fixed table"
     CHOICE = "it makes a discrete choice"
     THIN = "it is too thin to gain from 16 bits"
-    NO_PARAMETER = "no parameter feeds one of its operands"
+    NO_LAYER = "it is neither a layer nor attention"
+    CANCELS = "its result may cancel, as in a distance"
+    DELICATE_STEP = "its result reaches a step that is not known to bear rounding"
     OUTSIDE = "it is outside the wrapped model"
 
     @property

@@ -183,25 +183,25 @@ architectures/SpectralCritic:
       Dense_1: {bf16: 98304}
 mixers/Mamba2:
   bf16/f32:
-    saved: 110428224
+    saved: 105175104
     work:
       project: {bf16: 4865392640}
       (model): {bf16: 2743861248, f32: 37748736}
-      Conv_0: {f32: 62976000}
+      Conv_0: {bf16: 62976000}
       out: {bf16: 3221225472}
   f16/f32:
-    saved: 106297348
+    saved: 101055540
     work:
       project: {f16: 4865392640}
       (model): {f16: 2743861248, f32: 37748736}
-      Conv_0: {f32: 62976000}
+      Conv_0: {f16: 62976000}
       out: {f16: 3221225472}
   fp8/f32:
-    saved: 107151436
+    saved: 101898316
     work:
       project: {fp8: 4865392640}
       (model): {bf16: 2743861248, f32: 37748736}
-      Conv_0: {f32: 62976000}
+      Conv_0: {bf16: 62976000}
       out: {fp8: 3221225472}
 mixers/LinearAttention:
   bf16/f32:

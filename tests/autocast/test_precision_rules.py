@@ -197,7 +197,7 @@ def dtypes_under_wrap(fn, policy="bf16/f32"):
     return matmuls(mpjax.wrap(Model(fn), policy).apply, variables, X)
 
 
-def test_under_wrap_a_matmul_needs_a_weight_or_two_operands_that_parameters_feed():
+def test_under_wrap_a_matmul_needs_a_weight_or_two_operands_from_layers():
     assert dtypes_under_wrap(lambda x: nn.Dense(32)(x) @ W) == {"bf16": 1, "f32": 1}
     assert dtypes_under_wrap(lambda x: (x @ x.T) @ nn.Dense(32)(x)) == {"bf16": 1, "f32": 2}
     assert dtypes_under_wrap(lambda x: nn.Dense(32)(x) @ nn.Dense(32)(x).T) == {"bf16": 3}

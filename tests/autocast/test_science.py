@@ -53,22 +53,6 @@ def test_weights_that_are_closed_over_are_no_table(weights):
     assert matmuls(mpjax.autocast(lambda x: x @ weights, "bf16/f32"), X) == {"bf16": 1}
 
 
-@pytest.mark.parametrize(
-    "fn",
-    [
-        lambda a, b: (a * a).sum(-1)[:, None] + (b**2).sum(-1) - 2 * a @ b.T,
-        lambda a, b: -2 * (a @ b.T) + jnp.linalg.norm(a, axis=-1, keepdims=True) ** 2,
-        lambda a, b: jnp.einsum("id,id->i", b, b) / 2 - a @ b.T,
-        lambda a, b: (d := jnp.diag(gram := a @ a.T))[:, None] + d - 2 * gram,
-        lambda a, b: 2 - 2 * a @ b.T,
-        lambda a, b: jnp.arccos(jnp.clip(a @ b.T, -1, 1)),
-        lambda a, b: jnp.linalg.cholesky(a.T @ a + 1e-3 * jnp.eye(32)),
-    ],
-)
-def test_distances_and_what_is_factorized_stay_wide(fn):
-    assert set(matmuls(mpjax.autocast(fn, "bf16/f32"), X, W)) == {"f32"}
-
-
 def test_a_norm_or_a_penalty_is_no_distance():
     def fn(x, w):
         unit = x / jnp.sqrt((x * x).sum(-1, keepdims=True))

@@ -26,7 +26,11 @@ _F16 = np.dtype(np.float16)
 
 
 def narrow_caches(graph: Graph, context: Context) -> Graph:
-    given = {v for v, o in zip(graph.inputs, context.origins, strict=True) if Origin.INPUT in o}
+    given = {
+        v
+        for v, o in zip(graph.inputs, context.origins, strict=True)
+        if o & (Origin.INPUT | Origin.STATE)
+    }
     casts = [node for node in graph.nodes if kinds.is_widening(node) and node.inputs[0].aval.shape]  # type: ignore[attr-defined]
     dtypes = {n.result: dtype_of(n.inputs[0]) for n in casts if n.inputs[0] in given}
     if not dtypes:

@@ -15,7 +15,7 @@ from mpjax._autocast.memory.copying import (
 )
 from mpjax._autocast.memory.tolerance import tolerates_copy
 from mpjax._autocast.precision.demands import demands_within
-from mpjax._autocast.precision.facts import Demand
+from mpjax._autocast.precision.facts import Demand, may_be_rounded
 from mpjax._autocast.precision.patterns import Norm
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, Node, Var, is_float, is_narrow, renamed, shape_of, size
@@ -23,8 +23,6 @@ from mpjax._ops import thresholds
 from mpjax._ops.copies import INT8, Copy
 from mpjax._ops.remat import ForRecomputation
 from mpjax._policy import PrecisionPolicy
-
-_NEEDS_DIGITS = Demand.LOGITS | Demand.SUBTRACTED | Demand.RESULT
 
 
 def with_narrow_checkpoints(graph: Graph, context: Context) -> Graph:
@@ -45,7 +43,7 @@ def with_narrow_checkpoints(graph: Graph, context: Context) -> Graph:
             return None
         nodes: list[Node] = []
         for atom, var in zip(node.inputs, body.inputs, strict=True):
-            is_served = Demand.MATMUL in demands[var] and not demands[var] & _NEEDS_DIGITS
+            is_served = may_be_rounded(demands[var])
             if not (is_served and isinstance(atom, Var) and is_activation[atom]):
                 continue
             if atom in graph.inputs or not (copy := _copy_for(body, var, demands[var], policy)):

@@ -27,7 +27,10 @@ def find_activations(graph: Graph, context: Context) -> flow.Facts[bool]:
         is_matmul = node.name in (*kinds.MATMULS, "attention")
         return (is_matmul and not context.knows_parameters) or is_activation.union(node.inputs)
 
-    given = [context.knows_parameters and Origin.INPUT in origin for origin in context.origins]
+    given = [
+        context.knows_parameters and bool(origin & (Origin.INPUT | Origin.STATE))
+        for origin in context.origins
+    ]
     return flow.forward(graph, given, False, step)
 
 

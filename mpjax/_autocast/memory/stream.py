@@ -17,7 +17,7 @@ import numpy as np
 from mpjax._autocast.context import Context
 from mpjax._autocast.memory.copying import find_activations
 from mpjax._autocast.precision.facts import Origin
-from mpjax._autocast.precision.origins import find_origins
+from mpjax._autocast.precision.origins import Origins
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import CONTROL
 from mpjax._jaxpr.graph import (
@@ -54,7 +54,7 @@ def narrow_stream(graph: Graph, context: Context) -> Graph:
     policies = {node: context.policy_at(node) for node, _ in graph.walk()}
     if not any(map(_has_option, policies.values())):
         return graph
-    origins, needs_digits = find_origins(graph, context), _find_needs_digits(graph)
+    origins, needs_digits = Origins(graph, context).facts, _find_needs_digits(graph)
 
     def may_round(var: Var) -> bool:
         return bool(origins[var] & (Origin.MATMUL | Origin.PARAMETER)) and not needs_digits[var]

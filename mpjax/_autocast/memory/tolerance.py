@@ -26,18 +26,16 @@ class _Error(enum.Flag):
     CANCELLED = enum.auto()  # By a term that may be far larger than the value.
 
 
-_SCALING = kinds.COPIES | kinds.names(
-    "convert_element_type mul neg square integer_pow div select_n tanh erf and or not "
-    "with_gradient_of round_cotangent"
-)
-_SHIFTING = kinds.names("add add_any sub logistic erfc cumsum reduce_window_sum")
-_LAYERS = kinds.MATMULS | kinds.names("norm attention")
-_MIXING = _LAYERS | kinds.names("reduce_sum psum psum_invariant scatter-add")
-_CANCELLING = (_SHIFTING | _MIXING | {"log"}) - _LAYERS - kinds.names("logistic erfc")
-_STEEP = kinds.names("log sqrt rsqrt cbrt pow")  # Near zero.
-_KINKED = kinds.names("abs sign relu max min lt le gt ge")  # At zero, or where two operands meet.
-_NEED_DIGITS = kinds.names("exp exp2 expm1 log1p softmax clamp is_finite")
-_CHOOSING = kinds.names("reduce_max reduce_min reduce_window_max reduce_window_min")
+# The rows of the table of primitives, by what they do to an error.
+_SCALING = (kinds.COPIES | kinds.CASTS | kinds.FACTORS | kinds.POWERS - {"one_minus_square"}) | {
+    *("select_n", "tanh", "erf", "and", "or", "not", "with_gradient_of", "round_cotangent")
+}
+_LAYERS = kinds.MATMULS | {"norm", "attention"}
+_MIXING = _LAYERS | kinds.SUMS | kinds.SCATTERED_SUMS
+_SHIFTING = kinds.ADDITIONS | kinds.RUNNING_SUMS | {"logistic", "erfc"}
+_CANCELLING = kinds.ADDITIONS | kinds.RUNNING_SUMS | _MIXING - _LAYERS | {"log"}
+_KINKED = {"abs", "sign", "relu", "max", "min", "lt", "le", "gt", "ge"}  # At zero, or at a tie.
+_CONTINUOUS = kinds.EXPONENTIALS | {"expm1", "log1p", "softmax", "clamp", "is_finite", "max", "min"}
 
 
 def tolerates_copy(
@@ -95,7 +93,7 @@ def _is_safe(graph: Graph, node: Node, errors: flow.Facts[_Error], is_int8: bool
     if name == "attention":  # It may compare a mask with zero.
         return errors.union(node.inputs[3:]) in _Error.MIXED
     divisors = node.inputs[1:] if name == "div" else node.inputs * (node.params.get("y", 0) < 0)
-    if near_zero := error if name in _STEEP else errors.union(divisors):
+    if near_zero := error if name in kinds.STEEP_AT_ZERO else errors.union(divisors):
         return near_zero in (_Error.MIXED if is_int8 else _Error.MIXED | _Error.RELATIVE)
     if name in _SCALING or name in _SHIFTING or name in _MIXING:
         return True
@@ -104,6 +102,6 @@ def _is_safe(graph: Graph, node: Node, errors: flow.Facts[_Error], is_int8: bool
         return is_at_zero and error == _Error.RELATIVE
     if name in _KINKED and is_at_zero:
         return _Error.ABSOLUTE not in error
-    is_continuous = name in _NEED_DIGITS or name in ("max", "min")
+    is_extreme = name in kinds.EXTREMES or name in kinds.POOLS
     # Eight bits make many ties, and the gradient would go to another element than was chosen.
-    return error == _Error.MIXED and (is_continuous or (name in _CHOOSING and not is_int8))
+    return error == _Error.MIXED and (name in _CONTINUOUS or (is_extreme and not is_int8))

@@ -18,10 +18,10 @@ from mpjax._autocast.normalize import normalize
 from mpjax._autocast.precision import custom_rules
 from mpjax._autocast.precision.demands import find_demands
 from mpjax._autocast.precision.exact_operands import Widened, widened_from, with_factors_last
-from mpjax._autocast.precision.facts import CHOOSING, RETURNED, Demand, Origin
+from mpjax._autocast.precision.facts import RETURNED, Demand, Origin, may_be_rounded
 from mpjax._autocast.precision.matmul_roles import find_roles, find_spared
 from mpjax._autocast.precision.matmul_rules import Kept, Narrowed, Site
-from mpjax._autocast.precision.origins import find_origins, has_weight
+from mpjax._autocast.precision.origins import Origins
 from mpjax._autocast.precision.patterns import Pattern
 from mpjax._autocast.precision.precedents import Precedent
 from mpjax._autocast.precision.requests import find_requests
@@ -29,14 +29,11 @@ from mpjax._formats import Precision
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import runs_of_body
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, is_narrow, like, size
-from mpjax._jaxpr.matching import source
 from mpjax._jaxpr.record import Decision, Finding, Reason, Request, Rewrite, Role
 from mpjax._ops import thresholds
 from mpjax._ops.identities import FEWEST_NARROW_GRADIENTS, WithGradientOf
 from mpjax._ops.matmul import Matmul, spec_of
 from mpjax._policy import PrecisionPolicy
-
-_REARRANGING = kinds.names("transpose reshape squeeze broadcast_in_dim")
 
 
 def assign_precision(graph: Graph, context: Context) -> Graph:
@@ -56,7 +53,8 @@ class _Assignment:
         bodies = (body for node in self._around for body in node.bodies)
         self._graph_of = {node: each for each in (graph, *bodies) for node in each.nodes}
         self._narrow = context.narrow_nodes(graph)
-        self._origins = find_origins(graph, context)
+        origins = Origins(graph, context)
+        self._origins, self._forms = origins.facts, origins.forms
         self._honoured: dict[Node, Request] = {}
         self._overridden: dict[Node, Request] = {}
         self._spared: dict[Node, Reason] = {}
@@ -106,14 +104,12 @@ class _Assignment:
             return False
         origin = self._origins[node.inputs[0]]
         is_weight = self._context.knows_parameters and self._context.is_weight(origin)
-        needs_digits = Demand.RESULT | Demand.LOGITS | CHOOSING
-        return is_weight and Demand.MATMUL in demand and not demand & needs_digits
+        return is_weight and may_be_rounded(demand)
 
     def _site(self, node: Node, demand: Demand | None = None) -> Site:
         demand = self._demands[node.result] if demand is None else demand
-        lhs, rhs = (source(self._graph_of[node], x, _REARRANGING) for x in node.inputs[:2])
         origins = self._origins.of(node.inputs[:2])
-        return Site(node, self._context_at(node), origins, demand, is_symmetric=lhs is rhs)
+        return Site(node, self._context_at(node), origins, demand, self._forms[node])
 
     def _context_at(self, node: Node) -> Context:
         rule = node.record.rule
@@ -130,9 +126,9 @@ class _Assignment:
         return choice
 
     def _demand_on_operands(self, node: Node, on_result: Demand) -> Demand:
-        choice = self._choose(self._site(node, on_result))
+        choice = self._choose(site := self._site(node, on_result))
         is_narrowed = isinstance(choice, Narrowed) and choice.precision is not Precision.TF32
-        mixing = Demand.NONE if has_weight(node, self._origins, self._context) else Demand.MIXING
+        mixing = Demand.NONE if any(map(site.context.is_parameter, site.origins)) else Demand.MIXING
         return (Demand.MATMUL if is_narrowed else RETURNED) | mixing
 
     def _read_requests(self) -> None:
@@ -246,12 +242,11 @@ class _Assignment:
             )
 
     def _is_rounded(self, site: Site) -> bool:
-        needs_digits = Demand.RESULT | Demand.LOGITS | Demand.SUBTRACTED
+        """Whether the result of a narrow matmul is rounded too."""
         # cuDNN has no 16-bit kernel with a wide result, and every convolution's norm takes a sum.
-        if site.node.op is not lax.conv_general_dilated_p:
-            needs_digits |= Demand.SUMMED
+        is_summed = Demand.SUMMED in site.demand and site.node.op is not lax.conv_general_dilated_p
         is_asked_wide = site.is_cast or site.node in self._honoured
-        return Demand.MATMUL in site.demand and not (site.demand & needs_digits or is_asked_wide)
+        return may_be_rounded(site.demand) and not (is_summed or is_asked_wide)
 
     def _with_rule(self, node: Node) -> Node:
         context = self._context_at(node)

@@ -14,8 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from mpjax._autocast.context import Context
-from mpjax._autocast.precision.facts import RETURNED, Demand, Origin
-from mpjax._autocast.precision.origins import LASTING
+from mpjax._autocast.precision.facts import LASTING, RETURNED, Demand, Origin
 from mpjax._jaxpr import compat, kinds
 from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import Node, Op, is_ref, shape_of

@@ -2,24 +2,30 @@
 
 from collections.abc import Callable
 
+import numpy as np
+from jax.extend import core
+
 from mpjax._autocast.context import Context
-from mpjax._autocast.precision.facts import CANCELLING, CHOOSING, RETURNED, Demand, Origin
+from mpjax._autocast.precision.facts import (
+    CANCELLING,
+    CHOOSING,
+    DIRECT,
+    MAGNIFYING,
+    RETURNED,
+    Demand,
+    Origin,
+)
 from mpjax._autocast.precision.patterns import Pattern
 from mpjax._jaxpr import flow, kinds
-from mpjax._jaxpr.graph import Graph, Node, is_float, is_inexact, is_narrow, shape_of
+from mpjax._jaxpr.graph import Atom, Graph, Node, is_float, is_inexact, is_narrow, shape_of
 
-_CHOICES = {
-    **dict.fromkeys(kinds.names("argmax top_k approx_top_k sort"), Demand.LARGEST),
-    "argmin": Demand.NEAREST,
-}
-_NEED_ABSOLUTE_PRECISION = kinds.names(
-    "exp exp2 sin cos tan sinh cosh floor ceil round rem reduce_max reduce_min cumlogsumexp"
+_COPYING = kinds.COPIES | {"reduce_window_max"}
+_LINEAR = kinds.LINEAR | kinds.SCATTERED_SUMS
+_NEED_ABSOLUTE_PRECISION = (
+    kinds.EXPONENTIALS | kinds.PERIODIC_OR_STEPPED | kinds.EXTREMES | {"cumlogsumexp"}
 )
-_FACTORIZATIONS = kinds.names("cholesky lu qr geqrf eig eigh svd schur triangular_solve")
-_SUMS = kinds.names("reduce_sum psum psum_invariant reduce_scatter")
-_LINEAR = kinds.LINEAR | kinds.names("scatter-add")
 # A small relative error in the operands of these is one in their results.
-_HARMLESS = kinds.ELEMENTWISE | kinds.REDUCTIONS | kinds.names("reduce_window_min")
+_HARMLESS = kinds.ELEMENTWISE | kinds.REDUCTIONS | kinds.POOLS
 
 
 def find_demands(
@@ -28,10 +34,10 @@ def find_demands(
     origins: flow.Facts[Origin],
     of_matmul: Callable[[Node, Demand], Demand],
 ) -> flow.Facts[Demand]:
-    """`of_matmul` gives the demand on a matmul's operands from that on its result."""
+    """Returns each value's demand. `of_matmul` gives a matmul's operands' from its result's."""
     sampling = _sampling(graph)
 
-    def step(node: Node, demands: flow.Facts[Demand]) -> Demand:
+    def step(node: Node, demands: flow.Facts[Demand]) -> Demand | list[Demand]:
         demand = demands.union(filter(is_inexact, node.outputs))
         if node.name in kinds.MATMULS:
             return of_matmul(node, demand)
@@ -39,12 +45,30 @@ def find_demands(
             return node.op.demand(demand)
         if node in sampling:
             return Demand.SAMPLED | Demand.LOGITS | Demand.COMPUTED
-        is_sum = node.name in ("add", "sub") and shape_of(node.result)
-        if is_sum and Origin.SUM_OF_SQUARES in origins.union(node.inputs):
-            demand |= Demand.DISTANCE
-        return _of_operands(node, demand)
+        common = _of_operands(node, demand)
+        if node.name == "div":
+            return [common, _shifted(common)]
+        if node.name in kinds.ADDITIONS and shape_of(node.result):
+            return [beside(other, node.result, common) for other in node.inputs[::-1]]
+        return common
+
+    def beside(other: Atom, total: Atom, demand: Demand) -> Demand:
+        """Returns the demand on one term of a sum, given the other. Their signs do not count."""
+        if Origin.MOMENT in origins[other]:
+            return demand | Demand.CANCELLED
+        if origins[other] == Origin.OFFSET:
+            is_negative = isinstance(other, core.Literal) and np.real(other.val) < 0
+            return _shifted(demand | Demand.SUBTRACTED if is_negative else demand)
+        is_bias = context.is_weight(origins[other]) and shape_of(other) != shape_of(total)
+        return demand & ~Demand.SHIFTED if is_bias else demand  # An offset only adds to a bias.
 
     return flow.backward(graph, context.demands, Demand.NONE, step)
+
+
+def _shifted(demand: Demand) -> Demand:
+    """Adds `SHIFTED`, unless the shifted value is a gate, or a feature for the next matmul."""
+    is_feature = Demand.MATMUL in demand and Demand.LOGITS not in demand
+    return demand if is_feature or Demand.SQUASHED in demand else demand | Demand.SHIFTED
 
 
 def _sampling(graph: Graph) -> set[Node]:
@@ -79,38 +103,39 @@ def demands_within(body: Graph) -> flow.Facts[Demand]:
 
 
 def _of_operands(node: Node, demand: Demand) -> Demand:
-    name, nonlinear = node.name, demand & ~CANCELLING | Demand.COMPUTED
-    if name in _CHOICES:
-        return nonlinear | _CHOICES[name] | Demand.LOGITS
-    if name == "convert_element_type":
+    """Returns the demand on the operands of a step that is no matmul, from that on its results."""
+    name, nonlinear = node.name, demand & ~DIRECT | Demand.COMPUTED
+    if name in kinds.CHOICES:
+        return nonlinear | Demand.LOGITS | (Demand.NEAREST if name == "argmin" else Demand.LARGEST)
+    if name in kinds.CASTS:
         return demand if is_float(node.result) else nonlinear | Demand.LOGITS
-    if name in kinds.COPIES or name == "reduce_window_max":
+    if name in _COPYING:
         return demand
-    if name in ("exp", "exp2") and Demand.MIXING in demand:
+    if name in kinds.EXPONENTIALS and Demand.MIXING in demand:
         return nonlinear | Demand.LOGITS | Demand.WEIGHTING
     if name in _NEED_ABSOLUTE_PRECISION:
         return nonlinear | Demand.LOGITS
-    if name in _SUMS:  # Errors of rounding average out in it, as in a running statistic.
-        averaged = Demand.RESULT | Demand.DISTANCE | Demand.ANGLE | CHOOSING
-        return demand & ~averaged | Demand.SUMMED | Demand.COMPUTED
-    if name == "acos":
-        return nonlinear | Demand.ANGLE | Demand.LOGITS
-    if name == "sub":
-        demand |= Demand.NONE if shape_of(node.inputs[0]) else Demand.ANGLE
-        return demand | Demand.SUBTRACTED | Demand.COMPUTED
+    if name in kinds.SUMS:  # Errors of rounding average out in it, as in a running statistic.
+        return demand & ~(Demand.RESULT | MAGNIFYING) | Demand.SUMMED | Demand.COMPUTED
     if name in _LINEAR:
-        return demand | Demand.COMPUTED
-    if name == "select_n" or (name in ("mul", "div") and _by_scalar(node)):
+        return demand | Demand.COMPUTED | (Demand.SUBTRACTED if name == "sub" else Demand.NONE)
+    if name == "select_n" or (name in kinds.FACTORS and _by_scalar(node)):
         return demand | Demand.SCALED
     if name == "mul":
         return demand & ~CANCELLING | Demand.SCALED
-    if name in ("max", "min"):  # A cosine is clipped before its angle is taken.
-        return nonlinear | demand & Demand.ANGLE
-    if name in _FACTORIZATIONS:
-        return nonlinear | RETURNED | Demand.FACTORIZED
+    if name == "div" or name in kinds.KINKS:
+        return demand & ~CANCELLING | Demand.COMPUTED
+    if name in kinds.STEEP:
+        return nonlinear | Demand.STEEP
+    if name in kinds.SQUASHING:
+        return nonlinear | Demand.SQUASHED
+    if name in kinds.POWERS and Demand.SUMMED in demand:  # A norm ranks no single feature.
+        return nonlinear & ~CHOOSING
     if name in _HARMLESS:
         return nonlinear
-    return nonlinear | RETURNED if node.outputs else Demand.NONE  # Printing changes no value.
+    if not node.outputs:  # Printing changes no value.
+        return Demand.NONE
+    return nonlinear | RETURNED | (Demand.NONE if kinds.is_known(node) else Demand.UNKNOWN)
 
 
 def _by_scalar(node: Node) -> bool:

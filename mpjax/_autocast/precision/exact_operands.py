@@ -7,7 +7,7 @@ from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, shape_of
 from mpjax._jaxpr.matching import operand_orders
 
-_MOVES = kinds.names("reshape transpose squeeze slice broadcast_in_dim sharding_constraint")
+_MOVES = kinds.RESHAPES | kinds.BROADCASTS | {"slice", "sharding_constraint"}
 
 
 class Widened(NamedTuple):
@@ -24,16 +24,21 @@ class Widened(NamedTuple):
 
 
 def widened_from(graph: Graph, atom: Atom, dtype: Any) -> Widened | None:
-    """How `atom` is made from a value of `dtype`, if it only moves and scales that."""
-    node = graph.producer(atom)
-    if node is None or kinds.is_widening(node):
-        return Widened(node) if node and dtype_of(node.inputs[0]) == dtype else None
-    if node.name in _MOVES and (found := widened_from(graph, node.inputs[0], dtype)):
-        return found._replace(moves=(*found.moves, node))
-    for value, scalar in operand_orders(node) if node.name in ("mul", "div") else ():
-        if not shape_of(scalar) and (found := widened_from(graph, value, dtype)):
-            return found._replace(factors=(*found.factors, (node, scalar)))
-    return None
+    """Returns how `atom` is made from a value of `dtype`, if it only moves and scales that."""
+    moves: list[Node] = []
+    factors: list[tuple[Node, Atom]] = []
+    while (node := graph.producer(atom)) and not kinds.is_widening(node):
+        orders = operand_orders(node) if node.name in ("mul", "div") else ()
+        if scaled := next((pair for pair in orders if not shape_of(pair[1])), None):
+            atom = scaled[0]
+            factors.insert(0, (node, scaled[1]))
+        elif node.name in _MOVES:
+            atom = node.inputs[0]
+            moves.insert(0, node)
+        else:
+            return None
+    is_exact = node is not None and dtype_of(node.inputs[0]) == dtype
+    return Widened(node, tuple(moves), tuple(factors)) if node and is_exact else None
 
 
 def with_factors_last(

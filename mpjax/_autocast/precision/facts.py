@@ -7,21 +7,30 @@ class Origin(enum.Flag):
     """What a value derives from."""
 
     CONSTANT = 0
+    # These four last through every step.
     PARAMETER = enum.auto()
     STATE = enum.auto()
     INPUT = enum.auto()
     MATMUL = enum.auto()
-    CLOSED_OVER = enum.auto()  # An array that a plain function closes over, perhaps a weight.
-    TABLE = enum.auto()  # Positions, or an array with too much structure to be learned.
-    # These two end at the next matmul.
-    SCORES = enum.auto()  # A matmul with no weight in it.
-    ATTENTION = enum.auto()  # A softmax of scores.
-    # These two end at any arithmetic.
+    # These five say what it holds, up to the next matmul. A fixed table has none of them.
+    DATA = enum.auto()  # What no layer has read. In a plain function, that may be a weight.
+    FEATURES = enum.auto()  # A parameter, or a layer's result.
+    SCORES = enum.auto()  # The products of two such, pair by pair.
+    EXPONENTIAL = enum.auto()
+    ATTENTION = enum.auto()  # A softmax of a matmul's result.
+    # These three end at any arithmetic.
     FIELD = enum.auto()  # A field with a role.
     INTEGER = enum.auto()  # Whole numbers, of which 16 bits hold too few.
-    # These two end at any step that a distance does not take.
+    OFFSET = enum.auto()  # A constant scalar other than zero.
+    # These three end at any step that is not linear.
     SQUARE = enum.auto()
-    SUM_OF_SQUARES = enum.auto()
+    SUM = enum.auto()
+    MOMENT = enum.auto()  # A sum of squares, or an outer product of sums.
+
+
+LASTING = Origin.PARAMETER | Origin.STATE | Origin.INPUT | Origin.MATMUL
+VECTORS = Origin.DATA | Origin.FEATURES
+CONTENTS = VECTORS | Origin.SCORES | Origin.EXPONENTIAL | Origin.ATTENTION
 
 
 class Demand(enum.Flag):
@@ -31,12 +40,14 @@ class Demand(enum.Flag):
     MATMUL = enum.auto()  # A narrow matmul, which rounds it anyway.
     RESULT = enum.auto()  # A result, or what runs wide on purpose. A sum on the way ends this.
     LOGITS = enum.auto()  # A step that needs absolute precision, such as `exp` or a maximum.
-    # These four are reached by linear steps, and can cancel.
+    UNKNOWN = enum.auto()  # A step that is not in the table of primitives, such as a solver.
+    # These six end at any smooth step that is not linear.
     SUMMED = enum.auto()
     SUBTRACTED = enum.auto()
-    DISTANCE = enum.auto()  # A sum or difference with a sum of squares.
-    ANGLE = enum.auto()  # An arc cosine, or a difference from a scalar, as in `1 - cosine`.
-    FACTORIZED = enum.auto()  # A factorization or a solver, whose matrix must stay definite.
+    CANCELLED = enum.auto()  # A sum with a moment, as in a distance or a covariance.
+    SHIFTED = enum.auto()  # A sum with an offset, as in `1 - cosine`, or a division by it.
+    STEEP = enum.auto()  # A logarithm, a root or the like.
+    SQUASHED = enum.auto()  # A sigmoid or a softmax, to which an offset is only a bias.
     # These three make a discrete choice.
     SAMPLED = enum.auto()  # An `argmax` that steers no later matmul, as in picking an action.
     LARGEST = enum.auto()
@@ -48,6 +59,14 @@ class Demand(enum.Flag):
     COMPUTED = enum.auto()  # Anything but a matmul, a move, a mask or a factor.
 
 
-CANCELLING = Demand.SUMMED | Demand.SUBTRACTED | Demand.DISTANCE | Demand.ANGLE
+CANCELLING = Demand.SUMMED | Demand.SUBTRACTED
+MAGNIFYING = Demand.CANCELLED | Demand.SHIFTED | Demand.STEEP
+DIRECT = CANCELLING | MAGNIFYING | Demand.SQUASHED
 CHOOSING = Demand.SAMPLED | Demand.LARGEST | Demand.NEAREST
 RETURNED = Demand.RESULT | Demand.COMPUTED
+_NEEDS_DIGITS = Demand.RESULT | Demand.LOGITS | Demand.SUBTRACTED | Demand.SHIFTED
+
+
+def may_be_rounded(demand: Demand) -> bool:
+    """Whether a value is on its way to a narrow matmul, and all else that reads it bears that."""
+    return Demand.MATMUL in demand and not demand & _NEEDS_DIGITS

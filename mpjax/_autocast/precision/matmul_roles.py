@@ -14,7 +14,7 @@ from mpjax._jaxpr.record import Reason, Role
 Nodes = frozenset[Node]
 _NONE: Nodes = frozenset()
 # What may stand between an adapter's factors, and after them: moves, a scale, dropout and a bias.
-_BETWEEN_FACTORS = kinds.COPIES | kinds.names("convert_element_type mul div select_n add")
+_BETWEEN_FACTORS = kinds.COPIES | kinds.CASTS | kinds.FACTORS | {"select_n", "add"}
 
 
 def find_roles(

@@ -1,7 +1,8 @@
-"""Whether one matmul goes narrow, and why."""
+"""Whether one matmul goes narrow, and why. `_CONDITIONS` is the rule."""
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from mpjax._autocast.context import Context
-from mpjax._autocast.precision.facts import CHOOSING, Demand, Origin
-from mpjax._autocast.precision.origins import VARYING, is_long, is_table
+from mpjax._autocast.precision.facts import CHOOSING, LASTING, Demand, Origin
+from mpjax._autocast.precision.forms import Form, holds_vectors
+from mpjax._autocast.precision.origins import is_long
 from mpjax._autocast.precision.precedents import wide_reason_by_precedent
 from mpjax._formats import Precision
 from mpjax._jaxpr.graph import Node, dtype_of, is_float, is_inexact, is_narrow, shape_of
@@ -22,9 +24,11 @@ from mpjax._policy import PrecisionPolicy
 
 FEWEST_TERMS = 16  # In each sum. No 16-bit matrix unit takes fewer at a time.
 ALIGNMENT = 8  # A short sum of another length, as over 19 or 27 lattice directions, is thin too.
-FEWEST_CHANNELS = 8  # That a convolution writes from each group of its input.
+FEWEST_CHANNELS = 8  # That a convolution writes from each group, or that attention averages.
 MOST_CHOICES = 1024  # Of a router. A language model's head has more.
 MOST_CODES = 16384  # Of a codebook.
+
+_CANCELLED_OR_SHIFTED = Demand.CANCELLED | Demand.SHIFTED
 
 DEFAULTS = (None, (lax.Precision.DEFAULT,) * 2, lax.DotAlgorithmPreset.DEFAULT)
 # What a narrow matmul does anyway. JAX's attention asks for these.
@@ -62,14 +66,13 @@ class Site:
         context: The program's, with the policy that holds here.
         origins: What each of its two operands derives from.
         demand: That on its result.
-        is_symmetric: Whether it multiplies a value with itself.
     """
 
     node: Node
     context: Context
     origins: tuple[Origin, ...]
     demand: Demand
-    is_symmetric: bool = False
+    form: Form
 
     @property
     def policy(self) -> PrecisionPolicy:
@@ -79,7 +82,9 @@ class Site:
     def weight(self) -> int | None:
         """Which operand is the weight. Of two that may be, it is the right one."""
         weights = [i for i in (1, 0) if self.context.is_weight(self.origins[i])]
-        return None if self.is_attention else next(iter(weights), None)
+        return (
+            next(iter(weights), None) if self.form is Form.LAYER and not self.is_attention else None
+        )
 
     @property
     def is_attention(self) -> bool:
@@ -148,7 +153,9 @@ class Site:
             dtypes = set(map(dtype_of, (*operands, node.result)))
             dtype = None if dtypes == {policy.compute_dtype} else policy.compute_dtype
             return Kept(Reason.POLICY_WIDE, HIGHEST, dtype)
-        if reason := self._reason_of_its_use(is_requested_wide):
+        if is_requested_wide and not self.is_cast:
+            return Kept(Reason.WRITTEN_IN_F32, HIGHEST)
+        if reason := next((reason for holds, reason in _CONDITIONS if not holds(self)), None):
             return Kept(reason, asked if self.is_cast else HIGHEST)
         if precision.is_scaled and not self._can_be_quantized():
             precision = Precision.BF16
@@ -173,30 +180,53 @@ class Site:
             return Reason.IDS
         return None
 
-    def _reason_of_its_use(self, is_requested_wide: bool) -> Reason | None:
-        if is_requested_wide and not self.is_cast:
-            return Reason.WRITTEN_IN_F32
-        if self.is_router:
-            return Reason.CHOICE
-        if self._mixes_values and self.is_attention:
-            return None
-        if self._is_distance:
-            return Reason.DISTANCE
-        if Demand.FACTORIZED in self.demand and not self._is_on_features:
-            return Reason.LINEAR_ALGEBRA
-        if not self.context.knows_parameters:
-            if self._is_thin:
-                return Reason.THIN
-            return Reason.TABLE if any(map(is_table, self.origins)) else None
-        # A convolution between layers gains from 16 bits by its traffic, however thin it is.
-        is_inner = self.node.op is lax.conv_general_dilated_p and self._is_on_features
-        if self.weight is not None and self._is_thin and not is_inner:
-            return Reason.THIN
-        is_fed = all(Origin.PARAMETER in origin for origin in self.origins)
-        is_fed |= bool(self.node.record.is_foreign)
-        if self.weight is None and not is_fed and (self._is_thin or not self.is_attention):
-            return Reason.NO_PARAMETER
-        return None
+    def is_part_of_a_network(self) -> bool:
+        """Whether it is a layer or attention. A derivative rule's matmuls follow its function's."""
+        if self.context.precedents:
+            return True
+        if self.form is Form.OTHER or self._averages_coordinates:
+            return False
+        if self.form is Form.LAYER or (self.form is Form.SIMILARITY and self.is_attention):
+            return True
+        if any(Origin.SCORES | Origin.ATTENTION in origin for origin in self.origins):
+            return True
+        # With no softmax to show it for attention, both operands must come from layers.
+        is_fed = self._is_fed or not self.context.knows_parameters
+        return is_fed and all(Origin.FEATURES in origin for origin in self._vectors)
+
+    def is_large_enough(self) -> bool:
+        """Whether 16 bits gain. Between layers, a thin one gains by its traffic or by a fusion."""
+        if self.is_attention and self._mixes_values:
+            return True
+        if self.weight is None:
+            is_inner = self.node.record.is_foreign or self._is_fed
+        else:
+            is_inner = self.node.op is lax.conv_general_dilated_p and self._is_on_features
+        return (self.context.knows_parameters and is_inner) or not self._is_thin
+
+    def cancels_nowhere(self) -> bool:
+        """Whether no moment is added to its result, nor an offset that may leave only its error."""
+        is_layer = self._is_on_features or any(map(self.context.is_parameter, self.origins))
+        bears_offset = self.is_attention or self.form is Form.MIXING
+        bears_offset |= is_layer and Demand.MATMUL in self.demand
+        return not self.demand & (Demand.CANCELLED if bears_offset else _CANCELLED_OR_SHIFTED)
+
+    @property
+    def _is_fed(self) -> bool:
+        return all(Origin.PARAMETER in origin for origin in self.origins)
+
+    @property
+    def _vectors(self) -> list[Origin]:
+        return list(filter(holds_vectors, self.origins))
+
+    @property
+    def _averages_coordinates(self) -> bool:
+        """Whether it weighs a few columns that are no layer's result, such as positions."""
+        if self.node.op is not lax.dot_general_p or len(self._vectors) != 1 or self.is_layer:
+            return False
+        side = self.origins.index(self._vectors[0])
+        columns = size_of(shape_of(self.node.inputs[side]), self._axes[side].free)
+        return Origin.DATA in self.origins[side] and _is_below(columns, FEWEST_CHANNELS)
 
     @property
     def _mixes_values(self) -> bool:
@@ -208,18 +238,8 @@ class Site:
         return self.weight is not None and Origin.MATMUL in self.origins[1 - self.weight]
 
     @property
-    def _is_distance(self) -> bool:
-        """Whether it cancels against its operands' squares, or against 1, which are not rounded."""
-        if Demand.ANGLE in self.demand and not any(map(self.context.is_parameter, self.origins)):
-            return True
-        is_own_product = self.is_symmetric and not self.is_attention
-        return Demand.DISTANCE in self.demand or (
-            is_own_product and Demand.SUBTRACTED in self.demand
-        )
-
-    @property
     def _is_thin(self) -> bool:
-        """A dot's other axes may be the batch, so only one that it lacks can tell."""
+        """True if it is too small for tensor cores. Ignores free axes, which may be the batch."""
         node = self.node
         if _is_below(self._terms, FEWEST_TERMS):
             return True
@@ -230,7 +250,7 @@ class Site:
         if _is_below(self._terms, 2 * FEWEST_TERMS) and self._terms % ALIGNMENT:
             return True
         is_vector = [not axes.free for axes in self._axes]
-        is_fixed = [not origin & VARYING for origin in self.origins]
+        is_fixed = [not origin & LASTING for origin in self.origins]
         is_window = [
             len(shape_of(x)) == 1 and y for x, y in zip(node.inputs, is_fixed, strict=True)
         ]
@@ -275,6 +295,16 @@ class Site:
         shapes = [shape_of(atom) for atom in self.node.inputs[::order]]
         numbers = contracted[::order], batch[::order]
         return is_eligible(self.policy.compute_precision, shapes[0], shapes[1], numbers)
+
+
+# A matmul goes narrow only if all of these hold. The first that fails gives its reason.
+_CONDITIONS: tuple[tuple[Callable[[Site], bool], Reason], ...] = (
+    (lambda site: not site.is_router, Reason.CHOICE),
+    (Site.is_large_enough, Reason.THIN),
+    (Site.is_part_of_a_network, Reason.NO_LAYER),
+    (Site.cancels_nowhere, Reason.CANCELS),
+    (lambda site: not site.demand & (Demand.STEEP | Demand.UNKNOWN), Reason.DELICATE_STEP),
+)
 
 
 def _is_below(count: Any, limit: int) -> bool:

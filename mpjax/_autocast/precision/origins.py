@@ -1,5 +1,6 @@
-"""What each value of a program derives from."""
+"""What each value of a program derives from, and what it holds."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,19 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpjax._autocast.context import Context
-from mpjax._autocast.precision.facts import Origin
+from mpjax._autocast.precision.facts import CONTENTS, LASTING, VECTORS, Origin
+from mpjax._autocast.precision.forms import Form, contents_of_product, form_of
 from mpjax._autocast.precision.patterns import Pattern
+from mpjax._autocast.precision.tables import is_table
 from mpjax._jaxpr import flow, kinds
-from mpjax._jaxpr.graph import Atom, Graph, Node, dtype_of, is_float, shape_of, size
-
-VARYING = Origin.PARAMETER | Origin.INPUT | Origin.MATMUL
-LASTING = VARYING | Origin.CLOSED_OVER | Origin.TABLE
-_SQUARES = Origin.SQUARE | Origin.SUM_OF_SQUARES
-_LARGEST_TABLE, _SAMPLE = 2**20, 2**16
-_FEW_VALUES = 32
+from mpjax._jaxpr.graph import Atom, Graph, Node, dtype_of, is_float, is_inexact, shape_of, size
 
 _OF_COPIES = Origin.FIELD | Origin.INTEGER
-_INDEXED = kinds.names("gather dynamic_slice")
+_STATISTICS = Origin.SQUARE | Origin.SUM | Origin.MOMENT
+_COPYING = kinds.COPIES | kinds.CASTS
+_REARRANGING = kinds.RESHAPES | kinds.BROADCASTS | kinds.ANNOTATIONS | kinds.CASTS
+_KEEPING_STATISTICS = _COPYING | kinds.LINEAR | {"sqrt", "select_n", "max"}
 
 
 def find_activations(
@@ -46,82 +46,143 @@ def find_activations(
     return flow.forward(graph, seeds, Origin.CONSTANT, step).map(is_activation)
 
 
-def find_origins(graph: Graph, context: Context) -> flow.Facts[Origin]:
-    def step(node: Node, origins: flow.Facts[Origin]) -> Origin:
-        return derived(node, origins) & ~_SQUARES | _squares(node, origins)
+class Origins:
+    """The origin of each value of a program, and the form of each of its matmuls."""
 
-    def derived(node: Node, origins: flow.Facts[Origin]) -> Origin:
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self._context = context
+        graphs = [graph, *(body for node, _ in graph.walk() for body in node.bodies)]
+        self._graph_of = {node: each for each in graphs for node in each.nodes}
+        self._arrays = None if context.knows_parameters else _find_arrays(graph)
+        self.forms: dict[Node, Form] = {}
+        seeds = list(map(_with_contents, graph.inputs, context.origins))
+        self.facts = flow.forward(graph, seeds, Origin.CONSTANT, self._step, self._of_constant)
+
+    def _of_constant(self, array: Any) -> Origin:
+        if not np.ndim(array):
+            is_literal = not isinstance(array, jax.Array | jax.Ref)
+            return Origin.OFFSET if is_literal and array != 0 else Origin.CONSTANT
+        may_be_weight = not (self._context.knows_parameters or is_table(array))
+        return Origin.DATA if may_be_weight else Origin.CONSTANT
+
+    def _step(self, node: Node, origins: flow.Facts[Origin]) -> Origin:
         joined = origins.union(node.inputs)
-        if node.name == "iota":
-            joined |= Origin.TABLE
-        if node.name == "random_bits":
-            joined |= Origin.CLOSED_OVER
-        if node.name in kinds.MATMULS:
-            scores = Origin.CONSTANT if has_weight(node, origins, context) else Origin.SCORES
-            return joined & LASTING | Origin.MATMUL | scores
-        if node.name == "finished":
-            return joined & LASTING | Origin.MATMUL
-        if node.name == "iota" or (node.name == "convert_element_type" and is_long(node.inputs[0])):
-            return joined | Origin.INTEGER if is_float(node.result) else joined
-        if node.name in _INDEXED:  # The other operands are indices.
-            return joined & ~_OF_COPIES | origins[node.inputs[0]]
-        if node.name in kinds.COPIES or node.name == "convert_element_type":
+        if (
+            joined == Origin.OFFSET
+            and node.name not in kinds.MATMULS
+            and all(origins.of(node.inputs))
+        ):
             return joined
-        joined &= ~_OF_COPIES
-        return node.op.origin(joined) if isinstance(node.op, Pattern) else joined
+        lasting = joined & LASTING
+        if node.name == "finished":
+            return lasting | Origin.MATMUL | Origin.FEATURES
+        found = lasting | self._statistics(node, origins)
+        if node.name not in kinds.MATMULS:
+            return found | self._contents(node, origins) | _of_copies(node, origins)
+        operands = origins.of(node.inputs[:2])
+        is_of_one_array = self._arrays and len(set(self._arrays.of(node.inputs[:2]))) == 1
+        form = form_of(operands, self._context, bool(is_of_one_array))
+        self.forms[node] = form = Form.LAYER if node.record.is_foreign else form
+        if _is_product(node):
+            return found | Origin.MATMUL | self._contents(node, origins)
+        return found | Origin.MATMUL | contents_of_product(form, operands)
 
-    of_constant = None if context.knows_parameters else _of_constant
-    return flow.forward(graph, context.origins, Origin.CONSTANT, step, of_constant)
+    def _contents(self, node: Node, origins: flow.Facts[Origin]) -> Origin:
+        carriers = _carriers(node)
+        joined = origins.union(filter(is_inexact, carriers))
+        if not joined & CONTENTS:  # A mask or an index counts only beside a table.
+            joined = origins.union(carriers)
+        held = joined & CONTENTS
+        if node.name == "random_bits":
+            return Origin.DATA
+        if isinstance(node.op, Pattern):
+            return node.op.origin(joined) & CONTENTS
+        if held and node.name in kinds.EXPONENTIALS:
+            return held & ~VECTORS | Origin.EXPONENTIAL
+        if Origin.EXPONENTIAL in held and node.name in ("log", "log1p"):
+            return held & ~Origin.EXPONENTIAL | Origin.FEATURES
+        # A solver's result may be anything, unless it is a weight, such as an orthogonal one.
+        is_weight = self._context.knows_parameters and self._context.is_weight(joined)
+        return held if is_weight or kinds.is_known(node) else Origin.CONSTANT
+
+    def _statistics(self, node: Node, origins: flow.Facts[Origin]) -> Origin:
+        """Whether the result is a square, a sum or a moment, but for factors and other terms."""
+        name, given = node.name, origins.union(node.inputs) & _STATISTICS
+        if name in kinds.SUMS:
+            return Origin.MOMENT if given & ~Origin.SUM else Origin.SUM
+        if name not in ("mul", "div", "square", "dot_general"):
+            return given if name in _KEEPING_STATISTICS else Origin.CONSTANT
+        whole = [
+            x for x in node.inputs[: 1 if name == "div" else 2] if size(x) >= size(node.result)
+        ]
+        is_square = name == "square" or (name != "div" and self._is_own_product(node))
+        if name == "dot_general" and not _is_product(node):
+            return Origin.MOMENT if is_square else Origin.CONSTANT
+        if whole or name == "div":  # A norm has its moment for a factor of the whole.
+            return origins.union(whole) & _STATISTICS | (
+                Origin.SQUARE if is_square else Origin.CONSTANT
+            )
+        are_sums = all(origin & (Origin.SUM | Origin.MOMENT) for origin in origins.of(node.inputs))
+        return Origin.MOMENT if are_sums or is_square else Origin.CONSTANT
+
+    def _is_own_product(self, node: Node) -> bool:
+        """Whether both operands are one value, but for its layout and its factors."""
+        graph, roots = self._graph_of[node], []
+        for atom in node.inputs:
+            while step := graph.producer(atom):
+                carriers = _carriers(step) if step.name in kinds.FACTORS else step.inputs
+                is_linear = step.name in _REARRANGING or step.name in kinds.FACTORS
+                if not (is_linear and len(carriers) == 1):
+                    break
+                atom = carriers[0]
+            roots.append(atom)
+        return roots[0] is roots[1]
 
 
-def is_table(origin: Origin) -> bool:
-    return origin & (LASTING & ~Origin.MATMUL) == Origin.TABLE
+def _with_contents(var: Atom, origin: Origin) -> Origin:
+    """Returns the origin of a program's input, with what it holds if that is not yet said."""
+    if origin & CONTENTS or not (origin & LASTING and shape_of(var)):
+        return origin
+    is_learned = origin & (Origin.PARAMETER | Origin.MATMUL)
+    return origin | (Origin.FEATURES if is_learned else Origin.DATA)
 
 
-def _of_constant(array: Any) -> Origin:
-    """A lattice, a stencil or a transform repeats its values, and learned weights do not."""
-    if not getattr(array, "ndim", 0):
-        return Origin.CONSTANT
-    is_readable = not isinstance(array, jax.core.Tracer | jax.Ref) and getattr(
-        array, "is_fully_addressable", True
-    )
-    if not (
-        is_readable and array.size <= _LARGEST_TABLE and jnp.issubdtype(array.dtype, jnp.number)
-    ):
-        return Origin.CLOSED_OVER
-    values = np.asarray(array).ravel()
-    sizes = np.abs(values[:_SAMPLE]).astype(np.float32)
-    distinct = np.unique(sizes)
-    is_repetitive = 2 * np.count_nonzero(distinct) <= np.count_nonzero(sizes) + 1
-    # Weights that were once rounded to 16 bits repeat too, and so do those of a constant start.
-    is_rounded = not (distinct.view(np.uint32) & 0x1FFF).any() and len(distinct) > _FEW_VALUES
-    is_uniform = not (values != values[:1]).any()
-    return Origin.TABLE if is_repetitive and not (is_rounded or is_uniform) else Origin.CLOSED_OVER
+def _carriers(node: Node) -> Sequence[Atom]:
+    """Returns the operands whose contents the result has.
+
+    A scalar has none, and nor has a factor that is broadcast over a matrix: a stencil times a
+    learned step is no weight, and a weight over its norm is still one.
+    """
+    arrays = [atom for atom in node.inputs if shape_of(atom)]
+    if node.name not in ("mul", "div", "dot_general"):
+        return arrays
+    whole = [atom for atom in arrays if size(atom) == size(node.result)]
+    return [x for x in whole if sum(n != 1 for n in shape_of(x)) > 1] or arrays
 
 
-def _squares(node: Node, origins: flow.Facts[Origin]) -> Origin:
-    """Whether the result is a square or a sum of squares, but for a factor and other terms."""
-    name, operands = node.name, node.inputs
-    given = origins.union(operands) & _SQUARES
-    if name in ("square", "mul", "dot_general") and operands[0] is operands[-1]:
-        is_summed = name == "dot_general"
-        if is_summed and len(node.params["dimension_numbers"][1][0]) < len(shape_of(node.result)):
-            return Origin.CONSTANT  # It pairs each row with every other.
-        return given | (Origin.SUM_OF_SQUARES if is_summed else Origin.SQUARE)
-    if not given:
-        return given
-    if name == "reduce_sum":
-        return Origin.SUM_OF_SQUARES
-    if name in ("mul", "div"):  # A norm has the sum for a factor of the whole.
-        factors = operands[:1] if name == "div" else operands
-        return origins.union(x for x in factors if size(x) == size(node.result)) & _SQUARES
-    is_kept = name in kinds.COPIES or name in kinds.LINEAR or name == "sqrt"
-    return given if is_kept else Origin.CONSTANT
+def _is_product(node: Node) -> bool:
+    """Whether it is a dot with one term in each sum, as `einsum` writes an elementwise product."""
+    summed = node.params["dimension_numbers"][0][0] if node.name == "dot_general" else None
+    return summed is not None and all(shape_of(node.inputs[0])[axis] == 1 for axis in summed)
 
 
-def has_weight(matmul: Node, origins: flow.Facts[Origin], context: Context) -> bool:
-    """Whether an operand is known to be a weight."""
-    return any(map(context.is_parameter, origins.of(matmul.inputs[:2])))
+def _of_copies(node: Node, origins: flow.Facts[Origin]) -> Origin:
+    if node.name == "iota" or (node.name in kinds.CASTS and is_long(node.inputs[0])):
+        own = Origin.INTEGER if is_float(node.result) else Origin.CONSTANT
+        return origins.union(node.inputs) & _OF_COPIES | own
+    copied = node.inputs[:1] if node.name in (*kinds.LOOKUPS, "pad") else node.inputs
+    return origins.union(copied) & _OF_COPIES if node.name in _COPYING else Origin.CONSTANT
+
+
+def _find_arrays(graph: Graph) -> flow.Facts[int]:
+    """Returns the arguments and closed-over arrays that each value holds, with a bit for each."""
+    bits: dict[int, int] = collections.defaultdict(lambda: 1 << len(graph.inputs) + len(bits))
+
+    def step(node: Node, arrays: flow.Facts[int]) -> int:
+        return arrays.union(node.inputs if node.name in kinds.MATMULS else _carriers(node))
+
+    seeds = [1 << position for position in range(len(graph.inputs))]
+    return flow.forward(graph, seeds, 0, step, lambda x: bits[id(x)] if np.ndim(x) else 0)
 
 
 def is_long(atom: Atom) -> bool:

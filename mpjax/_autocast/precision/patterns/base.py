@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from mpjax._autocast.precision.facts import CANCELLING, Demand, Origin
+from mpjax._autocast.precision.facts import DIRECT, Demand, Origin
 from mpjax._jaxpr import compat
 from mpjax._jaxpr.graph import Graph, Node, Op, Var, like
 from mpjax._jaxpr.inlining import extract, free_variables
@@ -51,7 +51,7 @@ class Pattern(Op):
         return of_operands
 
     def demand(self, on_result: Demand) -> Demand:
-        return on_result & ~CANCELLING | Demand.COMPUTED
+        return on_result & ~DIRECT | Demand.COMPUTED
 
     def saving(self, node: Node, dtype: Any) -> Node:
         """`node`, set to save what it needs in `dtype`."""

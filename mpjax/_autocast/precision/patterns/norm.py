@@ -11,9 +11,8 @@ from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, is_narrow, shap
 from mpjax._jaxpr.matching import between, constant, operand_orders, source
 
 # What may stand between the sums and the factor. None of it makes much of a small error.
-_STEPS = kinds.names(
-    "add sub mul div max select_n square integer_pow sqrt rsqrt reduce_sum broadcast_in_dim "
-    "reshape squeeze convert_element_type"
+_STEPS = frozenset({"max", "select_n", "sqrt", "rsqrt", "reduce_sum", "reshape", "squeeze"}).union(
+    kinds.ADDITIONS, kinds.FACTORS - {"neg"}, kinds.POWERS, kinds.BROADCASTS, kinds.CASTS
 )
 
 

@@ -5,7 +5,7 @@ import math
 
 import jax
 
-from mpjax._autocast.precision.facts import Demand, Origin
+from mpjax._autocast.precision.facts import VECTORS, Demand, Origin
 from mpjax._autocast.precision.patterns.base import FromResult
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_narrow, shape_of
@@ -77,11 +77,12 @@ class Softmax(FromResult):
         return node.replace(op=dataclasses.replace(node.op, sink=node.inputs.index(sink)))
 
     def origin(self, of_operands: Origin) -> Origin:
-        return of_operands | Origin.ATTENTION if Origin.SCORES in of_operands else of_operands
+        attention = Origin.ATTENTION if Origin.MATMUL in of_operands else Origin.CONSTANT
+        return of_operands & ~VECTORS | Origin.EXPONENTIAL | attention
 
     def demand(self, on_result: Demand) -> Demand:
         attention = Demand.ATTENTION if Demand.MIXING in on_result else Demand.NONE
-        return super().demand(on_result) | Demand.LOGITS | attention
+        return super().demand(on_result) | Demand.LOGITS | Demand.SQUASHED | attention
 
     def can_save_narrow(self, graph: Graph, node: Node, demand: Demand) -> bool:
         """Anything else, such as a logarithm, may need the weights that f16 rounds to zero."""

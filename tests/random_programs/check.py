@@ -13,7 +13,7 @@ from mpjax._formats import tiles
 from mpjax._ops import thresholds
 from tests.attention import kernel
 from tests.frozen.reference import decoded, is_frozen
-from tests.random_programs import reference, subject
+from tests.random_programs import containers, effects, reference, subject
 from tests.random_programs.drawing import WIDTH
 from tests.random_programs.entries import is_cache
 
@@ -63,6 +63,7 @@ def faults(program):
         leaves = jax.tree.leaves_with_path(results)
         return {"call " + jax.tree_util.keystr(path): np.asarray(leaf) for path, leaf in leaves}
 
+    everywhere = containers.whole_on_each_device(program.containers)
     is_f64 = policy.compute_dtype == np.float64
     with small_thresholds(*program.blocks), jax.enable_x64(is_f64), warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -70,12 +71,17 @@ def faults(program):
         warnings.filterwarnings(
             "ignore", category=DeprecationWarning, module="flax|optax|equinox|haiku"
         )
-        step, stored, first_state = subject.under_mpjax(program)
-        with kernel.on_the_cpu() if program.takes_cudnn else contextlib.nullcontext():
-            actual = run(step, stored, first_state)
+        with effects.logging(everywhere) as log:
+            step, stored, first_state = subject.under_mpjax(program)
+            with kernel.on_the_cpu() if program.takes_cudnn else contextlib.nullcontext():
+                actual = run(step, stored, first_state)
     weights = decoded(stored)
+    if program.policy == "f32/f32" or effects.LOGGED & program.containers:
+        with effects.logging(everywhere) as plain_log, jax.enable_x64(is_f64):
+            plain = run(subject.without_mpjax(program), program.arrays("weights"), state)
+        if found := effects.faults(log, plain_log):
+            return found
     if program.policy == "f32/f32":
-        plain = run(subject.without_mpjax(program), weights, state)
         changed = [k for k in plain if not np.array_equal(actual[k], plain[k], equal_nan=True)]
         if changed:
             return [f"{name}: f32/f32 changed a bit" for name in changed]

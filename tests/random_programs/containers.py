@@ -7,6 +7,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from tests.random_programs import effects
 from tests.random_programs.drawing import BATCH
 
 ROUNDS = 2
@@ -81,6 +82,7 @@ CONTAINERS = {
     "map": _map,
     "shard_map": _shard_map,
     "a mesh": _sharded,
+    **effects.CONTAINERS,
 }
 MAPS = {"vmap", "map", "shard_map"}
 MESHES = {"shard_map", "a mesh"}
@@ -89,6 +91,11 @@ LOOPS = {"scan", "scan over weights", "while"}
 
 def contain(name, fn):
     return CONTAINERS[name](fn)
+
+
+def whole_on_each_device(names):
+    """The sharding of an array that a program with these containers may close over."""
+    return NamedSharding(_mesh(), P()) if MESHES & names else None
 
 
 def written_out(name, fn):

@@ -6,7 +6,7 @@ import functools
 import jax
 import numpy as np
 
-from tests.random_programs import containers, heads
+from tests.random_programs import containers, effects, heads
 from tests.random_programs.drawing import BATCH, HIDDEN, WIDTH, Draw, Step
 from tests.random_programs.entries import FROZEN
 from tests.random_programs.steps import STEPS
@@ -92,6 +92,10 @@ class Program:
         """Whether its attention runs as on a GPU, through the stand-in for cuDNN's kernels."""
         return self.seed % 3 == 0
 
+    @property
+    def containers(self):
+        return {self.around, *(name for layer in self.layers for name in layer.containers)}
+
     def arrays(self, kind):
         """The "weights", the "inputs" or the "state" of each layer."""
         return {f"layer{i}": getattr(layer.draw, kind) for i, layer in enumerate(self.layers)}
@@ -161,8 +165,9 @@ def _first_layer(draw):
 def _allowed(shares, traits):
     """The containers that go with these traits."""
     barred = set(traits) - {None}
+    barred |= effects.barred_beside(traits)
     for kind in (containers.LOOPS, containers.MAPS, containers.MESHES):
-        barred |= kind if barred & kind else set()
+        barred |= kind if traits & kind else set()
     barred |= set() if traits & {"none", "jvp"} else {"while"}  # It has no transpose.
     barred |= containers.MESHES if len(jax.devices()) < BATCH else set()
     return {name: share for name, share in shares.items() if name not in barred}

@@ -7,13 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from jax.sharding import NamedSharding, Sharding
 from jax.tree_util import keystr
 
-from mpjax._policy.frozen_trees import is_in_frozen
-from mpjax._policy.leaves import is_float_array, is_float_dtype, names_of, narrows
-from mpjax._policy.non_weights import non_weights_among
+from mpjax._policy.frozen_trees import is_in_frozen, is_parameter, name_of
+from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows
+from mpjax._policy.non_weights import non_weights_in
 from mpjax._policy.overflow import without_overflow
 from mpjax._policy.roles import Fields, as_fields
 
@@ -60,9 +59,8 @@ def cast_checked(
 
 def _non_weights(tree: Any) -> set[int]:
     """Their positions among the leaves."""
-    nodes = jax.tree.leaves_with_path(tree, lambda node: isinstance(node, nnx.Variable))
-    found = non_weights_among({names_of(path): node for path, node in nodes})
-    names = (names_of(path) for path, node in nodes for _ in jax.tree.leaves(node))
+    found, nodes = non_weights_in(tree), jax.tree.leaves_with_path(tree, is_parameter)
+    names = (name_of(path) for path, node in nodes for _ in jax.tree.leaves(node))
     return {i for i, name in enumerate(names) if name in found}
 
 

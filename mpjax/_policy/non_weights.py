@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 
 from mpjax._formats.tiles import words_of
-from mpjax._policy.frozen_trees import is_frozen, is_part
+from mpjax._policy.frozen_trees import by_name, is_frozen, is_parameter, is_part, name_of
 from mpjax._policy.leaves import Name
 
 MAX_NAME_LENGTH = 1024
@@ -97,17 +97,21 @@ def optimizers_among(paths: Collection[Name]) -> list[Name]:
     return [root for root in roots if (*root, "scaling", "version") in paths]
 
 
-def non_weights_among(parameters: Mapping[Name, Any]) -> set[Name]:
-    """`find_non_weights` for arrays, frozen matrices and NNX variables, which go by type too."""
+def non_weights_in(tree: Any) -> set[Name]:
+    """`find_non_weights` for a tree, by the names of `by_name`. NNX variables go by type too."""
     dtypes = {
         name: np.dtype(np.float32) if is_frozen(node) else leaf.dtype
-        for name, node in parameters.items()
+        for name, node in by_name(tree).items()
         for leaf in jax.tree.leaves(node)
         if isinstance(getattr(leaf, "dtype", None), np.dtype)
     }
-    variables = {name for name, node in parameters.items() if isinstance(node, nnx.Variable)}
-    declared = {name for name in variables if isinstance(parameters[name], nnx.Param)}
-    return find_non_weights(dtypes, declared) | (variables - declared)
+    declared, state = set[Name](), set[Name]()
+    for path, node in jax.tree.leaves_with_path(tree, lambda x: isinstance(x, nnx.Variable)):
+        if isinstance(node, nnx.Variable):
+            names = declared if isinstance(node, nnx.Param) else state
+            held = jax.tree.leaves_with_path(node, is_parameter)
+            names.update(name_of(path + inner) for inner, _ in held)
+    return find_non_weights(dtypes, declared) | state
 
 
 def find_non_weights(dtypes: Mapping[Name, Any], declared: Collection[Name] = ()) -> set[Name]:

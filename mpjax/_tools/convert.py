@@ -20,7 +20,7 @@ from mpjax._optimizer.weights import split_weight
 from mpjax._policy import PrecisionPolicy, frozen_trees, get_policy
 from mpjax._policy.frozen_trees import boxed_like, by_name, is_parameter, name_of, shape_of, unboxed
 from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows, nodes_in
-from mpjax._policy.non_weights import Name, check_names, non_weights_among
+from mpjax._policy.non_weights import Name, check_names, non_weights_in
 from mpjax._policy.spared import find_spared
 from mpjax._tools.master import compensated, residuals_of
 from mpjax._tools.weights.compensation import find_compensation, stored_anew
@@ -199,8 +199,9 @@ def _placed_parts(matrix: dict[str, Any], like: Any) -> dict[str, Any]:
 def _targets(params: Tree, to: Any) -> dict[Name, Any]:
     """What each parameter is to be like: an array or a frozen matrix. None leaves it as it is."""
     check_names(old := by_name(params))
+    others = non_weights_in(params)
     if not any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(to)):
-        return _targets_under(get_policy(to), old)
+        return _targets_under(get_policy(to), old, others)
     new = by_name(to)
     for name in {**old, **new}:
         shapes = [shape_of(tree[name]) if name in tree else "absent" for tree in (old, new)]
@@ -209,7 +210,7 @@ def _targets(params: Tree, to: Any) -> dict[Name, Any]:
                 f"`to` must be a policy or be shaped like the parameters, but {'/'.join(name)!r} "
                 f"is {shapes[0]} in the parameters and {shapes[1]} in `to`."
             )
-    kept = {name for name in non_weights_among(old) if _loses_digits(unboxed(old[name]), new[name])}
+    kept = {name for name in others if _loses_digits(unboxed(old[name]), new[name])}
     return {name: None if name in kept else unboxed(like) for name, like in new.items()}
 
 
@@ -220,9 +221,11 @@ def _loses_digits(value: Any, like: Any) -> bool:
     return not is_float_dtype(dtype) or narrows(value.dtype, dtype)
 
 
-def _targets_under(policy: PrecisionPolicy, old: dict[Name, Any]) -> dict[Name, Any]:
+def _targets_under(
+    policy: PrecisionPolicy, old: dict[Name, Any], kept: set[Name]
+) -> dict[Name, Any]:
     policy.check_usable()
-    kept, plain = non_weights_among(old), jax.ShapeDtypeStruct((), policy.param_dtype)
+    plain = jax.ShapeDtypeStruct((), policy.param_dtype)
     spared = find_spared({name: shape_of(x) for name, x in old.items() if name not in kept})
 
     def target(name: Name, value: Any) -> Any:

@@ -148,3 +148,16 @@ def test_a_table_among_the_parameters_keeps_its_digits_whatever_the_target_holds
     params = {"betas": full(2, 1.001), "kernel": full(2, 1.001)}
     new, _ = convert(params, optax.tree.cast(params, jnp.bfloat16))
     assert (new["betas"] == params["betas"]).all() and new["kernel"].dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize("hold", [lambda x: x, lambda x: (x, x), lambda x: {"a": x, "b": [x]}])
+@pytest.mark.parametrize("kind", [nnx.BatchStat, nnx.Variable])
+def test_an_nnx_variable_that_is_no_parameter_keeps_its_digits_whatever_it_holds(kind, hold):
+    value = jnp.array([1.001])
+    state = nnx.State({"w": nnx.Param(hold(value)), "seen": kind(hold(value))})
+    like = jax.tree.map(lambda x: x.astype(jnp.bfloat16), state)
+    cast = mpjax.get_policy("bf16/bf16").cast_to_param(state)
+    for new in (mpjax.convert(state, "bf16/bf16")[0], mpjax.convert(state, like)[0], cast):
+        assert {x.dtype.name for x in jax.tree.leaves(new["w"])} == {"bfloat16"}
+        for leaf in jax.tree.leaves(new["seen"]):
+            np.testing.assert_array_equal(leaf, value, strict=True)

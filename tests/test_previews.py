@@ -9,9 +9,9 @@ import pytest
 from jax.ad_checkpoint import checkpoint_name
 
 import mpjax
-from mpjax._jaxpr.control import read
 from mpjax._ops import thresholds
-from tests.autocast.checks import error, normal, strict
+from tests.autocast.checks import error, matmul_dtypes, normal, strict
+from tests.reading import is_chunked, is_fused, static_report
 
 FLAGS = ("jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3")
 TOKENS = np.random.default_rng(0).integers(0, 128, (2, 32))
@@ -65,9 +65,11 @@ def test_a_transformer_trains_narrow_fused_and_chunked(reference, flag, monkeypa
     monkeypatch.setattr(thresholds, "CHUNKED_CLASSES", 128)
     params, expected = reference
     state = mpjax.optimizer(optax.sgd(1.0), "f16/f32").init(params)
-    loss = loss_of(mpjax.wrap(Transformer(), "f16/f32"))
+    model = mpjax.wrap(Transformer(), "f16/f32")
+    loss = loss_of(model)
     traced = strict(lambda params, state: mpjax.grad(loss, state)(params)).trace(params, state)
-    names = {node.name for node, _ in read(traced.jaxpr).walk()}
-    assert {"matmul", "mpjax_attention", "mpjax_chunked"} <= names
-    assert "dot_general" not in names
+    report = static_report(lambda model, params: loss_of(model)(params), model, params)
+    assert is_fused(report)
+    assert is_chunked(report)
+    assert set(matmul_dtypes(traced.lower(lowering_platforms=("cuda",)).as_text())) == {"f16"}
     assert error(traced.lower().compile()(params, state), expected) < 0.03

@@ -2,11 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
 import mpjax
-from tests.autocast.checks import W, X, error, matmuls, normal
+from tests.autocast.checks import W, X, error, matmuls, normal, rounded, strict
+from tests.autocast.test_precision_rules import SOFTMAXES, centred, inverse_deviation
 
 POLICIES = jax.checkpoint_policies
 TOKENS = 256
@@ -71,6 +73,57 @@ def test_f16_keeps_no_more_bytes_than_bf16(fn):
 def test_a_relu_layer_keeps_one_tensor():
     fn = mpjax.autocast(lambda x, w: jax.nn.relu(x @ w + 1) @ w, "bf16/f32")
     assert kept(fn, normal(TOKENS, 32), W) == [(TOKENS * 32, "bfloat16")] * 2
+
+
+@pytest.mark.parametrize("form", ["JAX's", "written", "reciprocal", "masked"])
+def test_a_softmax_keeps_only_the_copy_that_the_next_matmul_reads(form):
+    fn = mpjax.autocast(lambda x, w: SOFTMAXES[form](x @ w) @ w, "bf16/f32")
+    assert kept(fn, normal(TOKENS, 32), W) == [(TOKENS * 32, "bfloat16")] * 2
+
+
+NORMS = {
+    "centred": lambda x: centred(x) * inverse_deviation(x),
+    "over the batch": lambda x: x / jnp.sqrt((x**2).mean(0) + 1e-6),
+    "by a product": lambda x: (x * x).sum(-1)[:, None] ** -0.5 * x,
+    "by a jitted power": lambda x: x * lax.rsqrt(jax.jit(lambda x: x**2.0)(x).mean(-1)[:, None]),
+    "by a length": lambda x: x / jnp.linalg.norm(x, axis=-1, keepdims=True),
+}
+
+
+@pytest.mark.parametrize("form", NORMS)
+def test_a_norm_keeps_a_narrow_copy_of_its_operand(form):
+    fn = mpjax.autocast(lambda x, w: NORMS[form](x + x @ w) @ w, "bf16/f32")
+    assert kept(fn, normal(TOKENS, 32), W) == [(TOKENS * 32, "bfloat16")] * 3
+
+
+def test_a_value_that_three_matmuls_read_is_kept_once():
+    def one(x, w):
+        return jnp.tanh(x @ w) @ w
+
+    def three(x, w):
+        h = jnp.tanh(x @ w)
+        return h @ w + h @ w.T + h @ -w
+
+    once, thrice = (
+        kept(mpjax.autocast(fn, "bf16/f32"), normal(TOKENS, 32), W) for fn in (one, three)
+    )
+    assert thrice == once == [(TOKENS * 32, "bfloat16")] * 3
+
+
+@pytest.mark.parametrize("policy", ["bf16/f32", "bf16/f32,saved=int8"])
+def test_the_forward_pass_rounds_only_around_its_matmuls(policy):
+    def fn(x, w):
+        return jax.nn.softmax(jnp.tanh(NORMS["centred"](x) @ w) @ w) @ w
+
+    def bf16(x):
+        return rounded(np.float32(x), jnp.bfloat16)
+
+    x, w = np.float64(X), bf16(W)
+    h = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+    weights = np.exp(bf16(np.tanh(bf16(bf16(h) @ w))) @ w)
+    expected = bf16(weights / weights.sum(-1, keepdims=True)) @ w
+    found = strict(lambda x: jax.vjp(mpjax.autocast(fn, policy), x, W)[0])(X)
+    assert error(found, expected) < 1e-4 < 1e-3 < error(fn(X, W), expected)
 
 
 def test_a_scan_stacks_only_narrow_tensors():

@@ -1,5 +1,6 @@
 """The names that an author chooses decide nothing, and a profile shows theirs alone."""
 
+import functools
 import re
 import statistics
 
@@ -10,8 +11,9 @@ import optax
 import pytest
 
 import mpjax
-from mpjax._jaxpr import kinds
-from mpjax._jaxpr.control import read
+from tests.autocast.checks import matmul_dtypes
+from tests.modules.helpers import matmuls
+from tests.reading import is_chunked
 
 KEY = jax.random.key(0)
 # What JAX, Flax or mpjax call something of their own.
@@ -26,12 +28,6 @@ NAMES = [
 ]
 
 
-def steps(fn, *args):
-    """Each operation, with its precision if it is a matmul of ours."""
-    nodes = (node for node, _ in read(jax.make_jaxpr(fn)(*args)).walk())
-    return [(n.name, (spec := kinds.matmul_spec(n)) and str(spec.precision)) for n in nodes]
-
-
 class Net(nn.Module):
     last: str
 
@@ -41,22 +37,30 @@ class Net(nn.Module):
         return nn.Dense(1024, name=self.last)(x)
 
 
-def training_steps(last):
+def training_step(last):
+    """The program that an NVIDIA card would get, and the report on it."""
     model, tokens = mpjax.wrap(Net(last), "int8/f32"), jax.ShapeDtypeStruct((4096,), jnp.int32)
     params = jax.eval_shape(model.init, KEY, tokens)
     state = jax.eval_shape(mpjax.optimizer(optax.sgd(1.0), "int8/f32").init, params)
 
-    def loss(params, y):
+    def loss(model, params, y):
         return optax.softmax_cross_entropy_with_integer_labels(model.apply(params, y), y).mean()
 
-    return steps(lambda p, state, y: mpjax.grad(loss, state)(p, y), params, state, tokens)
+    def step(params, state, y):
+        grads = mpjax.grad(functools.partial(loss, model), state)(params, y)["params"]
+        return [grads[name] for name in ("Embed_0", "Dense_0", last)]  # With no names.
+
+    traced = jax.jit(step).trace(params, state, tokens)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    return text, mpjax.inspect(loss, model, params, tokens)
 
 
 @pytest.mark.parametrize("name", NAMES[:3])
 def test_a_layer_is_quantized_and_chunked_whatever_its_name(name):
-    found = training_steps(name)
-    assert found == training_steps("head")
-    assert {("mpjax_chunked", None), ("matmul", "int8")} <= set(found)
+    found, report = training_step(name)
+    assert found == training_step("head")[0]
+    assert "i8" in matmul_dtypes(found)
+    assert is_chunked(report)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -68,11 +72,7 @@ def test_a_cast_counts_whatever_its_helper_is_called(name, staged):
     helper.__name__ = helper.__qualname__ = name
     helper.__code__ = helper.__code__.replace(co_name=name, co_qualname=name)
     fn = mpjax.autocast(lambda w, x: staged(helper)(jnp.tanh(x @ w)) @ w, "bf16/f32")
-    found = steps(fn, jnp.ones((64, 64)), jnp.ones((8, 64)))
-    assert [step for step in found if step[0] in kinds.MATMULS] == [
-        ("matmul", "bf16"),
-        ("dot_general", None),
-    ]
+    assert matmuls(fn, jnp.ones((64, 64)), jnp.ones((8, 64))) == ["bf16", "f32"]
 
 
 class Transformer(nn.Module):

@@ -13,10 +13,10 @@ import pytest
 
 import mpjax
 from tests.autocast.checks import BUDGET, error, normal, strict
-from tests.libraries.checks import operations
 from tests.libraries.families import EquinoxNet, on_batch
 from tests.marks import slow_but
 from tests.modules.helpers import KEY, dtypes, matmul_modules, matmuls
+from tests.reading import is_fused, static_report
 
 X = normal(16, 64, seed=1)
 
@@ -252,8 +252,8 @@ def test_attention_is_fused():
         return jax.vmap(lambda x: model(x, x, x, mask))(x)
 
     model = mpjax.wrap(plain, "bf16/f32")
-    assert "mpjax_attention" in operations(lambda: call(model))
-    assert "mpjax_attention" not in operations(lambda: call(mpjax.wrap(plain, "bf16/f32,fuse=off")))
+    for each, expected in [(model, True), (mpjax.wrap(plain, "bf16/f32,fuse=off"), False)]:
+        assert is_fused(static_report(lambda model, _: call(model).sum(), each, x)) == expected
     assert error(value_and_grad(model, call), value_and_grad(plain, call)) < BUDGET["bf16/f32"]
 
 

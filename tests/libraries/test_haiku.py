@@ -8,10 +8,10 @@ import pytest
 
 import mpjax
 from tests.autocast.checks import BUDGET, error, normal, strict
-from tests.libraries.checks import operations
 from tests.libraries.families import haiku_net
 from tests.marks import slow_but
 from tests.modules.helpers import KEY, dtypes, matmul_modules, matmuls
+from tests.reading import is_fused, static_report
 
 X = normal(16, 64, seed=1)
 INIT = hk.initializers.VarianceScaling()
@@ -233,6 +233,6 @@ def test_a_kv_cache_is_held_in_16_bits_and_changes_no_value():
 def test_attention_is_fused():
     plain, x = hk.transform_with_state(attention), normal(2, 1024, 128)
     model, variables = mpjax.wrap(plain, "bf16/f32"), jax.jit(plain.init)(KEY, x)
-    assert "mpjax_attention" in operations(model.apply, *variables, KEY, x)
+    assert is_fused(static_report(lambda m, *v: m.apply(*v, KEY, x)[0].sum(), model, *variables))
     found, exact = (value_and_grad(each, *variables, x) for each in (model, plain))
     assert error(found, exact) < BUDGET["bf16/f32"]

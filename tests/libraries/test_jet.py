@@ -11,9 +11,9 @@ from jax.experimental import jet
 
 import mpjax
 from tests.autocast.checks import error, matmuls, normal, strict
-from tests.libraries.checks import operations
 from tests.marks import slow_but
 from tests.modules.helpers import KEY
+from tests.reading import is_fused, static_report
 
 ORDER = 4
 X, DIRECTION = normal(48, 64, seed=1), normal(48, 64, seed=2, scale=0.5)
@@ -70,7 +70,8 @@ def convolution(weights, x):
 )
 def test_each_order_is_f32s(fn, policy):
     compute, narrow = policy.partition("/")[0], mpjax.autocast(fn, policy)
-    assert ("mpjax_attention" in operations(narrow, WEIGHTS, X)) == (fn is attention)
+    report = static_report(lambda fn, *args: fn(*args).sum(), narrow, WEIGHTS, X)
+    assert is_fused(report) == (fn is attention)
     run = strict(lambda weights, x: by_jet(lambda x: narrow(weights, x), x))
     assert set(matmuls(lambda x: by_jet(lambda x: narrow(WEIGHTS, x), x), X)) == {compute}
     exact = jax.jit(lambda: by_forward_mode(lambda x: fn(WEIGHTS, x)))()

@@ -1,6 +1,7 @@
 """Quantizing as steps of the program: each is done once, and changes no number."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +12,11 @@ from jax import lax
 from jax.sharding import AxisType
 
 import mpjax
-from mpjax._jaxpr.graph import dtype_of, shape_of
-from mpjax._jaxpr.tracing import trace
 from mpjax._ops.quantized import quantized_dot
-from mpjax._training import rewrite_step
 from tests.autocast.checks import error, normal, strict
 from tests.autocast.test_quantized_dot import MATMUL, product
 from tests.devices import make_mesh
+from tests.reading import loops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* matmuls are emulated:UserWarning")
 
@@ -25,6 +24,7 @@ DEPTH, TOKENS, WIDTH, HIDDEN = 2, 40, 32, 48
 SHAPES = (WIDTH, HIDDEN), (WIDTH, HIDDEN), (HIDDEN, WIDTH)
 WEIGHTS = tuple(normal(DEPTH, *shape, seed=i, scale=0.2) for i, shape in enumerate(SHAPES))
 X = normal(TOKENS, WIDTH, seed=3)
+OPERANDS = 5  # Of each layer: three weights and two activations.
 
 
 def layer(x, weights):
@@ -55,40 +55,43 @@ def gradient(loss, policy="fp8/f32"):
     return mpjax.grad(loss, mpjax.optimizer(optax.sgd(1.0), policy).init(jnp.zeros(1)))
 
 
+def for_a_gpu(fn):
+    return jax.jit(fn).trace(WEIGHTS, X).lower(lowering_platforms=("cuda",)).as_text()
+
+
 def step_of(stack, policy):
-    return rewrite_step(trace(jax.grad(loss_of(stack, policy)), [WEIGHTS, X])[0])
+    return gradient(loss_of(stack, policy), policy)
 
 
-def nodes(graph, name, *, is_backward):
-    named = (node for node, _ in graph.walk() if node.name == name)
-    return [node for node in named if bool(node.record.is_backward) == is_backward]
+def amax_passes(fn):
+    """How many times it reads a whole tensor to find a scale."""
+    return for_a_gpu(fn).count("applies stablehlo.maximum")
+
+
+def encodings(fn):
+    """How many times it rounds a tensor to the forward pass's fp8."""
+    return len(re.findall(r"convert .*x(?:f32|bf16)>\) -> tensor<[\dx]+xf8E4M3FN>", for_a_gpu(fn)))
 
 
 def saved_stacks(step):
-    forward, backward = (node for node in step.nodes if node.name == "scan")
-    saved = (var for var in forward.outputs if var in backward.inputs)
-    return [(shape_of(var)[1:], dtype_of(var).name) for var in saved]
+    forward, backward = loops(step, WEIGHTS, X)
+    saved = (var.aval for var in forward.outvars if var in backward.invars)
+    return [(stack.shape[1:], stack.dtype.name) for stack in saved]
 
 
 @pytest.mark.parametrize("kind", ["fp8", "int8"])
 def test_a_checkpoint_searches_no_forward_operand_again(kind):
-    step = step_of("checkpointed scan", f"{kind}/f32")
-    assert len(nodes(step, "peak", is_backward=False)) == 5  # Three weights and two activations.
-    assert nodes(step, "peak", is_backward=True) == []
+    policy = f"{kind}/f32"
+    assert amax_passes(loss_of("checkpointed scan", policy)) == OPERANDS
+    assert amax_passes(step_of("checkpointed scan", policy)) == amax_passes(step_of("scan", policy))
 
 
 def test_the_recomputation_and_the_gradients_share_codes():
-    step = step_of("checkpointed scan", "fp8/f32")
-    assert len(nodes(step, "encode", is_backward=True)) == 5
-    for node in nodes(step, "matmul", is_backward=True):
-        forward = [x for i, x in enumerate(node.inputs[:2]) if i != node.op.spec.gradient_operand]
-        assert {dtype_of(x).name for x in forward} == {"float8_e4m3fn"}
+    assert encodings(step_of("checkpointed scan", "fp8/f32")) == 2 * OPERANDS
 
 
 def test_with_no_checkpoint_the_gradients_read_the_forward_codes():
-    step = step_of("unrolled", "fp8/f32")
-    assert len(nodes(step, "encode", is_backward=False)) == 5 * DEPTH
-    assert nodes(step, "encode", is_backward=True) == []
+    assert encodings(step_of("unrolled", "fp8/f32")) == DEPTH * OPERANDS
 
 
 def test_a_scan_saves_its_activations_as_codes():
@@ -99,7 +102,9 @@ def test_a_scan_saves_its_activations_as_codes():
 
 @pytest.mark.parametrize("kind", ["bf16", "fp8", "int8"])
 def test_a_scan_saves_no_copy_of_its_weights(kind):
-    assert not {shape for shape, _ in saved_stacks(step_of("scan", f"{kind}/f32"))} & set(SHAPES)
+    shapes = {shape for shape, _ in saved_stacks(step_of("scan", f"{kind}/f32"))}
+    assert (TOKENS, HIDDEN) in shapes
+    assert not shapes & set(SHAPES)
 
 
 @pytest.mark.parametrize("kind", ["fp8", "int8"])

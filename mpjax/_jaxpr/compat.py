@@ -179,6 +179,10 @@ class CheckedPrimitive(core.Primitive):
 
     multiple_results = True
 
+    def is_high(self, *avals: Any, **params: Any) -> bool:
+        """The steps are only for `checkify`, so JAX's new custom derivatives may stay in them."""
+        return False
+
     def bind_checked(self, steps: core.ClosedJaxpr, /, *operands: Any, **params: Any) -> Any:
         """`steps` has the primitive's operands and results. The rules ignore the new parameters."""
         arity = len(steps.in_avals), len(steps.out_avals)

@@ -4,7 +4,7 @@ import functools
 
 from jax.interpreters import mlir
 
-from mpjax._ops import identities
+from mpjax._ops import xla_workarounds
 from mpjax._ops.attention import primitive as attention
 from mpjax._ops.chunked import primitive as chunked
 from mpjax._ops.matmul import lowering
@@ -15,7 +15,9 @@ def use_on_the_cpu():
     rules = {
         matmul_p: functools.partial(lowering.lower, platform="cuda"),
         chunked.chunked_p: functools.partial(chunked._lower, platform="cuda"),
-        identities._round_cotangent_p: mlir.lower_fun(identities._rounded_if_cotangent, False),
+        xla_workarounds._round_cotangent_p: mlir.lower_fun(
+            xla_workarounds._rounded_if_cotangent, False
+        ),
     }
     for each in (attention.attention_p, attention._tangent_p, attention._gradient_p):
         rules[each] = functools.partial(attention._lower, each, platform="cuda")

@@ -18,7 +18,7 @@ Labels = tuple[Hashable | None, ...]
 _SAME_SHAPE = (kinds.ELEMENTWISE | kinds.ANNOTATIONS) - {"device_put", "layout_constraint"} | (
     kinds.names(
         "erf_inv lgamma digamma nextafter reduce_precision psum psum_invariant pmax pmin "
-        "mpjax_backward_barrier mpjax_materialize round_cotangent with_gradient_of"
+        "mpjax_materialize round_cotangent with_gradient_of"
     )
 )
 # The parameter that names the axes along which each works.
@@ -96,6 +96,8 @@ def _labels(node: Node, shapes: Sequence[tuple[Any, ...]]) -> list[Labels] | Non
     if (numbers := dot_numbers(node)) is not None:
         return _of_dot(numbers, own)
     match node.name:
+        case "wait" if len(node.inputs) == 1:
+            return list(own)
         case "broadcast_in_dim" if len(node.inputs) == 1:
             return [tuple(params["broadcast_dimensions"]), own[1]]
         case "row_statistics" | "shifted_sum":

@@ -13,7 +13,8 @@ from jax.custom_derivatives import SymbolicZero
 from mpjax._formats.rounding import OCTAVE, bits_of, from_bits
 from mpjax._jaxpr.graph import Node, Op, dtype_of
 from mpjax._ops import scaled
-from mpjax._ops.identities import materialize, with_gradient_of
+from mpjax._ops.identities import with_gradient_of
+from mpjax._ops.xla_workarounds import materialize
 
 INT8, F16 = np.dtype(np.int8), np.dtype(np.float16)
 # The levels start at the code 1, so that what rounds to zero keeps the sign that a ReLU reads.

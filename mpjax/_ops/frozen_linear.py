@@ -18,11 +18,9 @@ from jax.interpreters import ad, batching, mlir
 from mpjax._formats import matrix_codes
 from mpjax._jaxpr.compat import mesh_axis_of
 from mpjax._ops import taylor
-from mpjax._ops.waiting import after_reading, first_element, has_a_first_element
+from mpjax._ops.xla_workarounds import ACCELERATORS, EVERYWHERE, wait
 
 _dequantize_p = core.Primitive("mpjax_dequantize")
-_after_p = core.Primitive("mpjax_after")
-_after_p.multiple_results = True
 _linear_p = core.Primitive("mpjax_frozen_linear")
 
 
@@ -49,7 +47,7 @@ def frozen_linear(fn: Callable[..., jax.Array], x: Any, codes: Any, scales: Any,
     """`fn(x, codes, scales, *rest)`, which has a derivative in `x` alone."""
 
     def in_turn(x: Any, codes: Any, scales: Any, *rest: Any) -> jax.Array:
-        return fn(x, *_after_p.bind(codes, scales, lax.stop_gradient(x)), *rest)
+        return fn(x, *_after(codes, scales, lax.stop_gradient(x)), *rest)
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, Any]:
         result = in_turn(*primals)
@@ -71,7 +69,7 @@ def _run(jaxpr: core.ClosedJaxpr, *operands: Any) -> jax.Array:
 
 
 def _run_in_turn(x: Any, codes: Any, scales: Any, *rest: Any, jaxpr: Any) -> jax.Array:
-    return _run(jaxpr, x, *_after_p.bind(codes, scales, x), *rest)
+    return _run(jaxpr, x, *_after(codes, scales, x), *rest)
 
 
 def _jvp(primals: Any, tangents: Any, *, jaxpr: Any) -> tuple[jax.Array, jax.Array]:
@@ -96,16 +94,10 @@ def _batch(axis: Any, operands: Any, dims: Any, *, jaxpr: Any) -> tuple[jax.Arra
     return _bind(mapped, *operands), 0
 
 
-def _behind_a_barrier(codes: Any, scales: Any, x: Any) -> Sequence[Any]:
-    return lax.optimization_barrier((codes, scales, x))[:2]
-
-
-def _by_reading(codes: Any, scales: Any, x: Any) -> Sequence[Any]:
-    if not all(has_a_first_element(jax.typeof(each)) for each in (x, scales)):
-        return _behind_a_barrier(codes, scales, x)
-    if codes.dtype != jnp.int8:  # The lookup of nf4's levels reads no scale, and must wait too.
-        codes = jnp.where(jnp.isnan(first_element(x)) & (first_element(scales) < 0), 0, codes)
-    return codes, after_reading(scales, x)
+def _after(codes: Any, scales: Any, x: Any) -> tuple[jax.Array, jax.Array]:
+    """A CPU reads int8 codes only with their scales. Its lookup of nf4's levels reads no scale."""
+    platforms = ACCELERATORS if codes.dtype == jnp.int8 else EVERYWHERE
+    return wait(codes, x, on=platforms), wait(scales, x, on=EVERYWHERE)
 
 
 _dequantize_p.def_impl(matrix_codes.dequantize)
@@ -115,12 +107,6 @@ mlir.register_lowering(
     _dequantize_p, mlir.lower_fun(matrix_codes.dequantize, multiple_results=False)
 )
 
-_after_p.def_impl(lambda codes, scales, x: [codes, scales])
-_after_p.def_abstract_eval(lambda codes, scales, x: [codes, scales])
-batching.fancy_primitive_batchers[_after_p] = lambda _, args, dims: (_after_p.bind(*args), dims[:2])
-mlir.register_lowering(_after_p, mlir.lower_fun(_behind_a_barrier))
-mlir.register_lowering(_after_p, mlir.lower_fun(_by_reading), platform="cpu")
-
 _linear_p.def_impl(_run_in_turn)
 _linear_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals[0])
 ad.primitive_jvps[_linear_p] = _jvp
@@ -129,5 +115,4 @@ batching.fancy_primitive_batchers[_linear_p] = _batch
 mlir.register_lowering(_linear_p, mlir.lower_fun(_run_in_turn, multiple_results=False))
 
 taylor.define_constant(_dequantize_p)
-taylor.define_constant(_after_p)
 taylor.define_as(_linear_p, _run_in_turn)

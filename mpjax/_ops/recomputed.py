@@ -21,7 +21,8 @@ from mpjax._jaxpr.structure import Structure
 from mpjax._jaxpr.tracing import varying
 from mpjax._ops import thresholds
 from mpjax._ops.copies import INT8, Copy
-from mpjax._ops.identities import backward_barrier, with_gradient_of
+from mpjax._ops.identities import with_gradient_of
+from mpjax._ops.xla_workarounds import ACCELERATORS, wait
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +70,11 @@ class Recomputed(Op):
             for x, copy in zip(primals[count:], self.copies, strict=True)
         ]
         if self.encodes_first:
-            results = _after_codes(results, saved)
+            codes = [x for x in saved if jax.typeof(x).dtype == INT8]
+            results = [
+                wait(x, *codes, on=ACCELERATORS) if jax.typeof(x).dtype.itemsize == 2 else x
+                for x in results
+            ]
         given = {i: t for i, t in enumerate(tangents[:count]) if not isinstance(t, SymbolicZero)}
         with replaying(self.region.nodes[-1]):
             derivatives = (self.twin or self)._derivative(saved, sums, given)
@@ -122,18 +127,10 @@ def sharing_traces(op: Recomputed, twins: dict[Hashable, Recomputed]) -> Recompu
     return op if twin is op else dataclasses.replace(op, twin=twin)
 
 
-def _after_codes(results: list[Any], saved: list[Any]) -> list[Any]:
-    """The codes that pass the barrier are dropped, or they would be saved a second time."""
-    narrow = {i: x for i, x in enumerate(results) if jax.typeof(x).dtype.itemsize == 2}
-    codes = [x for x in saved if jax.typeof(x).dtype == INT8]
-    narrow, _ = jax.lax.optimization_barrier((narrow, codes))
-    return [narrow.get(i, x) for i, x in enumerate(results)]
-
-
 def _read_again(x: Any) -> Any:
     elements = jnp.size(x)
     is_small = isinstance(elements, int) and elements < thresholds.RECOMPUTED_ELEMENTS
-    return x if is_small else backward_barrier(x)
+    return x if is_small else wait(x)
 
 
 def _moving_outputs(region: Graph, inputs: list[bool]) -> tuple[bool, ...]:

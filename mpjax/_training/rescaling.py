@@ -27,12 +27,12 @@ _HOMOGENEOUS = (kinds.COPIES | kinds.LINEAR) - {"iota", "optimization_barrier"} 
     "select_n scatter-add scatter-sub psum psum_invariant reduce_scatter real imag complex conj "
     "fft with_gradient_of max min abs clamp reduce_max reduce_min lt le gt ge eq ne is_finite "
     "vary_unreduced_cast reduced_vary_cast unreduced_psum unreduced_reduce_scatter "
-    "mpjax_backward_barrier mpjax_materialize"
+    "mpjax_materialize"
 )
 _LINEAR = kinds.names(
     "triangular_solve mpjax_attention_gradient mpjax_attention_tangent mpjax_frozen_linear"
 )
-_POSITIONAL = kinds.names("optimization_barrier mpjax_after")  # Each result is one operand.
+_POSITIONAL = kinds.names("optimization_barrier wait")  # Each result is one operand.
 _OF_REFS = kinds.names("new_ref empty_ref get swap addupdate freeze free_ref")
 
 
@@ -94,7 +94,7 @@ class _Scaling:
 
     def _of_results(self, node: Node, is_scaled: flow.Facts[bool]) -> Any:
         operands = tuple(is_scaled[x] and self._may_be_scaled(x) for x in node.inputs)
-        if len(node.outputs) > 1 and _passes_operands_on(node):
+        if node.name in _POSITIONAL or (len(node.outputs) > 1 and _passes_operands_on(node)):
             # Scaled beside a cotangent, an activation could overflow.
             found = operands[: len(node.outputs)]
         else:

@@ -26,7 +26,7 @@ _SLOW = kinds.names("logistic tanh erf erfc exp exp2 expm1 log log1p sin cos pow
 _FUSED = (
     kinds.ELEMENTWISE
     | kinds.MOVES
-    | kinds.names("broadcast_in_dim with_gradient_of bitcast_convert_type mpjax_backward_barrier")
+    | kinds.names("broadcast_in_dim with_gradient_of bitcast_convert_type wait")
 )
 _LONGEST_ACTIVATION = 64  # In nodes.
 

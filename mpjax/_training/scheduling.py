@@ -1,26 +1,12 @@
 """Step passes that keep XLA from making a wide copy long before it is read, or holding it after."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
-
 from jax import lax
 
 from mpjax._jaxpr import flow, kinds
-from mpjax._jaxpr.graph import Graph, Node, Op, Var, is_float, is_narrow, renamed, variables
+from mpjax._jaxpr.graph import Graph, Node, Var, is_float, is_narrow, renamed, variables
 from mpjax._jaxpr.record import Role
 from mpjax._ops.copies import is_encoding
-from mpjax._ops.waiting import after_reading, has_a_first_element
-
-
-@dataclasses.dataclass(frozen=True)
-class _Waiting(Op):
-    """The scales of some codes. On a CPU they wait for the second operand, a cotangent."""
-
-    name = "waiting"
-
-    def __call__(self, *operands: Any) -> Sequence[Any]:
-        return [lax.platform_dependent(*operands, cpu=after_reading, default=lambda x, _: x)]
+from mpjax._ops.xla_workarounds import Wait, has_a_first_element
 
 
 def delay_decoding(graph: Graph) -> Graph:
@@ -36,7 +22,8 @@ def delay_decoding(graph: Graph) -> Graph:
             for var in variables(node.inputs):
                 if var not in waiting and _is_scale(graph, var):
                     waiting[var] = Var(var.aval)
-                    nodes.append(node.beside(_Waiting(), [var, node.inputs[-1]], [waiting[var]]))
+                    operands = var, node.inputs[-1]
+                    nodes.append(node.beside(Wait(on=("cpu",)), operands, [waiting[var]]))
             node = node.replace(inputs=renamed(node.inputs, waiting))
         nodes.append(node)
     return graph.replace(nodes=tuple(nodes)) if waiting else graph

@@ -18,7 +18,8 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.memory.copying import saves_int8
 from mpjax._jaxpr.graph import Graph, Node, Op, is_narrow, size
 from mpjax._ops import thresholds
-from mpjax._ops.identities import materialize, with_gradient_of
+from mpjax._ops.identities import with_gradient_of
+from mpjax._ops.xla_workarounds import materialize
 
 _LARGEST_WINDOW = 16  # Each of its places is a step of the program.
 

@@ -34,8 +34,8 @@ from mpjax._jaxpr.record import BLANK
 from mpjax._jaxpr.retype import widening_steps
 from mpjax._ops import thresholds
 from mpjax._ops.copies import INT8, Copy
-from mpjax._ops.identities import RoundCotangent
 from mpjax._ops.recomputed import Recomputed, sharing_traces
+from mpjax._ops.xla_workarounds import RoundCotangent
 from mpjax._policy import PrecisionPolicy
 
 _PASS_COTANGENTS_ON = kinds.MOVES | {"add"}

@@ -36,7 +36,7 @@ from mpjax._jaxpr.graph import (
 from mpjax._jaxpr.matching import constant
 from mpjax._jaxpr.record import Role
 from mpjax._jaxpr.retype import can_retype, retypable, retype, widening_steps
-from mpjax._ops.identities import KeptNarrow, RoundCotangent
+from mpjax._ops.xla_workarounds import KeptNarrow, RoundCotangent
 from mpjax._policy import PrecisionPolicy
 
 _BF16 = np.dtype(jnp.bfloat16)

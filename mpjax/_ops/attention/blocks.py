@@ -17,8 +17,8 @@ from jax import lax
 
 from mpjax._jaxpr.tracing import varying
 from mpjax._ops.attention.spec import Arrays, AttentionSpec, Band, Block, Span, run_steps
-from mpjax._ops.identities import backward_barrier
 from mpjax._ops.matmul import dot
+from mpjax._ops.xla_workarounds import wait
 
 _F32 = np.dtype(np.float32)
 
@@ -222,5 +222,5 @@ def _softmax_from_rounded(logits: jax.Array, dtype: Any) -> jax.Array:
 @_softmax_from_rounded.defjvp
 def _softmax_from_rounded_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
     weights = _softmax_from_rounded(*primals, dtype)
-    rounded = backward_barrier(weights.astype(dtype))
+    rounded = wait(weights.astype(dtype))
     return weights, softmax_derivative(rounded, tangents[0], (weights.ndim - 1,))

@@ -18,7 +18,8 @@ from jax import lax
 from mpjax._ops.attention.coded import Coded
 from mpjax._ops.attention.spec import AttentionSpec
 from mpjax._ops.copies import released
-from mpjax._ops.identities import materialize, with_gradient_of
+from mpjax._ops.identities import with_gradient_of
+from mpjax._ops.xla_workarounds import materialize
 
 
 def count(spec: AttentionSpec) -> int:

@@ -23,7 +23,8 @@ from mpjax._ops.dot_axes import (
 )
 from mpjax._ops.quantized import block_scales, rotation
 from mpjax._ops.quantized.steps import by_rows, under_peak
-from mpjax._ops.quantized.support import GPUS, may_have_blocks, quantizers_of
+from mpjax._ops.quantized.support import may_have_blocks, quantizers_of
+from mpjax._ops.xla_workarounds import GPUS
 
 INT32_TERMS = (2**31 - 1) // INT8_MAX**2  # A longer sum of int8 products can overflow.
 

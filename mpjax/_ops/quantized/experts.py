@@ -20,8 +20,9 @@ from mpjax._formats.quantizers import Quantizer, Shared
 from mpjax._ops.dot_axes import Axes, size_of
 from mpjax._ops.quantized import block_scales, rotation
 from mpjax._ops.quantized.dot import INT32_TERMS, fp8_sum_precision
-from mpjax._ops.quantized.support import GPUS, carrier, quantizers_of
+from mpjax._ops.quantized.support import carrier, quantizers_of
 from mpjax._ops.ragged import BY_WEIGHTS, OVER_ROWS, Tiled, gains_from_tiles, on_matrices
+from mpjax._ops.xla_workarounds import GPUS
 
 
 def quantized_ragged_dot(

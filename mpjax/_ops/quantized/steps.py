@@ -22,8 +22,9 @@ from mpjax._formats.quantizers import Quantized, Quantizer, clipped
 from mpjax._jaxpr import compat
 from mpjax._jaxpr.graph import Lifted
 from mpjax._ops import primitives, taylor
-from mpjax._ops.quantized.support import GPUS, quantizers_of
+from mpjax._ops.quantized.support import quantizers_of
 from mpjax._ops.remat import always_saved
+from mpjax._ops.xla_workarounds import GPUS
 
 _peak_p = core.Primitive("mpjax_peak")
 _encode_p = core.Primitive("mpjax_encode")

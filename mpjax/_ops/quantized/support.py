@@ -13,10 +13,10 @@ from mpjax._formats import Precision, devices
 from mpjax._formats.precision import ROWS
 from mpjax._formats.quantizers import Quantizer
 from mpjax._ops.dot_axes import operand_axes, size_of
+from mpjax._ops.xla_workarounds import GPUS
 
 MIN_WIDTH = 32
 ALIGNMENT = 16
-GPUS = ("cuda", "rocm")
 _FNUZ = {jnp.float8_e4m3fn: jnp.float8_e4m3fnuz, jnp.float8_e5m2: jnp.float8_e5m2fnuz}
 
 

@@ -16,7 +16,7 @@ from mpjax._jaxpr.inlining import extract, free_variables
 from mpjax._jaxpr.record import BLANK
 from mpjax._jaxpr.replay import replay
 from mpjax._ops.copies import F16, Restore
-from mpjax._ops.identities import backward_barrier
+from mpjax._ops.xla_workarounds import wait
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +121,7 @@ _NO_STEPS = Graph((), (), ())
 @functools.lru_cache(maxsize=64)
 def _derivative(pattern: FromResult) -> Callable[[Sequence[Any], jax.Array], jax.Array]:
     def derivative(saved: Sequence[Any], tangent: jax.Array) -> jax.Array:
-        saved = [backward_barrier(saved[0]), *saved[1:]]
+        saved = [wait(saved[0]), *saved[1:]]
         (result,) = pattern.restore(*saved) if pattern.restore else saved
         return pattern.derivative(result, tangent)
 

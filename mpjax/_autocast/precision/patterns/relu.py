@@ -10,7 +10,7 @@ from mpjax._autocast.precision.patterns.base import FromResult
 from mpjax._autocast.precision.patterns.norm import Norm
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, shape_of
-from mpjax._ops.identities import backward_barrier
+from mpjax._ops.xla_workarounds import wait
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Relu(FromResult):
 
     def derivative(self, result: jax.Array, tangent: jax.Array) -> jax.Array:
         if self.ends_block and result.dtype != tangent.dtype:
-            tangent = backward_barrier(tangent.astype(result.dtype)).astype(tangent.dtype)
+            tangent = wait(tangent.astype(result.dtype)).astype(tangent.dtype)
         return jnp.where(result > 0, tangent, 0)
 
 

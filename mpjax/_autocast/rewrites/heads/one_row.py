@@ -14,8 +14,8 @@ from mpjax._autocast.rewrites.heads.following import Followed
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Lifted, Node, Op, shape_of
 from mpjax._jaxpr.replay import bind
-from mpjax._ops.identities import MANY_CLASSES
 from mpjax._ops.matmul import RESULT, f16_layer, product_and_scale
+from mpjax._ops.xla_workarounds import MANY_CLASSES
 
 Step = Callable[..., Sequence[jax.Array]]
 

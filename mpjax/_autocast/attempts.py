@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpjax._autocast.buffers import find_buffers
 from mpjax._autocast.precision.requests import BoundaryCast
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, dtype_of
@@ -93,41 +92,35 @@ class Traceable:
     fields: Positions
     _tried: dict[Attempt, Traced | Exception] = dataclasses.field(default_factory=dict, init=False)
 
+    @property
+    def widenings(self) -> tuple[Positions, ...]:
+        """The arrays to widen: all but 16-bit state, all, only the parameters, and none."""
+        floats = {i: x.dtype for i, x in enumerate(self.arrays) if is_float_array(x)}
+        narrow = frozenset(i for i, t in floats.items() if t != self.policy.wide_dtype(t))
+        if self.policy.is_off:
+            narrow &= self.parameters
+        most = narrow - {i for i in narrow & self.state if floats[i].itemsize < 4}
+        return most, narrow, narrow & self.parameters, frozenset()
+
     def trace_wide(self) -> Traced:
         """Code may fix a dtype that clashes with a wide array, as a bf16 cache does.
 
         It ran unwrapped, so it runs with fewer arrays widened. A model that hands its layers'
         results to a 16-bit kernel, such as cuDNN's, runs only on 16-bit parameters.
         """
-        floats = {i: x.dtype for i, x in enumerate(self.arrays) if is_float_array(x)}
-        narrow = frozenset(i for i, t in floats.items() if t != self.policy.wide_dtype(t))
-        if self.policy.is_off:
-            narrow &= self.parameters
-        short = frozenset(i for i in narrow if floats[i].itemsize < 4)
-        most, parameters = narrow - (short & self.state), narrow & self.parameters
-        widenings = list(dict.fromkeys([most, narrow, parameters, frozenset()]))
+        floats = (i for i, x in enumerate(self.arrays) if is_float_array(x))
+        widenings = dict.fromkeys(self.widenings)
         attempts = [Attempt(variant, each) for variant in self.variants for each in widenings]
         plainest, cast = attempts[-1], frozenset(floats) - self.state - self.fields
         if self.policy.compute_dtype.itemsize == 2 and cast:
             attempts += [Attempt(variant, frozenset(), cast) for variant in self.variants]
-        traced = self._first_fit(attempts, plainest)
-
-        buffers = find_buffers(traced.graph, short - self.parameters - self.state)
-        buffers = self._confirmed(buffers, traced, parameters)
-        # A buffer that stays narrow is written in place, and may have been the only clash.
-        if any(buffers.values()):
-            traced = self._retraced(traced, most - frozenset().union(*buffers.values())) or traced
-        outputs = traced.graph.outputs
-        dtypes = {
-            p: floats[min(own)] if own else dtype_of(outputs[p]) for p, own in buffers.items()
-        }
-        return traced._replace(buffers=dtypes)
+        return self._first_fit(attempts, plainest)
 
     def dtypes_as_given(self, traced: Traced) -> dict[int, Any]:
         """The dtype of each output when only the parameters that a policy narrowed are widened."""
         widened = traced.attempt.widened
         kept = self.state | self.parameters if self.policy.param_dtype.itemsize < 4 else self.state
-        as_given = self._retraced(traced, widened & kept) or traced
+        as_given = self.retraced(traced, widened & kept) or traced
         return dict(enumerate(map(dtype_of, as_given.graph.outputs)))
 
     def forget_traces(self) -> None:
@@ -187,24 +180,7 @@ class Traceable:
                 self._tried[attempt] = error
         return self._tried[attempt]
 
-    def _retraced(self, traced: Traced, widened: Positions) -> Traced | None:
+    def retraced(self, traced: Traced, widened: Positions) -> Traced | None:
+        """Traces the same variant with other arrays widened, or gives None if that fails."""
         found = self._try(traced.attempt._replace(widened=widened), is_strict=True)
         return found if isinstance(found, Traced) else None
-
-    def _confirmed(
-        self, buffers: dict[int, Positions], traced: Traced, parameters: Positions
-    ) -> dict[int, Positions]:
-        """Those `buffers` that come back in their arguments' dtype when nothing widens them."""
-
-        def keeping_dtype(graph: Graph) -> dict[int, Positions]:
-            dtypes = dict(enumerate(map(dtype_of, graph.outputs)))
-            return {
-                position: own
-                for position, own in buffers.items()
-                if all(self.arrays[i].dtype == dtypes.get(position) for i in own)
-            }
-
-        if keeping_dtype(traced.graph) == buffers:
-            return buffers
-        as_given = self._retraced(traced, frozenset()) or self._retraced(traced, parameters)
-        return keeping_dtype(as_given.graph) if as_given else buffers

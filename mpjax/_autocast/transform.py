@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mpjax._autocast import results
 from mpjax._autocast.attempts import Traceable
 from mpjax._autocast.context import Context
 from mpjax._autocast.passes import run_passes
 from mpjax._autocast.precision.facts import RETURNED, Origin
 from mpjax._autocast.precision.matmul_rules import ambient_precision
 from mpjax._autocast.precision.requests import BoundaryCast
+from mpjax._autocast.state import state_dtypes, trace_with_state, weakly_typed_outputs
 from mpjax._jaxpr.compat import holds_numpy_array
 from mpjax._jaxpr.graph import Graph
 from mpjax._jaxpr.name_stacks import recording
@@ -101,10 +101,10 @@ def _run(
     fields = frozenset(i for i, p in enumerate(paths) if roles is not None and roles.keeps_wide(p))
     variants = [functools.partial(on_arrays, fn) for fn in fns]
     call = Traceable(variants, arrays, policy, parameters, state, fields)
-    call, traced = results.trace_with_caches(call)
+    call, traced = trace_with_state(call)
     graph, rebuild, attempt, buffers = traced
-    state_dtypes = results.state_dtypes(call, traced, is_model=roles is None)
-    weak = results.weakly_typed_outputs(call, traced, is_model=roles is None)
+    carried_dtypes = state_dtypes(call, traced, is_model=roles is None)
+    weak = weakly_typed_outputs(call, traced, is_model=roles is None)
     arrays = list(call.arrays)
     call.forget_traces()
 
@@ -143,7 +143,7 @@ def _run(
     def at(positions: Iterable[int]) -> list[jax.Array]:
         return [outputs[position] for position in positions]
 
-    carried = [(outputs[position], dtype) for position, dtype in state_dtypes.items()]
+    carried = [(outputs[position], dtype) for position, dtype in carried_dtypes.items()]
     return PolicyResult(rebuild(outputs), at(buffers), carried, at(weak), warnings)
 
 

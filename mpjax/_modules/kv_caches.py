@@ -66,8 +66,7 @@ def find_roundings(
             graph, _ = trace(on_values, list(variables.values()))
     except Exception:
         return {key: set() for key in variables}
-    roundings = roundings_of(graph, graph.inputs)
-    return {key: roundings[var] for key, var in zip(variables, graph.inputs, strict=True)}
+    return dict(zip(variables, roundings_of(graph), strict=True))
 
 
 def may_narrow(policy: PrecisionPolicy) -> bool:

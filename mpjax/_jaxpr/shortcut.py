@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
@@ -22,13 +23,21 @@ def with_shortcut(whole: Body, shortcut: Body, operands: Sequence[Any]) -> list[
     return list(shortcut_p.bind_checked(bodies[1], *operands, whole=bodies[0], shortcut=bodies[1]))
 
 
-def _jvp(primals: Any, tangents: Any, *, whole: Any, **_: Any) -> Any:
-    moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+def jvp_of_perturbed(fn: Body, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """`jax.jvp` in the operands whose tangents are not symbolic zeros.
+
+    A step that reads only the others, such as a callback, then needs no derivative.
+    """
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero | SymbolicZero)}
 
     def of_moving(moved: dict[int, Any]) -> Any:
-        return core.jaxpr_as_fun(whole)(*(moved.get(i, x) for i, x in enumerate(primals)))
+        return fn(*(moved.get(i, x) for i, x in enumerate(primals)))
 
     return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+
+
+def _jvp(primals: Any, tangents: Any, *, whole: Any, **_: Any) -> Any:
+    return jvp_of_perturbed(core.jaxpr_as_fun(whole), primals, tangents)
 
 
 def _batch(axis: Any, operands: Any, dims: Any, **bodies: Any) -> Any:

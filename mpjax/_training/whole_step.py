@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,8 @@ from mpjax._jaxpr.compat import split_consts
 from mpjax._jaxpr.graph import Graph, Node, Var
 from mpjax._jaxpr.hoisting import hoisting
 from mpjax._jaxpr.record import Rewrite
-from mpjax._jaxpr.replay import apply, bind, replay
+from mpjax._jaxpr.replay import apply, as_function, bind, replay
+from mpjax._jaxpr.shortcut import jvp_of_perturbed
 from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
 from mpjax._modules.containers import Arguments, call_keeping_containers
 from mpjax._modules.nnx.call import Flattened
@@ -129,15 +130,16 @@ def _run_rewritten(graph: Graph, inputs: list[Any]) -> list[Any]:
     # The rewrite has dropped derivatives, so the step's own derivative is the original's. JAX runs
     # either the function or its rule, so each effect happens once.
     traced = {var: x for var, x in graph.consts.items() if isinstance(x, jax.core.Tracer)}
-    run = jax.custom_jvp(functools.partial(_run, opened, list(traced)))
-    original = functools.partial(_run, graph, list(traced))
-    run.defjvp(lambda primals, tangents: jax.jvp(original, primals, tangents))
-    return run(list(traced.values()), inputs)
+    run, original = (as_function(_taking(each, traced), _apply) for each in (opened, graph))
+    call = jax.custom_jvp(run)
+    call.defjvp(functools.partial(jvp_of_perturbed, original), symbolic_zeros=True)
+    return call(*traced.values(), *inputs)
 
 
-def _run(graph: Graph, names: list[Var], values: list[Any], inputs: list[Any]) -> list[Any]:
-    consts = {**graph.consts, **dict(zip(names, values, strict=True))}
-    return replay(graph.replace(consts=consts), inputs, _apply)
+def _taking(graph: Graph, names: Collection[Var]) -> Graph:
+    """`graph` with these constants as its first inputs, so that it holds none of their tracers."""
+    consts = {var: x for var, x in graph.consts.items() if var not in names}
+    return graph.replace(inputs=(*names, *graph.inputs), consts=consts)
 
 
 def _apply(node: Node, operands: list[Any]) -> Sequence[Any]:

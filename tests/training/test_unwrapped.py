@@ -2,6 +2,7 @@
 
 import gc
 
+import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,10 @@ import optax
 import pytest
 from flax import nnx
 from jax import P, export, lax
+from jax.experimental import io_callback
 from jax.sharding import AxisType
 
 import mpjax
-from mpjax._ops import thresholds
 from tests.autocast.checks import BUDGET, W, X, error, normal, strict
 from tests.autocast.test_effects import (
     assert_as_without,
@@ -24,6 +25,7 @@ from tests.autocast.test_effects import (
 )
 from tests.devices import make_mesh
 from tests.libraries import families
+from tests.random_programs.check import small_thresholds
 from tests.training.test_rescaling import RULES, with_rule
 
 COMPILES = {"jit": strict, "eager": lambda fn: fn}
@@ -139,11 +141,26 @@ def test_attempts_that_fail_leak_no_tracer():
     jax.eval_shape(value_and_grad("f16/f32", lambda w: under("bf16/f32", fn)(w, x, x)), W)
 
 
-@pytest.mark.parametrize("effect", ["pmean", "a callback", "a ref", "a stash"])
-def test_a_chunked_head_beside_an_effect_has_a_second_derivative(effect, monkeypatch):
-    for name in ("CHUNKED_LOGITS", "CHUNKED_CLASSES", "PICKED_LOGITS"):
-        monkeypatch.setattr(thresholds, name, 128)
-    monkeypatch.setattr(thresholds, "CPU_CHUNK", thresholds.Chunk(1, 6))
+@pytest.mark.usefixtures("checking_leaks")
+@pytest.mark.parametrize("policy", ["bf16/f32", "f16/f32,saved=int8", "fp8/f32", "bf16/nf4"])
+def test_a_rewritten_step_leaks_no_tracer(policy):
+    def step(variables, opt_state, x):
+        def loss(variables):
+            logits = model.apply(variables, x)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, np.arange(48)).mean()
+
+        return mpjax.grad(loss, opt_state)(variables)
+
+    with small_thresholds(2, 2):
+        layers = [nn.Dense(32), jnp.tanh, nn.Dense(32), jnp.tanh, nn.Dense(256)]
+        model = mpjax.wrap(nn.Sequential(layers), policy)
+        variables = jax.eval_shape(model.init, jax.random.key(0), X)
+        jax.jit(step).lower(variables, mpjax.optimizer(optax.sgd(1.0), policy).init(W), X)
+
+
+@pytest.mark.parametrize("effect", ["pmean", "a callback", "an io_callback", "a ref", "a stash"])
+@small_thresholds(2, 2)
+def test_a_chunked_head_beside_an_effect_has_a_second_derivative(effect):
     weights, labels = (W, normal(32, 256, scale=0.2)), np.arange(48)
     mesh = make_mesh((2,), ("data",), axis_types=(AxisType.Auto,))
 
@@ -156,6 +173,8 @@ def test_a_chunked_head_beside_an_effect_has_a_second_derivative(effect, monkeyp
             value = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
             if effect == "a callback":
                 jax.debug.callback(seen.append, value)
+            if effect == "an io_callback":
+                io_callback(seen.append, None, jnp.sum(x))
             if effect == "a ref":
                 ref[...] += lax.stop_gradient(value)
             return lax.pmean(value, "data") if effect == "pmean" else value

@@ -107,15 +107,16 @@ class Matrix:
 def multiply(node: Node, spec: Any, run: Any, operands: list[Any], side: int) -> jax.Array:
     """A matmul with a `Matrix` on one `side`. `run` applies it to arrays."""
     matrix = operands[side]
+    steps = matrix.steps  # A derivative rule outlives the trace, and must not hold `matrix`.
 
     def ordered(x: Any, weight: Any) -> tuple[Any, Any]:
         return (x, weight) if side else (weight, x)
 
     def dequantizing(x: Any, codes: Any, scales: Any, *rest: Any) -> jax.Array:
-        return run([*ordered(x, Matrix(codes, scales, matrix.steps).wide()), *rest])[0]
+        return run([*ordered(x, Matrix(codes, scales, steps).wide()), *rest])[0]
 
     def in_int8(x: Any, codes: Any, scales: Any) -> jax.Array:
-        codes, scales = _moved(codes, matrix.steps), _moved(scales, matrix.steps)
+        codes, scales = _moved(codes, steps), _moved(scales, steps)
         lhs, rhs = ordered(x, codes)
         exact = dataclasses.replace(spec, out_dtype=jnp.dtype(jnp.float32))
         axes = operand_axes(lhs.ndim, rhs.ndim, spec.params["dimension_numbers"])

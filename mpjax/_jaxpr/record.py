@@ -149,6 +149,10 @@ class Record(NamedTuple):
         return self.written_under and (self.rule or self.written_under)
 
     @property
+    def is_head(self) -> bool:
+        return self.decision is not None and self.decision.role is Role.HEAD
+
+    @property
     def is_gradient(self) -> bool:
         return bool(self.is_backward and not self.is_recomputed)
 

@@ -28,7 +28,7 @@ def unrounded(graph: Graph, atom: Atom) -> Atom:
 
 
 def _with_codes(graph: Graph) -> Graph:
-    if not any(_peaks(node) for node, _ in graph.walk()):
+    if not any(_amaxes(node) for node, _ in graph.walk()):
         return graph
     nodes: list[Node] = []
     codes: dict[tuple[Atom, Var], Var] = {}
@@ -53,12 +53,12 @@ def _with_codes(graph: Graph) -> Graph:
 
 def _keys(graph: Graph, node: Node) -> dict[int, tuple[Atom, Var]]:
     """For each operand that can be codes, what they are made from."""
-    return {i: (unrounded(graph, node.inputs[i]), peak) for i, peak in _peaks(node).items()}
+    return {i: (unrounded(graph, node.inputs[i]), amax) for i, amax in _amaxes(node).items()}
 
 
-def _peaks(node: Node) -> dict[int, Any]:
+def _amaxes(node: Node) -> dict[int, Any]:
     spec = kinds.matmul_spec(node)
     if not (spec and spec.peaks and spec.precision.is_scaled and has_one_scale(spec.precision)):
         return {}
-    operands, peaks = spec.split(node.inputs)
-    return {i: x for i, x in peaks.items() if isinstance(operands[i], Var) and isinstance(x, Var)}
+    operands, amaxes = spec.split(node.inputs)
+    return {i: x for i, x in amaxes.items() if isinstance(operands[i], Var) and isinstance(x, Var)}

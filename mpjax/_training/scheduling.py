@@ -4,7 +4,6 @@ from jax import lax
 
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Graph, Node, Var, is_float, is_narrow, renamed, variables
-from mpjax._jaxpr.record import Role
 from mpjax._ops.copies import is_encoding
 from mpjax._ops.xla_workarounds import Wait, has_a_first_element
 
@@ -33,9 +32,8 @@ def _is_recomputation(node: Node) -> bool:
     """Its last operand is a cotangent. A head's is needed at once, and may never exist whole."""
     if node.name != "remat2" or not (node.params["differentiated"] and node.inputs):
         return False
-    cotangent, decision = node.inputs[-1], node.record.decision
-    is_head = decision is not None and decision.role is Role.HEAD
-    return not is_head and is_float(cotangent) and has_a_first_element(cotangent.aval)
+    cotangent = node.inputs[-1]
+    return not node.record.is_head and is_float(cotangent) and has_a_first_element(cotangent.aval)
 
 
 def _is_scale(graph: Graph, var: Var) -> bool:

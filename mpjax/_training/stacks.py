@@ -13,7 +13,7 @@ from mpjax._jaxpr.retype import retypable, retype, widening_steps
 from mpjax._ops.quantized.steps import Encode
 from mpjax._training.codes import unrounded
 
-_COPYING = kinds.names("convert_element_type reshape transpose squeeze")
+_COPYING = kinds.CASTS | kinds.RESHAPES
 _UNROUNDED = frozenset(["unrounded"])  # In place of a dtype.
 
 

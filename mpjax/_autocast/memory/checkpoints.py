@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from mpjax._autocast.context import Context
 from mpjax._autocast.memory.copying import (
     Saved,
-    find_activations,
     plain_copy,
     saves_int8,
     suits_int8,
@@ -16,6 +15,7 @@ from mpjax._autocast.memory.copying import (
 from mpjax._autocast.memory.tolerance import tolerates_copy
 from mpjax._autocast.precision.demands import demands_within
 from mpjax._autocast.precision.facts import Demand, may_be_rounded
+from mpjax._autocast.precision.origins import find_activations
 from mpjax._autocast.precision.patterns import Norm
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, Node, Var, is_float, is_narrow, renamed, shape_of, size
@@ -28,7 +28,8 @@ from mpjax._policy import PrecisionPolicy
 def with_narrow_checkpoints(graph: Graph, context: Context) -> Graph:
     if not any(node.name == "remat2" for node, _ in graph.walk()):
         return graph
-    is_activation, narrow = find_activations(graph, context), context.narrow_nodes(graph)
+    is_activation = find_activations(graph, context.origins, context.knows_parameters)
+    narrow = context.narrow_nodes(graph)
     made: dict[tuple[Var, Copy], Saved] = {}
 
     def narrowed(node: Node, _: Graph) -> list[Node] | None:

@@ -11,17 +11,17 @@ from typing import Any
 from jax import lax
 
 from mpjax._autocast.context import Context
+from mpjax._autocast.memory.amax import find_frozen, may_be_cut
 from mpjax._autocast.memory.copying import (
     Saved,
     f16_copy,
-    find_activations,
     has_f16_digits,
     plain_copy,
     saves_f16,
     saves_int8,
     suits_int8,
 )
-from mpjax._autocast.memory.peaks import find_frozen, may_be_cut
+from mpjax._autocast.precision.origins import find_activations
 from mpjax._autocast.precision.patterns import FromResult, Relu
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import has_rule
@@ -55,8 +55,10 @@ def in_codes(graph: Graph, context: Context) -> Graph:
     last_matmuls: flow.Facts[frozenset] = flow.forward(
         graph, [frozenset()] * len(graph.inputs), frozenset(), _kinds_before
     )
-    facts = find_activations(graph, context), find_frozen(graph), last_matmuls
-    return _Compressor(graph, policies, *facts, {}).compressed()
+    is_activation = find_activations(graph, context.origins, context.knows_parameters)
+    return _Compressor(
+        graph, policies, is_activation, find_frozen(graph), last_matmuls, {}
+    ).compressed()
 
 
 def _kinds_before(node: Node, known: flow.Facts[frozenset]) -> frozenset:
@@ -76,7 +78,6 @@ class _Compressor:
     ) -> None:
         self._graph, self._policies, self._is_activation = graph, policies, is_activation
         self._is_frozen, self._last_matmuls, self._twins = is_frozen, last_matmuls, twins
-        self._head = next((node for node in graph.nodes[::-1] if node.name == "matmul"), None)
         self._nodes: list[Node] = []
         self._saved: dict[tuple[Var, Copy], Saved] = {}
         # For each value that can be computed again from codes, the nodes that do so.
@@ -195,7 +196,7 @@ class _Compressor:
         inputs = free_variables([node])
         region = extract([node.unnamed()], inputs, node.outputs)
         # The backward pass rounds each weight again, but for the head's, which it needs at once.
-        for weight in variables(node.inputs[:2]) if node is self._head and not is_f16 else ():
+        for weight in variables(node.inputs[:2]) if node.record.is_head and not is_f16 else ():
             if not is_narrow(weight):
                 rounded = like(weight, spec.operand_dtype)
                 self._nodes.append(node.cast(weight, rounded))

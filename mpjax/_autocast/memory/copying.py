@@ -6,9 +6,7 @@ from typing import Any
 
 import jax
 
-from mpjax._autocast.context import Context
-from mpjax._autocast.precision.facts import Origin
-from mpjax._jaxpr import flow, kinds
+from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, is_narrow, shape_of, size
 from mpjax._jaxpr.matching import source
 from mpjax._jaxpr.tracing import trace_in_place_of
@@ -18,20 +16,6 @@ from mpjax._ops.matmul import RESULT
 from mpjax._policy import PrecisionPolicy
 
 _SHORTEST_ROW = 16  # The scales of a shorter one take a good part of what its codes save.
-
-
-def find_activations(graph: Graph, context: Context) -> flow.Facts[bool]:
-    """Weights are in memory anyway. In a plain function, any argument may be one."""
-
-    def step(node: Node, is_activation: flow.Facts[bool]) -> bool:
-        is_matmul = node.name in (*kinds.MATMULS, "attention")
-        return (is_matmul and not context.knows_parameters) or is_activation.union(node.inputs)
-
-    given = [
-        context.knows_parameters and bool(origin & (Origin.INPUT | Origin.STATE))
-        for origin in context.origins
-    ]
-    return flow.forward(graph, given, False, step)
 
 
 def saves_int8(policy: PrecisionPolicy | None) -> bool:

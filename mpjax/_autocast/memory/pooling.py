@@ -36,16 +36,16 @@ class _MaxPool(Op):
     def __call__(self, *operands: Any) -> Sequence[Any]:
         x = jnp.asarray(operands[0])
         lowest, fixed = np.array(-np.inf, x.dtype), lax.stop_gradient(x)
-        peaks = lax.reduce_window(fixed, lowest, lax.max, self.window, self.strides, self.padding)
+        maxima = lax.reduce_window(fixed, lowest, lax.max, self.window, self.strides, self.padding)
         padded = lax.pad(x, lowest, [(*ends, 0) for ends in self.padding])
         places = [
-            self._at(padded, start, peaks.shape)
+            self._at(padded, start, maxima.shape)
             for start in itertools.product(*map(range, self.window))
         ]
-        choice = jnp.zeros_like(peaks, np.int8)
+        choice = jnp.zeros_like(maxima, np.int8)
         for number, values in reversed(list(enumerate(places))):
-            choice = jnp.where(lax.stop_gradient(values) == peaks, np.int8(number), choice)
-        return [with_gradient_of(peaks, lax.select_n(materialize(choice), *places))]
+            choice = jnp.where(lax.stop_gradient(values) == maxima, np.int8(number), choice)
+        return [with_gradient_of(maxima, lax.select_n(materialize(choice), *places))]
 
     def _at(self, padded: jax.Array, start: tuple[int, ...], shape: tuple[int, ...]) -> jax.Array:
         """The value at one place of each window."""

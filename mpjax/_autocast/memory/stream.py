@@ -15,9 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpjax._autocast.context import Context
-from mpjax._autocast.memory.copying import find_activations
 from mpjax._autocast.precision.facts import Origin
-from mpjax._autocast.precision.origins import Origins
+from mpjax._autocast.precision.origins import Origins, find_activations
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import CONTROL
 from mpjax._jaxpr.graph import (
@@ -34,19 +33,19 @@ from mpjax._jaxpr.graph import (
     variables,
 )
 from mpjax._jaxpr.matching import constant
-from mpjax._jaxpr.record import Role
 from mpjax._jaxpr.retype import can_retype, retypable, retype, widening_steps
 from mpjax._ops.xla_workarounds import KeptNarrow, RoundCotangent
 from mpjax._policy import PrecisionPolicy
 
 _BF16 = np.dtype(jnp.bfloat16)
 # Rounding the operand of one of these rounds its result, and nothing else.
-_PASSED_ON = kinds.ANNOTATIONS | kinds.names("reshape transpose squeeze rev relu")
+_PASSED_ON = kinds.ANNOTATIONS | kinds.RESHAPES | kinds.names("rev relu")
 _ON_THE_WAY = _PASSED_ON | kinds.names("add mul div select_n")
-_SMOOTH = kinds.names("logistic tanh erf erfc integer_pow")  # The first steps of SiLU and GELU.
-_BEARING = (kinds.COPIES | kinds.LINEAR | kinds.MATMULS | _SMOOTH | _ON_THE_WAY) | kinds.names(
-    "square sqrt rsqrt abs max min clamp reduce_max reduce_window_max scatter-add psum "
-    "psum_invariant reduce_scatter with_gradient_of"
+_SMOOTH = kinds.SQUASHING | {"integer_pow"}  # The first steps of SiLU and GELU.
+# The steps of activations, pooling and norms, which bear a rounded operand.
+_BEARING = kinds.names("relu sqrt rsqrt with_gradient_of").union(
+    *(kinds.COPIES, kinds.LINEAR, kinds.MATMULS, kinds.FACTORS, kinds.POWERS, kinds.KINKS),
+    *(kinds.SQUASHING, kinds.SMOOTH, kinds.SUMS, kinds.SCATTERED_SUMS, kinds.EXTREMES, kinds.POOLS),
 )
 
 
@@ -59,7 +58,8 @@ def narrow_stream(graph: Graph, context: Context) -> Graph:
     def may_round(var: Var) -> bool:
         return bool(origins[var] & (Origin.MATMUL | Origin.PARAMETER)) and not needs_digits[var]
 
-    skips = _Skips(graph, policies, find_activations(graph, context), may_round)
+    is_activation = find_activations(graph, context.origins, context.knows_parameters)
+    skips = _Skips(graph, policies, is_activation, may_round)
     crossing = dict.fromkeys(skips.crossing(graph), _BF16)
     graph = retype(_rounded(graph, skips.found, crossing), crossing)
     return graph.splice(lambda node, around: _before_activation(node, around, context))
@@ -92,8 +92,7 @@ def _find_needs_digits(graph: Graph) -> flow.Facts[bool]:
     choosing = {(choice[0], case) for choice in choices for case in choice[1:]}
 
     def step(node: Node, needs_digits: flow.Facts[bool]) -> bool:
-        is_head = node.record.decision is not None and node.record.decision.role is Role.HEAD
-        if node.name in ("norm", "matmul") or (is_head and node.name in kinds.MATMULS):
+        if node.name in ("norm", "matmul") or (node.record.is_head and node.name in kinds.MATMULS):
             return False
         if node.name == "is_finite" or all(dtype_of(var) == _BF16 for var in node.outputs):
             return False

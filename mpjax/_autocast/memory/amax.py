@@ -1,4 +1,4 @@
-"""Finding the peaks of a quantized matmul's operands, or an f16 layer's weight, apart.
+"""Finding the amax of a quantized matmul's operands, or an f16 layer's weight, in a step apart.
 
 All that read a value then share one search, and the backward pass is handed its result: a weight's
 scale is found once a step, under a scan and a checkpoint too.
@@ -13,13 +13,12 @@ from mpjax._autocast.rewrites.dequantization.matrix import placeholder_p
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, shape_of, size
 from mpjax._jaxpr.matching import source
-from mpjax._jaxpr.record import Role
 from mpjax._ops import thresholds
 from mpjax._ops.matmul import Matmul
 from mpjax._ops.quantized.steps import Peak, peak_type
 
 
-def with_peaks(graph: Graph) -> Graph:
+def with_amaxes(graph: Graph) -> Graph:
     if not any(_scaled_axes(node) for node, _ in graph.walk()):
         return graph
     # A frozen matrix stays codes up to its matmul, which runs on tangents too.
@@ -29,7 +28,7 @@ def with_peaks(graph: Graph) -> Graph:
     def replacement(node: Node, around: Graph) -> list[Node] | None:
         if is_frozen.union(node.inputs):
             return None
-        nodes, peaks = [], {}
+        nodes, amaxes = [], {}
         for slot, axes in _scaled_axes(node).items():
             value = source(around, node.inputs[slot], ["with_gradient_of"])
             if not isinstance(value, Var) or not is_float(value) or _is_reduced(value.aval):
@@ -38,17 +37,17 @@ def with_peaks(graph: Graph) -> Graph:
             if key not in found:
                 found[key] = Var(peak_type(value.aval, axes))
                 nodes.append(node.beside(key[1], [value], [found[key]]))
-            peaks[slot] = found[key]
-        if not peaks:
+            amaxes[slot] = found[key]
+        if not amaxes:
             return None
-        op = Matmul(dataclasses.replace(node.op.spec, peaks=tuple(peaks)))
-        return [*nodes, node.replace(op=op, inputs=(*node.inputs, *peaks.values()))]
+        op = Matmul(dataclasses.replace(node.op.spec, peaks=tuple(amaxes)))
+        return [*nodes, node.replace(op=op, inputs=(*node.inputs, *amaxes.values()))]
 
     return graph.splice(replacement)
 
 
 def _scaled_axes(node: Node) -> dict[int, tuple[int, ...]]:
-    """A head has no peaks, since it may be cut into chunks."""
+    """Returns the axes of each operand's amax. A head has none, since it may be cut into chunks."""
     spec = kinds.matmul_spec(node)
     if spec is None or may_be_cut(node) or all(dtype_of(x) == np.float16 for x in node.inputs):
         return {}
@@ -56,14 +55,13 @@ def _scaled_axes(node: Node) -> dict[int, tuple[int, ...]]:
 
 
 def _is_reduced(aval: Any) -> bool:
-    """Whether its gradient is left unreduced on a mesh. Its peak would have no type."""
+    """Whether its gradient is left unreduced on a mesh. Its amax would have no type."""
     return bool(aval.sharding.spec.reduced)
 
 
 def may_be_cut(matmul: Node) -> bool:
     """Whether it is a head that is large enough to be cut into chunks."""
-    is_head = matmul.record.decision is not None and matmul.record.decision.role is Role.HEAD
-    return is_head and 2 * size(matmul.result) >= thresholds.CHUNKED_LOGITS
+    return matmul.record.is_head and 2 * size(matmul.result) >= thresholds.CHUNKED_LOGITS
 
 
 def find_frozen(graph: Graph) -> flow.Facts[bool]:

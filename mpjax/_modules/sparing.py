@@ -55,7 +55,7 @@ def spared_among(
 def _sensitive(parameters: Parameters, call: Any) -> set[Any]:
     """Names and shapes decide only where the model's wiring cannot."""
     values = {key: value for key, (_, value, _) in parameters.items()}
-    shapes = {path: _shape(value) for path, value, _ in parameters.values()}
+    shapes = {path: frozen_trees.shape_of(value) for path, value, _ in parameters.values()}
     named = find_spared(shapes)
     by_name = {key for key, (path, _, _) in parameters.items() if path in named}
     if call is None:
@@ -69,14 +69,8 @@ def _sensitive(parameters: Parameters, call: Any) -> set[Any]:
     is_trunk = bool(found) and Role.HEAD not in found  # Another method may apply its head.
 
     def is_sensitive(key: Any, own: set[Role]) -> bool:
-        if Role.LAYER in own and len(_shape(values[key])) > 2:
+        if Role.LAYER in own and len(frozen_trees.shape_of(values[key])) > 2:
             return False  # A stack of layers is no head, though its last one may lead to no other.
         return bool(own & {Role.HEAD, Role.ROUTER}) or (is_trunk and not own and key in by_name)
 
     return {key for key, own in roles.items() if is_sensitive(key, own)}
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    if frozen_trees.is_frozen(value):
-        return frozen_trees.shape_of(value)
-    return getattr(frozen_trees.unboxed(value), "shape", ())

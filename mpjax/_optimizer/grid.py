@@ -2,9 +2,9 @@
 
 Number a 16-bit format's values in order, with zero at 0. A wide value's *position* is its place on
 that line, in int32 fixed point with 16 fractional bits. The whole part is the stored weight and
-the fraction is the residual, so every kind of rounding is an addition and a mask. Subnormals and
-powers of two need no special care, and there is no pair of casts for a compiler to delete, as the
-GPU's does.
+the fraction is the compensation, so every kind of rounding is an addition and a mask. Subnormals
+and powers of two need no special care, and there is no pair of casts for a compiler to delete, as
+the GPU's does.
 """
 
 from typing import Any
@@ -53,28 +53,30 @@ def value_at(position: jax.Array, dtype: Any) -> jax.Array:
     return from_bits(size | (position & _SIGN))
 
 
-def _dropped_bits(residual_dtype: Any) -> int:
-    return FRACTION_BITS - jnp.iinfo(residual_dtype).bits
+def _dropped_bits(compensation_dtype: Any) -> int:
+    return FRACTION_BITS - jnp.iinfo(compensation_dtype).bits
 
 
-def join(weight: jax.Array, residual: jax.Array) -> jax.Array:
-    """The f32 value that a 16-bit weight and its residual stand for."""
+def join(weight: jax.Array, compensation: jax.Array) -> jax.Array:
+    """The f32 value that a 16-bit weight and its compensation stand for."""
     bits = jax.lax.bitcast_convert_type(weight, jnp.int16).astype(jnp.int32)
     whole = jnp.where(bits < 0, -(bits & 0x7FFF), bits) << FRACTION_BITS
-    fraction = residual.astype(jnp.int32) << _dropped_bits(residual.dtype)
+    fraction = compensation.astype(jnp.int32) << _dropped_bits(compensation.dtype)
     value = value_at(whole + fraction, weight.dtype)
     is_finite = (bits & 0x7FFF) < int(np.array(np.inf, weight.dtype).view(np.int16))
     wide = weight.astype(jnp.float32)
     return straight_through(jnp.where(is_finite, value, wide), wide)
 
 
-def split(position: jax.Array, residual_dtype: Any, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The nearest whole position and the rest, which an 8-bit residual rounds stochastically."""
-    dropped = _dropped_bits(residual_dtype)
+def split(
+    position: jax.Array, compensation_dtype: Any, key: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The nearest whole position and the rest, which is rounded stochastically if to 8 bits."""
+    dropped = _dropped_bits(compensation_dtype)
     if dropped:
         position = (position + random_bits(key, position.shape, dropped)) >> dropped << dropped
     whole = _floor(position + (1 << FRACTION_BITS - 1))
-    return whole, ((position - whole) >> dropped).astype(residual_dtype)
+    return whole, ((position - whole) >> dropped).astype(compensation_dtype)
 
 
 def round_stochastically(position: jax.Array, key: jax.Array) -> jax.Array:

@@ -68,7 +68,7 @@ class OptimizerState(NamedTuple):
         scaling: The loss scale and the format version.
         rounding_step: Steps taken, as uint32. With the seed it decides the random bits.
         saturated: Whether an f16 weight is held at the end of f16's range.
-        residual: What rounding dropped from each 16-bit weight, or None if nothing is kept.
+        residual: Each 16-bit weight's compensation, or None if none is kept.
         inner_state: The inner optimizer's state, its moments perhaps narrowed.
     """
 

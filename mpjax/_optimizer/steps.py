@@ -22,7 +22,7 @@ from mpjax._optimizer.trainable import Trainable
 from mpjax._optimizer.verdict import Judged, judged_update, with_factors
 from mpjax._optimizer.weights import (
     exact_weight,
-    guessed_residual,
+    guessed_compensation,
     round_step,
     saturates,
     sparing_infinite,
@@ -70,8 +70,8 @@ class Steps:
         return jax.jit(build, out_shardings=shardings, keep_unused=True)(weights)
 
     def _init(self, weights: Tree, placement: StateSharding) -> OptimizerState:
-        residual = self._first_residual(weights)
-        inner_state = self.inner.init(jax.tree.map(self._exact, weights, residual))
+        compensation = self._first_compensation(weights)
+        inner_state = self.inner.init(jax.tree.map(self._exact, weights, compensation))
         if nodes_in(inner_state, is_ours):
             raise ValueError(
                 "mpjax.optimizer already scales the loss, so the transformation inside it must not "
@@ -86,12 +86,14 @@ class Steps:
             self._warn_if_nothing_is_narrow(layout, weights)
             inner_state = moments.narrow(inner_state, layout, noise.step_key(self.seed, step))
         # optax.tree_map_params probes `init` with a tree that has no leaves.
-        is_probe = not jax.tree.leaves(weights) and self._residual_dtype(self.policy.param_dtype)
+        is_probe = not jax.tree.leaves(weights) and self._compensation_dtype(
+            self.policy.param_dtype
+        )
         return OptimizerState(
             scaling=init_scale(self.scaling, self.policy),
             rounding_step=step,
             saturated=jnp.zeros((), bool),
-            residual=residual if jax.tree.leaves(residual) or is_probe else None,
+            residual=compensation if jax.tree.leaves(compensation) or is_probe else None,
             inner_state=inner_state,
         )
 
@@ -104,18 +106,18 @@ class Steps:
                 stacklevel=2,
             )
 
-    def _residual_dtype(self, weight_dtype: Any) -> Any:
+    def _compensation_dtype(self, weight_dtype: Any) -> Any:
         if self.rounding != "compensated" or not is_16_bit(weight_dtype):
             return None
         return jnp.int8 if self.moment_kind == "int8" else jnp.int16
 
-    def _first_residual(self, weights: Tree) -> Tree:
+    def _first_compensation(self, weights: Tree) -> Tree:
         key, numbers = noise.step_key(self.seed, jnp.uint32(2**32 - 1)), itertools.count()
 
         def first(weight: Any) -> Any:
-            if (dtype := self._residual_dtype(jnp.result_type(weight))) is None:
+            if (dtype := self._compensation_dtype(jnp.result_type(weight))) is None:
                 return ABSENT
-            return guessed_residual(weight, noise.fork(key, next(numbers)), dtype)
+            return guessed_compensation(weight, noise.fork(key, next(numbers)), dtype)
 
         return jax.tree.map(first, weights)
 
@@ -125,7 +127,7 @@ class Steps:
         self._check_call(state, params)
         flags = self.trainable.flags(params)
         weights = _only(flags, params)
-        residual = self._checked_residual(state.residual, weights)
+        compensation = self._checked_compensation(state.residual, weights)
         self.watch.at_update(weights)
         grads = updates if all(flags) else _only(flags, updates, params)
 
@@ -138,7 +140,7 @@ class Steps:
         )
 
         def step() -> tuple[Any, tuple[Tree, OptimizerState]]:
-            judged, new = self._step(grads, unscaled, weights, residual, extra_args, may_trace)
+            judged, new = self._step(grads, unscaled, weights, compensation, extra_args, may_trace)
             finite = ~guard.any_anywhere(judged.faults, scaling.loss_scale, axes)
             return (finite, judged.factors), (judged.steps, new)
 
@@ -168,11 +170,11 @@ class Steps:
         grads: Tree,
         state: OptimizerState,
         weights: Tree,
-        residual: Tree,
+        compensation: Tree,
         extra_args: Any,
         may_trace: bool,
     ) -> tuple[Judged, OptimizerState]:
-        exact = jax.tree.map(self._exact, weights, residual)
+        exact = jax.tree.map(self._exact, weights, compensation)
         judged = judged_update(
             functools.partial(self._inner_update, extra_args),
             widen(grads, self.policy.compute_dtype),
@@ -184,10 +186,10 @@ class Steps:
         inner_state, key = judged.state, noise.step_key(self.seed, state.rounding_step)
         if self.moment_kind is not None:
             inner_state = moments.narrow(inner_state, state.inner_state, noise.fork(key, 0))
-        judged, residual = self._round(weights, residual, exact, judged, noise.fork(key, 1))
+        judged, compensation = self._round(weights, compensation, exact, judged, noise.fork(key, 1))
         new = state._replace(
             rounding_step=state.rounding_step + jnp.uint32(1),
-            residual=None if state.residual is None else residual,
+            residual=None if state.residual is None else compensation,
             inner_state=inner_state,
         )
         return judged, guard.cast_like(new, state)
@@ -217,11 +219,11 @@ class Steps:
                 + MOVE_IT
             )
 
-    def _checked_residual(self, residual: Tree, weights: Tree) -> Tree:
-        """`residual` shaped like the weights, if it is what `init` would make for them."""
+    def _checked_compensation(self, compensation: Tree, weights: Tree) -> Tree:
+        """`compensation` shaped like the weights, if it is what `init` would make for them."""
 
         def check(path: Any, weight: Any, kept: Any) -> Any:
-            wanted = self._residual_dtype(jnp.result_type(weight))
+            wanted = self._compensation_dtype(jnp.result_type(weight))
             held = getattr(kept, "dtype", None)
             if str(held) != str(wanted and jnp.dtype(wanted)):
                 is_widened = held is not None and not is_16_bit(jnp.result_type(weight))
@@ -233,14 +235,14 @@ class Steps:
                 )
             return kept
 
-        if residual is None:
-            residual = jax.tree.map(lambda _: ABSENT, weights)
-        return jax.tree.map_with_path(check, weights, residual)
+        if compensation is None:
+            compensation = jax.tree.map(lambda _: ABSENT, weights)
+        return jax.tree.map_with_path(check, weights, compensation)
 
-    def _exact(self, weight: Any, residual: Any) -> jax.Array:
-        if is_absent(residual):
+    def _exact(self, weight: Any, compensation: Any) -> jax.Array:
+        if is_absent(compensation):
             return widen(weight, self.policy.compute_dtype)
-        return exact_weight(weight, residual, self.policy.wide_dtype(weight.dtype))
+        return exact_weight(weight, compensation, self.policy.wide_dtype(weight.dtype))
 
     def _wide_inner_state(self, stored: Tree, exact: Tree) -> Tree:
         if self.moment_kind is None and not _count_bf16(stored):
@@ -260,11 +262,11 @@ class Steps:
         )
 
     def _round(
-        self, weights: Tree, residual: Tree, exact: Tree, judged: Judged, key: jax.Array
+        self, weights: Tree, compensation: Tree, exact: Tree, judged: Judged, key: jax.Array
     ) -> tuple[Judged, Tree]:
-        """The updates to emit, and the new residual."""
+        """The updates to emit, and the new compensation."""
         leaves, structure = jax.tree.leaves(weights), structure_of(weights)
-        kept, values, emitted = map(structure.flatten_up_to, (residual, exact, judged.steps))
+        kept, values, emitted = map(structure.flatten_up_to, (compensation, exact, judged.steps))
         factors, given = [], iter(judged.factors)
         for index, (weight, step) in enumerate(zip(leaves, emitted, strict=True)):
             if step is None:

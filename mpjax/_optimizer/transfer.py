@@ -26,7 +26,7 @@ _WRAPPED = GetAttrKey("inner_state")
 
 
 def transfer(old: Tree, fresh: Tree) -> Tree:
-    """`fresh`, a newly initialised state, holding what `old` has learnt, but for its residual."""
+    """`fresh`, a new state, holding what `old` has learnt, but for its compensation."""
     target = _wide_view(fresh)
     filled = structure_of(target).unflatten(_matching_leaves(_wide_view(old), target))
     source = our_state(old)

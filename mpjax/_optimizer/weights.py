@@ -12,13 +12,13 @@ from mpjax._policy.leaves import is_float_array
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
-def exact_weight(weight: jax.Array, residual: Any, dtype: Any) -> jax.Array:
-    """The weight in the wide `dtype`, with its residual if it has one."""
-    return (weight if is_absent(residual) else grid.join(weight, residual)).astype(dtype)
+def exact_weight(weight: jax.Array, compensation: Any, dtype: Any) -> jax.Array:
+    """The weight in the wide `dtype`, with its compensation if it has one."""
+    return (weight if is_absent(compensation) else grid.join(weight, compensation)).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
-def guessed_residual(weight: jax.Array, key: jax.Array, dtype: Any) -> jax.Array:
+def guessed_compensation(weight: jax.Array, key: jax.Array, dtype: Any) -> jax.Array:
     """A compensation to start from, drawn as what rounding from f32 dropped was spread: evenly.
 
     From zero, no weight would move until its steps added up to half a last place, and the model
@@ -36,7 +36,7 @@ def guessed_residual(weight: jax.Array, key: jax.Array, dtype: Any) -> jax.Array
 
 @functools.partial(jax.jit, static_argnames="rounding")
 def round_step(
-    weight: jax.Array, residual: Any, target: jax.Array, key: jax.Array, rounding: str
+    weight: jax.Array, compensation: Any, target: jax.Array, key: jax.Array, rounding: str
 ) -> tuple[jax.Array, Any]:
     """Chooses the 16-bit value that stands for the wide `target`.
 
@@ -44,14 +44,14 @@ def round_step(
     """
     position = grid.position_of(target, weight.dtype)
     if rounding == "compensated":
-        position, residual = grid.split(position, residual.dtype, key)
+        position, compensation = grid.split(position, compensation.dtype, key)
     elif rounding == "stochastic":
-        position, residual = grid.round_stochastically(position, key), ABSENT
+        position, compensation = grid.round_stochastically(position, key), ABSENT
     else:
-        position, residual = grid.round_to_even(position), ABSENT
+        position, compensation = grid.round_to_even(position), ABSENT
     chosen = grid.value_at(position, weight.dtype).astype(target.dtype)
     chosen = grid.straight_through(chosen, target)
-    return chosen - weight.astype(target.dtype), residual
+    return chosen - weight.astype(target.dtype), compensation
 
 
 @jax.jit
@@ -75,12 +75,14 @@ def saturates(weight: jax.Array, update: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def split_weight(value: jax.Array, dtype: Any, residual_dtype: Any) -> tuple[jax.Array, jax.Array]:
-    """A wide value as a 16-bit weight and its residual."""
+def split_weight(
+    value: jax.Array, dtype: Any, compensation_dtype: Any
+) -> tuple[jax.Array, jax.Array]:
+    """A wide value as a 16-bit weight and its compensation."""
     key = noise.step_key(0, jnp.uint32(0))
-    whole, residual = grid.split(grid.position_of(value, dtype), residual_dtype, key)
+    whole, compensation = grid.split(grid.position_of(value, dtype), compensation_dtype, key)
     weight = jnp.where(jnp.isfinite(value), grid.value_at(whole, dtype), value)
-    return weight.astype(dtype), residual
+    return weight.astype(dtype), compensation
 
 
 def widen(tree: Tree, at_least: Any) -> Tree:

@@ -52,6 +52,12 @@ def names_on(path: Iterable[Any]) -> Iterator[str]:
             yield name
 
 
+def shared_depth(path: Name, other: Name) -> int:
+    """How many names two paths begin with in common."""
+    forks = (depth for depth, (a, b) in enumerate(zip(path, other, strict=False)) if a != b)
+    return next(forks, min(len(path), len(other)))
+
+
 def cast(array: Any, dtype: Any) -> Any:
     """`array` in `dtype`: the same object, if it has that already."""
     return array if array.dtype == dtype else array.astype(dtype)

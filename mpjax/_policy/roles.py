@@ -235,7 +235,8 @@ def _find_faults(fields: Fields, batch: Any, leading_axes: int) -> list[str]:
     for entries in siblings.values():
         # A batch does not say how it is laid out, so it is held to the layout it fits best.
         by_layout = [_rank_faults(entries, layout, leading_axes) for layout in _LAYOUTS]
-        faults.extend(min(by_layout, key=len))
+        best_fit = min(by_layout, key=len)
+        faults += best_fit
     return faults
 
 

@@ -22,7 +22,7 @@ from mpjax._policy.frozen_trees import boxed_like, by_name, is_parameter, name_o
 from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows, nodes_in
 from mpjax._policy.non_weights import Name, check_names, non_weights_in
 from mpjax._policy.spared import find_spared
-from mpjax._tools.master import compensated, residuals_of
+from mpjax._tools.master import compensated, compensations_of
 from mpjax._tools.weights.compensation import find_compensation, stored_anew
 
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
@@ -31,8 +31,8 @@ _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tuple[Tree, Tree]:
     """Moves a run to another policy, or between plain optax and `optimizer`.
 
-    The old residual is folded into the weights, and what the new dtype cannot hold goes into the
-    new residual, so f32 weights pass through `"compensated"` 16-bit storage without loss. Moments,
+    The old compensation is folded into the weights, and what the new dtype cannot hold goes into
+    the new one, so f32 weights pass through `"compensated"` 16-bit storage without loss. Moments,
     step counts and a dynamic loss scale carry over. The arguments are never changed.
 
     Matrices are frozen and dequantized one at a time. A policy narrows only weights: statistics,
@@ -85,10 +85,10 @@ def _is_state(node: object) -> bool:
 
 
 def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tree, Tree]:
-    targets, residuals = _targets(params, to), residuals_of(params, our_state(opt_state))
+    targets, compensations = _targets(params, to), compensations_of(params, our_state(opt_state))
     exact, old = {}, by_name(params)
-    beside = _residuals_beside(old, targets)
-    residuals.update({name: unboxed(old[each]) for name, each in beside.items()})
+    beside = _compensations_beside(old, targets)
+    compensations.update({name: unboxed(old[each]) for name, each in beside.items()})
 
     def store(path: Any, parameter: Any) -> Any:
         name, label = name_of(path), f"params{keystr(path)}"
@@ -103,7 +103,7 @@ def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tre
                 lambda x: jnp.copy(x) if target is None and isinstance(x, jax.Array) else x,
                 parameter,
             )
-        value = compensated(value, residuals[name], label)
+        value = compensated(value, compensations[name], label)
         if frozen_trees.is_frozen(target):
             wide = boxed_like(value, parameter)
             return _placed_parts(frozen_trees.freeze(wide, *_layout(target), label), target)
@@ -114,17 +114,17 @@ def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tre
 
     stored = jax.tree.map_with_path(store, params, is_leaf=is_parameter)
     if beside:
-        stored = _with_residuals_beside(stored, beside, exact)
+        stored = _with_compensations_beside(stored, beside, exact)
     if tx is None:
         return stored, None
     state = tx.init(stored)
     if opt_state is not None:
         leaves = jax.tree.leaves(transfer(nnx.as_pure(opt_state), nnx.as_pure(state)))
         state = structure_of(state).unflatten(leaves)
-    return _with_residuals(stored, state, exact)
+    return _with_compensations(stored, state, exact)
 
 
-def _residuals_beside(old: dict[Name, Any], targets: dict[Name, Any]) -> dict[Name, Name]:
+def _compensations_beside(old: dict[Name, Any], targets: dict[Name, Any]) -> dict[Name, Name]:
     """A whole checkpoint that was restored with no template holds its own compensation."""
     arrays = {name: x for name in old if isinstance(x := unboxed(old[name]), _ARRAYS)}
     changing = {
@@ -135,24 +135,28 @@ def _residuals_beside(old: dict[Name, Any], targets: dict[Name, Any]) -> dict[Na
     return find_compensation(arrays, changing)
 
 
-def _with_residuals_beside(tree: Tree, beside: dict[Name, Name], exact: dict[Name, Any]) -> Tree:
+def _with_compensations_beside(
+    tree: Tree, beside: dict[Name, Name], exact: dict[Name, Any]
+) -> Tree:
     new, leaves = {}, {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-    for name, residual in beside.items():
+    for name, compensation in beside.items():
         if name in exact:
-            new[name], new[residual] = stored_anew(exact[name], leaves[name], leaves[residual])
+            new[name], new[compensation] = stored_anew(
+                exact[name], leaves[name], leaves[compensation]
+            )
         else:  # It is frozen now.
-            new[residual] = jnp.zeros_like(leaves[residual])
+            new[compensation] = jnp.zeros_like(leaves[compensation])
     return jax.tree.map_with_path(
         lambda path, x: place_like(new[name_of(path)], x) if name_of(path) in new else x, tree
     )
 
 
-def _with_residuals(params: Tree, state: Tree, exact: dict[Name, Any]) -> tuple[Tree, Tree]:
-    """Splits each exact value into a 16-bit weight and the residual that `state` has room for."""
+def _with_compensations(params: Tree, state: Tree, exact: dict[Name, Any]) -> tuple[Tree, Tree]:
+    """Splits each exact value into a 16-bit weight and a compensation, if `state` keeps one."""
     ours = our_state(state)
     if not isinstance(ours, OptimizerState) or ours.residual is None:
         return params, state
-    guessed, residuals = residuals_of(params, ours), {}
+    guessed, compensations = compensations_of(params, ours), {}
     inner_state = _with_true_copies(ours.inner_state, by_name(params), guessed, exact)
 
     def split(path: Any, weight: Any) -> Any:
@@ -160,12 +164,14 @@ def _with_residuals(params: Tree, state: Tree, exact: dict[Name, Any]) -> tuple[
         if name not in exact or is_absent(like := guessed[name]):
             return weight
         whole, rest = split_weight(exact.pop(name), weight.dtype, like.dtype)
-        residuals[name] = place_like(rest, like)
+        compensations[name] = place_like(rest, like)
         return place_like(whole, weight)
 
     params = jax.tree.map_with_path(split, params)
-    residual = jax.tree.map_with_path(lambda p, old: residuals.get(name_of(p), old), ours.residual)
-    seeded = ours._replace(residual=residual, inner_state=inner_state)
+    compensation = jax.tree.map_with_path(
+        lambda p, old: compensations.get(name_of(p), old), ours.residual
+    )
+    seeded = ours._replace(residual=compensation, inner_state=inner_state)
     return params, jax.tree.map(lambda x: seeded if x is ours else x, state, is_leaf=is_ours)
 
 

@@ -50,7 +50,7 @@ def master_weights(params: Tree, opt_state: Tree = None) -> Tree:
         "rounding_step" in names_on(p) for p, _ in jax.tree.leaves_with_path(opt_state)
     ):
         find_state(opt_state)  # It was restored with no template, and this says so.
-    residuals = residuals_of(params, state)
+    compensations = compensations_of(params, state)
 
     def master(path: Any, parameter: Any) -> Any:
         if frozen_trees.is_frozen(parameter):
@@ -58,7 +58,7 @@ def master_weights(params: Tree, opt_state: Tree = None) -> Tree:
         if not is_float_array(weight := frozen_trees.unboxed(parameter)):
             return parameter
         wide = widen(
-            compensated(weight, residuals[name_of(path)], f"params{keystr(path)}"), "float32"
+            compensated(weight, compensations[name_of(path)], f"params{keystr(path)}"), "float32"
         )
         # A copy, so that the parameters and their average can both be donated.
         return frozen_trees.boxed_like(jnp.copy(wide) if wide is weight else wide, parameter)
@@ -66,15 +66,15 @@ def master_weights(params: Tree, opt_state: Tree = None) -> Tree:
     return jax.tree.map_with_path(master, params, is_leaf=is_parameter)
 
 
-def residuals_of(params: Tree, state: Any) -> dict[Name, Any]:
-    """The residual of each parameter, or `ABSENT`. The state may be that of more or of fewer."""
+def compensations_of(params: Tree, state: Any) -> dict[Name, Any]:
+    """Each parameter's compensation, or `ABSENT`. The state may be that of more or of fewer."""
     names = by_name(params).keys()
     if not isinstance(state, OptimizerState) or state.residual is None:
         return dict.fromkeys(names, ABSENT)
     kept = {}
-    for path, residual in jax.tree.leaves_with_path(nnx.as_pure(state.residual), is_absent):
+    for path, compensation in jax.tree.leaves_with_path(nnx.as_pure(state.residual), is_absent):
         name = name_of(path)
-        kept[name[:-1] if frozen_trees.is_in_frozen(path) else name] = residual
+        kept[name[:-1] if frozen_trees.is_in_frozen(path) else name] = compensation
     if not (names <= kept.keys() or kept.keys() <= names):
         ours, theirs = ("/".join(min(only)) for only in (names - kept.keys(), kept.keys() - names))
         raise ValueError(
@@ -84,13 +84,13 @@ def residuals_of(params: Tree, state: Any) -> dict[Name, Any]:
     return {name: kept.get(name, ABSENT) for name in names}
 
 
-def compensated(weight: Any, residual: Any, label: str) -> Any:
-    """The weight in f32 with its residual folded in, or as it is if it has none."""
-    if is_absent(residual):
+def compensated(weight: Any, compensation: Any, label: str) -> Any:
+    """The weight in f32 with its compensation folded in, or as it is if it has none."""
+    if is_absent(compensation):
         return weight
-    if not grid.is_16_bit(weight.dtype) or residual.shape != weight.shape:
+    if not grid.is_16_bit(weight.dtype) or compensation.shape != weight.shape:
         raise ValueError(
-            f"{label} is not the 16-bit weight that opt_state has a residual for. "
+            f"{label} is not the 16-bit weight that opt_state has a compensation for. "
             "Pass the parameters as they were saved with that state."
         )
-    return exact_weight(weight, residual, "float32")
+    return exact_weight(weight, compensation, "float32")

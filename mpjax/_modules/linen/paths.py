@@ -15,6 +15,7 @@ from mpjax._modules import values
 from mpjax._modules.placement import Placement, call_marked
 from mpjax._modules.rules import Path
 from mpjax._policy.frozen_trees import is_frozen, is_part
+from mpjax._policy.leaves import shared_depth
 from mpjax._policy.policy import PrecisionPolicy
 
 _FLAG = "mpjax"
@@ -92,7 +93,7 @@ class PathRecorder:
 
     def relative(self, path: Path) -> Path:
         """The path that rules see. A module handed in from outside keeps its own name."""
-        shared = _shared_depth(path, self._root_path)
+        shared = shared_depth(path, self._root_path)
         return self._placement.path + path[shared:]
 
     def ruled(self, path: Path) -> PrecisionPolicy | None:
@@ -100,7 +101,7 @@ class PathRecorder:
         plan = self._placement.plan
         if not plan.rules:
             return None
-        shared = _shared_depth(path, self._root_path)
+        shared = shared_depth(path, self._root_path)
         outermost = shared if shared == len(self._root_path) else shared + 1
         for depth in range(len(path), outermost - 1, -1):
             around = path[:depth]
@@ -144,11 +145,6 @@ class PathRecorder:
 def _has_own_parameters(module: linen.Module) -> bool:
     parameters = {} if module.scope is None else module.variables.get("params", {})
     return any(is_frozen(value) or not isinstance(value, Mapping) for value in parameters.values())
-
-
-def _shared_depth(path: Path, other: Path) -> int:
-    forks = (depth for depth, (a, b) in enumerate(zip(path, other, strict=False)) if a != b)
-    return next(forks, min(len(path), len(other)))
 
 
 def held_modules(module: linen.Module) -> Iterator[linen.Module]:

@@ -17,6 +17,7 @@ from mpjax._jaxpr.replay import bind, replay
 from mpjax._jaxpr.tracing import is_traced, trace
 from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._modules.libraries import Split, adapter_for, split_first
+from mpjax._modules.values import widen
 from mpjax._ops.attention import attention_p, unfused
 from mpjax._policy.frozen_trees import is_in_frozen
 from mpjax._policy.policy import PrecisionPolicy
@@ -75,16 +76,13 @@ class Subject:
 
         def loss_of(parameters: Any, inputs: Any) -> jax.Array:
             model, args = self._rebuild(parameters, inputs)
-            return widen(_checked(self._loss_fn(prepare(model), *args)))
+            return widen(_checked(self._loss_fn(prepare(model), *args)), policy)
 
         def scaled(loss: jax.Array, scale: jax.Array) -> tuple[Any, Any]:
             return loss * scale.astype(loss.dtype), loss
 
-        def widen(x: jax.Array) -> jax.Array:
-            return x.astype(policy.wide_dtype(x.dtype)) if jnp.isrealobj(x) else x
-
         def both_passes(fn: Any, parameters: Any, inputs: Any, scale: jax.Array) -> Any:
-            wide = [widen(parameter) for parameter in parameters]
+            wide = widen(parameters, policy)
             gradients, loss = jax.grad(lambda w: scaled(fn(w, inputs), scale), has_aux=True)(wide)
             return loss, [gradient / scale.astype(gradient.dtype) for gradient in gradients]
 

@@ -16,11 +16,11 @@ from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, Lifted, Node, like
 from mpjax._jaxpr.replay import bind, bind_around, replay
 from mpjax._ops.matmul import HIGHEST
+from mpjax._optimizer.grid import is_16_bit
 from mpjax._tools.inspection.matmul_index import is_bitcast_of_codes
 
 Evaluate = Callable[[Node, list[Any]], jax.Array]
 
-_NARROW = (np.dtype(jnp.float16), np.dtype(jnp.bfloat16))
 # Like the cheap operations, these take any floating dtype.
 _GENERIC = kinds.COPIES - {"scatter"} | kinds.names("sort top_k psum psum_invariant")
 _KEPT_AROUND_BODIES = kinds.names("cond scan while shard_map")
@@ -92,7 +92,7 @@ def _run_nested(node: Node, args: list[Any], run_body: Callable[..., list[Any]])
 
 def _is_16_bit(value: Any) -> bool:
     dtype = getattr(value, "dtype", None)
-    return isinstance(dtype, np.dtype) and dtype in _NARROW
+    return isinstance(dtype, np.dtype) and is_16_bit(dtype)
 
 
 def _changes(node: Node) -> bool:

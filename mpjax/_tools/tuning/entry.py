@@ -170,17 +170,15 @@ def _search(
 
     wide: frozenset[str] = frozenset()
     everything, aim = frozenset(trials.costs), tolerance
-    for done in range(_ROUNDS + 1):
-        error = verify(wide).error
-        if error <= tolerance or wide == everything:
-            return wide, verify(wide)
-        if done == _ROUNDS:
+    for _ in range(_ROUNDS):
+        if (error := verify(wide).error) <= tolerance or wide == everything:
             break
         say("searching", True)
         if estimate(wide) <= aim:  # The estimate was too kind, so aim lower by as much.
             aim = estimate(wide) * max(0.9 * tolerance / error, 0.25)
         wide = choose_wide(trials.costs, estimate, aim)
-    return everything, verify(everything)
+    wide = wide if verify(wide).error <= tolerance else everything
+    return wide, verify(wide)
 
 
 @contextlib.contextmanager

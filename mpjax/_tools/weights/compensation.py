@@ -7,11 +7,12 @@ import numpy as np
 
 from mpjax._optimizer.grid import is_16_bit
 from mpjax._optimizer.weights import split_weight
+from mpjax._policy.leaves import shared_depth
 from mpjax._policy.non_weights import Name, optimizers_among, path_of
 
 
 def find_compensation(tensors: Mapping[Name, Any], changing: Collection[Name]) -> dict[Name, Name]:
-    """For each 16-bit weight among `changing` that has a residual, that residual's name."""
+    """For each 16-bit weight among `changing` that has a compensation, that compensation's name."""
     names = {path_of(name): name for name in tensors}
     roots = optimizers_among(names)
     narrow = {
@@ -23,15 +24,17 @@ def find_compensation(tensors: Mapping[Name, Any], changing: Collection[Name]) -
     found: dict[Name, Name] = {}
     for root in roots:
         start = (*root, "residual")
-        residuals = {p[len(start) :]: name for p, name in names.items() if _is_under(p, start)}
-        shapes = {tail: tensors[name].shape for tail, name in residuals.items()}
+        compensations = {p[len(start) :]: name for p, name in names.items() if _is_under(p, start)}
+        shapes = {tail: tensors[name].shape for tail, name in compensations.items()}
         pairs = {
-            tree: {names[*tree, *tail]: residual for tail, residual in residuals.items()}
+            tree: {
+                names[*tree, *tail]: compensation for tail, compensation in compensations.items()
+            }
             for tree in _trees_shaped_like(shapes, narrow)
         }
         ranks = {
             tree: (
-                _shared_length(tree, root),
+                shared_depth(tree, root),
                 tree[-1:] in (("params",), ("model",)),
                 any(name in changing for name in pairs[tree]),
             )
@@ -46,14 +49,14 @@ def find_compensation(tensors: Mapping[Name, Any], changing: Collection[Name]) -
                 "Leave out the one that the optimizer does not update, as with --keep."
             )
         found.update(pairs[best[0]] if best else {})
-    return {name: residual for name, residual in found.items() if name in changing}
+    return {name: compensation for name, compensation in found.items() if name in changing}
 
 
-def stored_anew(exact: Any, rounded: Any, residual: Any) -> tuple[Any, Any]:
-    """An exact weight in the dtype of `rounded`, and what then stands in `residual`'s place."""
+def stored_anew(exact: Any, rounded: Any, compensation: Any) -> tuple[Any, Any]:
+    """An exact weight in the dtype of `rounded`, and what then stands in `compensation`'s place."""
     if is_16_bit(rounded.dtype):
-        return split_weight(exact, rounded.dtype, residual.dtype)
-    return rounded, residual * np.zeros((), residual.dtype)
+        return split_weight(exact, rounded.dtype, compensation.dtype)
+    return rounded, compensation * np.zeros((), compensation.dtype)
 
 
 def _trees_shaped_like(shapes: Mapping[Name, Any], among: Mapping[Name, Any]) -> list[Name]:
@@ -66,7 +69,3 @@ def _trees_shaped_like(shapes: Mapping[Name, Any], among: Mapping[Name, Any]) ->
 
 def _is_under(path: Name, start: Name) -> bool:
     return path[: len(start)] == start
-
-
-def _shared_length(a: Name, b: Name) -> int:
-    return max(n for n in range(len(a) + 1) if a[:n] == b[:n])

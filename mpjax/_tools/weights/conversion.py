@@ -161,14 +161,14 @@ class Conversion:
 
     def _changes(self, specs: Mapping[Name, Spec]) -> Iterator[Change]:
         changing = {each.inputs[0]: (each, grid) for each, grid in self._changing(specs)}
-        residuals = find_compensation(specs, changing)
+        compensations = find_compensation(specs, changing)
         self.converted = sum(len(parameter.inputs) for parameter, _ in changing.values())
-        self.compensated = len(residuals)
+        self.compensated = len(compensations)
         for first, (parameter, grid) in changing.items():
-            if first not in residuals:
+            if first not in compensations:
                 yield self._change(parameter, grid)
             else:
-                yield from self._with_compensation(parameter, grid, residuals[first], specs)
+                yield from self._with_compensation(parameter, grid, compensations[first], specs)
 
     def _is_stored(self, parameter: "_Parameter", grid: Any) -> bool:
         if parameter.is_frozen:
@@ -199,25 +199,25 @@ class Conversion:
         return Change(name, parameter.inputs, outputs, freeze)
 
     def _with_compensation(
-        self, parameter: "_Parameter", grid: Any, residual: Name, specs: Mapping[Name, Spec]
+        self, parameter: "_Parameter", grid: Any, compensation: Name, specs: Mapping[Name, Spec]
     ) -> Iterator[Change]:
         """The two may stand in different files, so each is a change of its own."""
 
         def exact(read: Read) -> np.ndarray:
-            return np.asarray(exact_weight(parameter.load(read), read(residual), "float32"))
+            return np.asarray(exact_weight(parameter.load(read), read(compensation), "float32"))
 
         def weight(read: Read) -> list[np.ndarray]:
             value = exact(read)
             rounded = self.cast(parameter.name, value)
-            return [np.asarray(stored_anew(value, rounded, read(residual))[0])]
+            return [np.asarray(stored_anew(value, rounded, read(compensation))[0])]
 
         def rest(read: Read) -> list[np.ndarray]:
             like = np.zeros((), np.float32 if grid else self.dtype)
-            return [np.asarray(stored_anew(exact(read), like, read(residual))[1])]
+            return [np.asarray(stored_anew(exact(read), like, read(compensation))[1])]
 
         change = self._change(parameter, grid, exact)
         yield change if grid else dataclasses.replace(change, compute=weight)
-        yield Change(residual, [residual], {residual: specs[residual]}, rest)
+        yield Change(compensation, [compensation], {compensation: specs[compensation]}, rest)
 
 
 @dataclasses.dataclass(frozen=True)

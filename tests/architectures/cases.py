@@ -10,29 +10,29 @@ import numpy as np
 from flax import nnx
 
 import mpjax
-from tests.architectures import linen_models, nnx_models
+from tests.zoo import linen_architectures, nnx_architectures
 
 _random = np.random.default_rng(0)
 IMAGES = _random.random((8, 8, 8, 3), np.float32)
-TOKENS = _random.integers(linen_models.VOCABULARY, size=(8, 12), dtype=np.int32)
+TOKENS = _random.integers(linen_architectures.VOCABULARY, size=(8, 12), dtype=np.int32)
 POSITIONS = _random.standard_normal((8, 8, 3), np.float32)
-SIGNALS = _random.standard_normal((8, 8, nnx_models.CHANNELS), np.float32)
+SIGNALS = _random.standard_normal((8, 8, nnx_architectures.CHANNELS), np.float32)
 
 INPUTS = {
-    linen_models.ResNet: IMAGES,
-    linen_models.VisionTransformer: IMAGES,
-    linen_models.RotaryDecoder: TOKENS,
-    linen_models.Translator: TOKENS,
-    linen_models.LSTMTagger: TOKENS,
-    linen_models.UNet: IMAGES,
-    linen_models.VAE: IMAGES,
-    linen_models.FourierOperator: SIGNALS[..., 1:],
-    nnx_models.MixtureOfExperts: TOKENS,
-    nnx_models.GraphNetwork: POSITIONS,
-    nnx_models.GRUForecaster: SIGNALS,
-    nnx_models.MobileNet: IMAGES,
-    nnx_models.StackedGPT: TOKENS,
-    nnx_models.StateSpaceModel: SIGNALS,
+    linen_architectures.ResNet: IMAGES,
+    linen_architectures.VisionTransformer: IMAGES,
+    linen_architectures.RotaryDecoder: TOKENS,
+    linen_architectures.Translator: TOKENS,
+    linen_architectures.LSTMTagger: TOKENS,
+    linen_architectures.UNet: IMAGES,
+    linen_architectures.VAE: IMAGES,
+    linen_architectures.FourierOperator: SIGNALS[..., 1:],
+    nnx_architectures.MixtureOfExperts: TOKENS,
+    nnx_architectures.GraphNetwork: POSITIONS,
+    nnx_architectures.GRUForecaster: SIGNALS,
+    nnx_architectures.MobileNet: IMAGES,
+    nnx_architectures.StackedGPT: TOKENS,
+    nnx_architectures.StateSpaceModel: SIGNALS,
 }
 
 

@@ -3,14 +3,12 @@
 import functools
 
 import equinox as eqx
-import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import P, lax
 from jax.experimental import io_callback
 
@@ -18,6 +16,7 @@ import mpjax
 from tests.autocast.checks import AROUND, BUDGET, W, X, error, matmuls, strict
 from tests.devices import make_mesh
 from tests.marks import slow_but
+from tests.zoo.hosts import NnxWeighted, weighted
 
 
 def under(policy, fn):
@@ -193,23 +192,11 @@ def test_a_ref_in_a_rule_leaves_its_matmuls_narrow():
 
 
 def in_linen(fn, wrap):
-    class Model(nn.Module):
-        @nn.compact
-        def __call__(self, x, ref):
-            return fn(self.param("w", lambda _: W), x, ref)
-
-    return lambda w, *args: wrap(Model()).apply({"params": {"w": w}}, *args)
+    return lambda w, *args: wrap(weighted(fn, W.shape)).apply({"params": {"w": w}}, *args)
 
 
 def in_nnx(fn, wrap):
-    class Model(nnx.Module):
-        def __init__(self, w):
-            self.w = nnx.Param(w)
-
-        def __call__(self, x, ref):
-            return fn(self.w[...], x, ref)
-
-    return lambda w, *args: wrap(Model(w))(*args)
+    return lambda w, *args: wrap(NnxWeighted(fn, w))(*args)
 
 
 def in_equinox(fn, wrap):

@@ -14,6 +14,7 @@ from mpjax._ops.matmul import lowering
 from tests.autocast.checks import AROUND, BUDGET, W, X, error, matmuls, normal, strict
 from tests.devices import make_mesh
 from tests.random_programs.check import small_thresholds
+from tests.zoo.hosts import weighted
 
 POLICY = "f16/f32"
 LIMIT = BUDGET[POLICY]
@@ -45,12 +46,8 @@ def wrapped(fn):
     """`fn(x, w)` as a model under the policy, with `w` for its parameter."""
 
     def run(x, w):
-        class Model(nn.Module):
-            @nn.compact
-            def __call__(self, x):
-                return fn(x, self.param("w", lambda _: jnp.zeros(w.shape)))
-
-        return mpjax.wrap(Model(), POLICY).apply({"params": {"w": w}}, x)
+        model = weighted(lambda w, x: fn(x, w), w.shape)
+        return mpjax.wrap(model, POLICY).apply({"params": {"w": w}}, x)
 
     return run
 

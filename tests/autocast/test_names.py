@@ -14,6 +14,7 @@ import mpjax
 from tests.autocast.checks import matmul_dtypes
 from tests.modules.helpers import matmuls
 from tests.reading import is_chunked
+from tests.zoo.layouts import MODELS
 
 KEY = jax.random.key(0)
 # What JAX, Flax or mpjax call something of their own.
@@ -75,23 +76,15 @@ def test_a_cast_counts_whatever_its_helper_is_called(name, staged):
     assert matmuls(fn, jnp.ones((64, 64)), jnp.ones((8, 64))) == ["bf16", "f32"]
 
 
-class Transformer(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        for layer in range(2):
-            x += nn.MultiHeadAttention(2, name=f"attention{layer}")(nn.LayerNorm()(x))
-            x += nn.Dense(32, name=f"down{layer}")(nn.gelu(nn.Dense(64, name=f"up{layer}")(x)))
-        return x
-
-
 def test_a_profile_names_each_operation_briefly_and_after_one_layer():
     def names_in(model):
         gradient = jax.jit(jax.grad(lambda p, x: (model.apply(p, x) ** 2).sum()))
         return re.findall(r'op_name="([^"]*)"', gradient.lower(params, x).compile().as_text())
 
-    x = jax.ShapeDtypeStruct((2, 64, 32), jnp.float32)
-    params = jax.eval_shape(Transformer().init, KEY, x)
-    ours, plain = names_in(mpjax.wrap(Transformer(), "bf16/f32")), names_in(Transformer())
-    layers = [set(re.findall(r"(?:attention|up|down)\d", name)) for name in ours]
+    model, x = MODELS["attention"], jax.ShapeDtypeStruct((2, 64, 32), jnp.float32)
+    params = jax.eval_shape(model.init, KEY, x)
+    ours, plain = names_in(mpjax.wrap(model, "bf16/f32")), names_in(model)
+    layer = r"Attending_\d/(?:MultiHeadAttention_0|Block_0/Dense_\d)"
+    layers = [set(re.findall(layer, name)) for name in ours]
     assert max(map(len, layers)) == 1
     assert statistics.median(map(len, ours)) <= 2 * statistics.median(map(len, plain))

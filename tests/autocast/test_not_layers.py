@@ -12,7 +12,8 @@ from jax.interpreters import mlir
 import mpjax
 from tests.autocast.checks import AROUND, W, X, error, matmuls, normal, strict
 from tests.autocast.spellings import SPELLINGS, second_difference
-from tests.autocast.test_precision_rules import KEY, Model, dtypes_under_wrap, narrow
+from tests.autocast.test_precision_rules import KEY, dtypes_under_wrap, narrow
+from tests.zoo.hosts import Model
 
 CENTRE = 3 * normal(1, 32, seed=7)
 A, B = (CENTRE + normal(48, 32, seed=seed, scale=0.1) for seed in (8, 9))

@@ -9,6 +9,7 @@ from jax import lax
 
 import mpjax
 from tests.autocast.checks import AROUND, W, X, error, matmuls, normal, strict
+from tests.zoo.hosts import Model
 
 KEY = jax.random.key(0)
 
@@ -182,14 +183,6 @@ SMOOTH = np.sin(np.linspace(0, 3, 1024, dtype=np.float32)).reshape(32, 32)
 )
 def test_arithmetic_that_happens_to_be_a_matmul_stays_wide(fn):
     assert error(narrow(fn)(SMOOTH), fn(SMOOTH)) < 1e-5
-
-
-class Model(nn.Module):
-    fn: object
-
-    @nn.compact
-    def __call__(self, x):
-        return self.fn(x)
 
 
 def dtypes_under_wrap(fn, policy="bf16/f32"):

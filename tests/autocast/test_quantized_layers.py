@@ -10,6 +10,7 @@ from jax import lax
 
 import mpjax
 from tests.autocast.test_quantized_dot import normal
+from tests.zoo.hosts import Model, Scoped
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* matmuls are emulated:UserWarning")
 
@@ -30,16 +31,8 @@ def precisions(fn, *args):
     return list(walk(jax.make_jaxpr(fn)(*args).jaxpr))
 
 
-class Net(nn.Module):
-    body: callable
-
-    @nn.compact
-    def __call__(self, x):
-        return self.body(self, x)
-
-
 def of_model(body, policy="int8/f32", rules=None):
-    model = Net(body)
+    model = Scoped(body)
     variables = jax.eval_shape(model.init, jax.random.key(0), X)
     return precisions(mpjax.wrap(model, policy, rules=rules).apply, variables, X)
 
@@ -95,7 +88,8 @@ def test_the_wiring_decides(case):
 
 
 def classifier(net, x):
-    return Net(lambda net, x: dense(nn.relu(dense(x, name="hidden")), name="head"), name="top")(x)
+    top = Model(lambda x: dense(nn.relu(dense(x, name="hidden")), name="head"), name="top")
+    return top(x)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +138,7 @@ def test_a_function_with_a_loop_and_derivative_rules():
 
 
 def test_inspect_gives_the_reasons():
-    model = mpjax.wrap(Net(lambda net, x: dense(lora(x), name="out")), "int8/f32")
+    model = mpjax.wrap(Scoped(lambda net, x: dense(lora(x), name="out")), "int8/f32")
     variables = jax.tree.map(
         lambda x: np.ones(x.shape, x.dtype), jax.eval_shape(model.init, jax.random.key(0), X)
     )

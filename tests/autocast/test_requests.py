@@ -9,7 +9,8 @@ from flax import nnx
 
 import mpjax
 from tests.autocast.checks import AROUND, W, X, error, matmuls, strict
-from tests.autocast.test_precision_rules import KEY, Model, dtypes_under_wrap
+from tests.autocast.test_precision_rules import KEY, dtypes_under_wrap
+from tests.zoo.hosts import Model
 
 F32 = jnp.float32
 TABLE = np.linspace(0, 1, 32, dtype=np.float32)

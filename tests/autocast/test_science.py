@@ -10,7 +10,8 @@ import pytest
 
 import mpjax
 from tests.autocast.checks import W, X, error, matmuls, normal, strict
-from tests.autocast.test_precision_rules import KEY, Model, dtypes_under_wrap, narrow
+from tests.autocast.test_precision_rules import KEY, dtypes_under_wrap, narrow
+from tests.zoo.hosts import Model
 
 F32, BF16 = jnp.float32, jnp.bfloat16
 

@@ -13,10 +13,10 @@ import pytest
 
 import mpjax
 from tests.autocast.checks import BUDGET, error, normal, strict
-from tests.libraries.families import EquinoxNet, on_batch
 from tests.marks import slow_but
 from tests.modules.helpers import KEY, dtypes, matmul_modules, matmuls
 from tests.reading import is_fused, static_report
+from tests.zoo.families import EquinoxNet, on_batch
 
 X = normal(16, 64, seed=1)
 

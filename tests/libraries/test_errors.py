@@ -3,7 +3,6 @@
 import traceback
 
 import equinox as eqx
-import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -12,28 +11,20 @@ import pytest
 from flax import nnx
 
 import mpjax
+from tests.zoo.hosts import NnxWeighted, weighted
 
 POLICY = "f16/f16"
 W = jnp.ones((32, 32), jnp.float16)
 
 
 def in_linen(fn):
-    class Model(nn.Module):
-        def __call__(self, x):
-            return fn(self.get_variable("params", "w"), x)
-
-    return lambda x: mpjax.wrap(Model(), POLICY).apply({"params": {"w": W}}, x)
+    return lambda x: mpjax.wrap(weighted(fn, W.shape), POLICY).apply({"params": {"w": W}}, x)
 
 
 def in_nnx(fn):
-    class Model(nnx.Module):
-        def __init__(self):
-            self.w, self.cache = nnx.Param(W), nnx.Cache(W)
-
-        def __call__(self, x):
-            return fn(self.w[...], x)
-
-    return mpjax.wrap(Model(), POLICY, {"w": "f16/f16"})
+    model = NnxWeighted(fn, W)
+    model.cache = nnx.Cache(W)
+    return mpjax.wrap(model, POLICY, {"w": "f16/f16"})
 
 
 def in_equinox(fn):

@@ -12,9 +12,9 @@ import pytest
 
 import mpjax
 from tests.autocast.checks import error, strict
-from tests.libraries.families import FAMILIES, LAYERS, WEIGHTS, X, Y, reference
 from tests.marks import slow_but
 from tests.modules.helpers import matmuls
+from tests.zoo.families import FAMILIES, LAYERS, WEIGHTS, X, Y, reference
 
 NARROW_STORAGE = ("bf16/bf16", "f16/f16", "bf16/f16", "f16/bf16", "f32/bf16", "f32/f16")
 POLICIES = slow_but(["f16/f16"], ["bf16/f32", "f16/f32", *NARROW_STORAGE])

@@ -8,8 +8,8 @@ from flax import nnx
 from flax.traverse_util import flatten_dict
 
 import mpjax
-from tests.modules import linen_models, nnx_models
 from tests.modules.helpers import X, abstract_init
+from tests.zoo import linen_models, nnx_models
 
 
 def _build_linen(policy, rules=None, block=linen_models.Block):

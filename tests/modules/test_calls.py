@@ -11,8 +11,8 @@ import pytest
 from flax import nnx
 
 import mpjax
-from tests.modules import linen_models, nnx_models
 from tests.modules.helpers import KEY, X, abstract_init, assert_close
+from tests.zoo import linen_models, nnx_models
 
 
 class LinenCaller(nn.Module):

@@ -14,7 +14,7 @@ from flax.core import freeze
 
 import mpjax
 from tests.modules.helpers import KEY, X, abstract_init, assert_close, dtypes, init, matmuls
-from tests.modules.linen_models import Autoencoder, Block, Noisy, Stack
+from tests.zoo.linen_models import Autoencoder, Block, Noisy, Stack
 
 RNGS = {"dropout": jax.random.key(1)}
 

@@ -7,17 +7,10 @@ import pytest
 
 import mpjax
 from tests.modules.helpers import KEY, X, abstract_init, assert_close, dtypes, matmuls
-from tests.modules.linen_models import Autoencoder, Block, Noisy, Step
+from tests.zoo.hosts import Model
+from tests.zoo.linen_models import Autoencoder, Block, Noisy, Step
 
 STACKED = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
-
-
-class Host(nn.Module):
-    body: object
-
-    @nn.compact
-    def __call__(self, x):
-        return self.body(self, x)
 
 
 class SetupHost(nn.Module):
@@ -31,7 +24,7 @@ class SetupHost(nn.Module):
 
 
 def host(body):
-    return lambda wrap: Host(lambda _, x: body(wrap, x))
+    return lambda wrap: Model(lambda x: body(wrap, x))
 
 
 def twice(module, x):
@@ -98,7 +91,7 @@ def test_under_f32_it_equals_the_original(build):
 
 
 def test_the_host_keeps_its_own_precision():
-    model = Host(lambda _, x: mpjax.wrap(nn.Dense(16), "bf16/bf16")(x) + nn.Dense(16)(x))
+    model = Model(lambda x: mpjax.wrap(nn.Dense(16), "bf16/bf16")(x) + nn.Dense(16)(x))
     variables = abstract_init(model, X)
     assert [dtypes(v) for v in variables["params"].values()] == [{"bfloat16"}, {"float32"}]
     assert matmuls(model.apply, variables, X) == ["bf16", "f32"]
@@ -118,7 +111,7 @@ def test_a_bound_module_as_an_argument():
         def __call__(self, x, embed):
             return embed.attend(x)
 
-    model = Host(lambda _, x: mpjax.wrap(Head(), "bf16/f32")(x, nn.Embed(5, 16)))
+    model = Model(lambda x: mpjax.wrap(Head(), "bf16/f32")(x, nn.Embed(5, 16)))
     assert matmuls(model.apply, abstract_init(model, X), X) == ["bf16"]
 
 
@@ -126,7 +119,7 @@ def test_rules_see_nothing_of_a_model_that_is_applied_inside():
     frozen = abstract_init(Block(), X)
 
     def loss(variables, frozen):
-        body = Host(lambda _, x: Block(parent=None).apply(frozen, nn.Dense(16, name="mlp")(x)))
+        body = Model(lambda x: Block(parent=None).apply(frozen, nn.Dense(16, name="mlp")(x)))
         return mpjax.wrap(body, "bf16/f32", {"mlp": "f32/f32"}).apply(variables, X)
 
     variables = {"params": {"mlp": frozen["params"]["mlp"]}}

@@ -13,7 +13,7 @@ from flax import nnx
 
 import mpjax
 from tests.modules.helpers import X, assert_close, dtypes, matmul_modules, matmuls
-from tests.modules.nnx_models import Block, Noisy, Stack, abstract, concrete, linear
+from tests.zoo.nnx_models import Block, Noisy, Stack, abstract, concrete, linear
 
 call = nnx.jit(lambda model, *args, **kwargs: model(*args, **kwargs))
 

@@ -8,9 +8,9 @@ from flax import nnx
 import mpjax
 from mpjax._modules.globs import Glob, escape_path
 from mpjax._modules.wrapping import plan_of
-from tests.modules import linen_models, nnx_models
 from tests.modules.families import LINEN, NNX
 from tests.modules.helpers import X, abstract_init, dtypes, matmul_modules, matmuls
+from tests.zoo import linen_models, nnx_models
 
 WIDE, NARROW = "f32/f32", "bf16/bf16"
 

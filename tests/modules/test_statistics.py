@@ -9,8 +9,8 @@ import pytest
 from flax import nnx
 
 import mpjax
-from tests.modules import linen_models, nnx_models
 from tests.modules.helpers import KEY, X, assert_close, dtypes, init
+from tests.zoo import linen_models, nnx_models
 
 
 def linen_trainer(module, policy):

@@ -18,7 +18,7 @@ from benchmarks.variants import build
 from tests.autocast.checks import error, normal, strict
 from tests.devices import make_mesh
 from tests.marks import slow_but
-from tests.saving.models import KEY, MODELS, TARGET, Gated, Stack, X, loss_of, saved_bytes, step
+from tests.zoo.layouts import KEY, MODELS, TARGET, Gated, Stack, X, loss_of, saved_bytes, step
 
 LEAN = "bf16/f32,saved=int8"
 

@@ -13,7 +13,7 @@ from jax import lax
 
 import mpjax
 from tests.autocast.checks import BUDGET, error, normal, strict
-from tests.saving.models import KEY, MODELS, TARGET, X, loss_of, step
+from tests.zoo.layouts import KEY, MODELS, TARGET, X, loss_of, step
 
 NARROW_GRADIENTS = "bf16/f32,grads=bf16"
 

@@ -9,7 +9,7 @@ from flax import nnx
 
 import mpjax
 from benchmarks.models import ScannedDecoder, Transformer
-from tests.saving.models import KEY, MODELS, X, saved_bytes
+from tests.zoo.layouts import KEY, MODELS, X, saved_bytes
 
 TOKENS = jax.ShapeDtypeStruct((8, 512), jnp.int32)
 

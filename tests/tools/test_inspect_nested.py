@@ -15,6 +15,7 @@ from mpjax._tools.inspection.matmul_index import MatmulIndex
 from mpjax._tools.inspection.reference import Reference
 from mpjax._tools.inspection.subject import read_subject
 from tests.tools.test_inspect import X, mean_square, variables_of
+from tests.zoo.hosts import weighted
 
 
 def layer(x, w):
@@ -63,17 +64,10 @@ FORMS = {
 }
 
 
-class Apply(nn.Module):
-    form: str
-
-    @nn.compact
-    def __call__(self, x):
-        return FORMS[self.form][0](x, self.param("w", nn.initializers.normal(), (16, 16)))
-
-
 @pytest.mark.parametrize("form", FORMS)
 def test_sees_every_matmul_and_gives_it_to_its_module(form):
-    plain = nn.Sequential([Apply(form), jnp.tanh, nn.Dense(1)])
+    first = weighted(lambda w, x: FORMS[form][0](x, w), (16, 16))
+    plain = nn.Sequential([first, jnp.tanh, nn.Dense(1)])
     variables = variables_of(plain, X)
     report = mpjax.inspect(mean_square, mpjax.wrap(plain, "f16/f32"), variables, X)
     row = report.modules["layers_0"]

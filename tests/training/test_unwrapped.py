@@ -24,9 +24,9 @@ from tests.autocast.test_effects import (
     value_and_grad,
 )
 from tests.devices import make_mesh
-from tests.libraries import families
 from tests.random_programs.check import small_thresholds
 from tests.training.test_rescaling import RULES, with_rule
+from tests.zoo import families
 
 COMPILES = {"jit": strict, "eager": lambda fn: fn}
 

@@ -12,11 +12,10 @@ import mpjax
 from benchmarks.models import WORKLOADS, Decoder, ResNet, ScannedDecoder, Workload
 from examples import demo, digits, force_field, gpt2, language_model, llama, lora, smollm
 from tests.architectures.cases import INPUTS
-from tests.architectures.linen_models import SpectralCritic
-from tests.libraries.families import FAMILIES
-from tests.libraries.families import X as LIBRARY_INPUT
-from tests.modules import linen_models, nnx_models
-from tests.saving import models as layouts
+from tests.zoo import layouts, linen_models, nnx_models
+from tests.zoo.families import FAMILIES
+from tests.zoo.families import X as LIBRARY_INPUT
+from tests.zoo.linen_architectures import SpectralCritic
 from tests.zoo.sequence_mixers import MIXERS
 
 KEY = jax.random.key(0)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from tests.architectures.linen_models import VOCABULARY, WIDTH
+from tests.zoo.linen_architectures import VOCABULARY, WIDTH
 
 CHANNELS = 16  # A layer that reads fewer stays wide.
 

@@ -1,3 +1,5 @@
+"""Tiny NNX models with named parts, for tests of paths, rules and methods."""
+
 from flax import nnx
 
 

@@ -1,3 +1,5 @@
+"""Tiny linen models with named parts, for tests of paths, rules and methods."""
+
 import flax.linen as nn
 
 

@@ -45,6 +45,10 @@ def run_opened(fn: Callable[..., Any], args: Sequence[Any]) -> Any:
     return rebuild(replay(inline(graph, opened), args))
 
 
+def _define(primitive: core.Primitive, rule: Any) -> None:
+    jet.jet_rules[primitive] = rule
+
+
 def define_copy(primitive: core.Primitive, operand: int = 0) -> None:
     """Its result has the derivatives of one operand."""
 
@@ -52,7 +56,7 @@ def define_copy(primitive: core.Primitive, operand: int = 0) -> None:
         result = primitive.bind(*primals, **params)
         return result, [term.astype(result.dtype) for term in series[operand]]
 
-    jet.jet_rules[primitive] = rule
+    _define(primitive, rule)
 
 
 def define_constant(primitive: core.Primitive) -> None:
@@ -63,7 +67,7 @@ def define_constant(primitive: core.Primitive) -> None:
         is_several = primitive.multiple_results
         return results, [jet.zero_series] * len(results) if is_several else jet.zero_series
 
-    jet.jet_rules[primitive] = rule
+    _define(primitive, rule)
 
 
 def define_bilinear(primitive: core.Primitive, product: Callable[..., jax.Array]) -> None:
@@ -80,7 +84,7 @@ def define_bilinear(primitive: core.Primitive, product: Callable[..., jax.Array]
 
         return result, [coefficient(order) for order in range(1, len(lhs))]
 
-    jet.jet_rules[primitive] = rule
+    _define(primitive, rule)
 
 
 def define_as(primitive: core.Primitive, compute: Callable[..., Any]) -> None:
@@ -92,4 +96,4 @@ def define_as(primitive: core.Primitive, compute: Callable[..., Any]) -> None:
         given = [primals[i] for i in moving], [list(series[i]) for i in moving]
         return jet.jet(lambda *moved: run_opened(of_moving, moved), *given, factorial_scaled=False)
 
-    jet.jet_rules[primitive] = rule
+    _define(primitive, rule)

@@ -82,6 +82,7 @@ def test_a_causal_mask_that_is_subtracted_skips_blocks_too(spelling):
 
 LONG_CHAINS = {
     "a bias": lambda s, term: s + sum([term] * 1200, 0.0 * term),
+    "a term that is subtracted": lambda s, term: s - sum([term] * 1200),
     "a mask": lambda s, term: jnp.where(
         functools.reduce(jnp.logical_and, [term > 0] * 1200), s, -1e9
     ),
@@ -98,3 +99,16 @@ def test_a_mask_or_bias_that_is_made_in_many_steps_is_read(name):
         return mix(LONG_CHAINS[name](scores(q, k), term), v)
 
     assert len(fused(fn, *operands())) == 1
+
+
+@pytest.mark.parametrize(
+    "policy", slow_but(["bf16/f32,fuse=off"], ["bf16/f32,fuse=off", "f16/f32"])
+)
+def test_padded_queries_weigh_all_keys_alike_under_any_spelling(policy):
+    def fn(q, k, v, _, is_real):
+        kept = SIDES["queries"](1.0 * is_real)
+        return [mix(spell(scores(q, k), kept, 1e9), v)[1, :5] for spell in SPELLINGS.values()]
+
+    args = operands(32)
+    mean = np.broadcast_to(args[2][1].mean(0), (5, 2, 16))
+    assert_same(strict(mpjax.autocast(fn, policy))(*args), [mean] * len(SPELLINGS), 0.01)

@@ -107,7 +107,9 @@ class Diagonals:
         found = depth_first(self._profile, scope, atom, index)
         return bool(found and found.slope == 1 and np.all(found.values == self._points[COLUMN]))
 
-    def _profile(self, scope: Scope, atom: Atom, index: Sequence[Index]) -> Generator:
+    def _profile(
+        self, scope: Scope, atom: Atom, index: Sequence[Index]
+    ) -> Generator[Any, Any, Any]:
         """Finds the `Profile` of `atom`, or None if it has none."""
         index = tuple(
             Index(FIXED) if n == 1 else i for i, n in zip(index, shape_of(atom), strict=False)
@@ -151,7 +153,9 @@ class Diagonals:
                 return None
         return Profile(first[tuple(self._points.get(role, 0) for role, _ in index)], slope)
 
-    def _of_node(self, scope: Scope, node: Node, index: tuple[Index, ...]) -> Generator:
+    def _of_node(
+        self, scope: Scope, node: Node, index: tuple[Index, ...]
+    ) -> Generator[Any, Any, Any]:
         if node.name == "iota":
             role, offset = index[node.params["dimension"]]
             is_exact = dtype_of(node.result).itemsize >= 4 and role != ANY

@@ -96,7 +96,7 @@ class _LoopWriter:
         """The number of a row of `atom` among the values of the loop."""
         return depth_first(self._visit, atom, rows)
 
-    def _visit(self, atom: Atom, rows: Rows | None) -> Generator:
+    def _visit(self, atom: Atom, rows: Rows | None) -> Generator[Any, Any, Any]:
         if (id(atom), rows) in self._numbers:
             return self._numbers[id(atom), rows]
         node = self._region.graph.producer(atom)

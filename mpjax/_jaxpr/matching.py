@@ -83,16 +83,20 @@ def between(graph: Graph, starts: Collection[Var], ends: Iterable[Atom]) -> list
 
 def is_constant_along(graph: Graph, atom: Atom, axes: Collection[int]) -> bool:
     """Whether `atom`, an operand of an elementwise node, is broadcast along all of `axes`."""
-    shape = shape_of(atom)
-    axes = [axis for axis in axes if shape and shape[axis] != 1]
-    node = graph.producer(atom)
-    if not axes or node is None:
-        return not axes
-    if node.name == "broadcast_in_dim":
-        kept = node.params["broadcast_dimensions"]
-        own = [index for index, axis in enumerate(kept) if axis in axes]
-        return is_constant_along(graph, node.inputs[0], own)
-    return node.name in ELEMENTWISE and all(is_constant_along(graph, a, axes) for a in node.inputs)
+    pending, seen = [(atom, tuple(axes))], set()
+    while pending:
+        atom, axes = pending.pop()
+        shape, node = shape_of(atom), graph.producer(atom)
+        axes = tuple(axis for axis in axes if shape and shape[axis] != 1)
+        if not axes or (node, axes) in seen:
+            continue
+        if node is None or node.name not in ("broadcast_in_dim", *ELEMENTWISE):
+            return False
+        seen.add((node, axes))
+        kept = node.params.get("broadcast_dimensions", range(len(shape)))
+        own = tuple(index for index, axis in enumerate(kept) if axis in axes)
+        pending += ((operand, own) for operand in node.inputs)
+    return True
 
 
 def spread_reduction(graph: Graph, atom: Atom, name: str) -> Node | None:

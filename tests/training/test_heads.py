@@ -301,3 +301,42 @@ def test_rows_are_followed_through_reshapes_that_split_the_classes_too(of_logits
 
     assert loops_and_wholes(step_of(loss, "bf16/f32"), parameters(), TOKENS) == (1, False)
     assert_as_unchunked(loss, "bf16/f32")
+
+
+def trunk(p, y):
+    return jnp.tanh(jnp.tanh(p["table"][y] @ p["w"]) @ p["w"])
+
+
+def similarity(p, y):
+    rows = trunk(p, y).reshape(-1, 32) @ p["w"]
+    return (rows @ (jnp.tanh(p["table"][y.ravel()[:CLASSES]]) @ p["w"]).T).reshape(*y.shape, -1)
+
+
+def gated_by_confidence(p, y):
+    h = trunk(p, y)
+    return (h * jax.nn.logsumexp(h @ p["table"].T, -1, keepdims=True)) @ p["w"]
+
+
+# What is wrapped, and what the loss then does to get the logits.
+HEADS = {
+    "outside the model": (trunk, lambda h, p: h @ p["table"].T),
+    "with an adapter": (
+        lambda p, y: (h := trunk(p, y)) @ p["table"].T + h @ p["down"] @ p["up"],
+        lambda z, _: z,
+    ),
+    "before another layer": (gated_by_confidence, lambda z, _: z),
+    "a similarity": (similarity, lambda z, _: z),
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_logits_are_chunked_whatever_the_role_of_their_matmul(name):
+    shapes = {"table": (CLASSES, 32), "w": (32, 32), "down": (32, 16), "up": (16, CLASSES)}
+    params = {key: np.ones(shape, np.float32) for key, shape in shapes.items()}
+    model, rest = HEADS[name]
+
+    def loss(p, y):
+        return integer_loss(rest(mpjax.autocast(model, "bf16/f32")(p, y), p), y).mean()
+
+    step = mpjax.grad(loss, mpjax.optimizer(optax.sgd(1.0), "bf16/f32").init(params))
+    assert loops_and_wholes(step, params, TOKENS) == (1, False)

@@ -43,7 +43,8 @@ def moved(node: Node, layout: Layout, sizes: Sizes, position: int) -> Layout | N
     shape = shape_of((*node.inputs, *node.outputs)[position])
     if node.name in kinds.CASTS and dtype_of(node.inputs[0]) == dtype_of(node.result):
         return layout
-    if node.name not in MOVES or same_axes(node, position) is None:
+    is_reordered = node.name == "reshape" and node.params["dimensions"] is not None
+    if node.name not in MOVES or len(node.inputs) != 1 or is_reordered:
         return None
     if node.name == "reshape":
         labels = flat(layout)

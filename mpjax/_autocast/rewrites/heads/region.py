@@ -51,9 +51,10 @@ def is_head(node: Node) -> bool:
 
 
 def as_head(node: Node, guesses: Sequence[int] = (0, 1)) -> Head | None:
-    """`node`, if it may give logits, and so many that chunks pay.
+    """The tokens and classes of `node`, if it is a matmul so large that chunks would pay.
 
-    Beside a head, an adapter or a similarity may give them, but no inner layer does.
+    Only one that `is_head` is reported. Any other is chunked if its result is only reduced row by
+    row, as for an adapter beside a head, or a head whose confidence feeds a later layer.
 
     Args:
         node: Any node.
@@ -62,8 +63,7 @@ def as_head(node: Node, guesses: Sequence[int] = (0, 1)) -> Head | None:
     numbers, decision = dot_numbers(node), node.record.decision
     if numbers is None or numbers[1][0] or not is_float(node.result) or node.record.is_gradient:
         return None
-    is_large = thresholds.CHUNKED_LOGITS <= size(node.result) < math.inf
-    if not is_large or (decision and decision.role is Role.LAYER):
+    if not thresholds.CHUNKED_LOGITS <= size(node.result) < math.inf:
         return None
     lhs, shape = shape_of(node.inputs[0]), shape_of(node.result)
     middle, depth = len(lhs) - len(numbers[0][0]), size_of(lhs, numbers[0][0])

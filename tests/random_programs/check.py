@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import warnings
+from collections import Counter
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from tests.frozen.reference import decoded, is_frozen
 from tests.random_programs import containers, effects, reference, subject
 from tests.random_programs.drawing import WIDTH
 from tests.random_programs.entries import is_cache
+from tests.random_programs.programs import generate
 
 # An error may be this many times the root mean square of those of the rounded references.
 SPREADS = 6
@@ -75,6 +77,8 @@ def faults(program):
             step, stored, first_state = subject.under_mpjax(program)
             with kernel.on_the_cpu() if program.takes_cudnn else contextlib.nullcontext():
                 actual = run(step, stored, first_state)
+            if found := list(_of_respelling(program, step, (stored, x, first_state, inputs))):
+                return found
     weights = decoded(stored)
     if program.policy == "f32/f32" or effects.LOGGED & program.containers:
         with effects.logging(everywhere) as plain_log, jax.enable_x64(is_f64):
@@ -106,6 +110,27 @@ def faults(program):
         if not (found := list(_of_size(policy, actual, expected, samples))):
             break
     return found
+
+
+def _of_respelling(program, step, args):
+    """The same arithmetic in other words must have the same narrow matmuls."""
+    other = generate(program.seed, spelling=1)
+    if str(other) != str(program):
+        steps = step, subject.under_mpjax(other)[0]
+        ours, theirs = (Counter(_narrow_matmuls(each.trace(*args).jaxpr.jaxpr)) for each in steps)
+        if ours != theirs:
+            yield f"its next spelling narrows {theirs - ours}, and not {ours - theirs}"
+
+
+def _narrow_matmuls(jaxpr):
+    for eqn in jaxpr.eqns:
+        is_default = eqn.primitive.name == "dot_general" and eqn.params["precision"] is None
+        if eqn.primitive.name == "mpjax_matmul" or (
+            is_default and eqn.invars[0].aval.dtype.itemsize < 4
+        ):
+            yield tuple(sorted(var.aval.size for var in (*eqn.invars, *eqn.outvars)))
+    for inner in jax.extend.core.subjaxprs(jaxpr):
+        yield from _narrow_matmuls(inner)
 
 
 def _in_f64(x):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 BATCH, WIDTH, HIDDEN = 2, 32, 128
+EXACT = "exact"  # The scope of matmuls that must stay wide.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Draw:
         traits: What holds around the layer: its containers, its way of differentiation, and
             what its policy is like.
         stack: The leading axes of its weights, if it is scanned over them.
+        spelling: How many equal spellings to step on from the one that is drawn.
         words: The choices so far, to print.
         daring: How often a choice that has usual options is made among all of them.
     """
@@ -38,6 +40,7 @@ class Draw:
     length: int
     traits: frozenset[str]
     stack: tuple[int, ...] = ()
+    spelling: int = 0
     words: list[str] = dataclasses.field(default_factory=list)
     weights: dict = dataclasses.field(default_factory=dict)
     inputs: dict = dataclasses.field(default_factory=dict)

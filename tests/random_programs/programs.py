@@ -121,7 +121,8 @@ def _pick(rng, shares):
     return list(shares)[rng.choice(len(weights), p=weights / weights.sum())]
 
 
-def generate(seed):
+def generate(seed, spelling=0):
+    """Returns the program of `seed`. Another `spelling` gives the same arithmetic in other words."""
     rng = np.random.default_rng(seed)
     policy = _pick(rng, POLICIES)
     entry = "linen" if policy in FROZEN else _pick(rng, ENTRIES)
@@ -139,7 +140,7 @@ def generate(seed):
     # Short programs find as much for each second of compiling, and are easier to read.
     is_slow = is_quantized or derivative == "a gradient penalty"
     sizes = _pick(rng, {(1,): 1} if is_slow else {(1,): 6, (2,): 1, (1, 1): 1})
-    layers += [_layer(rng, length, traits, size) for size in sizes]
+    layers += [_layer(rng, length, traits, size, spelling) for size in sizes]
     has_head = rng.random() < (0.7 if derivative == "none" else 0.3)
     inside = _containers(rng, AROUND_A_HEAD, traits) if has_head else []
     last = Draw(rng, length, traits | set(inside))
@@ -180,10 +181,10 @@ def _containers(rng, shares, traits):
     return names
 
 
-def _layer(rng, length, traits, size):
+def _layer(rng, length, traits, size, spelling):
     names = _containers(rng, CONTAINERS, traits)
     stack = (containers.ROUNDS,) if "scan over weights" in names else ()
-    draw = Draw(rng, length, traits | set(names), stack)
+    draw = Draw(rng, length, traits | set(names), stack, spelling)
     shares = {name: row.share_among(draw.traits) for name, row in STEPS.items()}
     steps, residuals = [], 0.9 if "stream=bf16" in traits else 0.4
     for _ in range(size):

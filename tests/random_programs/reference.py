@@ -17,7 +17,7 @@ from jax.extend import core
 
 import mpjax
 from tests.random_programs import containers, entries, subject
-from tests.random_programs.drawing import WIDTH
+from tests.random_programs.drawing import EXACT, WIDTH
 
 
 class Rounding(NamedTuple):
@@ -123,7 +123,7 @@ def traced(program, *args):
     return run
 
 
-def _interpret(closed, args, round):
+def _interpret(closed, args, round, is_within_exact=False):
     jaxpr = getattr(closed, "jaxpr", closed)
     values = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
     values |= zip(jaxpr.invars, args, strict=True)
@@ -135,14 +135,15 @@ def _interpret(closed, args, round):
 
     for eqn in jaxpr.eqns:
         name, operands = eqn.primitive.name, list(map(read, eqn.invars))
+        is_exact = is_within_exact or EXACT in str(eqn.source_info.name_stack)
         if name in ("jit", "custom_jvp_call", "custom_vjp_call"):
-            results = _interpret(*core.jaxprs_in_params(eqn.params), operands, round)
+            results = _interpret(*core.jaxprs_in_params(eqn.params), operands, round, is_exact)
         elif name == "name":
             results = [round(eqn.params["name"], *operands)]
         elif name == "reduce_precision":
             results = [round("result", *operands)]
         elif name in ("dot_general", "conv_general_dilated", "ragged_dot_general"):
-            is_wide = eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
+            is_wide = is_exact or eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
             results = _apply(eqn, [round("wide" if is_wide else "operand", x) for x in operands])
             results = [round("wide" if is_wide else "product", np.asarray(results[0]))]
         else:

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tests.autocast.spellings import SPELLINGS, second_difference
 from tests.autocast.test_precision_rules import NEAR_MISSES, SOFTMAXES, centred, inverse_deviation
 from tests.random_programs import attention
 from tests.random_programs.containers import MAPS
-from tests.random_programs.drawing import BATCH, HIDDEN, WIDTH, Step
+from tests.random_programs.drawing import BATCH, EXACT, HIDDEN, WIDTH, Step
 
 
 def rms_norm(h):
@@ -206,6 +207,77 @@ def offset(draw):
     return Step(lambda h, a: jnp.tanh(fn(h) @ a[first]) @ a[second], lambda h, _: h + 100)
 
 
+def exactly(fn):
+    """Marks matmuls that the reference does not round. No name decides anything in mpjax."""
+    return jax.named_scope(EXACT)(fn)
+
+
+def _ill_conditioned(draw):
+    """Returns a function that spreads values of unit size a little around a structure."""
+    centre, direction = draw.normal(2, WIDTH)
+    along = draw.normal(draw.length, 1)
+    structures = {
+        "clustered": 2 * centre,
+        "offset": np.full(WIDTH, 3, np.float32),
+        "correlated": 2 * centre + along * direction / 50,
+    }
+    base = draw.choice("inputs", structures)
+    name = draw.input(np.float32(np.broadcast_to(base, (BATCH, draw.length, WIDTH))))
+    return lambda u, a: a[name] + u / 8
+
+
+def no_layer(draw):
+    """A matmul whose result cancels. Its spelling is drawn, and `Draw.spelling` can change it."""
+    name = draw.choice("arithmetic", list(SPELLINGS))
+    spellings = SPELLINGS[name]
+    index = (draw.rng.integers(len(spellings)) + draw.spelling) % len(spellings)
+    draw.words.append(f"spelling {index}")
+    near, (first, second) = _ill_conditioned(draw), _two_weights(draw)
+    gain = {"squared distance": 2, "cosine distance": 500, "covariance": 500}.get(name, 0.1)
+    then = draw.choice("then", {None: lambda u: u, "tanh": jnp.tanh, "exp": lambda u: jnp.exp(-u)})
+    columns = np.arange(WIDTH) % draw.length
+
+    def run(h, a):
+        pairs = exactly(spellings[index])(near(jnp.tanh(h), a), near(jnp.tanh(h @ a[first]), a))
+        is_of_features = name == "covariance"
+        pairs = pairs[..., : draw.length, :] if is_of_features else pairs[..., columns]
+        return then(gain * pairs) @ a[second]
+
+    return Step(run)
+
+
+def table(draw):
+    """A stencil on an uneven grid, which takes the curvature of a smooth field."""
+    grid = np.linspace(1, 2, WIDTH + 2) ** draw.choice("stretch", [1, 1.5, 2])
+    stencil, w = second_difference(grid), draw.weight(WIDTH, WIDTH)
+    field = np.float32(np.sin(grid))
+    differentiate = exactly(lambda u: u @ stencil.T)
+    return Step(
+        lambda h, a: differentiate((2 + jnp.tanh(h @ a[w])[..., :1]) * field) / 2 + jnp.tanh(h)
+    )
+
+
+def iterated_inverse(draw):
+    """The inverse of a delta rule's triangle, whose powers are large if the keys are correlated."""
+    near, (first, second) = _ill_conditioned(draw), _two_weights(draw)
+    eye = np.eye(8, dtype=np.float32)
+
+    def invert(lower):
+        inverse, power = eye - lower, lower
+        for _ in range(2):
+            power = power @ power
+            inverse += inverse @ power
+        return inverse
+
+    def run(h, a):
+        keys = rms_norm(near(jnp.tanh(h @ a[first]), a))[..., :8, :]
+        inverse = exactly(invert)(jnp.tril(keys @ keys.mT / WIDTH, -1))
+        rows, columns = np.ix_(np.arange(draw.length) % 8, np.arange(WIDTH) % 8)
+        return inverse[..., rows, columns] @ a[second]
+
+    return Step(run)
+
+
 def extreme(draw):
     """The layer's input is out of f16's range, until the layer brings it back."""
     size, (first, second) = draw.choice("size", [1e-8, 1e-5, 1e5, 1e8]), _two_weights(draw)
@@ -383,6 +455,9 @@ STEPS = {
     "jump": Row(jump, 2, *_NEEDS_EVERY_DIGIT),
     "choice": Row(choice, 1, *_NEEDS_EVERY_DIGIT),
     "offset": Row(offset, 1, *_NEEDS_EVERY_DIGIT),
+    "no layer": Row(no_layer, 3, ("stream=bf16",)),
+    "table": Row(table, 1, ("stream=bf16",)),
+    "iterated inverse": Row(iterated_inverse, 1, ("stream=bf16",)),
     "extreme": Row(extreme, 1, often_with=("f16/f32",)),
     # A quantized format's one scale for a tensor loses the smaller example.
     "far": Row(far, 2, ("quantized",), ("f16/f32", "f16/f16")),

@@ -49,12 +49,16 @@ def find_demands(
         if node.name == "div":
             return [common, _shifted(common)]
         if node.name in kinds.ADDITIONS and shape_of(node.result):
-            return [beside(other, node.result, common) for other in node.inputs[::-1]]
+            return [
+                beside(*terms, node.result, common) for terms in (node.inputs, node.inputs[::-1])
+            ]
         return common
 
-    def beside(other: Atom, total: Atom, demand: Demand) -> Demand:
+    def beside(term: Atom, other: Atom, total: Atom, demand: Demand) -> Demand:
         """Returns the demand on one term of a sum, given the other. Their signs do not count."""
         if Origin.MOMENT in origins[other]:
+            return demand | Demand.CANCELLED
+        if origins[other] == Origin.OFFSET and Origin.UNIT in origins[term]:
             return demand | Demand.CANCELLED
         if origins[other] == Origin.OFFSET:
             is_negative = isinstance(other, core.Literal) and np.real(other.val) < 0

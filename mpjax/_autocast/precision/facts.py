@@ -22,10 +22,11 @@ class Origin(enum.Flag):
     FIELD = enum.auto()  # A field with a role.
     INTEGER = enum.auto()  # Whole numbers, of which 16 bits hold too few.
     OFFSET = enum.auto()  # A constant scalar other than zero.
-    # These three end at any step that is not linear.
+    # These four end at any step that is not linear.
     SQUARE = enum.auto()
     SUM = enum.auto()
     MOMENT = enum.auto()  # A sum of squares, or an outer product of sums.
+    UNIT = enum.auto()  # A value over a moment, or the product of two such, as a cosine is.
 
 
 LASTING = Origin.PARAMETER | Origin.STATE | Origin.INPUT | Origin.MATMUL
@@ -44,8 +45,8 @@ class Demand(enum.Flag):
     # These six end at any smooth step that is not linear.
     SUMMED = enum.auto()
     SUBTRACTED = enum.auto()
-    CANCELLED = enum.auto()  # A sum with a moment, as in a distance or a covariance.
-    SHIFTED = enum.auto()  # A sum with an offset, as in `1 - cosine`, or a division by it.
+    CANCELLED = enum.auto()  # A sum with a moment, or a cosine's with an offset.
+    SHIFTED = enum.auto()  # A sum with an offset that is no mere bias, or a division by it.
     STEEP = enum.auto()  # A logarithm, a root or the like.
     SQUASHED = enum.auto()  # A sigmoid or a softmax, to which an offset is only a bias.
     # These three make a discrete choice.

@@ -17,10 +17,10 @@ from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, dtype_of, is_float, is_inexact, shape_of, size
 
 _OF_COPIES = Origin.FIELD | Origin.INTEGER
-_STATISTICS = Origin.SQUARE | Origin.SUM | Origin.MOMENT
+_STATISTICS = Origin.SQUARE | Origin.SUM | Origin.MOMENT | Origin.UNIT
 _COPYING = kinds.COPIES | kinds.CASTS
 _REARRANGING = kinds.RESHAPES | kinds.BROADCASTS | kinds.ANNOTATIONS | kinds.CASTS
-_KEEPING_STATISTICS = _COPYING | kinds.LINEAR | {"sqrt", "select_n", "max"}
+_KEEPING_STATISTICS = _COPYING | kinds.LINEAR | kinds.KINKS | {"sqrt", "rsqrt"}
 
 
 def find_activations(
@@ -67,17 +67,14 @@ class Origins:
 
     def _step(self, node: Node, origins: flow.Facts[Origin]) -> Origin:
         joined = origins.union(node.inputs)
-        if (
-            joined == Origin.OFFSET
-            and node.name not in kinds.MATMULS
-            and all(origins.of(node.inputs))
-        ):
+        is_matmul = node.name in kinds.MATMULS
+        if joined == Origin.OFFSET and not is_matmul and all(origins.of(node.inputs)):
             return joined
         lasting = joined & LASTING
         if node.name == "finished":
             return lasting | Origin.MATMUL | Origin.FEATURES
         found = lasting | self._statistics(node, origins)
-        if node.name not in kinds.MATMULS:
+        if not is_matmul:
             return found | self._contents(node, origins) | _of_copies(node, origins)
         operands = origins.of(node.inputs[:2])
         is_of_one_array = self._arrays and len(set(self._arrays.of(node.inputs[:2]))) == 1
@@ -106,24 +103,36 @@ class Origins:
         return held if is_weight or kinds.is_known(node) else Origin.CONSTANT
 
     def _statistics(self, node: Node, origins: flow.Facts[Origin]) -> Origin:
-        """Whether the result is a square, a sum or a moment, but for factors and other terms."""
-        name, given = node.name, origins.union(node.inputs) & _STATISTICS
+        """Returns whether the result is a square, a sum or a moment, or is over a moment."""
+        name, each = node.name, origins.of(node.inputs)
+        if name in ("mul", "div", "square", "dot_general"):
+            return self._statistics_of_product(node, each)
+        given = origins.union(node.inputs) & _STATISTICS
         if name in kinds.SUMS:
-            return Origin.MOMENT if given & ~Origin.SUM else Origin.SUM
-        if name not in ("mul", "div", "square", "dot_general"):
-            return given if name in _KEEPING_STATISTICS else Origin.CONSTANT
-        whole = [
-            x for x in node.inputs[: 1 if name == "div" else 2] if size(x) >= size(node.result)
-        ]
-        is_square = name == "square" or (name != "div" and self._is_own_product(node))
-        if name == "dot_general" and not _is_product(node):
-            return Origin.MOMENT if is_square else Origin.CONSTANT
-        if whole or name == "div":  # A norm has its moment for a factor of the whole.
-            return origins.union(whole) & _STATISTICS | (
-                Origin.SQUARE if is_square else Origin.CONSTANT
-            )
-        are_sums = all(origin & (Origin.SUM | Origin.MOMENT) for origin in origins.of(node.inputs))
-        return Origin.MOMENT if are_sums or is_square else Origin.CONSTANT
+            return Origin.MOMENT if given & (Origin.SQUARE | Origin.MOMENT) else Origin.SUM
+        if name == "norm":
+            return Origin.UNIT
+        is_kept = name in _KEEPING_STATISTICS or node.params.get("y") == -1
+        return given if is_kept else Origin.CONSTANT
+
+    def _statistics_of_product(self, node: Node, each: Sequence[Origin]) -> Origin:
+        is_square = node.name == "square" or (node.name != "div" and self._is_own_product(node))
+        if node.name == "dot_general" and not _is_product(node):
+            unit = each[0] & each[1] & Origin.UNIT
+            return unit | Origin.MOMENT if is_square else unit
+        is_whole = [size(atom) >= size(node.result) for atom in node.inputs]
+        if node.name == "div":
+            is_whole[1] = False
+        elif not any(is_whole):
+            are_sums = all(origin & (Origin.SUM | Origin.MOMENT) for origin in each)
+            return Origin.MOMENT if are_sums or is_square else Origin.CONSTANT
+        found = Origin.SQUARE if is_square else Origin.CONSTANT
+        for origin, whole in zip(each, is_whole, strict=True):
+            if whole:
+                found |= origin & _STATISTICS
+            elif Origin.MOMENT in origin:
+                found |= Origin.UNIT
+        return found
 
     def _is_own_product(self, node: Node) -> bool:
         """Whether both operands are one value, but for its layout and its factors."""

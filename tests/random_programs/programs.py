@@ -122,7 +122,7 @@ def _pick(rng, shares):
 
 
 def generate(seed, spelling=0):
-    """Returns the program of `seed`. Another `spelling` gives the same arithmetic in other words."""
+    """Returns the program of `seed`. Another `spelling` writes the same arithmetic anew."""
     rng = np.random.default_rng(seed)
     policy = _pick(rng, POLICIES)
     entry = "linen" if policy in FROZEN else _pick(rng, ENTRIES)

@@ -19,6 +19,7 @@ from mpjax._autocast.precision import custom_rules
 from mpjax._autocast.precision.demands import find_demands
 from mpjax._autocast.precision.exact_operands import Widened, widened_from, with_factors_last
 from mpjax._autocast.precision.facts import RETURNED, Demand, Origin, may_be_rounded
+from mpjax._autocast.precision.forms import Form
 from mpjax._autocast.precision.matmul_roles import find_roles, find_spared
 from mpjax._autocast.precision.matmul_rules import Kept, Narrowed, Site
 from mpjax._autocast.precision.origins import Origins
@@ -128,7 +129,9 @@ class _Assignment:
     def _demand_on_operands(self, node: Node, on_result: Demand) -> Demand:
         choice = self._choose(site := self._site(node, on_result))
         is_narrowed = isinstance(choice, Narrowed) and choice.precision is not Precision.TF32
-        mixing = Demand.NONE if any(map(site.context.is_parameter, site.origins)) else Demand.MIXING
+        may_mix = site.form is not Form.OTHER or bool(site.context.precedents)
+        is_mixing = may_mix and not any(map(site.context.is_parameter, site.origins))
+        mixing = Demand.MIXING if is_mixing else Demand.NONE
         return (Demand.MATMUL if is_narrowed else RETURNED) | mixing
 
     def _read_requests(self) -> None:

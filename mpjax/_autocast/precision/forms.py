@@ -51,4 +51,5 @@ def contents_of_product(form: Form, operands: Sequence[Origin]) -> Origin:
     if form is Form.SIMILARITY:
         return Origin.SCORES
     vectors = [origin & VECTORS for origin in operands if holds_vectors(origin)]
-    return vectors[0] if vectors else (operands[0] | operands[1]) & Origin.SCORES
+    lhs, rhs = operands
+    return vectors[0] if vectors else (lhs | rhs) & Origin.SCORES | lhs & rhs & Origin.EXPONENTIAL

@@ -81,10 +81,9 @@ class Site:
     @property
     def weight(self) -> int | None:
         """Which operand is the weight. Of two that may be, it is the right one."""
-        weights = [i for i in (1, 0) if self.context.is_weight(self.origins[i])]
-        return (
-            next(iter(weights), None) if self.form is Form.LAYER and not self.is_attention else None
-        )
+        if self.form is not Form.LAYER or self.is_attention:
+            return None
+        return next((i for i in (1, 0) if self.context.is_weight(self.origins[i])), None)
 
     @property
     def is_attention(self) -> bool:

@@ -171,10 +171,10 @@ architectures/StateSpaceModel:
       head: {bf16: 196608}
 architectures/SpectralCritic:
   bf16/f32:
-    saved: 12931316
+    saved: 11228405
     work:
       SpectralNorm_0: {bf16: 24832}
-      Conv_0: {f32: 201326592}
+      Conv_0: {bf16: 201326592}
       SpectralNorm_1: {bf16: 1049088}
       Conv_1: {bf16: 3221225472}
       SpectralNorm_2: {bf16: 16778240}

@@ -339,4 +339,5 @@ def test_logits_are_chunked_whatever_the_role_of_their_matmul(name):
         return integer_loss(rest(mpjax.autocast(model, "bf16/f32")(p, y), p), y).mean()
 
     step = mpjax.grad(loss, mpjax.optimizer(optax.sgd(1.0), "bf16/f32").init(params))
-    assert loops_and_wholes(step, params, TOKENS) == (1, False)
+    loops = 2 if name == "before another layer" else 1  # Its gradient waits for that layer's.
+    assert loops_and_wholes(step, params, TOKENS) == (loops, False)

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax import P, lax
 from jax.experimental import io_callback
 
 import mpjax
 from tests.autocast.checks import AROUND, BUDGET, W, X, error, matmuls, strict
 from tests.devices import make_mesh
+from tests.libraries import families
 from tests.marks import slow_but
 from tests.zoo.hosts import NnxWeighted, weighted
 
@@ -137,9 +139,13 @@ def two_steps(policy, model, compile=strict):
 
 
 @pytest.mark.parametrize("policy", slow_but(["f16/f32"], BUDGET))
-@pytest.mark.parametrize("place", slow_but(["by itself", "scan"], PLACES))
+@pytest.mark.parametrize("place", slow_but(["scan"], PLACES))
 @pytest.mark.parametrize("use", USES)
 def test_a_ref_holds_what_it_would_without_a_policy(use, place, policy):
+    is_own = use in ("stream", "rows_in_a_loop") and place == "checkpoint"
+    if is_own or ("stash" in use and place == "cond" and jax.__version_info__ < (0, 12)):
+        pytest.skip("JAX itself cannot differentiate it")
+
     def model(w, x, ref):
         return PLACES[place](lambda h: USES[use](w, h, ref))(x)
 
@@ -226,6 +232,15 @@ def test_a_wrapped_model_may_be_given_a_ref(use, library):
         return two_steps(policy, library(USES[use], wrap))
 
     assert_as_without(program, "f16/f32")
+
+
+def test_an_nnx_model_may_keep_its_statistics_in_refs():
+    def program(policy):
+        model = nnx.with_vars(families.NnxNet(nnx.Rngs(0)), ref=True, only=nnx.BatchStat)
+        model = mpjax.wrap(model, policy) if policy else model
+        return strict(lambda model: model(families.X))(model), model.norm.var[...] - 0.9
+
+    assert_as_without(program, "bf16/f32")
 
 
 @pytest.mark.parametrize("policy", ["bf16/f32", "bf16/bf16"])

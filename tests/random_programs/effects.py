@@ -122,6 +122,7 @@ LOGGED = CONTAINERS.keys() - {"its own refs"}
 _CLASHES = [
     ({"callbacks in a rule", "an outer ref in a rule"}, {"jvp"}),
     ({"an outer ref", "an outer ref in a rule"}, {"vmap", "shard_map", "a mesh"}),
+    ({"an outer ref in a rule"}, {"cond"}),
 ]
 
 

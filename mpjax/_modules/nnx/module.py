@@ -176,7 +176,9 @@ def _store(tree: NnxTree, ids: Collection[int]) -> None:
 
 def _check_variables(module: nnx.Module) -> None:
     for path, node in nnx.iter_graph(module, graph=True):
-        if isinstance(node, nnx.Variable) and (node.hijax or node.ref):
+        if isinstance(node, nnx.Variable) and (
+            node.hijax or (node.ref and isinstance(node, nnx.Param))
+        ):
             raise TypeError(
                 f"The variable {'/'.join(map(str, path))!r} is a mutable reference (hijax or "
                 "ref), which wrap cannot follow. Wrap "

@@ -74,6 +74,8 @@ class Matrix:
 
     def _picked(self, node: Node, indices: Sequence[Any]) -> list["Matrix"] | None:
         """Does to the codes and the scales what `node` does to the matrix."""
+        if shape_of(node.inputs[0]) != tuple(self.shape):  # Its steps have moved its axes.
+            return None
         places: Any = same_axes(node, 0)
         kept, shape, last = places[-1], self.shape, len(shape_of(node.result)) - 1
         axes = [axis for axis, length in enumerate(shape) if kept[axis] is None and length != 1]

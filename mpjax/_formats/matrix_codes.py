@@ -64,7 +64,9 @@ def quantize(matrix: Any, precision: Precision, grid: Shape) -> tuple[Any, Any]:
         return _in_slabs(matrix, precision, grid)
     is_traced = isinstance(matrix, jax.core.Tracer)
     sharding = jax.typeof(matrix).sharding if is_traced else matrix.sharding
-    shapes = jax.eval_shape(whole, jax.ShapeDtypeStruct(matrix.shape, np.float32))
+    *rows, width = matrix.shape
+    packed = (*rows, (width + 1) // 2 if precision is Precision.NF4 else width)
+    shapes = jax.ShapeDtypeStruct(packed, precision.dtype), jax.ShapeDtypeStruct(grid, np.float32)
     if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
         if isinstance(matrix, jax.ShapeDtypeStruct):
             return shapes

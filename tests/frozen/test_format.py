@@ -174,3 +174,15 @@ def test_an_nnx_model_is_converted_both_ways():
         assert dtypes(nnx.state(wide)) == {"float32"}
         assert_close(wide(x), model(x), 1e-5)
     assert model.layers[0].bias.dtype == jnp.bfloat16
+
+
+@each_format
+@pytest.mark.parametrize("shape", [(64, 64), (64, 65), (3, 128, 67)])
+def test_an_abstract_matrix_has_the_parts_of_a_real_one(storage, shape):
+    precision = Precision(storage)
+    grid = scale_grid(["kernel"], shape, precision)
+
+    def parts(matrix):
+        return [(x.shape, x.dtype) for x in matrix_codes.quantize(matrix, precision, grid)]
+
+    assert parts(jax.ShapeDtypeStruct(shape, np.float32)) == parts(np.ones(shape, np.float32))

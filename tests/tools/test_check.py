@@ -44,7 +44,7 @@ def refusing(*_, **__):
 
 
 def unnormalized(logits):
-    return jnp.exp(logits - logits.max(-1, keepdims=True))
+    return [jnp.exp(logits - logits.max(-1, keepdims=True))]
 
 
 REAL_MULTIPLY = cpu.multiply

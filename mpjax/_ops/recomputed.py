@@ -65,7 +65,7 @@ class Recomputed(Op):
         with_sums = self.region.replace(outputs=(*outputs, *self._sums))
         values = replay(with_sums, primals[:count])
         results, sums = values[: len(outputs)], values[len(outputs) :]
-        saved = [
+        saved: list[Any] = [
             x if copy is None else copy.save(x)
             for x, copy in zip(primals[count:], self.copies, strict=True)
         ]

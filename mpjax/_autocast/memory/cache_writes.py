@@ -66,7 +66,9 @@ class _WideCopies:
         return self._uses.union(atom for atom in atoms if not is_narrow(atom)).unrounded
 
     def roundings(self) -> Mapping[int, set[Any]]:
-        found = collections.defaultdict(set, {i: {None} for i in self.within(self._graph.outputs)})
+        """Returns the dtypes to which each one's copies are rounded. None is any other use."""
+        found: dict[int, set[Any]] = collections.defaultdict(set)
+        found |= {i: {None} for i in self.within(self._graph.outputs)}
         for node, _ in self._graph.walk():
             if not (_passes_on(node) or node.bodies):
                 is_rounding = kinds.is_narrowing(node) and is_narrow(node.result)

@@ -95,8 +95,8 @@ class _Copies:
     def _read(self, reader: Node, var: Any, dtype: Any) -> Atom:
         """Returns `var` in `dtype`, for one of its readers."""
         if not self._find_copy(var, dtype):
-            self._copies[var, dtype] = like(var, dtype)
-            self._add(reader.cast(var, self._copies[var, dtype]))
+            self._copies[var, dtype] = rounded = like(var, dtype)
+            self._add(reader.cast(var, rounded))
         if len(self._graph.users[var]) == 1 or not self._is_traced:
             return self._copies[var, dtype]
         own = like(var, dtype)  # The cotangents of several readers are summed wide.

@@ -226,3 +226,30 @@ def test_a_trace_shows_how_far_it_has_come():
         return jnp.cos(x)
 
     np.testing.assert_allclose(jax.jit(fn)(X), np.cos(X), rtol=1e-6)
+
+
+def test_a_trace_knows_its_own_values_and_those_of_the_traces_around_it():
+    def fn(x):
+        def inner(y):
+            is_known_here = compat.is_known_in(compat.current_trace())
+            assert [is_known(each) for each in (X, x, y)] == [True, True, False]
+            assert is_known_here(x) and is_known_here(y)
+            return y
+
+        is_known = compat.is_known_in(compat.current_trace())
+        return jax.jit(inner)(x)
+
+    jax.vmap(fn)(X)
+
+
+def test_a_collective_is_pure_and_a_callback_is_not():
+    def fn(x):
+        for step, is_pure in (
+            (lambda x: lax.axis_index("i"), True),
+            (lambda x: jax.debug.callback(print, x), False),
+        ):
+            eqn = only_equation(step, x)
+            assert eqn.effects
+            assert compat.is_pure(eqn.primitive, [x] * len(eqn.invars), eqn.params) == is_pure
+
+    jax.vmap(fn, axis_name="i")(X)

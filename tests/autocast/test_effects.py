@@ -16,8 +16,8 @@ from jax.experimental import io_callback
 import mpjax
 from tests.autocast.checks import AROUND, BUDGET, W, X, error, matmuls, strict
 from tests.devices import make_mesh
-from tests.libraries import families
 from tests.marks import slow_but
+from tests.zoo import families
 from tests.zoo.hosts import NnxWeighted, weighted
 
 

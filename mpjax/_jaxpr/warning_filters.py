@@ -4,7 +4,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 
 @contextlib.contextmanager
@@ -23,7 +23,8 @@ def filter_warnings(
         def __subclasscheck__(cls, category: type) -> bool:
             return threading.get_ident() in threads and issubclass(category, categories or Warning)
 
-    own, filters = InThisThread("Filtered", (Warning,), {}), warnings.filters
+    own: Any = InThisThread("Filtered", (Warning,), {})
+    filters = warnings.filters
     warnings.filterwarnings(action, category=own, module=module)
     try:
         yield

@@ -161,7 +161,7 @@ class _Scaling:
 def _own_refs(step: Graph) -> set[Atom]:
     """The refs that `step` makes and only reads and writes, by their variables in each body."""
     made_as: dict[Atom, Atom] = {}
-    escaped = set()
+    escaped: set[Atom | None] = set()
     for node, _ in step.walk():
         if node.name in _OF_REFS:
             made_as.update((ref, ref) for ref in filter(is_ref, node.outputs))

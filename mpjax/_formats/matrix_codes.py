@@ -109,15 +109,15 @@ def _quantize(matrix: jax.Array, precision: Precision, grid: Shape) -> tuple[jax
     tiles = matrix.reshape(_tiled(matrix.shape, grid))
     # A maximum may drop a NaN, which must reach the scale to be seen.
     sizes = jnp.where(jnp.isnan(tiles), jnp.inf, jnp.abs(tiles))
-    peaks = sizes.max(tuple(range(1, tiles.ndim, 2)))
-    ratios = matrix / _spread(jnp.where(peaks > 0, peaks, 1), matrix.shape)
+    amaxes = sizes.max(tuple(range(1, tiles.ndim, 2)))
+    ratios = matrix / _spread(jnp.where(amaxes > 0, amaxes, 1), matrix.shape)
     if precision is Precision.INT8:
-        return jnp.rint(ratios * INT8_MAX).astype(jnp.int8), peaks / INT8_MAX
+        return jnp.rint(ratios * INT8_MAX).astype(jnp.int8), amaxes / INT8_MAX
     codes: Any = sum(
         (ratios > edge).astype(jnp.uint8) for edge in (NF4_LEVELS[1:] + NF4_LEVELS[:-1]) / 2
     )
     codes = jnp.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, codes.shape[-1] % 2)])
-    return codes[..., 0::2] | codes[..., 1::2] << 4, peaks
+    return codes[..., 0::2] | codes[..., 1::2] << 4, amaxes
 
 
 @jax.jit

@@ -53,14 +53,14 @@ class Quantizer(NamedTuple):
     def __call__(self, x: jax.Array, shared: Shared) -> Quantized:
         return self.function(x, shared, self.dtype)
 
-    def peak(self, x: jax.Array, shared: tuple[int, ...]) -> jax.Array:
+    def amax(self, x: jax.Array, shared: tuple[int, ...]) -> jax.Array:
         """The largest magnitudes, from which a format with no blocks takes its scales."""
-        return _peak(x, shared, self.dtype)
+        return _amax(x, shared, self.dtype)
 
 
 def to_int8(x: jax.Array, shared: Shared, dtype: Any) -> Quantized:
     """Scales each largest magnitude to 127, and rounds to whole numbers."""
-    largest = _peak(x, shared, dtype)
+    largest = _amax(x, shared, dtype)
     scale = jnp.maximum(largest * (1 / INT8_MAX), _F32.smallest_normal)
     # Ratios of bf16 values often tie. The nudge sends them away from zero, where otherwise each
     # platform's error in division would choose, and is too small to move any other.
@@ -73,7 +73,7 @@ def to_float(x: jax.Array, shared: Shared, dtype: Any) -> Quantized:
     A power of two costs a float format no precision, and multiplying by it is exact in any dtype
     and any order. So every platform gets the same values, wherever it applies the scale.
     """
-    largest = _peak(x, shared, dtype)
+    largest = _amax(x, shared, dtype)
     one, limit = (int(np.float32(value).view(np.int32)) for value in (1, jnp.finfo(dtype).max))
     exponent = (bits_of(largest) - limit + OCTAVE - 1) >> _F32_MANTISSA
     exponent = jnp.maximum(exponent, -126) << _F32_MANTISSA
@@ -100,19 +100,19 @@ def to_closest_mx(x: jax.Array, shared: Shared, dtype: Any) -> Quantized:
 
 
 def to_nvfp4(x: jax.Array, shared: Shared, dtype: Any) -> Quantized:
-    """A block's e4m3 scale takes its peak to 6, and the tensor's takes the largest of those to 448.
+    """A block's e4m3 scale takes its amax to 6, and the tensor's takes the largest of those to 448.
 
     The tensor's scale is no power of two, so it multiplies the matmul's result.
     """
     limit, scale_limit = (np.float32(jnp.finfo(each).max) for each in (dtype, jnp.float8_e4m3fn))
-    peaks = _largest_magnitude(x, (-1,), if_not_finite=np.inf)
-    peak = _largest_magnitude(x, shared, if_not_finite=0.0)
+    amaxes = _largest_magnitude(x, (-1,), if_not_finite=np.inf)
+    amax = _largest_magnitude(x, shared, if_not_finite=0.0)
     least = _F32.smallest_normal * 2**9  # Times any block scale, it is still normal.
-    scale = jnp.maximum(peak * (1 / float(limit * scale_limit)), least)
-    block_scales = _round_in_range(_ratio(peaks, limit * scale), jnp.float8_e4m3fn)
+    scale = jnp.maximum(amax * (1 / float(limit * scale_limit)), least)
+    block_scales = _round_in_range(_ratio(amaxes, limit * scale), jnp.float8_e4m3fn)
     ratios = _ratio(widen(x), jnp.where(block_scales > 0, block_scales, np.float32(1)) * scale)
     values = _round_in_range(jnp.clip(ratios, -limit, limit), dtype)
-    return Quantized(values, scale, jnp.where(peaks == np.inf, np.float32(np.nan), block_scales))
+    return Quantized(values, scale, jnp.where(amaxes == np.inf, np.float32(np.nan), block_scales))
 
 
 def _ratio(x: jax.Array, scale: jax.Array) -> jax.Array:
@@ -123,7 +123,7 @@ def _ratio(x: jax.Array, scale: jax.Array) -> jax.Array:
     return lax.reduce_precision(x / scale, exponent_bits=8, mantissa_bits=18)
 
 
-def _peak(x: jax.Array, shared: Shared, dtype: Any) -> jax.Array:
+def _amax(x: jax.Array, shared: Shared, dtype: Any) -> jax.Array:
     """One bad example should not spoil the others that share its scale, if `dtype` has a NaN."""
     return _largest_magnitude(x, shared, np.inf if dtype in (jnp.int8, jnp.float4_e2m1fn) else 0.0)
 

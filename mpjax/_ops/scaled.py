@@ -15,7 +15,7 @@ from mpjax._formats.rounding import EXPONENT_MASK, OCTAVE, bits_of, from_bits, i
 
 LARGEST_CODE = 2.0**15
 _LEAST_SCALE = np.float32(2**-126)
-_MARGIN = 1 + 2.0**-8  # For the rounding of codes, and of a peak to bf16.
+_MARGIN = 1 + 2.0**-8  # For the rounding of codes, and of an amax to bf16.
 
 
 def amax(x: jax.Array, axes: Sequence[int]) -> jax.Array:

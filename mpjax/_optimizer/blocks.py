@@ -85,7 +85,7 @@ def _split(values: jax.Array, axis: int, count: int) -> jax.Array:
 
 # A TPU pads a short last axis to 128. So these two work an axis at a time, and split the last one
 # only while the array is at its smallest.
-def _block_peaks(values: jax.Array, grid: Shape) -> jax.Array:
+def _block_amaxes(values: jax.Array, grid: Shape) -> jax.Array:
     for axis, count in enumerate(grid):
         values = _split(values, axis, count).max(axis + 1)
     return values
@@ -124,9 +124,9 @@ def encode(
     largest_bits = jax.lax.optimization_barrier(jnp.int32(_LARGEST_BITS))
     size_bits = jnp.minimum(bits_of(jnp.abs(values.astype(jnp.float32))), largest_bits)
 
-    # The smallest unit with which the top code reaches the block's peak.
-    peak_bits = _block_peaks(size_bits, grid)
-    excess = peak_bits - int(_units(top, is_signed).view(np.int32))
+    # The smallest unit with which the top code reaches the block's amax.
+    amax_bits = _block_amaxes(size_bits, grid)
+    excess = amax_bits - int(_units(top, is_signed).view(np.int32))
     exponents = jnp.maximum(((excess + ((1 << 23) - 1)) >> 23) + 127, 1)
 
     units = _times_power_of_two(from_bits(size_bits), 254 - exponents)

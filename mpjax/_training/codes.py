@@ -58,7 +58,7 @@ def _keys(graph: Graph, node: Node) -> dict[int, tuple[Atom, Var]]:
 
 def _amaxes(node: Node) -> dict[int, Any]:
     spec = kinds.matmul_spec(node)
-    if not (spec and spec.peaks and spec.precision.is_scaled and has_one_scale(spec.precision)):
+    if not (spec and spec.amaxes and spec.precision.is_scaled and has_one_scale(spec.precision)):
         return {}
     operands, amaxes = spec.split(node.inputs)
     return {i: x for i, x in amaxes.items() if isinstance(operands[i], Var) and isinstance(x, Var)}

@@ -154,9 +154,9 @@ def test_a_sharded_step_has_the_unsharded_gradients(axis_type):
 
 
 @pytest.mark.parametrize("kind", ["fp8", "int8"])
-def test_a_value_past_its_peak_is_clipped_and_an_infinity_is_not(kind):
+def test_a_value_past_its_amax_is_clipped_and_an_infinity_is_not(kind):
     x, w = np.float32([[448.0] * 32, [1.0] * 31 + [np.inf]]), np.eye(32, dtype=np.float32)
-    peak = np.float32([[448.0]] if kind == "fp8" else [[448.0], [np.inf]])
+    amax = np.float32([[448.0]] if kind == "fp8" else [[448.0], [np.inf]])
     dot = functools.partial(
         quantized_dot,
         dimension_numbers=MATMUL,
@@ -164,7 +164,7 @@ def test_a_value_past_its_peak_is_clipped_and_an_infinity_is_not(kind):
         gradient_operand=None,
         out_dtype=np.float32,
         platform="cpu",
-        peaks=(peak, None),
+        amaxes=(amax, None),
     )
     result = np.asarray(jax.jit(dot)(1.1 * x, w))
     np.testing.assert_allclose(result[0], 448, rtol=1e-5)

@@ -15,7 +15,7 @@ from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, shape
 from mpjax._jaxpr.matching import source
 from mpjax._ops import thresholds
 from mpjax._ops.matmul import Matmul
-from mpjax._ops.quantized.steps import Peak, peak_type
+from mpjax._ops.quantized.steps import Amax, amax_type
 
 
 def with_amaxes(graph: Graph) -> Graph:
@@ -23,7 +23,7 @@ def with_amaxes(graph: Graph) -> Graph:
         return graph
     # A frozen matrix stays codes up to its matmul, which runs on tangents too.
     is_frozen = find_frozen(graph)
-    found: dict[tuple[Atom, Peak], Var] = {}
+    found: dict[tuple[Atom, Amax], Var] = {}
 
     def replacement(node: Node, around: Graph) -> list[Node] | None:
         if is_frozen.union(node.inputs):
@@ -33,14 +33,14 @@ def with_amaxes(graph: Graph) -> Graph:
             value = source(around, node.inputs[slot], ["with_gradient_of"])
             if not isinstance(value, Var) or not is_float(value) or _is_reduced(value.aval):
                 continue
-            key = value, Peak(node.op.spec.precision, axes)
+            key = value, Amax(node.op.spec.precision, axes)
             if key not in found:
-                found[key] = Var(peak_type(value.aval, axes))
+                found[key] = Var(amax_type(value.aval, axes))
                 nodes.append(node.beside(key[1], [value], [found[key]]))
             amaxes[slot] = found[key]
         if not amaxes:
             return None
-        op = Matmul(dataclasses.replace(node.op.spec, peaks=tuple(amaxes)))
+        op = Matmul(dataclasses.replace(node.op.spec, amaxes=tuple(amaxes)))
         return [*nodes, node.replace(op=op, inputs=(*node.inputs, *amaxes.values()))]
 
     return graph.splice(replacement)

@@ -69,7 +69,7 @@ def scaled_product(
         least: For a part of a weight's gradient, the scale of the parts so far. It is kept if it
             serves, and else raised with room to spare.
     """
-    (lhs, rhs, *rest), peaks = spec.split(operands)
+    (lhs, rhs, *rest), amaxes = spec.split(operands)
     params, weight, is_rounded = spec.params, spec.weight, spec.rounded[RESULT]
     sides = sides_of(params, lhs.ndim, rhs.ndim)
     pair = [_Operand(*each) for each in zip((lhs, rhs), sides, searched or (lhs, rhs), strict=True)]
@@ -80,7 +80,7 @@ def scaled_product(
     if is_layer and weight in (0, 1):
         (values, side, _), other = pair[weight], pair[1 - weight]
         is_bounded = _is_wide(_channels(values, side), side)
-        whole = (values,) if spec.weight_fits else encode_weight(values, side, peaks.get(weight))
+        whole = (values,) if spec.weight_fits else encode_weight(values, side, amaxes.get(weight))
         coded = [_Coded(*whole), _by_token(other, _inputs(other.side), is_bounded)][
             :: 1 - 2 * weight
         ]
@@ -150,15 +150,15 @@ def _by_token(x: _Operand, features: tuple[int, ...], is_bounded: bool) -> _Code
 
 
 def encode_weight(
-    values: jax.Array, side: Side, peak: jax.Array | None = None
+    values: jax.Array, side: Side, known_amax: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """A weight's codes and their one scale, which serve its layer's backward pass too."""
     limit = LARGEST_CODE
     if _is_wide(_channels(values, side), side):
         window = max(_known_size(values, side.window), 1) if side.is_convolved else 1
         limit = _LARGEST_RESULT / (_largest_token(side) * window)
-    peak = amax(values, (*side.free, *side.summed)) if peak is None else peak
-    return encode(values, scale := scale_for(peak, limit)), scale
+    largest = amax(values, (*side.free, *side.summed)) if known_amax is None else known_amax
+    return encode(values, scale := scale_for(largest, limit)), scale
 
 
 def _for_a_weights_gradient(

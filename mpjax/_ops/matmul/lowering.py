@@ -151,9 +151,9 @@ def _quantized(platform: str | None, context: Any, spec: MatmulSpec, *operands: 
         "out_dtype": spec.out_dtype,
         "platform": platform,
     }
-    (lhs, rhs, *rest), peaks = spec.split(operands)
-    if spec.peaks:
-        options["peaks"] = peaks.get(0), peaks.get(1)
+    (lhs, rhs, *rest), amaxes = spec.split(operands)
+    if spec.amaxes:
+        options["amaxes"] = amaxes.get(0), amaxes.get(1)
     if numbers := spec.params.get("ragged_dot_dimension_numbers"):
         warn_if_mx_is_unused(spec.precision, platform, "in a ragged dot")
         options["is_partitioned"] = _is_partitioned(context)

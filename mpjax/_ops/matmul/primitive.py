@@ -29,7 +29,7 @@ from mpjax._ops.copies import F16, Copy
 from mpjax._ops.matmul import lowering
 from mpjax._ops.matmul.f16 import scaled_product
 from mpjax._ops.matmul.spec import RESULT, MatmulSpec, dot_spec, in_f32, spec_of
-from mpjax._ops.quantized.steps import is_codes, peak_type, stacked
+from mpjax._ops.quantized.steps import amax_type, is_codes, stacked
 from mpjax._ops.remat import split_like
 
 matmul_p = core.Primitive("mpjax_matmul")
@@ -80,11 +80,11 @@ def checkable(result: jax.Array) -> jax.Array:
     return lax.mul(result, np.ones((), result.dtype))
 
 
-def _bind(spec: MatmulSpec, *operands: Any, peaks: Mapping[int, Any] | None = None) -> jax.Array:
-    peaks = peaks or {}
-    if spec.peaks != tuple(peaks):
-        spec = dataclasses.replace(spec, peaks=tuple(peaks))
-    return matmul_p.bind(*operands, *peaks.values(), spec=spec)
+def _bind(spec: MatmulSpec, *operands: Any, amaxes: Mapping[int, Any] | None = None) -> jax.Array:
+    amaxes = amaxes or {}
+    if spec.amaxes != tuple(amaxes):
+        spec = dataclasses.replace(spec, amaxes=tuple(amaxes))
+    return matmul_p.bind(*operands, *amaxes.values(), spec=spec)
 
 
 @matmul_p.def_effectful_abstract_eval
@@ -99,15 +99,15 @@ def _jvp(primals: Any, tangents: Any, *, spec: MatmulSpec) -> tuple[jax.Array, A
     # Rounding here keeps a 16-bit copy of a wide weight for the backward pass, while its
     # tangent, and so its gradient, stays wide.
     lhs, rhs = (_as_operand(jnp.asarray(x), spec) for x in primals[:2])
-    (_, _, *rest), peaks = spec.split(primals)
+    (_, _, *rest), amaxes = spec.split(primals)
     terms = [
-        _bind(spec, *pair, *rest, peaks={i: peak for i, peak in peaks.items() if i != slot})
+        _bind(spec, *pair, *rest, amaxes={i: amax for i, amax in amaxes.items() if i != slot})
         for slot, pair in enumerate([(tangents[0], rhs), (lhs, tangents[1])])
         if not isinstance(tangents[slot], ad.Zero)
     ]
     # With one rounding for both passes, a sharded weight is gathered once.
     factors = primals[:2] if spec.precision.is_scaled else (lhs, rhs)
-    result = _bind(spec, *factors, *rest, peaks=peaks)
+    result = _bind(spec, *factors, *rest, amaxes=amaxes)
     zero = ad.Zero(jax.typeof(result).to_tangent_aval())
     return result, functools.reduce(ad.add_tangents, terms, zero)
 
@@ -121,13 +121,13 @@ def _transpose(cotangent: Any, *args: Any, spec: MatmulSpec) -> list[Any]:
     results: list[Any] = [None] * len(args)
     if isinstance(cotangent, ad.Zero):
         return results
-    operands, peaks = spec.split(args)
+    operands, amaxes = spec.split(args)
     linear = 0 if ad.is_undefined_primal(operands[0]) else 1
     aval = operands[linear].aval
     known = [x for i, x in enumerate(operands) if i != linear]
     avals = in_f32([aval if i == linear else jax.typeof(x) for i, x in enumerate(operands)])
     rule = _transposed(spec, linear, avals, in_f32([jax.typeof(cotangent)])[0])
-    given = [(operands[slot], peak) for slot, peak in peaks.items() if slot != linear]
+    given = [(operands[slot], amax) for slot, amax in amaxes.items() if slot != linear]
     spec = spec.rearranged((RESULT, 1 - linear, linear))
     results[linear] = checkable(_run_rule(rule, spec, aval.dtype, [cotangent, *known], 0, given))
     return results
@@ -166,18 +166,18 @@ def _without_final_transpose(rule: Graph) -> Graph:
 
 
 def _batch(axis: Any, args: Any, arg_dims: Any, *, spec: MatmulSpec) -> tuple[jax.Array, Any]:
-    (operands, peaks), (dims, peak_dims) = spec.split(args), spec.split(arg_dims)
+    (operands, amaxes), (dims, amax_dims) = spec.split(args), spec.split(arg_dims)
     given, out_dims = [], []
-    for slot, peak in peaks.items():
-        pair, pair_dims = (operands[slot], peak), (dims[slot], peak_dims[slot])
+    for slot, amax in amaxes.items():
+        pair, pair_dims = (operands[slot], amax), (dims[slot], amax_dims[slot])
         if pair_dims == (None, None):
             given.append(pair)
-        elif is_codes(pair[0]):  # Any other operand has one peak found for its whole batch.
+        elif is_codes(pair[0]):  # Any other operand has one amax found for its whole batch.
             given.append(stacked(axis, pair, pair_dims))
             operands[slot], dims[slot] = given[-1][0], 0
     if all(dim is None for dim in dims):
         return _bind(
-            spec, *operands, peaks={i: peaks[i] for i in peaks if peak_dims[i] is None}
+            spec, *operands, amaxes={i: amaxes[i] for i in amaxes if amax_dims[i] is None}
         ), None
 
     def rule(*args: Any) -> Any:
@@ -201,11 +201,11 @@ def _keeps_weights_apart(spec: MatmulSpec, dims: Sequence[Any]) -> bool:
 
 
 def _run_rule(
-    rule: Graph, spec: MatmulSpec, out_dtype: Any, args: Any, gradient: int | None, peaks: Any
+    rule: Graph, spec: MatmulSpec, out_dtype: Any, args: Any, gradient: int | None, amaxes: Any
 ) -> jax.Array:
     """Runs a traced rule of JAX's on `args`, of which the one at `gradient` is a cotangent.
 
-    `peaks` has pairs of an argument and its peak, which is kept if the same values share a scale.
+    `amaxes` has pairs of an argument and its amax, which is kept if the same values share a scale.
     """
     is_cotangent = flow.derived(rule, [position == gradient for position in range(len(args))])
 
@@ -220,13 +220,13 @@ def _run_rule(
             roles, base_params=params, out_dtype=np.dtype(out_dtype), gradient_operand=position
         )
         kept = {
-            slot: peak
+            slot: amax
             for slot, axes in swapped.scaled_axes([jnp.ndim(x) for x in operands]).items()
-            for x, peak in peaks
+            for x, amax in amaxes
             if x is operands[slot]
-            and (is_codes(x) or jnp.shape(peak) == peak_type(jax.typeof(x), axes).shape)
+            and (is_codes(x) or jnp.shape(amax) == amax_type(jax.typeof(x), axes).shape)
         }
-        return [_bind(swapped, *operands, peaks=kept)]
+        return [_bind(swapped, *operands, amaxes=kept)]
 
     return replay(rule, args, swap)[0].astype(out_dtype)
 

@@ -30,7 +30,7 @@ class MatmulSpec:
     Attributes:
         base: JAX's own primitive.
         gradient_operand: Which operand is a cotangent. fp8 gives it more range.
-        peaks: The operands of a quantized dot whose peaks follow them as further operands.
+        amaxes: The operands of a quantized dot whose amaxes follow them as further operands.
         weight: Under f16, the place of a layer's weight among the two operands and the result.
         likely_weight: The same by a guess, which is all that a plain function allows. It may be
             the batch, so nothing is scaled as a weight by it.
@@ -46,7 +46,7 @@ class MatmulSpec:
     precision: Precision
     out_dtype: np.dtype
     gradient_operand: int | None = None
-    peaks: tuple[int, ...] = ()
+    amaxes: tuple[int, ...] = ()
     weight: int | None = None
     likely_weight: int | None = None
     scores: int = RESULT
@@ -75,12 +75,12 @@ class MatmulSpec:
         return bool(self.params["dimension_numbers"][1][0])
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
-        """The operands of `base`, and the peaks by their operands' places."""
-        count = len(operands) - len(self.peaks)
-        return list(operands[:count]), dict(zip(self.peaks, operands[count:], strict=True))
+        """The operands of `base`, and the amaxes by their operands' places."""
+        count = len(operands) - len(self.amaxes)
+        return list(operands[:count]), dict(zip(self.amaxes, operands[count:], strict=True))
 
     def scaled_axes(self, ranks: Sequence[int]) -> dict[int, tuple[int, ...]]:
-        """For each operand that can be handed a peak, the axes that share a scale."""
+        """For each operand that can be handed an amax, the axes that share a scale."""
         if self.base is not lax.dot_general_p:
             return {}
         both = operand_axes(ranks[0], ranks[1], self.params["dimension_numbers"])

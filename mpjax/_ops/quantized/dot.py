@@ -22,7 +22,7 @@ from mpjax._ops.dot_axes import (
     spread_over_result,
 )
 from mpjax._ops.quantized import block_scales, rotation
-from mpjax._ops.quantized.steps import by_rows, under_peak
+from mpjax._ops.quantized.steps import by_rows, under_amax
 from mpjax._ops.quantized.support import may_have_blocks, quantizers_of
 from mpjax._ops.xla_workarounds import GPUS
 
@@ -40,7 +40,7 @@ def quantized_dot(
     platform: str | None,
     is_sharded: bool = False,
     is_export: bool = False,
-    peaks: Sequence[jax.Array | None] = (None, None),
+    amaxes: Sequence[jax.Array | None] = (None, None),
 ) -> jax.Array:
     """`lax.dot_general` on operands quantized with scales taken from their own values.
 
@@ -54,14 +54,14 @@ def quantized_dot(
         platform: The platform being compiled for. It changes the operations, not the numbers.
         is_sharded: Whether the program runs on several devices. That too changes no number.
         is_export: Whether it is lowered for `jax.export`, which takes no layouts.
-        peaks: Those of each operand, if they are known. It may then be codes.
+        amaxes: Those of each operand, if they are known. It may then be codes.
     """
     left, right = operand_axes(lhs.ndim, rhs.ndim, dimension_numbers)
     quantizers = quantizers_of(precision, gradient_operand, platform)
     operands = [
-        _quantized(_rotated(x, axes, quantizer, platform), axes, quantizer, peak)
-        for x, axes, quantizer, peak in zip(
-            (lhs, rhs), (left, right), quantizers, peaks, strict=True
+        _quantized(_rotated(x, axes, quantizer, platform), axes, quantizer, amax)
+        for x, axes, quantizer, amax in zip(
+            (lhs, rhs), (left, right), quantizers, amaxes, strict=True
         )
     ]
     rotated = _rotated_block(lhs, left, quantizers[0])
@@ -124,10 +124,10 @@ def _rotated(x: jax.Array, axes: Axes, quantizer: Quantizer, platform: str | Non
 
 
 def _quantized(
-    x: jax.Array, axes: Axes, quantizer: Quantizer, peak: jax.Array | None = None
+    x: jax.Array, axes: Axes, quantizer: Quantizer, amax: jax.Array | None = None
 ) -> tuple[Quantized, Axes]:
-    if peak is not None:
-        return under_peak(x, peak, quantizer), axes
+    if amax is not None:
+        return under_amax(x, amax, quantizer), axes
     if x.dtype == np.int8:  # The codes of a frozen matrix.
         return Quantized(x, jnp.ones((1,) * x.ndim, np.float32)), axes
     if quantizer.block:

@@ -1,6 +1,6 @@
 """The two steps of quantizing, as operations of a program, so that matmuls can share them.
 
-An operand's *peak* is the largest magnitude that shares each scale, and its *codes* are its values
+An operand's *amax* is the largest magnitude that shares each scale, and its *codes* are its values
 under that scale. A matmul that is handed neither finds them for itself, with the same result.
 """
 
@@ -26,23 +26,23 @@ from mpjax._ops.quantized.support import quantizers_of
 from mpjax._ops.remat import always_saved
 from mpjax._ops.xla_workarounds import GPUS
 
-_peak_p = core.Primitive("mpjax_peak")
+_amax_p = core.Primitive("mpjax_amax")
 _encode_p = core.Primitive("mpjax_encode")
 
 
 @dataclasses.dataclass(frozen=True)
-class Peak(Lifted):
-    """The peaks of its operand, which keep `axes` at size 1. A checkpoint saves them."""
+class Amax(Lifted):
+    """The amaxes of its operand, which keep `axes` at size 1. A checkpoint saves them."""
 
     precision: Precision
     axes: tuple[int, ...]
-    name = "peak"
-    primitive = _peak_p
+    name = "amax"
+    primitive = _amax_p
 
 
 @dataclasses.dataclass(frozen=True)
 class Encode(Lifted):
-    """The codes of its first operand under its second, a peak. They have no derivative.
+    """The codes of its first operand under its second, an amax. They have no derivative.
 
     Attributes:
         is_saved: Whether the backward pass reads them. The compiler may then not make them again.
@@ -60,7 +60,7 @@ def has_one_scale(precision: Precision) -> bool:
     return not (quantizer.by_row or quantizer.block)
 
 
-def peak_type(aval: Any, axes: tuple[int, ...]) -> Any:
+def amax_type(aval: Any, axes: tuple[int, ...]) -> Any:
     shape = tuple(1 if axis in axes else n for axis, n in enumerate(aval.shape))
     spec = (None if axis in axes else name for axis, name in enumerate(aval.sharding.spec))
     sharding = aval.sharding.update(spec=jax.P(*spec))
@@ -68,7 +68,7 @@ def peak_type(aval: Any, axes: tuple[int, ...]) -> Any:
 
 
 def is_codes(x: Any) -> bool:
-    """Of an operand that has a peak."""
+    """Of an operand that has an amax."""
     return bool(jax.typeof(x).dtype.itemsize == 1)
 
 
@@ -77,15 +77,15 @@ def stacked(axis: Any, operands: Any, dims: Any) -> tuple[Any, ...]:
     return jax.vmap(lambda *each: each, tuple(dims), spmd_axis_name=axis.spmd_name)(*operands)
 
 
-def under_peak(x: jax.Array, peak: jax.Array, quantizer: Quantizer) -> Quantized:
+def under_amax(x: jax.Array, amax: jax.Array, quantizer: Quantizer) -> Quantized:
     """Quantizes bf16 values, or takes codes as they are.
 
-    A value that was computed again from a rounded copy may pass the forward pass's peak a little.
+    A value that was computed again from a rounded copy may pass the forward pass's amax a little.
     """
     if is_codes(x):
-        scale = quantizer(peak.astype(jnp.bfloat16), lambda _: peak).scale
+        scale = quantizer(amax.astype(jnp.bfloat16), lambda _: amax).scale
         return Quantized(lax.bitcast_convert_type(x, quantizer.dtype), scale)
-    return quantizer(clipped(x, peak), lambda _: peak)
+    return quantizer(clipped(x, amax), lambda _: amax)
 
 
 def by_rows(codes: jax.Array, platform: str | None, is_export: bool) -> jax.Array:
@@ -99,17 +99,17 @@ def by_rows(codes: jax.Array, platform: str | None, is_export: bool) -> jax.Arra
     return with_layout_constraint(codes, Layout(tuple(range(codes.ndim))))
 
 
-def _peak(x: jax.Array, *, precision: Precision, axes: tuple[int, ...]) -> jax.Array:
+def _amax(x: jax.Array, *, precision: Precision, axes: tuple[int, ...]) -> jax.Array:
     like = precision if precision.is_scaled else Precision.FP8  # f16 has a NaN too.
-    return quantizers_of(like, None, None)[0].peak(x.astype(jnp.bfloat16), axes)
+    return quantizers_of(like, None, None)[0].amax(x.astype(jnp.bfloat16), axes)
 
 
 def _encode(
-    x: Any, peak: Any, *, precision: Precision, is_saved: bool, platform: Any, is_export: bool
+    x: Any, amax: Any, *, precision: Precision, is_saved: bool, platform: Any, is_export: bool
 ) -> jax.Array:
     """Where a device's own format is another, its bits travel in the precision's dtype."""
     quantizer = quantizers_of(precision, None, platform)[0]
-    codes = under_peak(x.astype(jnp.bfloat16), peak, quantizer).values.astype(quantizer.dtype)
+    codes = under_amax(x.astype(jnp.bfloat16), amax, quantizer).values.astype(quantizer.dtype)
     codes = by_rows(lax.bitcast_convert_type(codes, precision.jax_dtype), platform, is_export)
     return lax.optimization_barrier(codes) if is_saved else codes
 
@@ -119,9 +119,9 @@ def _lower_encode(context: Any, *operands: Any, **params: Any) -> Any:
     return mlir.lower_fun(encode, multiple_results=False)(context, *operands)
 
 
-def _batch_peak(operands: Any, dims: Any, *, precision: Precision, axes: Any) -> tuple[Any, int]:
+def _batch_amax(operands: Any, dims: Any, *, precision: Precision, axes: Any) -> tuple[Any, int]:
     moved = tuple(axis + (axis >= dims[0]) for axis in axes)
-    return _peak_p.bind(*operands, precision=precision, axes=moved), dims[0]
+    return _amax_p.bind(*operands, precision=precision, axes=moved), dims[0]
 
 
 def _batch_encode(axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
@@ -130,15 +130,15 @@ def _batch_encode(axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[A
     return _encode_p.bind(*stacked(axis, operands, dims), **params), 0
 
 
-_peak_p.def_impl(_peak)
-_peak_p.def_abstract_eval(lambda x, *, precision, axes: peak_type(x, axes))
-mlir.register_lowering(_peak_p, mlir.lower_fun(_peak, multiple_results=False))
-ad.defjvp(_peak_p, None)
-# A `custom_jvp` rule may multiply a tangent. Its peak only sets how it is rounded.
-ad.primitive_transposes[_peak_p] = lambda *_, **__: [None]
-batching.primitive_batchers[_peak_p] = _batch_peak
-pe.partial_eval_jaxpr_custom_rules[_peak_p] = always_saved
-taylor.define_constant(_peak_p)
+_amax_p.def_impl(_amax)
+_amax_p.def_abstract_eval(lambda x, *, precision, axes: amax_type(x, axes))
+mlir.register_lowering(_amax_p, mlir.lower_fun(_amax, multiple_results=False))
+ad.defjvp(_amax_p, None)
+# A `custom_jvp` rule may multiply a tangent. Its amax only sets how it is rounded.
+ad.primitive_transposes[_amax_p] = lambda *_, **__: [None]
+batching.primitive_batchers[_amax_p] = _batch_amax
+pe.partial_eval_jaxpr_custom_rules[_amax_p] = always_saved
+taylor.define_constant(_amax_p)
 
 _encode_p.def_abstract_eval(
     lambda x, _, *, precision, is_saved: x.update(dtype=precision.jax_dtype, weak_type=False)

@@ -32,7 +32,7 @@ def with_rounded_weights(graph: Graph, region: Region) -> Region:
     replaced = {head.node: _with_casts(head.node) for head in region.heads}
     for node, followed in region.members.items():
         spec: Any = scalable_layer(node)
-        is_plain = spec and not (spec.has_batch_axes or spec.peaks)
+        is_plain = spec and not (spec.has_batch_axes or spec.amaxes)
         if is_plain and spec.weight in (0, 1) and followed[spec.weight] is None:
             replaced[node] = _on_codes(node, spec.weight)
     heads = [

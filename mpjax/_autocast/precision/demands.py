@@ -49,9 +49,8 @@ def find_demands(
         if node.name == "div":
             return [common, _shifted(common)]
         if node.name in kinds.ADDITIONS and shape_of(node.result):
-            return [
-                beside(*terms, node.result, common) for terms in (node.inputs, node.inputs[::-1])
-            ]
+            a, b = node.inputs
+            return [beside(a, b, node.result, common), beside(b, a, node.result, common)]
         return common
 
     def beside(term: Atom, other: Atom, total: Atom, demand: Demand) -> Demand:

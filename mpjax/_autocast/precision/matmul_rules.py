@@ -1,7 +1,7 @@
 """Whether one matmul goes narrow, and why. `_CONDITIONS` is the rule."""
 
 import dataclasses
-import math
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from mpjax._autocast.context import Context
-from mpjax._autocast.precision.facts import CHOOSING, LASTING, Demand, Origin
+from mpjax._autocast.precision.facts import CHOOSING, Demand, Origin
 from mpjax._autocast.precision.forms import Form, holds_vectors
 from mpjax._autocast.precision.origins import is_long
 from mpjax._autocast.precision.precedents import wide_reason_by_precedent
 from mpjax._formats import Precision
 from mpjax._jaxpr.graph import Node, dtype_of, is_float, is_inexact, is_narrow, shape_of
 from mpjax._jaxpr.record import Reason
-from mpjax._ops.dot_axes import dot_numbers, operand_axes, size_of
+from mpjax._ops.dot_axes import Side, sides_of, size_of
 from mpjax._ops.matmul import HIGHEST
 from mpjax._ops.quantized import is_eligible, is_wide_enough
 from mpjax._policy import PrecisionPolicy
@@ -94,9 +94,9 @@ class Site:
     @property
     def is_layer(self) -> bool:
         """Whether it has a weight that maps features to others. Labels are no such weight."""
-        if self.weight is None or self.node.op is lax.conv_general_dilated_p:
-            return self.weight is not None
-        return self.context.knows_parameters or bool(self._axes[self.weight].free)
+        if self.weight is None:
+            return False
+        return self.context.knows_parameters or bool(self._sides[self.weight].free)
 
     @property
     def is_router(self) -> bool:
@@ -116,11 +116,7 @@ class Site:
         """The inputs and outputs of a dot's weight, or of one expert's. Empty if it has none."""
         if self.weight is None or self.node.op is lax.conv_general_dilated_p:
             return ()
-        ragged = self.node.params.get("ragged_dot_dimension_numbers")
-        groups = ragged.rhs_group_dimensions if ragged and self.weight == 1 else ()
-        shape, axes = shape_of(self.node.inputs[self.weight]), self._axes[self.weight]
-        free = tuple(axis for axis in axes.free if axis not in groups)
-        widths = size_of(shape, axes.contracting), size_of(shape, free)
+        widths = self._terms, self._columns(self.weight)
         # Symbolic sizes, under `jax.export`, belong to data and not to weights.
         return widths if all(isinstance(width, int) for width in widths) else ()
 
@@ -224,8 +220,7 @@ class Site:
         if self.node.op is not lax.dot_general_p or len(self._vectors) != 1 or self.is_layer:
             return False
         side = self.origins.index(self._vectors[0])
-        columns = size_of(shape_of(self.node.inputs[side]), self._axes[side].free)
-        return Origin.DATA in self.origins[side] and _is_below(columns, FEWEST_CHANNELS)
+        return Origin.DATA in self.origins[side] and _is_below(self._columns(side), FEWEST_CHANNELS)
 
     @property
     def _mixes_values(self) -> bool:
@@ -248,42 +243,35 @@ class Site:
             return False
         if _is_below(self._terms, 2 * FEWEST_TERMS) and self._terms % ALIGNMENT:
             return True
-        is_vector = [not axes.free for axes in self._axes]
-        is_fixed = [not origin & LASTING for origin in self.origins]
-        is_window = [
-            len(shape_of(x)) == 1 and y for x, y in zip(node.inputs, is_fixed, strict=True)
-        ]
-        return all(is_vector) or any(is_window)
+        return not any(side.free for side in self._sides)
 
-    @property
-    def _axes(self) -> Any:
+    @functools.cached_property
+    def _sides(self) -> tuple[Side, Side]:
         lhs, rhs = map(shape_of, self.node.inputs[:2])
-        return operand_axes(len(lhs), len(rhs), dot_numbers(self.node.params))
+        return sides_of(self.node.params, len(lhs), len(rhs))
+
+    def _columns(self, operand: int) -> Any:
+        """Returns the size of the axes that only this operand gives to the result."""
+        return size_of(shape_of(self.node.inputs[operand]), self._sides[operand].free)
 
     @property
     def _terms(self) -> Any:
         """How many products each element of the result sums."""
-        shape = shape_of(self.node.inputs[1])
-        if self.node.op is lax.conv_general_dilated_p:
-            _, *summed = self.node.params["dimension_numbers"].rhs_spec
-            return math.prod(shape[axis] for axis in summed)
-        return size_of(shape, self._axes[1].contracting)
+        operand = int(self._sides[0].is_convolved)
+        return size_of(shape_of(self.node.inputs[operand]), self._sides[operand].summed)
 
     @property
     def _outputs(self) -> Any:
         """How many values it gives for each example."""
-        shapes = [shape_of(atom) for atom in self.node.inputs]
-        if self.node.op is lax.conv_general_dilated_p:
-            return shapes[1][self.node.params["dimension_numbers"].rhs_spec[0]]
-        side = 1 if self.weight is None else self.weight
-        side = side if self._axes[side].free or self.context.knows_parameters else 1 - side
-        return size_of(shapes[side], self._axes[side].free)
+        side = 1 if self.weight is None or self._sides[0].is_convolved else self.weight
+        is_vector = not (self._sides[side].free or self.context.knows_parameters)
+        return self._columns(1 - side if is_vector else side)
 
     def _can_be_quantized(self) -> bool:
         """Whether it is a weight matmul of a size that hardware takes."""
         if ragged := self.node.params.get("ragged_dot_dimension_numbers"):
             is_of_experts = self.weight == 1 and bool(ragged.rhs_group_dimensions)
-            is_plain = is_of_experts and len(self._axes[0].free) == 1 and bool(self.widths)
+            is_plain = is_of_experts and len(self._sides[0].free) == 1 and bool(self.widths)
             return is_plain and is_wide_enough(*self.widths)
         if self.node.op is not lax.dot_general_p or self.weight is None:
             return False

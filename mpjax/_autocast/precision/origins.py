@@ -10,16 +10,15 @@ import numpy as np
 
 from mpjax._autocast.context import Context
 from mpjax._autocast.precision.facts import CONTENTS, LASTING, VECTORS, Origin
-from mpjax._autocast.precision.forms import Form, contents_of_product, form_of
+from mpjax._autocast.precision.forms import Form, contents_of_product, form_of, is_table
 from mpjax._autocast.precision.patterns import Pattern
-from mpjax._autocast.precision.tables import is_table
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, dtype_of, is_float, is_inexact, shape_of, size
 
 _OF_COPIES = Origin.FIELD | Origin.INTEGER
 _STATISTICS = Origin.SQUARE | Origin.SUM | Origin.MOMENT | Origin.UNIT
 _COPYING = kinds.COPIES | kinds.CASTS
-_REARRANGING = kinds.RESHAPES | kinds.BROADCASTS | kinds.ANNOTATIONS | kinds.CASTS
+_KEEPING_ROOT = kinds.RESHAPES | kinds.BROADCASTS | kinds.ANNOTATIONS | kinds.CASTS | kinds.FACTORS
 _KEEPING_STATISTICS = _COPYING | kinds.LINEAR | kinds.KINKS | {"sqrt", "rsqrt"}
 
 
@@ -51,8 +50,8 @@ class Origins:
 
     def __init__(self, graph: Graph, context: Context) -> None:
         self._context = context
-        graphs = [graph, *(body for node, _ in graph.walk() for body in node.bodies)]
-        self._graph_of = {node: each for each in graphs for node in each.nodes}
+        # By its id, what each value is made from by a change of layout or by factors alone.
+        self._roots: dict[int, int] = {}
         self._arrays = None if context.knows_parameters else _find_arrays(graph)
         self.forms: dict[Node, Form] = {}
         seeds = list(map(_with_contents, graph.inputs, context.origins))
@@ -90,6 +89,8 @@ class Origins:
         if not joined & CONTENTS:  # A mask or an index counts only beside a table.
             joined = origins.union(carriers)
         held = joined & CONTENTS
+        if len(carriers) == 1 and node.name in _KEEPING_ROOT:
+            self._roots[id(node.result)] = self._root(carriers[0])
         if node.name == "random_bits":
             return Origin.DATA
         if isinstance(node.op, Pattern):
@@ -116,7 +117,8 @@ class Origins:
         return given if is_kept else Origin.CONSTANT
 
     def _statistics_of_product(self, node: Node, each: Sequence[Origin]) -> Origin:
-        is_square = node.name == "square" or (node.name != "div" and self._is_own_product(node))
+        is_own_product = self._root(node.inputs[0]) == self._root(node.inputs[-1])
+        is_square = node.name == "square" or (node.name != "div" and is_own_product)
         if node.name == "dot_general" and not _is_product(node):
             unit = each[0] & each[1] & Origin.UNIT
             return unit | Origin.MOMENT if is_square else unit
@@ -134,18 +136,8 @@ class Origins:
                 found |= Origin.UNIT
         return found
 
-    def _is_own_product(self, node: Node) -> bool:
-        """Whether both operands are one value, but for its layout and its factors."""
-        graph, roots = self._graph_of[node], []
-        for atom in node.inputs:
-            while step := graph.producer(atom):
-                carriers = _carriers(step) if step.name in kinds.FACTORS else step.inputs
-                is_linear = step.name in _REARRANGING or step.name in kinds.FACTORS
-                if not (is_linear and len(carriers) == 1):
-                    break
-                atom = carriers[0]
-            roots.append(atom)
-        return roots[0] is roots[1]
+    def _root(self, atom: Atom) -> int:
+        return self._roots.get(id(atom), id(atom))
 
 
 def _with_contents(var: Atom, origin: Origin) -> Origin:

@@ -10,6 +10,7 @@ from mpjax._autocast.precision.patterns.base import FromResult
 from mpjax._autocast.precision.patterns.norm import Norm
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, shape_of
+from mpjax._jaxpr.matching import reached
 from mpjax._ops.xla_workarounds import wait
 
 
@@ -70,10 +71,9 @@ def _is_normalized(graph: Graph, atom: Atom) -> bool:
 
 def _is_multiplied(graph: Graph, var: Var) -> bool:
     """Whether a matmul reads `var`, wherever it has moved."""
-    for user in filter(None, graph.users[var]):
-        is_moved = user.name in kinds.MOVES or user.name == "reduce_window_max"
-        if user.name in kinds.MATMULS or (
-            is_moved and any(_is_multiplied(graph, result) for result in user.outputs)
-        ):
-            return True
-    return False
+
+    def onward(node: Node) -> list[Node | None]:
+        is_moved = node.name in kinds.MOVES or node.name == "reduce_window_max"
+        return [user for result in node.outputs for user in graph.users[result]] if is_moved else []
+
+    return any(node.name in kinds.MATMULS for node in reached(graph.users[var], onward))

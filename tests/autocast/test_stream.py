@@ -9,9 +9,9 @@ import pytest
 from jax import lax
 
 import mpjax
-from mpjax._jaxpr.tracing import trace
 from tests.autocast.checks import AROUND, error, normal, rounded, strict
 from tests.devices import make_mesh
+from tests.reading import loops
 
 slow = pytest.mark.slow
 X, FIRST, STACK = (
@@ -38,13 +38,8 @@ def scanned(x, first, stack):
     return lax.scan(layer, x @ first, stack)[0]
 
 
-def loops(fn, *args):
-    graph, _ = trace(fn, args)
-    return [node for node, _ in graph.walk() if node.name == "scan"]
-
-
-def dtypes(node, shape):
-    return {str(var.aval.dtype) for var in node.outputs if var.aval.shape == shape}
+def dtypes(loop, shape):
+    return {str(var.aval.dtype) for var in loop.outvars if var.aval.shape == shape}
 
 
 @pytest.mark.parametrize("around", [None, *(pytest.param(a, marks=slow) for a in AROUND)])
@@ -100,8 +95,14 @@ def test_a_concatenated_skip_connection_is_rounded():
 def test_a_norm_before_a_smooth_activation_gets_a_narrow_cotangent(activation, count):
     model = nn.Sequential([nn.Dense(64, False), nn.GroupNorm(8), activation, nn.Dense(64, False)])
     variables = jax.eval_shape(model.init, jax.random.key(0), X)
-    graph, _ = trace(mpjax.wrap(model, STREAM).apply, [variables, X])
-    assert [node.name for node, _ in graph.walk()].count("round_cotangent") == count
+
+    def roundings(policy):
+        """The casts of an activation or its cotangent to bf16, as lowered for a GPU."""
+        step = jax.jit(jax.grad(lambda v: mpjax.wrap(model, policy).apply(v, X).sum()))
+        text = step.trace(variables).lower(lowering_platforms=("cuda",)).as_text()
+        return text.count("(tensor<48x64xf32>) -> tensor<48x64xbf16>")
+
+    assert roundings(STREAM) - roundings("bf16/f32") == count
 
 
 def running_sum(x, w):
@@ -198,8 +199,8 @@ def test_a_loop_carries_a_stream_that_activations_read(activation, loop):
         return nn.log_softmax(h.mean(0, keepdims=True) @ w[:, :3])
 
     ours = mpjax.autocast(fn, STREAM)
-    (node,) = (node for node in trace(ours, [X, FIRST])[0].nodes if node.name == loop)
-    assert dtypes(node, X.shape) == {"bfloat16"}
+    (found,) = loops(ours, X, FIRST, kind=loop)
+    assert dtypes(found, X.shape) == {"bfloat16"}
     assert error(strict(ours)(X, FIRST), fn(X, FIRST)) < 1e-2
 
 

@@ -6,6 +6,7 @@ can say something of every value in a program, and each call can be rewritten in
 
 import abc
 import collections
+import copy
 import dataclasses
 import functools
 import weakref
@@ -217,6 +218,11 @@ def like(atom: Atom, dtype: Any) -> Var:
 def dtype_of(atom: Atom) -> Any:
     """The dtype, or None for what is no array and so cannot be cast, such as a token or a ref."""
     return None if is_ref(atom) else getattr(atom.aval, "dtype", None)
+
+
+def avals_of(atoms: Iterable[Atom]) -> list[Any]:
+    """Their types, to trace on. JAX takes two refs whose types are one object for aliases."""
+    return [copy.copy(atom.aval) if is_ref(atom) else atom.aval for atom in atoms]
 
 
 def is_ref(atom: Atom) -> bool:

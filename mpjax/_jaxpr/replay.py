@@ -11,7 +11,7 @@ from jax.extend import core
 
 from mpjax._jaxpr.compat import same_kind
 from mpjax._jaxpr.control import body_params, has_rule
-from mpjax._jaxpr.graph import Atom, Graph, Lifted, Node, Op, Var, map_nodes, variables
+from mpjax._jaxpr.graph import Atom, Graph, Lifted, Node, Op, Var, avals_of, map_nodes, variables
 from mpjax._jaxpr.name_stacks import recording
 from mpjax._jaxpr.record import BLANK, Record
 from mpjax._jaxpr.structure import once_for_each_structure
@@ -127,4 +127,4 @@ def in_shard_map(node: Node, body: Callable[..., Sequence[Any]], operands: Seque
 @once_for_each_structure
 def _traced(body: Graph) -> core.ClosedJaxpr:
     """JAX knows a body only by its identity, and would compile a new one at each eager call."""
-    return jax.make_jaxpr(as_function(body))(*(var.aval for var in body.inputs))
+    return jax.make_jaxpr(as_function(body))(*avals_of(body.inputs))

@@ -10,7 +10,7 @@ import numpy as np
 
 from mpjax._jaxpr.compat import varying_axes
 from mpjax._jaxpr.control import read
-from mpjax._jaxpr.graph import Graph, Node
+from mpjax._jaxpr.graph import Graph, Node, avals_of
 
 NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
@@ -81,7 +81,7 @@ def varying(fn: Callable[..., Any], args: Sequence[Any], moving: Collection[int]
 
 def trace_in_place_of(node: Node, fn: Callable) -> Graph:
     """The graph of `fn` on the operands of `node`, under its settings and inside its mesh."""
-    avals: list[Any] = [atom.aval for atom in node.inputs]
+    avals: list[Any] = avals_of(node.inputs)
     graphs = []
 
     def run() -> None:

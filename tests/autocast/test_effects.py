@@ -179,6 +179,27 @@ def test_each_example_and_device_has_its_part_of_a_ref(over, use):
     assert_as_without(program, "f16/f32")
 
 
+def test_both_passes_through_a_checkpoint_may_write_one_ref():
+    """JAX then hands the backward checkpoint that ref twice."""
+
+    def program(policy):
+        counts = jax.new_ref(jnp.zeros(2, int))
+
+        def count(position, h):
+            counts[position] += 1
+            return h
+
+        identity = jax.custom_vjp(lambda h: h)
+        identity.defvjp(lambda h: (h, None), lambda _, g: (count(1, g),))
+
+        def loss(w):
+            return jax.checkpoint(lambda h: layer(w, identity(count(0, layer(w, h)))))(X).sum()
+
+        return strict(value_and_grad(policy, under(policy, loss)))(W), counts[...]
+
+    assert_as_without(program, "bf16/f32")
+
+
 def test_the_loss_scale_reaches_f16_behind_a_ref():
     """Unscaled, these cotangents are below f16's least number."""
 

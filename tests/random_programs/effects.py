@@ -118,11 +118,14 @@ CONTAINERS = {
 }
 LOGGED = CONTAINERS.keys() - {"its own refs"}
 
-# JAX itself runs nothing of the one set together with any of the other.
+# With one of each set, JAX itself raises or loses a write.
 _CLASHES = [
     ({"callbacks in a rule", "an outer ref in a rule"}, {"jvp"}),
     ({"an outer ref", "an outer ref in a rule"}, {"vmap", "shard_map", "a mesh"}),
-    ({"an outer ref in a rule"}, {"cond"}),
+    (
+        {"an outer ref in a rule"},
+        {"cond", "scan", "scan over weights", "map", "checkpoint", "checkpoint of dots"},
+    ),
 ]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from mpjax._jaxpr import kinds
-from mpjax._jaxpr.graph import Graph, Lifted, Node, like
+from mpjax._jaxpr.graph import Graph, Lifted, Node, avals_of, like
 from mpjax._jaxpr.replay import bind, bind_around, replay
 from mpjax._ops.matmul import HIGHEST
 from mpjax._optimizer.grid import is_16_bit
@@ -75,7 +75,7 @@ def _run_nested(node: Node, args: list[Any], run_body: Callable[..., list[Any]])
 
     def as_jaxpr(body: Graph) -> Any:
         inputs = (like(v, np.float32) if _is_16_bit(v.aval) else v for v in body.inputs)
-        return jax.make_jaxpr(as_function(body))(*(var.aval for var in inputs))
+        return jax.make_jaxpr(as_function(body))(*avals_of(inputs))
 
     is_batched_loop = node.name == "while" and node.params["cond_jaxpr"].out_avals[0].ndim
     if is_batched_loop:  # It cannot hold the callbacks that count.

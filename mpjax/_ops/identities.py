@@ -1,6 +1,7 @@
-"""An identity that takes its value from one array, and its derivative from another."""
+"""Primitives that give their first operand, and differ in their derivatives or lowerings."""
 
 import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import chex
@@ -13,7 +14,44 @@ from mpjax._ops import taylor
 
 FEWEST_NARROW_GRADIENTS = 2**12  # Elements of a matrix whose gradient `grads=bf16` rounds.
 
-_with_gradient_of_p = core.Primitive("mpjax_with_gradient_of")
+
+def identity(
+    name: str, lowerings: Mapping[str, Callable[..., jax.Array]] = {}, *, copied: int = 0
+) -> core.Primitive:
+    """Returns a primitive that gives its first operand, and is written so on these platforms.
+
+    Its derivatives are those of the operand at `copied`.
+    """
+    primitive = core.Primitive(name)
+    primitive.def_impl(lambda x, *_, **__: x)
+    primitive.def_abstract_eval(lambda x, *_, **__: x)
+    batching.fancy_primitive_batchers[primitive] = lambda _, operands, dims, **params: (
+        primitive.bind(*operands, **params),
+        dims[0],
+    )
+    taylor.define_copy(primitive, copied)
+    mlir.register_lowering(primitive, lambda _, x, *__, **___: [x])
+    for platform, lowering in lowerings.items():
+        mlir.register_lowering(primitive, mlir.lower_fun(lowering, False), platform=platform)
+    return primitive
+
+
+def identity_of_twins(name: str, *, copied: int) -> core.Primitive:
+    """Returns an `identity` of two operands of one shape, which `vmap` must keep alike."""
+    primitive = identity(name, copied=copied)
+
+    def batch(axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
+        if dims[0] == dims[1]:
+            return primitive.bind(*operands, **params), dims[0]
+        return primitive.bind(
+            *map(batching.bdim_at_front, operands, dims, [axis.size] * 2), **params
+        ), 0
+
+    batching.fancy_primitive_batchers[primitive] = batch
+    return primitive
+
+
+_with_gradient_of_p = identity_of_twins("mpjax_with_gradient_of", copied=1)
 
 
 def with_gradient_of(value: jax.Array, original: jax.Array, is_opaque: bool = False) -> jax.Array:
@@ -45,17 +83,5 @@ def _transpose(cotangent: Any, _: Any, original: Any, **__: Any) -> list[Any]:
     return [None, None if isinstance(cotangent, ad.Zero) else cotangent.astype(original.aval.dtype)]
 
 
-def _batch(axis: Any, args: Any, dims: Any, *, is_opaque: bool) -> tuple[Any, Any]:
-    if dims[0] == dims[1]:
-        return with_gradient_of(args[0], args[1], is_opaque), dims[0]
-    value, original = map(batching.bdim_at_front, args, dims, [axis.size] * 2)
-    return with_gradient_of(value, original, is_opaque), 0
-
-
-_with_gradient_of_p.def_impl(lambda value, _, **__: value)
-_with_gradient_of_p.def_abstract_eval(lambda value, _, **__: value)
-mlir.register_lowering(_with_gradient_of_p, lambda _, value, __, **___: [value])
 ad.primitive_jvps[_with_gradient_of_p] = _jvp
 ad.primitive_transposes[_with_gradient_of_p] = _transpose
-batching.fancy_primitive_batchers[_with_gradient_of_p] = _batch
-taylor.define_copy(_with_gradient_of_p, operand=1)

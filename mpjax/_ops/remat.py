@@ -8,12 +8,12 @@ from typing import Any
 import jax
 from jax import ad_checkpoint, lax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
 from mpjax._jaxpr.graph import Op
-from mpjax._ops import taylor
 from mpjax._ops.copies import Copy
+from mpjax._ops.identities import identity_of_twins
 
 _SPACES = {"device": jax.memory.Space.Device, "pinned_host": jax.memory.Space.Host}
 
@@ -87,7 +87,7 @@ def _stored(eqn: core.JaxprEqn, copy: Copy | None, offloading: Any) -> tuple[Any
     return save, load.replace(invars=[*kept], outvars=eqn.outvars)
 
 
-_for_recomputation_p = core.Primitive("mpjax_for_recomputation")
+_for_recomputation_p = identity_of_twins("mpjax_for_recomputation", copied=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,19 +113,5 @@ def _split_by_pass(_: Any, unknown: Sequence[bool], present: Sequence[bool], eqn
     return copy(value), copy(rounded), [False], [True], [] if present[1] else [rounded]
 
 
-def _batch(axis: Any, operands: Any, dims: Any) -> tuple[jax.Array, int | None]:
-    if dims[0] is None and dims[1] is None:
-        return _for_recomputation_p.bind(*operands), None
-    leading = (
-        batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(operands, dims, strict=True)
-    )
-    return _for_recomputation_p.bind(*leading), 0
-
-
-_for_recomputation_p.def_impl(lambda value, _: value)
-_for_recomputation_p.def_abstract_eval(lambda value, _: value)
-mlir.register_lowering(_for_recomputation_p, lambda _, value, __: [value])
 ad.defjvp(_for_recomputation_p, lambda tangent, *_: tangent, None)
-batching.fancy_primitive_batchers[_for_recomputation_p] = _batch
 pe.partial_eval_jaxpr_custom_rules[_for_recomputation_p] = _split_by_pass
-taylor.define_copy(_for_recomputation_p)

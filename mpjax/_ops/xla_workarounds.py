@@ -6,38 +6,21 @@ on a new release may no longer be needed.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
 from mpjax._jaxpr.graph import Lifted
-from mpjax._ops import taylor
+from mpjax._ops.identities import identity
 
 GPUS = ("cuda", "rocm")
 ACCELERATORS = (*GPUS, "tpu")
 EVERYWHERE = (*ACCELERATORS, "cpu")
 MANY_CLASSES = 2**14
-
-
-def _identity(name: str, lowerings: dict[str, Callable[..., jax.Array]]) -> core.Primitive:
-    """Returns a primitive that gives its first operand, and is written so on these platforms."""
-    primitive = core.Primitive(name)
-    primitive.def_impl(lambda x, *_, **__: x)
-    primitive.def_abstract_eval(lambda x, *_, **__: x)
-    batching.fancy_primitive_batchers[primitive] = lambda _, operands, dims, **params: (
-        primitive.bind(*operands, **params),
-        dims[0],
-    )
-    taylor.define_copy(primitive)
-    mlir.register_lowering(primitive, lambda _, x, *__, **___: [x])
-    for platform, lowering in lowerings.items():
-        mlir.register_lowering(primitive, mlir.lower_fun(lowering, False), platform=platform)
-    return primitive
 
 
 def wait(x: jax.Array, *awaited: jax.Array, on: tuple[str, ...] = GPUS) -> jax.Array:
@@ -77,7 +60,7 @@ def _wait_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, on: Any) -> tu
     return wait(*primals, on=on), tangents[0] if is_zero else wait(tangents[0], on=on)
 
 
-_wait_p = _identity("mpjax_wait", {each: functools.partial(_waiting, each) for each in EVERYWHERE})
+_wait_p = identity("mpjax_wait", {each: functools.partial(_waiting, each) for each in EVERYWHERE})
 ad.deflinear2(_wait_p, lambda cotangent, _, *, on: [wait(cotangent, on=on)])
 ad.primitive_jvps[_wait_p] = _wait_jvp
 
@@ -99,12 +82,12 @@ def materialize(x: jax.Array) -> jax.Array:
     return _materialize_p.bind(x)
 
 
-_materialize_p = _identity(
+_materialize_p = identity(
     "mpjax_materialize", dict.fromkeys(ACCELERATORS, lax.optimization_barrier)
 )
 ad.defjvp(_materialize_p, lambda tangent, _: tangent)
 
-_kept_narrow_p = _identity(
+_kept_narrow_p = identity(
     "mpjax_kept_narrow",
     {**dict.fromkeys(GPUS, lambda x: lax.reduce_precision(x, 8, 7)), "tpu": materialize},
 )
@@ -138,7 +121,7 @@ def _transpose_rounding(cotangent: Any, _: Any, *, is_cotangent: bool, **params:
     return [_round_cotangent_p.bind(cotangent, is_cotangent=not is_cotangent, **params)]
 
 
-_round_cotangent_p = _identity(
+_round_cotangent_p = identity(
     "mpjax_round_cotangent",
     {**dict.fromkeys(GPUS, _rounded_if_cotangent), "tpu": _rounded_on_a_tpu},
 )

@@ -13,8 +13,14 @@ from mpjax._optimizer.arrangements import check_arrangement, check_not_stuck
 from mpjax._optimizer.guard import is_inexact
 from mpjax._optimizer.state import Tree, find_state, scale_state
 from mpjax._optimizer.weights import widen
-from mpjax._training.nnx_arguments import Argnums, differentiated, needs_nnx, nnx_grad, widened
-from mpjax._training.other_leaves import without_other_leaves
+from mpjax._training.arguments import (
+    Argnums,
+    differentiated,
+    needs_nnx,
+    nnx_grad,
+    widened,
+    without_other_leaves,
+)
 from mpjax._training.whole_step import run_step
 
 

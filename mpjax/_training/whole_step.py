@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mpjax._autocast.memory.casts import widen_inside
 from mpjax._autocast.misses import missed_rewrites
-from mpjax._autocast.rewrites.heads import checkpoint_tails, has_chunks, saves_logits
+from mpjax._autocast.rewrites.heads import checkpoint_tails, chunk_heads, has_chunks, saves_logits
 from mpjax._jaxpr.compat import split_consts
 from mpjax._jaxpr.graph import Graph, Node, Var
 from mpjax._jaxpr.hoisting import hoisting
@@ -20,10 +21,32 @@ from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
 from mpjax._modules.containers import Arguments, call_keeping_containers
 from mpjax._modules.nnx.call import Flattened
 from mpjax._modules.nnx.changes import apply_changes
-from mpjax._training.codes import has_codes
-from mpjax._training.passes import rewrite_step
+from mpjax._training.codes import has_codes, share_codes
 from mpjax._training.rescaling import with_true_cotangents
 from mpjax._training.scales import open_f16_layers
+from mpjax._training.scheduling import delay_decoding, widen_apart
+from mpjax._training.stacks import narrow_inside, stack_codes, unstack_weights, widen_outside
+
+# Each takes the graph of a differentiated step, and returns one like it.
+STEP_PASSES = (
+    # The weights that were widened to be differentiated pass through scans in 16 bits.
+    functools.partial(widen_inside, has_gradients_to_come=False),
+    widen_outside,
+    narrow_inside,
+    unstack_weights,
+    delay_decoding,
+    widen_apart,
+    chunk_heads,
+    share_codes,
+    stack_codes,
+)
+
+
+def rewrite_step(graph: Graph) -> Graph:
+    """Returns a differentiated step as it is compiled."""
+    for rewrite in STEP_PASSES:
+        graph = rewrite(graph)
+    return graph
 
 
 def run_step(

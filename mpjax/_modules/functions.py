@@ -13,7 +13,7 @@ from mpjax._autocast import PolicyResult, run_function
 from mpjax._modules import libraries
 from mpjax._modules.nnx.call import call_on_objects
 from mpjax._modules.rules import Plan, make_plan
-from mpjax._modules.scopes import Scopes
+from mpjax._modules.scopes import mark_scopes
 from mpjax._policy.leaves import is_float_array
 from mpjax._policy.policy import PolicyLike
 from mpjax._policy.roles import Fields, as_fields
@@ -87,14 +87,7 @@ class Settings:
         return under_policy
 
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        scopes = Scopes(self.plan, marks_paths=self.marks_paths)
-
-        def mark(graph: Any) -> Any:
-            if self.plan.rules or self.marks_paths:
-                graph = scopes.mark(graph)
-                scopes.check_all_rules_match()
-            return graph
-
+        mark = functools.partial(mark_scopes, plan=self.plan, marks_paths=self.marks_paths)
         run = functools.partial(run_function, self.plan.policy, roles=self.roles, mark=mark)
         returned = call_on_objects(run, fn, (args, kwargs))
         self.plan.warn_once(returned.warnings)

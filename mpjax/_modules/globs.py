@@ -8,10 +8,16 @@ from mpjax._formats.typos import quoted
 
 MAX_LENGTH = 1024
 
-_TOKEN = re.compile(r"\*\*+|\*|\?|\[!?\]?[^\]]*\]|.", re.DOTALL)
-_ANY_MODULES = "**/"  # It also matches no module at all, as in .gitignore.
-_ACROSS = {"**": ".*?", _ANY_MODULES: "(?:.*?/)??"}
-_WITHIN = {"*": "[^/]*?"}
+_TOKEN = re.compile(r"(?<![^/])\*\*/|\*\*+|\[!?\]?[^\]/]*\]|.", re.DOTALL)
+# Each wildcard takes as little as it can, and is never asked again, as in `fnmatch`: plain
+# backtracking takes exponential time over a glob such as `*a*a*a*b`. So `*` ends an atomic group
+# and starts the next, and `**` does the same to a group around those too.
+_WILDCARDS = {
+    "?": "[^/]",
+    "*": ")(?>[^/]*?",
+    "**": "))(?>.*?(?>",
+    "**/": "))(?>(?:.*?/)??(?>",  # It also matches no module at all, as in .gitignore.
+}
 
 
 def escape_path(path: str) -> str:
@@ -30,9 +36,8 @@ class Glob:
 
     text: str
     is_exact: bool
-    # Not compared, since a pickle holds the patterns of the release that wrote it.
+    # Not compared, since a pickle holds the pattern of the release that wrote it.
     _whole: re.Pattern[str] = dataclasses.field(compare=False)
-    _segments: tuple[re.Pattern[str] | None, ...] = dataclasses.field(compare=False)  # None: `**`
 
     @classmethod
     def compile(cls, text: str) -> "Glob":
@@ -45,17 +50,11 @@ class Glob:
         if "" in segments:
             meant = "/".join(filter(None, segments))
             raise ValueError(f"The rule {quoted(text)} has a stray slash. Write {quoted(meant)}.")
-        tokens = []
-        for segment in segments[:-1]:
-            tokens += [_ANY_MODULES] if segment == "**" else [*_tokens(segment), "/"]
-        tokens += _tokens(text.rpartition("/")[2])
+        tokens = ["**" if token.startswith("***") else token for token in _TOKEN.findall(text)]
+        is_exact = not any(token in _WILDCARDS or len(token) > len("[x]") for token in tokens)
+        pattern = rf"(?>(?>{''.join(map(_translate, tokens))}\Z))"
         try:
-            return cls(
-                text,
-                not any(map(_is_wildcard, _TOKEN.findall(text))),
-                _compile(tokens),
-                tuple(None if "**" in s else _compile(_tokens(s)) for s in segments),
-            )
+            return cls(text, is_exact, re.compile(pattern, re.DOTALL))
         except re.error as error:
             raise ValueError(
                 f"The rule {quoted(text)} is no valid glob: {error.msg}. Brackets hold a set of "
@@ -70,51 +69,18 @@ class Glob:
     def could_match_inside(self, path: Sequence[str]) -> bool:
         """Whether some module beneath `path` might match."""
         names = "/".join(path).split("/") if path else []
-        for segment, name in zip(self._segments, names, strict=False):
-            if segment is None:
+        segments = self.text.split("/") if self.text else []
+        for segment, name in zip(segments, names, strict=False):
+            if "**" in segment:
                 return True
-            if not segment.fullmatch(name):
+            if not Glob.compile(segment).matches([name]):
                 return False
-        return len(self._segments) > len(names)
-
-
-def _is_wildcard(token: str) -> bool:
-    return token[0] in "*?" or len(token) > len("[x]")
-
-
-def _tokens(segment: str) -> list[str]:
-    return [token[:2] if token[0] == "*" else token for token in _TOKEN.findall(segment)]
-
-
-def _compile(tokens: list[str]) -> re.Pattern[str]:
-    """Each wildcard takes as little as it can, and is never asked again, as in `fnmatch`.
-
-    Plain backtracking takes exponential time over a glob such as `*a*a*a*b`.
-    """
-    pattern = ""
-    for across, run in _split([*tokens, ""], _ACROSS):
-        pieces = (
-            f"(?>{within}{''.join(map(_translate, p))})" for within, p in _split(run, _WITHIN)
-        )
-        pattern += f"(?>{across}{''.join(pieces)})"
-    return re.compile(pattern, re.DOTALL)
-
-
-def _split(tokens: list[str], wildcards: dict[str, str]) -> list[tuple[str, list[str]]]:
-    """Each wildcard's pattern, with the tokens from there to the next."""
-    runs: list[tuple[str, list[str]]] = [("", [])]
-    for token in tokens:
-        if token in wildcards:
-            runs.append((wildcards[token], []))
-        else:
-            runs[-1][1].append(token)
-    return runs
+        return len(segments) > len(names)
 
 
 def _translate(token: str) -> str:
-    """The empty token stands for the end of the path."""
-    if len(token) <= 1:
-        return {"": r"\Z", "?": "[^/]"}.get(token, re.escape(token))
+    if len(token) == 1 or token in _WILDCARDS:
+        return _WILDCARDS.get(token, re.escape(token))
     is_negated = token.startswith("[!")
     members = "-".join(map(re.escape, token[1 + is_negated : -1].split("-")))
     return f"(?!/)[{'^' * is_negated}{members}]"

@@ -2,8 +2,8 @@
 
 import collections
 import re
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._modules.rules import Path
 from mpjax._policy.leaves import is_float_dtype, weakly_typed
 from mpjax._policy.policy import PrecisionPolicy
-
-Key = TypeVar("Key", bound=Hashable)
 
 _KEY_OR_VALUE = re.compile(r"(.*_)?(?:(?P<key>k|keys?)|v|values?)(_caches?)?")
 _ACCUMULATING = re.compile(r"sum|total|mean|av(g|erage)|ema|acc|running|moving|moment")
@@ -35,22 +33,22 @@ def is_named(path: Path) -> bool:
     return "cache" in "/".join(path[-2:]).lower()
 
 
-def named_pairs(paths: Mapping[Key, Path]) -> set[Key]:
+def named_pairs(paths: Iterable[Path]) -> set[Path]:
     """Those named as a key and a value side by side, such as `cached_key` and `cached_value`.
 
     An accumulator, such as linear attention's `kv`, has no such twin, or says what it is.
     """
-    twins: dict[Any, dict[bool, Key]] = collections.defaultdict(dict)
-    for key, path in paths.items():
-        name = path[-1].lower()
+    twins: dict[Any, dict[bool, Path]] = collections.defaultdict(dict)
+    for path in paths:
+        name = str(path[-1]).lower()
         if (match := _KEY_OR_VALUE.fullmatch(name)) and not _ACCUMULATING.search(name):
-            twins[path[:-1], match[1], match[3]][bool(match["key"])] = key
-    return {key for pair in twins.values() if len(pair) == 2 for key in pair.values()}
+            twins[path[:-1], match[1], match[3]][bool(match["key"])] = path
+    return {path for pair in twins.values() if len(pair) == 2 for path in pair.values()}
 
 
 def find_roundings(
-    next_call: Callable[[dict[Key, Any]], Any], variables: dict[Key, Any]
-) -> dict[Key, set[Any]]:
+    next_call: Callable[[dict[Path, Any]], Any], variables: dict[Path, Any]
+) -> dict[Path, set[Any]]:
     """The dtypes to which `next_call(variables)` rounds what each holds. None is a wide reading,
     as of all that it returns.
 
@@ -74,14 +72,16 @@ def may_narrow(policy: PrecisionPolicy) -> bool:
     return bool(policy.compute_dtype == jnp.bfloat16)
 
 
-def as_provisional(variables: Mapping[Key, Any]) -> dict[Key, Any]:
-    """Those that hold only zeros, in bf16 for as long as the calls to come only multiply them.
+def as_provisional(caches: Mapping[Path, Any], may: Callable[[Path], bool]) -> dict[Path, Any]:
+    """The named pairs that `may` allows, in bf16 while the calls to come only multiply them.
 
-    Only their names say that they are caches, so any other starting values must not be rounded.
+    Only their names say that they are caches, so any starting values but zeros must not be rounded.
     """
-    fills = find_fills([jax.tree.leaves(value)[0] for value in variables.values()])
+    pairs = named_pairs(path for path, value in caches.items() if is_wide(value))
+    paths = [path for path in caches if path in pairs and may(path)]
+    fills = find_fills([jax.tree.leaves(caches[path])[0] for path in paths])
     return {
-        key: jax.tree.map(lambda leaf: weakly_typed(leaf, jnp.dtype(jnp.bfloat16)), value)
-        for (key, value), own in zip(variables.items(), fills, strict=True)
+        path: jax.tree.map(lambda leaf: weakly_typed(leaf, jnp.dtype(jnp.bfloat16)), caches[path])
+        for path, own in zip(paths, fills, strict=True)
         if own == {0}
     }

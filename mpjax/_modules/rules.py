@@ -60,9 +60,6 @@ class Rule:
             return False
         return bool(glob.text.rpartition("/")[2].strip("*")) or not any(map(glob.matches, modules))
 
-    def could_match_inside(self, path: Path) -> bool:
-        return not isinstance(self.target, Glob) or self.target.could_match_inside(path)
-
     def __str__(self) -> str:
         return repr(self.key) if isinstance(self.key, str) else self.key.__qualname__
 
@@ -157,26 +154,21 @@ class Plan:
         for rule in sorted(self.rules, key=str):
             if any(rule.matches([path], classes) for path, classes in known.items()):
                 continue
-            if not any(map(rule.could_match_inside, unexplored)):
+            glob = rule.target
+            if not any(isinstance(glob, type) or glob.could_match_inside(p) for p in unexplored):
                 advice = _suggest(rule, modules, parameters)
                 raise ValueError(f"The rule {rule} matches no {noun}. {advice}")
 
 
 def make_plan(policy: PolicyLike, rules: Any, family: type | None) -> Plan:
-    plan = Plan(get_policy(policy), read_rules(rules, family))
-    plan.policy.check_usable()
-    return plan
-
-
-def read_rules(rules: Any, family: type | None) -> frozenset[Rule]:
     """Checks the user's `rules` for a model whose modules derive from `family`, if it has any."""
-    if rules is None:
-        return frozenset()
+    policy, rules = get_policy(policy), {} if rules is None else rules
     if not hasattr(rules, "items"):  # Not every config library's mapping is a Mapping.
         raise TypeError(
             f"rules must map module paths or classes to policies, as in {_EXAMPLE}. Got {rules!r}."
         )
-    return frozenset(_read_rule(key, policy, family) for key, policy in rules.items())
+    policy.check_usable()
+    return Plan(policy, frozenset(_read_rule(key, own, family) for key, own in rules.items()))
 
 
 def _read_rule(key: Any, spelling: Any, family: type | None) -> Rule:

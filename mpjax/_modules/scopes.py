@@ -17,20 +17,16 @@ _LIBRARIES = ("jax", "flax", "equinox", "haiku")
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-class Scopes:
+def mark_scopes(graph: Graph, plan: Plan, marks_paths: bool) -> Graph:
     """Marks a function's trace with the policies of its rules and, for a report, with its paths."""
+    if not (plan.rules or marks_paths):
+        return graph
+    placements = Placements(plan)
 
-    def __init__(self, plan: Plan, *, marks_paths: bool) -> None:
-        self._plan, self._marks_paths = plan, marks_paths
-        self._placements = Placements(plan)
+    def mark(graph: Graph, around: Path) -> Graph:
+        return graph.replace(nodes=tuple(marked(node, around) for node in graph.nodes))
 
-    def mark(self, graph: Graph, around: Path = ()) -> Graph:
-        return graph.replace(nodes=tuple(self._marked(node, around) for node in graph.nodes))
-
-    def check_all_rules_match(self) -> None:
-        self._plan.check_all_match(dict.fromkeys(self._placements, ()), {}, noun="scope")
-
-    def _marked(self, node: Node, around: Path) -> Node:
+    def marked(node: Node, around: Path) -> Node:
         path = around + _scopes_of(node)
         # A derivative rule is traced later and apart, and JAX's own calls are traced once for all.
         # A loop of JAX's own, as in `fori_loop`, is no such call: it runs the user's code.
@@ -38,8 +34,8 @@ class Scopes:
         is_entered = bool(node.bodies) and not (has_rule(node) or is_jax_call)
         if not (is_entered or path) and kinds.holds(node, kinds.MATMULS):
             path = _line_of(node)
-        module = "/".join(path) if self._marks_paths else None
-        facts = Record(module, self._placements[path].ruled)
+        module = "/".join(path) if marks_paths else None
+        facts = Record(module, placements[path].ruled)
 
         def noted(node: Node) -> Node:
             if not node.record.written_under:  # The innermost policy wins.
@@ -47,8 +43,12 @@ class Scopes:
             return node.noting(module=module) if module is not None else node
 
         if is_entered:
-            return map_bodies(noted(node), lambda body: self.mark(body, path))
+            return map_bodies(noted(node), lambda body: mark(body, path))
         return map_nodes(node, noted)
+
+    graph = mark(graph, ())
+    plan.check_all_match(dict.fromkeys(placements, ()), {}, noun="scope")
+    return graph
 
 
 def _scopes_of(node: Node) -> Path:

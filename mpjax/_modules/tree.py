@@ -58,12 +58,14 @@ class ModuleTree(abc.ABC):
             ruled = policies.pop() if len(policies) == 1 else None
             yield module, Placement(self.plan, paths[0], ruled)
 
-    def nested_tags(self, prefix: Path = ()) -> Iterator[tuple[Any, ModuleTag]]:
-        """Tags that tell the modules of `nested` where their own model stands in this one."""
+    def tags(self, prefix: Path = ()) -> Iterator[tuple[Any, ModuleTag]]:
+        """Each module's tag. Those of `nested` say where their own model stands in this one."""
+        yield from ((module, ModuleTag(own, prefix)) for module, own in self.modules())
+        yield from self.nested_tags(prefix)
+
+    def nested_tags(self, prefix: Path) -> Iterator[tuple[Any, ModuleTag]]:
         for path, nested in self.nested:
-            inner = type(self)(nested, self.placement_of(nested))  # type: ignore[arg-type]
-            yield from ((module, ModuleTag(own, prefix + path)) for module, own in inner.modules())
-            yield from inner.nested_tags(prefix + path)
+            yield from type(self)(nested, self.placement_of(nested)).tags(prefix + path)  # type: ignore[arg-type]
 
     def owner_policies(self, paths: Iterable[Path]) -> set[PrecisionPolicy]:
         """Those of the modules that hold a variable at these paths."""

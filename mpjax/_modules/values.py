@@ -1,23 +1,20 @@
-"""The dtypes of what crosses a wrapped module's edge: parameters, state and results."""
+"""The dtypes of what crosses a wrapped module's edge: inputs, state and results."""
 
 import collections
-import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mpjax._autocast import PolicyResult, suppress_trace_errors
-from mpjax._modules.rules import Path, Plan
-from mpjax._modules.sparing import Parameters, spared_among
-from mpjax._policy import frozen_trees
-from mpjax._policy.casts import cast_checked
+from mpjax._modules import kv_caches
+from mpjax._modules.rules import Path
 from mpjax._policy.leaves import (
     cast,
-    is_concrete,
     is_float_array,
-    is_float_dtype,
     is_provisional,
     weakly_typed,
 )
@@ -52,12 +49,18 @@ def finish_result(leaf: Any, policy: PrecisionPolicy, returned: PolicyResult) ->
     )
 
 
-def has_changed(new: Any, old: Any) -> bool:
-    """Whether a variable's value was replaced, which an equal copy of its containers is not."""
+def has_changed(new: Any, old: Any, is_leaf: Callable[[Any], bool] | None = None) -> bool:
+    """Whether a value was replaced, and not just rebuilt, equal, as a transform in a call does."""
+
+    def differs(leaf: Any, was: Any) -> bool:
+        if leaf is was or isinstance(leaf, jax.Array | np.ndarray) or (is_leaf and is_leaf(leaf)):
+            return leaf is not was
+        return type(leaf) is not type(was) or (leaf == was) is not True
+
     if new is old:
         return False
-    leaves = map(jax.tree.leaves, (new, old))
-    return not same_structure(new, old) or any(map(operator.is_not, *leaves))
+    leaves = (jax.tree.leaves(tree, is_leaf) for tree in (new, old))
+    return not same_structure(new, old, is_leaf) or any(map(differs, *leaves))
 
 
 def same_structure(a: Any, b: Any, is_leaf: Callable[[Any], bool] | None = None) -> bool:
@@ -91,58 +94,38 @@ def rounded_like(new: Any, old: Any) -> Any:
     return next_state(new, old, is_statistic=False) if is_narrow else new
 
 
-def store(
-    parameters: Parameters, plan: Plan, classes: Mapping[Path, Collection[type]], call: Any = None
-) -> dict[Any, Any]:
-    """Freezes each parameter, or casts it, in one call for each policy. See `spared_among`."""
-    parameters = {key: (path, _storable(x, to), to) for key, (path, x, to) in parameters.items()}
-    spared = spared_among(parameters, plan, classes, call)
-    stored, groups = dict.fromkeys(parameters), collections.defaultdict(list)
-    for key, (path, value, policy) in parameters.items():
-        if frozen_trees.is_frozen(value):
-            stored[key] = value
-        elif key not in spared and (
-            grid := frozen_trees.grid_for(value, path, policy.store_precision)
-        ):
-            name = f"The parameter {'/'.join(path)!r}"
-            stored[key] = frozen_trees.freeze(value, policy.store_precision, grid, name)
-        else:
-            groups[policy].append(key)
-    for policy, keys in groups.items():
-        values = _cast_all([parameters[key][:2] for key in keys], policy)
-        stored.update(zip(keys, values, strict=True))
-    return stored
+def next_states(new: Mapping[Path, Any], old: Mapping[Path, Any]) -> dict[Path, Any]:
+    """`next_state` for a library that does not say what is a statistic.
+
+    A module keeps all its old values if it would lose one. Its counters and flags wait too, or they
+    would correct for a step that was not taken. A KV cache is only ever copied into, so nothing
+    lingers in it, and it is left alone.
+    """
+    settled, by_module = dict(new), collections.defaultdict(list)
+    in_caches = kv_caches.named_pairs(new)
+    for path, value in new.items():
+        if path in old and has_changed(value, old[path]):
+            settled[path] = next_state(value, old[path], is_statistic=False)
+            if _is_alike(value, old[path]) and not (path in in_caches or kv_caches.is_named(path)):
+                by_module[path[:-1]].append(path)
+    for paths in by_module.values():
+        kept = _guarded([settled[path] for path in paths], [old[path] for path in paths])
+        settled.update(zip(paths, kept, strict=True))
+    return settled
 
 
-def unshared(tree: Any, original: Any) -> Any:
-    """Copies the arrays that are still the original's, so that donating one spares the other."""
-    shared = set(map(id, jax.tree.leaves(original)))
-
-    def own(leaf: Any) -> Any:
-        is_shared = is_concrete(leaf) and id(leaf) in shared
-        return jax.device_put(leaf, may_alias=False) if is_shared else leaf
-
-    return jax.tree.map(own, tree)
-
-
-def _storable(value: Any, policy: PrecisionPolicy) -> Any:
-    """A matrix that is frozen in another format is dequantized first."""
-    is_other = (
-        frozen_trees.is_frozen(value)
-        and frozen_trees.precision_of(value) is not policy.store_precision
+def _is_alike(new: Any, old: Any) -> bool:
+    leaves = map(jax.tree.leaves, (new, old))
+    return same_structure(new, old) and all(
+        isinstance(a, jax.Array) and a.shape == getattr(b, "shape", None)
+        for a, b in zip(*leaves, strict=True)
     )
-    return frozen_trees.dequantize(value) if is_other else value
 
 
-def _cast_all(parameters: Sequence[tuple[Path, Any]], policy: PrecisionPolicy) -> list[Any]:
-    """Casts abstract values too."""
-
-    def name(keys: Any) -> str:
-        return f"The parameter {'/'.join(parameters[keys[0].idx][0])!r}"
-
-    def retype(leaf: Any) -> Any:
-        is_float = isinstance(leaf, jax.ShapeDtypeStruct) and is_float_dtype(leaf.dtype)
-        return leaf.update(dtype=policy.param_dtype) if is_float else leaf
-
-    values = [value for _, value in parameters]
-    return jax.tree.map(retype, cast_checked(values, policy.param_dtype, name))
+def _guarded(new: Any, old: Any) -> Any:
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+    losses = [(jnp.isfinite(b) & ~jnp.isfinite(a)).any() for a, b in pairs if is_float_array(a)]
+    if not losses:
+        return new
+    is_lost = functools.reduce(jnp.logical_or, losses)
+    return jax.tree.map(lambda a, b: jnp.where(is_lost, b, a), new, old)

@@ -1,7 +1,7 @@
 """The matrices that are not frozen where there is no model to trace, known by name and shape.
 
 Rounding errors in a head go straight into the logits, and those in a router change its choices.
-Where there is a trace, each matmul's `Role` decides instead (`_modules/sparing.py`).
+Where there is a trace, each matmul's `Role` decides instead (`_modules/storage.py`).
 """
 
 import collections

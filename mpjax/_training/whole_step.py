@@ -20,7 +20,6 @@ from mpjax._jaxpr.shortcut import jvp_of_perturbed
 from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
 from mpjax._modules.containers import Arguments, call_keeping_containers
 from mpjax._modules.nnx.call import Flattened
-from mpjax._modules.nnx.changes import apply_changes
 from mpjax._training.codes import has_codes, share_codes
 from mpjax._training.rescaling import with_true_cotangents
 from mpjax._training.scales import open_f16_layers
@@ -128,11 +127,9 @@ def _on_copies(
     def call(boxed: Callable[[Any, Any], Any], tree: Any) -> Any:
         if not has_nnx:
             return run(lambda first: boxed(first, tree))
-        flat = Flattened(None, tree)
+        flat = Flattened(None, tree, keeps_dtypes=False)
         packed = run(lambda first: flat.call(lambda _, copy: boxed(first, copy), {}))
-        result, changes = flat.unpack(packed)
-        apply_changes(changes, flat.objects)
-        return result
+        return flat.write_back(packed)
 
     return call_keeping_containers(call, method, arguments)
 

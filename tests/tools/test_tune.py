@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import mpjax
 from benchmarks.inspection import compilations, planted
-from mpjax._modules.rules import Plan, read_rules
+from mpjax._modules.rules import make_plan
 from mpjax._tools.inspection.rule_writing import write_rules
 from mpjax._tools.tuning.search import choose_wide
 from tests.tools.test_inspect import X, mean_square, variables_of, with_raw_feature
@@ -177,7 +177,7 @@ PATHS = ["", "head", "odd[*]1"] + [
 @given(st.dictionaries(st.sampled_from(PATHS), st.booleans(), min_size=1))
 def test_written_rules_mean_to_wrap_what_was_chosen(is_wide):
     rules = write_rules(is_wide, PATHS, F16)
-    plan = Plan(F16, read_rules(rules, nn.Module))
+    plan = make_plan(F16, rules, nn.Module)
     for path in PATHS:
         names = tuple(path.split("/")) if path else ()
         matches = [plan.match([names[:depth]], []) for depth in range(len(names) + 1)]

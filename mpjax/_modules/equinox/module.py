@@ -13,7 +13,7 @@ import equinox as eqx
 import jax
 
 from mpjax._jaxpr.warning_filters import filter_warnings
-from mpjax._modules import values
+from mpjax._modules import storage
 from mpjax._modules.containers import Arguments
 from mpjax._modules.equinox.paths import (
     EquinoxTree,
@@ -38,8 +38,8 @@ def wrap(module: eqx.Module, plan: Plan) -> eqx.Module:
     tree = EquinoxTree(structure.unflatten(leaves), Placement(plan))
     parameters = {i: (path, leaves[i], policy) for i, path, policy in tree.parameters(module)}
     plan.check_all_match(tree.classes, {path: () for path, _, _ in parameters.values()})
-    stored = values.store(parameters, plan, tree.classes)
-    model = values.unshared(structure.unflatten(stored.get(*x) for x in enumerate(leaves)), module)
+    stored = storage.store(parameters, plan, tree.classes)
+    model = storage.unshared(structure.unflatten(stored.get(*x) for x in enumerate(leaves)), module)
     for submodule, own in EquinoxTree(model, Placement(plan)).modules():
         _set_tag(submodule, ModuleTag(own))
     return model

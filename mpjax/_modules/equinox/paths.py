@@ -13,8 +13,8 @@ import numpy as np
 
 from mpjax._modules.placement import ModuleTag
 from mpjax._modules.rules import Path
-from mpjax._modules.running_state import next_states
 from mpjax._modules.tree import ModuleTree
+from mpjax._modules.values import next_states
 from mpjax._policy.frozen_trees import is_frozen
 from mpjax._policy.leaves import is_float_dtype, names_of, nodes_in
 from mpjax._policy.non_weights import find_non_weights

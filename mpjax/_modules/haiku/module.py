@@ -9,13 +9,13 @@ from typing import Any
 import haiku as hk
 import jax
 
-from mpjax._modules import kv_caches, values
+from mpjax._modules import kv_caches, storage, values
 from mpjax._modules.haiku.paths import PathRecorder, function_of, path_of
 from mpjax._modules.libraries import Split, check_first_argument, owner_of, split_first
 from mpjax._modules.placement import Placement
 from mpjax._modules.pure_call import Finish, call_pure
 from mpjax._modules.rules import Path, Plan
-from mpjax._modules.running_state import next_states
+from mpjax._modules.values import next_states
 
 FAMILY = hk.Module
 
@@ -86,21 +86,17 @@ def _init(init: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs: 
     }
     others = {name: value for name, value in kwargs.items() if name != "rng"}
     call = (rerun, state, jax.random.key(0), *values.widen((args[1:], others), plan.policy))
-    params = _filled(params, values.store(pending, plan, recorder.classes, call))
+    params = _filled(params, storage.store(pending, plan, recorder.classes, call))
     return (params, _narrow_caches(state, recorder)) if has_state else params
 
 
 def _narrow_caches(state: Any, recorder: PathRecorder) -> Any:
     held = _by_path(state)
-    wide = {
-        path: path for path, x in held.items() if kv_caches.is_named(path) and kv_caches.is_wide(x)
-    }
-    named = {
-        path: held[path]
-        for path in sorted(kv_caches.named_pairs(wide))
-        if kv_caches.may_narrow(recorder.placement_at(path_of(path[0])).policy)
-    }
-    return _filled(state, held | kv_caches.as_provisional(named))
+    narrow = kv_caches.as_provisional(
+        {path: value for path, value in held.items() if kv_caches.is_named(path)},
+        lambda path: kv_caches.may_narrow(recorder.placement_at(path_of(path[0])).policy),
+    )
+    return _filled(state, held | narrow)
 
 
 def _apply(apply: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs: Any) -> Any:

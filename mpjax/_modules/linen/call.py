@@ -122,10 +122,9 @@ def _narrow_caches(
         return {}
     with lifted.keeping_rng_counts():
         roundings = kv_caches.find_roundings(next_call, wide)
-    named = kv_caches.named_pairs({address: tuple(map(str, address)) for address in wide})
     proven = {a: value for a, value in wide.items() if roundings[a] == {jnp.dtype(jnp.bfloat16)}}
-    unseen = {a: value for a, value in wide.items() if a in named and not roundings[a]}
-    return jax.tree.map(lambda x: x.astype(jnp.bfloat16), proven) | kv_caches.as_provisional(unseen)
+    unseen = kv_caches.as_provisional(wide, lambda address: not roundings[address])
+    return jax.tree.map(lambda x: x.astype(jnp.bfloat16), proven) | unseen
 
 
 def _is_statistic(address: Address) -> bool:

@@ -11,7 +11,7 @@ from flax.core import FrozenDict, Scope
 from mpjax._autocast import BoundaryCast
 from mpjax._jaxpr.name_stacks import recording
 from mpjax._jaxpr.record import Record
-from mpjax._modules import values
+from mpjax._modules import storage
 from mpjax._modules.placement import Placement, call_marked
 from mpjax._modules.rules import Path
 from mpjax._policy.frozen_trees import is_frozen, is_part
@@ -46,7 +46,6 @@ class PathRecorder:
             uuid.uuid4().int if is_initializing else hash((type(root), root.path, boundary))
         )
         self._classes: dict[Path, set[type]] = collections.defaultdict(set)
-        self._paths: set[Path] = set()  # Those of `_classes`, as rules see them.
         self._run: set[Path] = set()
         self._foreign: set[Path] = set()
 
@@ -54,7 +53,6 @@ class PathRecorder:
         """Takes a bound module, and all that it goes on to create, as this recorder's."""
         _set_flag(module.scope, self._token)
         self._classes[module.path].add(type(module))
-        self._paths.add(self.relative(module.path))
 
     def intercept(
         self,
@@ -122,14 +120,14 @@ class PathRecorder:
     def store(self, parameters: dict, path_of: Callable[[Any], Path], call: Any = None) -> dict:
         """Those of the new `parameters` that are this model's, as their policies store them."""
         plan, pending = self._placement.plan, {}
+        classes = {self.relative(path): own for path, own in self._classes.items()}
         for key, value in parameters.items():
             path = tuple(map(str, path_of(key)))
             if (of_module := self.module_policy(path)) and not is_part(path[-1]):
                 path = self.relative(path)
-                policy = plan.storage_policy([path], None, self._paths, of_module)
+                policy = plan.storage_policy([path], None, classes, of_module)
                 pending[key] = (path, value, policy)
-        classes = {self.relative(path): own for path, own in self._classes.items()}
-        return values.store(pending, plan, classes, call) if pending else {}
+        return storage.store(pending, plan, classes, call) if pending else {}
 
     def check_all_rules_match(self, parameters: Iterable[Path], *, is_whole_model: bool) -> None:
         """Unless `is_whole_model`, a later call may yet run the submodules that this one left."""

@@ -1,4 +1,8 @@
-"""One traced call on NNX objects, and one call of a wrapped NNX module."""
+"""One traced call on NNX objects, and one call of a wrapped NNX module.
+
+NNX's own transforms write every object back, which would leave tracers in a model that a jitted
+function merely closes over. So only what changed is written.
+"""
 
 import dataclasses
 import functools
@@ -12,7 +16,6 @@ from mpjax._autocast import BoundaryCast, PolicyResult
 from mpjax._autocast.rewrites.dequantization import placeholder
 from mpjax._modules import values
 from mpjax._modules.containers import Arguments
-from mpjax._modules.nnx.changes import Changes, Snapshot, apply_changes
 from mpjax._modules.nnx.frozen import dequantize_in, is_node
 from mpjax._modules.rules import Plan
 
@@ -21,13 +24,16 @@ class Flattened:
     """Some trees that hold NNX objects, taken apart so that a trace can work on copies.
 
     Attributes:
+        keeps_dtypes: Whether a variable takes its new value as a model's state does.
         leaves: The variables and arrays of all the trees.
+        raw: The same, with each variable's value in its place.
         ends: Where the leaves of each tree end.
         counts: How many objects there are in each tree and those before it.
-        objects: All the objects, by index. `unpack` adds those that the trace created.
+        objects: All the objects, by index. `write_back` adds those that the trace created.
     """
 
-    def __init__(self, *trees: Any) -> None:
+    def __init__(self, *trees: Any, keeps_dtypes: bool = True) -> None:
+        self.keeps_dtypes = keeps_dtypes
         indices: Any = nnx.graphlib.RefMap()
         self._graphs: list[Any] = []
         self.leaves: list[Any] = []
@@ -39,6 +45,7 @@ class Flattened:
             self.leaves += state.leaves
             self.ends.append(len(self.leaves))
             self.counts.append(len(indices))
+        self.raw = [x.get_raw_value() if isinstance(x, nnx.Variable) else x for x in self.leaves]
         self.objects: Any = {index: node for node, index in indices.items()}
 
     def call(
@@ -46,34 +53,70 @@ class Flattened:
         fn: Callable[..., Any],
         replaced: Mapping[int, Any],
         prepare: Callable[[Sequence[Any], Mapping[int, Any]], None] = lambda trees, copies: None,
-        finish: Callable[[int, Any], Any] = lambda index, new: new,
     ) -> Any:
-        """`fn` on copies of the trees, with some leaves `replaced`. It gives a plain pytree.
-
-        Each variable's new value passes through `finish`.
-        """
-        raw = (x.get_raw_value() if isinstance(x, nnx.Variable) else x for x in self.leaves)
-        leaves = [replaced.get(position, leaf) for position, leaf in enumerate(raw)]
+        """`fn` on copies of the trees, with some leaves `replaced`. It gives a plain pytree."""
+        leaves = [replaced.get(position, leaf) for position, leaf in enumerate(self.raw)]
         copies: Any = {}
         trees = [
             nnx.unflatten(graph, leaves[start:end], index_ref=copies)
             for graph, start, end in zip(self._graphs, [0, *self.ends], self.ends, strict=False)
         ]
         prepare(trees, copies)
-        snapshot = Snapshot(copies)
+        before = {key: _copy_containers(value) for key, value in _contents(copies).items()}
         result = fn(*trees)
         # Known objects go out as references, and so come back as the caller's own.
         known: Any = nnx.graphlib.RefMap((node, index) for index, node in copies.items())
-        changes = snapshot.changes()
-        changes.values = {index: finish(index, new) for index, new in changes.values.items()}
-        both = (result, changes)
+        after = _contents(copies)
+        written = {
+            key: self._rounded(key, value)
+            for key, value in after.items()
+            if key not in before or values.has_changed(value, before[key], is_node)
+        }
+        both = (result, (written, [*before.keys() - after.keys()]))
         graph, outputs = nnx.flatten(both, with_paths=False, ref_index=known, graph=True)
         return (lambda: graph), outputs  # A graph is a pytree with static data, so it is boxed.
 
-    def unpack(self, packed: Any) -> tuple[Any, Changes]:
-        """The result in what `call` gave, and what is yet to be done to the objects."""
+    def write_back(self, packed: Any) -> Any:
+        """Does to the objects what `call` did to their copies, and returns the result of `fn`."""
         get_graph, outputs = packed
-        return nnx.unflatten(get_graph(), outputs, index_ref=self.objects)
+        result, (written, deleted) = nnx.unflatten(get_graph(), outputs, index_ref=self.objects)
+        # NNX's record of which attributes are data goes first, so that it accepts the others.
+        for index, name in sorted(written, key=lambda key: not key[1].startswith("_pytree")):
+            node, new = self.objects[index], written[index, name]
+            if not isinstance(node, nnx.Variable):
+                setattr(node, name, new)
+            elif name == "metadata":
+                node.set_metadata(new)
+            elif self.keeps_dtypes:
+                old, is_statistic = node.get_raw_value(), isinstance(node, nnx.BatchStat)
+                node.set_raw_value(values.next_state(new, old, is_statistic=is_statistic))
+            else:
+                node.set_raw_value(new)
+        for index, name in deleted:
+            delattr(self.objects[index], name)
+        return result
+
+    def _rounded(self, key: tuple[int, str], new: Any) -> Any:
+        node = self.objects.get(key[0])
+        is_cache = self.keeps_dtypes and isinstance(node, nnx.Cache) and key[1] == "array"
+        return values.rounded_like(new, node.get_raw_value()) if is_cache else new
+
+
+def _contents(objects: Mapping[int, Any]) -> dict[tuple[int, str], Any]:
+    """All that a call may change, by each object's index and a name."""
+    contents = {}
+    for index, node in objects.items():
+        if isinstance(node, nnx.Variable):
+            contents[index, "array"] = node.get_raw_value()
+            contents[index, "metadata"] = node.get_metadata()
+        elif isinstance(node, nnx.Pytree):
+            contents.update(((index, name), value) for name, value in vars(node).items())
+    return contents
+
+
+def _copy_containers(value: Any) -> Any:
+    is_mutable = isinstance(value, (list, dict))
+    return jax.tree.map(lambda leaf: leaf, value, is_leaf=is_node) if is_mutable else value
 
 
 def call_under_policy(
@@ -98,9 +141,9 @@ def call_under_policy(
     parameters, state, inputs = {}, {}, {}
     for position, leaf in enumerate(flat.leaves):
         if isinstance(leaf, nnx.Param):
-            parameters[position] = leaf.get_raw_value()
+            parameters[position] = flat.raw[position]
         elif isinstance(leaf, nnx.Variable):
-            state[position] = leaf.get_raw_value()
+            state[position] = flat.raw[position]
         elif position >= flat.ends[0]:  # A module's plain arrays stay constants, as NumPy needs.
             inputs[position] = leaf
 
@@ -111,13 +154,11 @@ def call_under_policy(
             dequantize_in(copies.values(), placeholder)
             enter(trees[0], [copies[index] for index in range(flat.counts[0])], boundary)
 
-        return flat.call(
-            method, parameters | state | inputs, prepare, functools.partial(_rounded, flat)
-        )
+        return flat.call(method, parameters | state | inputs, prepare)
 
     variants = [functools.partial(on_inputs, enter) for enter in enters]
     returned = plan.run(variants, parameters, state, inputs)
-    result = _written_back(flat, returned.result)
+    result = flat.write_back(returned.result)
     leave([node for index, node in flat.objects.items() if index >= flat.counts[-1]])
     return jax.tree.map(
         lambda leaf: values.finish_result(leaf, plan.policy, returned), result, is_leaf=is_node
@@ -149,26 +190,8 @@ def call_on_objects(
             args, kwargs = structure.unflatten(copies.get(i, leaf) for i, leaf in given)
             return fn(*args, **kwargs)
 
-        return flat.call(on_copies, held, finish=functools.partial(_rounded, flat))
+        return flat.call(on_copies, held)
 
-    held = (x.get_raw_value() if isinstance(x, nnx.Variable) else x for x in flat.leaves)
     others = structure.unflatten(None if is_object(leaf) else leaf for leaf in leaves)
-    returned = run(on_arrays, (dict(enumerate(held)), others), {})
-    return dataclasses.replace(returned, result=_written_back(flat, returned.result))
-
-
-def _rounded(flat: Flattened, index: int, new: Any) -> Any:
-    variable = flat.objects[index]
-    is_cache = isinstance(variable, nnx.Cache)
-    return values.rounded_like(new, variable.get_raw_value()) if is_cache else new
-
-
-def _written_back(flat: Flattened, packed: Any) -> Any:
-    """The result of a call, once its changes are made to the objects, in their own dtypes."""
-    result, changes = flat.unpack(packed)
-    for index, new in changes.values.items():
-        variable = flat.objects[index]
-        old, is_statistic = variable.get_raw_value(), isinstance(variable, nnx.BatchStat)
-        changes.values[index] = values.next_state(new, old, is_statistic=is_statistic)
-    apply_changes(changes, flat.objects)
-    return result
+    returned = run(on_arrays, (dict(enumerate(flat.raw)), others), {})
+    return dataclasses.replace(returned, result=flat.write_back(returned.result))

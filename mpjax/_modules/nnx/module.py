@@ -8,24 +8,60 @@ import functools
 import inspect
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from mpjax._autocast import BoundaryCast
-from mpjax._modules import kv_caches, values
+from mpjax._formats.matrix_codes import FROZEN
+from mpjax._modules import kv_caches, storage
 from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.libraries import Split, owner_of
 from mpjax._modules.nnx.call import call_under_policy
-from mpjax._modules.nnx.frozen import FrozenParam, parts_of, replace_in
-from mpjax._modules.nnx.paths import TAG, NnxTree, tag_of
+from mpjax._modules.nnx.frozen import FrozenParam, is_node, parts_of, replace_in, type_of
 from mpjax._modules.placement import ModuleTag, Placement, is_root
-from mpjax._modules.rules import Plan
+from mpjax._modules.rules import Path, Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
-from mpjax._policy.leaves import is_float_array
+from mpjax._modules.tree import ModuleTree
+from mpjax._policy.leaves import is_float_array, names_of
+from mpjax._policy.policy import PrecisionPolicy, get_policy
 
 FAMILY = nnx.Module
+# With this prefix, `repr` and `nnx.Dict` do not list the attribute.
+TAG = "_pytree__mpjax"
+
+
+def tag_of(node: Any) -> ModuleTag | None:
+    return vars(node).get(TAG) if isinstance(node, nnx.Module) else None
+
+
+class NnxTree(ModuleTree):
+    module_class = nnx.Module
+    tag_of = staticmethod(tag_of)
+
+    @staticmethod
+    def children(node: Any) -> Iterator[tuple[Path, Any]]:
+        is_open = isinstance(node, nnx.Pytree) and not isinstance(node, FrozenParam)
+        for name, value in vars(node).items() if is_open else ():
+            for keys, leaf in jax.tree.leaves_with_path(value, is_leaf=is_node):
+                if is_node(leaf):
+                    yield (name, *names_of(keys)), leaf
+
+    @property
+    def parameter_types(self) -> dict[Path, list[type]]:
+        parameters = self.each(nnx.Param, FrozenParam)
+        return {path: [type_of(parameter)] for parameter, paths in parameters for path in paths}
+
+    def parameters(self) -> Iterator[tuple[Path, Any, PrecisionPolicy]]:
+        """Each parameter once, with its path and its own rule's policy, or its widest module's."""
+        for parameter, paths in self.each(nnx.Param, FrozenParam):
+            kind, widest = type_of(parameter), _widest(self.owner_policies(paths))
+            yield paths[0], parameter, self.plan.storage_policy(paths, kind, self._modules, widest)
+
+
 placement_of = NnxTree.placement_of
 
 
@@ -48,13 +84,10 @@ def wrap(module: nnx.Module, plan: Plan) -> nnx.Module:
     model = nnx.clone(module, graph=True)
     tree = NnxTree(model, Placement(plan))
     plan.check_all_match(tree.classes, tree.parameter_types)
-    for submodule, tag in (
-        *((m, ModuleTag(own)) for m, own in tree.modules()),
-        *tree.nested_tags(),
-    ):
+    for submodule, tag in list(tree.tags()):
         _set_tag(submodule, tag)
     _store(tree, tree.objects.keys())
-    nnx.update(model, values.unshared(*(nnx.state(m, graph=True) for m in (model, module))))
+    nnx.update(model, storage.unshared(*(nnx.state(m, graph=True) for m in (model, module))))
     return model
 
 
@@ -159,19 +192,26 @@ def _store(tree: NnxTree, ids: Collection[int]) -> None:
         for path, p, policy in tree.parameters()
         if id(p) in ids
     }
-    stored = values.store(chosen, tree.plan, tree.classes | tree.parameter_types)
+    stored = storage.store(chosen, tree.plan, tree.classes | tree.parameter_types)
     replace_in(tree.objects.values(), stored)
 
     # A cache is made apart from any call that reads it, so those calls must confirm its dtype.
-    found = [(cache, paths) for cache, paths in tree.each(nnx.Cache) if id(cache) in ids]
-    wide = {i: own[0] for i, (c, own) in enumerate(found) if kv_caches.is_wide(c.get_raw_value())}
-    named = {
-        i: found[i][0].get_raw_value()
-        for i in kv_caches.named_pairs(wide)
-        if all(map(kv_caches.may_narrow, tree.owner_policies(found[i][1])))
-    }
-    for i, value in kv_caches.as_provisional(named).items():
-        found[i][0].set_raw_value(value)
+    caches = {paths[0]: (c, paths) for c, paths in tree.each(nnx.Cache) if id(c) in ids}
+    narrow = kv_caches.as_provisional(
+        {path: cache.get_raw_value() for path, (cache, _) in caches.items()},
+        lambda path: all(map(kv_caches.may_narrow, tree.owner_policies(caches[path][1]))),
+    )
+    for path, value in narrow.items():
+        caches[path][0].set_raw_value(value)
+
+
+def _widest(policies: set[PrecisionPolicy]) -> PrecisionPolicy:
+    dtype = functools.reduce(jnp.promote_types, (p.param_dtype for p in policies))
+    wide_enough = sorted((p for p in policies if p.param_dtype == dtype), key=str)
+    narrowness = {precision: rank for rank, precision in enumerate(FROZEN, 1)}
+    return min(
+        wide_enough, key=lambda p: narrowness.get(p.store_precision, 0), default=get_policy("f32")
+    )
 
 
 def _check_variables(module: nnx.Module) -> None:

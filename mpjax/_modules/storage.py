@@ -1,26 +1,31 @@
-"""The matrices of a model that are not frozen: its heads, tied embeddings and routers."""
+"""Storing a model's parameters: cast or frozen, but for its heads, tied embeddings and routers."""
 
-from collections.abc import Callable, Collection, Mapping
+import collections
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
+
+import jax
 
 from mpjax._autocast.rewrites.dequantization import find_weight_roles
 from mpjax._jaxpr.record import Role
 from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._modules.rules import Path, Plan
 from mpjax._policy import frozen_trees
+from mpjax._policy.casts import cast_checked
+from mpjax._policy.leaves import is_concrete, is_float_dtype
 from mpjax._policy.policy import PrecisionPolicy
 from mpjax._policy.spared import find_spared
 
 Parameters = Mapping[Any, tuple[Path, Any, PrecisionPolicy]]  # Each one's path, value and policy.
 
 
-def spared_among(
+def store(
     parameters: Parameters,
     plan: Plan,
     classes: Mapping[Path, Collection[type]],
     call: tuple[Callable[..., Any], *tuple[Any, ...]] | None = None,
-) -> set[Any]:
-    """The keys of those that their policies would freeze, but that are to stay in bf16.
+) -> dict[Any, Any]:
+    """Freezes each parameter, or casts it, in one call for each policy.
 
     Args:
         parameters: Those about to be stored, with the paths that rules see.
@@ -28,6 +33,40 @@ def spared_among(
         classes: The classes of its modules and variables, by which a rule may name them.
         call: A function of their values that runs the model, and its other arguments.
     """
+    parameters = {key: (path, _storable(x, to), to) for key, (path, x, to) in parameters.items()}
+    spared = _spared(parameters, plan, classes, call)
+    stored, groups = dict.fromkeys(parameters), collections.defaultdict(list)
+    for key, (path, value, policy) in parameters.items():
+        if frozen_trees.is_frozen(value):
+            stored[key] = value
+        elif key not in spared and (
+            grid := frozen_trees.grid_for(value, path, policy.store_precision)
+        ):
+            name = f"The parameter {'/'.join(path)!r}"
+            stored[key] = frozen_trees.freeze(value, policy.store_precision, grid, name)
+        else:
+            groups[policy].append(key)
+    for policy, keys in groups.items():
+        values = _cast_all([parameters[key][:2] for key in keys], policy)
+        stored.update(zip(keys, values, strict=True))
+    return stored
+
+
+def unshared(tree: Any, original: Any) -> Any:
+    """Copies the arrays that are still the original's, so that donating one spares the other."""
+    shared = set(map(id, jax.tree.leaves(original)))
+
+    def own(leaf: Any) -> Any:
+        is_shared = is_concrete(leaf) and id(leaf) in shared
+        return jax.device_put(leaf, may_alias=False) if is_shared else leaf
+
+    return jax.tree.map(own, tree)
+
+
+def _spared(
+    parameters: Parameters, plan: Plan, classes: Mapping[Path, Collection[type]], call: Any
+) -> set[Any]:
+    """The keys of those that their policies would freeze, but that are to stay in bf16."""
     matrices = {
         key: path
         for key, (path, value, policy) in parameters.items()
@@ -74,3 +113,26 @@ def _sensitive(parameters: Parameters, call: Any) -> set[Any]:
         return bool(own & {Role.HEAD, Role.ROUTER}) or (is_trunk and not own and key in by_name)
 
     return {key for key, own in roles.items() if is_sensitive(key, own)}
+
+
+def _storable(value: Any, policy: PrecisionPolicy) -> Any:
+    """A matrix that is frozen in another format is dequantized first."""
+    is_other = (
+        frozen_trees.is_frozen(value)
+        and frozen_trees.precision_of(value) is not policy.store_precision
+    )
+    return frozen_trees.dequantize(value) if is_other else value
+
+
+def _cast_all(parameters: Sequence[tuple[Path, Any]], policy: PrecisionPolicy) -> list[Any]:
+    """Casts abstract values too."""
+
+    def name(keys: Any) -> str:
+        return f"The parameter {'/'.join(parameters[keys[0].idx][0])!r}"
+
+    def retype(leaf: Any) -> Any:
+        is_float = isinstance(leaf, jax.ShapeDtypeStruct) and is_float_dtype(leaf.dtype)
+        return leaf.update(dtype=policy.param_dtype) if is_float else leaf
+
+    values = [value for _, value in parameters]
+    return jax.tree.map(retype, cast_checked(values, policy.param_dtype, name))

@@ -145,6 +145,10 @@ class Graph:
         node = self._producers.get(atom) if isinstance(atom, Var) else None
         return node if node is not None and (not names or node.name in names) else None
 
+    def readers(self, node: Node) -> list[Node | None]:
+        """The `users` of all the results of `node`."""
+        return [user for var in node.outputs for user in self.users[var]]
+
     def replace(self, **changes: Any) -> "Graph":
         return dataclasses.replace(self, **changes)
 

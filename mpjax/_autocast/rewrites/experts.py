@@ -12,15 +12,13 @@ _WIDE = {precision.jax_dtype: precision for precision in (Precision.FP32, Precis
 
 
 def tile_wide_experts(graph: Graph, context: Context) -> Graph:
-    # The model's policy decides: a rule that keeps the experts in f32 asks only for that.
-    ragged = {
-        node
-        for node, _ in graph.walk()
-        if node.name == "ragged_dot_general"
-        and not context.policy_at(node).is_off
-        and not (changes_no_bit(context.policy) and changes_no_bit(context.policy_at(node)))
-    }
-    return graph.splice(lambda node, _: _as_ours(node) if node in ragged else None)
+    def replacement(node: Node, _: Graph) -> list[Node] | None:
+        if node.name != "ragged_dot_general" or (policy := context.policy_at(node)).is_off:
+            return None
+        # The model's policy decides: a rule that keeps the experts in f32 asks only for that.
+        return None if changes_no_bit(context.policy) and changes_no_bit(policy) else _as_ours(node)
+
+    return graph.splice(replacement)
 
 
 def _as_ours(node: Node) -> list[Node] | None:

@@ -100,7 +100,7 @@ class Loop:
             results = [x[None] for x in results]
         else:
             sums = [
-                _Sum(_zeros(a), _zeros(a, shape=()) if is_lowered and total.in_f16 else None)
+                _Sum(_zeros(a, a.shape), _zeros(a, ()) if is_lowered and total.in_f16 else None)
                 for total, a in zip(self.totals, summed, strict=True)
             ]
             sums, results = lax.scan(step, sums, np.arange(count, dtype="i"))
@@ -168,12 +168,8 @@ def _as_operand(chunk: jax.Array, rows: Rows, is_real: jax.Array | None) -> jax.
     return jnp.moveaxis(lax.squeeze(chunk, [1 + first]), 0, first)
 
 
-def _wide(aval: Any) -> Any:
+def _zeros(aval: Any, shape: tuple[int, ...]) -> jax.Array:
     is_narrow = jnp.issubdtype(aval.dtype, jnp.floating) and aval.dtype.itemsize < 4
-    return np.dtype(np.float32) if is_narrow else aval.dtype
-
-
-def _zeros(aval: Any, shape: Any = None) -> jax.Array:
-    zeros = jnp.zeros(aval.shape if shape is None else shape, _wide(aval))
+    zeros = jnp.zeros(shape, np.float32 if is_narrow else aval.dtype)
     axes = tuple(varying_axes(aval))
     return lax.pcast(zeros, axes, to="varying") if axes else zeros

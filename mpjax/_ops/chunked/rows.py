@@ -1,7 +1,6 @@
 """Where the rows of a head, one for each token, are in a value that is computed from its logits."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,10 +35,6 @@ class View:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.numbers.shape
-
-    @functools.cached_property
-    def base(self) -> "View":
-        return self if self.parent is None else self.parent.base
 
     def reshaped(self, shape: Sequence[int]) -> "View":
         return self if tuple(shape) == self.shape else View(self.numbers.reshape(shape), self)

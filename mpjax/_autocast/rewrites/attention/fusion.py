@@ -14,14 +14,14 @@ import jax.numpy as jnp
 from mpjax._autocast.context import Context
 from mpjax._autocast.misses import refused
 from mpjax._autocast.precision.patterns import Softmax
-from mpjax._autocast.rewrites.attention import layouts, sinks
-from mpjax._autocast.rewrites.attention.layouts import MOVES, Layout, Rearrangement
+from mpjax._autocast.rewrites.attention import layouts
+from mpjax._autocast.rewrites.attention.layouts import MOVES, Layout, Rearrangement, flat
 from mpjax._autocast.rewrites.attention.positions import Scope
-from mpjax._autocast.rewrites.attention.steps import StepReader
+from mpjax._autocast.rewrites.attention.steps import UNCHANGED, StepReader, find_sink
 from mpjax._formats import Precision
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, Op, dtype_of, is_float, like, shape_of
-from mpjax._jaxpr.matching import reached, source
+from mpjax._jaxpr.matching import reached
 from mpjax._jaxpr.record import Role
 from mpjax._ops import thresholds
 from mpjax._ops.attention import AttentionSpec, Scale, Step, attention
@@ -29,7 +29,6 @@ from mpjax._ops.matmul import Matmul
 from mpjax._ops.primitives import with_auto_axes
 from mpjax._policy import PrecisionPolicy
 
-_UNCHANGED = kinds.CASTS | kinds.PLACEMENTS
 _SINK_COLUMN = kinds.names("concatenate pad")
 _STEPS = kinds.names("add sub mul div tanh select_n")
 _MATMULS = ("matmul", "dot_general")
@@ -111,7 +110,7 @@ def _path_from_matmul(graph: Graph, softmax: Node) -> list[Node] | None:
     pending, seen = [(softmax.inputs[0], [softmax])], set()
     while pending:
         atom, path = pending.pop()
-        node = graph.producer(atom, *_MATMULS, *MOVES, *_UNCHANGED, *_STEPS, *_SINK_COLUMN)
+        node = graph.producer(atom, *_MATMULS, *MOVES, *UNCHANGED, *_STEPS, *_SINK_COLUMN)
         if node is None or node in seen or len(path) > _LONGEST_PATH:
             continue
         if node.name in _MATMULS:
@@ -133,7 +132,7 @@ def _path_to_matmul(graph: Graph, node: Node) -> Iterator[Node]:
         user, *others = graph.users[node.result]
         if user is None or others:
             raise _NotFused("its weights are read elsewhere too")
-        if user.name not in (*_MATMULS, *MOVES, *_UNCHANGED, *_STEPS, "slice"):
+        if user.name not in (*_MATMULS, *MOVES, *UNCHANGED, *_STEPS, "slice"):
             raise _NotFused(f"its weights pass through `{user.name}`")
         yield (node := user)
 
@@ -143,25 +142,19 @@ class _Match:
 
     def __init__(self, scope: Scope, path: list[Node]) -> None:
         self._scope, self._path = scope, path
-        first, last = path[0], path[-1]
-        if not all(
-            isinstance(node.op, Matmul) and node.op.spec.base.name == "dot_general"
-            for node in (first, last)
-        ):
+        specs = [kinds.matmul_spec(node) for node in (path[0], path[-1])]
+        if not all(spec and spec.base.name == "dot_general" for spec in specs):
             raise _NotFused("one of its matmuls is wide")
-        self._precision = first.op.spec.precision
-        if self._precision != last.op.spec.precision or self._precision not in (
-            Precision.BF16,
-            Precision.FP16,
-        ):
+        if {spec.precision for spec in specs} not in ({Precision.BF16}, {Precision.FP16}):
             raise _NotFused("its matmuls are not both bf16 or both f16")
+        self._precision = specs[0].precision
         self._softmax = next(node for node in path if isinstance(node.op, Softmax))
         for node, following in itertools.pairwise(path[: path.index(self._softmax) + 1]):
             others = list(scope.graph.users[node.result])
             others.remove(following)
             if not self._only_shift(others):
                 raise _NotFused("its scores are read elsewhere too")
-        self._sink = sinks.find(path, self._softmax, _UNCHANGED)
+        self._sink = find_sink(path, self._softmax)
         if self._sink is None and any(node.name in (*_SINK_COLUMN, "slice") for node in path):
             raise _NotFused("its scores are joined to others, or its weights are sliced")
         self._sizes: dict[int, Any] = {}
@@ -171,8 +164,7 @@ class _Match:
         """Whether all that `users` lead to is the softmax's shift, as under `vmap`."""
 
         def after(node: Node) -> list[Node | None]:
-            outputs = () if node is self._softmax else node.outputs
-            return [user for var in outputs for user in self._scope.graph.users[var]]
+            return [] if node is self._softmax else self._scope.graph.readers(node)
 
         steps = (node for node in reached(users, after) if node is not self._softmax)
         return None not in users and all(
@@ -196,11 +188,13 @@ class _Match:
 
     def nodes(self) -> Iterator[Node]:
         first, last = self._path[0], self._path[-1]
-        column = self._column()
-        (queries, of_queries), (keys, of_keys), depth = self._operands_of_scores(column)
+        at_softmax = self._layouts[self._path.index(self._softmax)]
+        columns = [label for axis in self._softmax.op.axes for label in at_softmax[axis]]
+        (queries, of_queries), (keys, of_keys), depth = self._operands_of_scores(columns)
+        (column,) = columns  # The label of the keys' positions.
         values, of_values, of_result, width = self._operand_of_result(column)
-        labels = layouts.flat(self._layouts[0])
-        shared = {*layouts.flat(of_keys), *layouts.flat(of_values)}
+        labels = flat(self._layouts[0])
+        shared = {*flat(of_keys), *flat(of_values)}
         batch = [label for label in labels if label in shared and label != column]
         own = [label for label in labels if label not in shared]
         lengths = {label: size for label in own if isinstance(size := self._sizes[label], int)}
@@ -213,9 +207,8 @@ class _Match:
         reader = StepReader(self._scope, self._sizes, row, column)
         before, after = self._steps(reader)
         queries, scale = self._unscaled(queries, reader)
-        at_softmax = self._layouts[self._path.index(self._softmax)]
         sink = None if self._sink is None else reader.sink(self._sink, at_softmax)
-        if sink is not None and column in layouts.flat(reader.extras[sink].layout):
+        if sink is not None and column in flat(reader.extras[sink].layout):
             raise _NotFused("its sink is not one logit for each row")
         spec = AttentionSpec(self._precision, dtype_of(last.result), scale + before, after, sink)
         leading = tuple((label,) for label in batch)
@@ -245,34 +238,21 @@ class _Match:
 
     def _unscaled(self, queries: Atom, reader: StepReader) -> tuple[Atom, tuple[Step, ...]]:
         """Moves a scale from the queries to the scores, where it is free, if no bit changes."""
-        graph = self._scope.graph
-        node = graph.producer(source(graph, queries, ["convert_element_type"]), "mul", "div")
-        if node is None:
+        cast = self._scope.graph.producer(queries, "convert_element_type")
+        scaled = cast.inputs[0] if cast else queries
+        unscaled, factor = reader.factored(scaled)
+        if unscaled is scaled or math.frexp(factor)[0] != 0.5 or unscaled.aval != scaled.aval:
             return queries, ()
-        unscaled, number = node.inputs[0], reader.number(node.inputs[1])
-        if not number or math.frexp(number)[0] != 0.5 or unscaled.aval != node.result.aval:
-            return queries, ()
-        cast = graph.producer(queries, "convert_element_type")
-        if cast is not None and cast.inputs[0] is not node.result:
-            return queries, ()
-        return unscaled, (Scale(number if node.name == "mul" else 1 / number),)
+        return unscaled, (Scale(factor),)
 
-    def _column(self) -> int:
-        """The label of the keys' positions."""
-        layout = self._layouts[self._path.index(self._softmax)]
-        labels = [label for axis in self._softmax.op.axes for label in layout[axis]]
-        if len(labels) != 1:
-            raise _NotFused("its softmax is not over one axis of the keys")
-        return labels[0]
-
-    def _operands_of_scores(self, column: int) -> tuple[Any, Any, tuple[int, ...]]:
+    def _operands_of_scores(self, columns: list[int]) -> tuple[Any, Any, tuple[int, ...]]:
         """The queries and the keys, each with its layout, and the labels that they sum over."""
         first, of_scores = self._path[0], self._layouts[0]
         left, depth = self._with_new_labels(first, 0, {-1: of_scores})
         right, _ = self._with_new_labels(first, 1, {-1: of_scores, 0: left})
         operands = list(zip(first.inputs, (left, right), strict=True))
         for queries, keys in (operands, operands[::-1]):
-            if {*layouts.flat(keys[1])} - {*layouts.flat(queries[1])} == {column}:
+            if len(columns) == 1 and {*flat(keys[1])} - {*flat(queries[1])} == {*columns}:
                 return queries, keys, depth
         raise _NotFused("its softmax is not over one axis of the keys")
 
@@ -282,7 +262,7 @@ class _Match:
         side = last.inputs.index(self._path[-2].result)
         of_values, width = self._with_new_labels(last, 1 - side, {side: of_weights})
         of_result, _ = self._with_new_labels(last, -1, {side: of_weights, 1 - side: of_values})
-        if {*layouts.flat(of_weights)} - {*layouts.flat(of_result)} != {column}:
+        if {*flat(of_weights)} - {*flat(of_result)} != {column}:
             raise _NotFused("its second matmul does not sum over the softmax's axis")
         return last.inputs[1 - side], of_values, of_result, width
 

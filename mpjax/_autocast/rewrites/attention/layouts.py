@@ -6,7 +6,7 @@ merges, in order. An axis of size 1 has none.
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -54,11 +54,6 @@ def moved(node: Node, layout: Layout, sizes: Sizes, position: int) -> Layout | N
     else:
         found = of_value(node, position, {0 if position else -1: layout})
     return None if None in found else tuple(found)  # type: ignore[arg-type]
-
-
-def of_term(layout: Sequence[tuple[int, ...]], shape: Sequence[Any]) -> Layout:
-    """The layout of an operand of `shape` in an elementwise step whose result has `layout`."""
-    return tuple(() if size == 1 else axis for axis, size in zip(layout, shape, strict=False))
 
 
 @dataclasses.dataclass(frozen=True)

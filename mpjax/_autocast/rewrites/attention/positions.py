@@ -5,6 +5,7 @@ each, while the way in which it is built proves that this is enough. Nothing den
 """
 
 import dataclasses
+import operator
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,14 +20,7 @@ from mpjax._jaxpr.matching import depth_first
 
 ROW, COLUMN, FIXED, ANY = "row", "column", "fixed", "any"
 
-_COMPARISONS: Mapping[str, Callable] = {
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-    "eq": np.equal,
-    "ne": np.not_equal,
-}
+_COMPARISONS = {name: getattr(operator, name) for name in kinds.COMPARISONS - {"is_finite"}}
 _FUNCTIONS: Mapping[str, Callable] = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,
@@ -91,11 +85,9 @@ class Diagonals:
         """The value of `atom` at each of `offsets`, if nothing else decides it."""
         with np.errstate(all="ignore"):
             found = depth_first(self._profile, scope, atom, index)
-        return (
-            None
-            if found is None or found.slope
-            else np.broadcast_to(found.values, self.offsets.shape)
-        )
+        if found is None or found.slope:
+            return None
+        return np.broadcast_to(found.values, self.offsets.shape)
 
     def number(self, scope: Scope, atom: Atom) -> float | None:
         """The one number that `atom` holds throughout, if it is known."""

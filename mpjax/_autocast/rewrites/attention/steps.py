@@ -1,24 +1,26 @@
-"""Reading the elementwise steps around attention's softmax: scales, caps, biases and masks."""
+"""Reading the steps around attention's softmax: scales, caps, biases, masks and sinks."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
+from jax.extend import core
 
 from mpjax._autocast.rewrites.attention import layouts
 from mpjax._autocast.rewrites.attention.layouts import Layout, Sizes
 from mpjax._autocast.rewrites.attention.positions import ANY, COLUMN, ROW, Diagonals, Index, Scope
 from mpjax._jaxpr import kinds
+from mpjax._jaxpr.axes import window
 from mpjax._jaxpr.graph import Atom, Node, Var, dtype_of, is_float, shape_of
 from mpjax._jaxpr.matching import operand_orders
 from mpjax._ops.attention import HARD_FILL, Arithmetic, Band, Cap, Condition, Mask, Scale, Step
 
 _OPERATIONS = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}
 _SIGNS = {"add": 1, "sub": -1}
-_UNCHANGED = kinds.CASTS | kinds.PLACEMENTS
-_KEEP_BOOLEANS = _UNCHANGED | layouts.MOVES | kinds.names("mul sub")  # But only as `1 - x`.
+UNCHANGED = kinds.CASTS | kinds.PLACEMENTS
+_KEEP_BOOLEANS = UNCHANGED | layouts.MOVES | kinds.names("mul sub")  # But only as `1 - x`.
 
 
 class Extra(NamedTuple):
@@ -60,12 +62,12 @@ class StepReader:
             fill = self.number(if_false if scores is if_true else if_true)
             if fill is None or dtype_of(which) != np.bool_:
                 return None
-            allowed = self._term(which, layout, scores is if_false)
+            allowed = _term(which, layout, scores is if_false)
             return self._mask(self._conjuncts(self._scope, allowed), fill, False)
         other = next((pair[1] for pair in operand_orders(node) if pair[0] is scores), None)
         if node.name not in _OPERATIONS or other is None:
             return None
-        extra = self._peeled(self._term(other, layout))
+        extra = self._peeled(_term(other, layout))
         if node.name in ("mul", "div") and (factor := self.number(other)):
             return [Scale(factor if node.name == "mul" else 1 / factor)]
         if node.name in _SIGNS and (steps := self._sum(extra, _SIGNS[node.name])) is not None:
@@ -74,9 +76,16 @@ class StepReader:
             return steps
         return [Arithmetic(_OPERATIONS[node.name], self._position(extra))]
 
+    def factored(self, atom: Atom) -> tuple[Atom, float]:
+        """`atom` as a value times a known number, or else as itself times one."""
+        node = self._scope.graph.producer(atom, "mul", "div")
+        if not (node and (number := self.number(node.inputs[1]))):
+            return atom, 1.0
+        return node.inputs[0], number if node.name == "mul" else 1 / number
+
     def sink(self, logit: Atom, layout: Layout) -> int:
         """The position among the extras of one more logit for each row."""
-        return self._position(self._peeled(self._term(logit, layout)))
+        return self._position(self._peeled(_term(logit, layout)))
 
     def _sum(self, bias: Extra, sign: int, depth: int = 4) -> list[Step] | None:
         """The steps that add `sign * bias`, if it is a mask, or a short sum with a mask in it."""
@@ -88,7 +97,7 @@ class StepReader:
         node = self._scope.graph.producer(bias.atom, *_SIGNS)
         if node is None or dtype_of(node.result) != np.float32 or not depth:
             return None
-        terms = [self._peeled(self._term(atom, bias.layout)) for atom in node.inputs]
+        terms = [self._peeled(_term(atom, bias.layout)) for atom in node.inputs]
         signs = sign, sign * _SIGNS[node.name]
         steps = [self._sum(*each, depth - 1) for each in zip(terms, signs, strict=True)]
         if steps == [None, None]:
@@ -113,7 +122,7 @@ class StepReader:
         node = scope.graph.producer(bias.atom)
         if node is None or not is_float(node.result):
             return None
-        if node.name in ("neg", *_UNCHANGED) and depth:
+        if node.name in ("neg", *UNCHANGED) and depth:
             sign = -sign if node.name == "neg" else sign
             found = self._additive_mask(scope, bias._replace(atom=node.inputs[0]), sign, depth - 1)
             with np.errstate(over="ignore"):
@@ -123,7 +132,7 @@ class StepReader:
                 )
         for fill, struck, is_negated in self._fills(scope, node):
             if fill is not None and sign * fill <= HARD_FILL:
-                allowed = self._term(struck, bias.layout, not is_negated)
+                allowed = _term(struck, bias.layout, not is_negated)
                 return sign * fill, list(self._conjuncts(scope, allowed))
         return None
 
@@ -142,11 +151,8 @@ class StepReader:
 
     def _dropout(self, factor: Extra) -> list[Step] | None:
         """Booleans times a number. They are saved in a quarter of the bytes."""
-        graph, scale = self._scope.graph, 1.0
-        node = graph.producer(factor.atom, "mul", "div")
-        if node and (number := self.number(node.inputs[1])):
-            scale = number if node.name == "mul" else 1 / number
-            factor = self._peeled(self._term(node.inputs[0], factor.layout))
+        unscaled, scale = self.factored(factor.atom)
+        factor = self._peeled(_term(unscaled, factor.layout))
         if not self._is_boolean(self._scope, factor.atom):
             return None
         kept = self._conjuncts(self._scope, factor._replace(is_true_at_zero=False))
@@ -180,7 +186,7 @@ class StepReader:
             elif node and (lengths := self._lengths(scope, node, term)):
                 yield lengths
             elif node and (operands := self._operands_of_mask(scope, node, bool(is_negated))):
-                pending += (self._term(x, layout, at_zero) for x, at_zero in reversed(operands))
+                pending += (_term(x, layout, at_zero) for x, at_zero in reversed(operands))
             else:
                 yield term
 
@@ -189,7 +195,7 @@ class StepReader:
         if node.name not in (("ge", "le") if term.is_true_at_zero else ("lt", "gt")):
             return None
         operands = node.inputs if node.name in ("lt", "ge") else node.inputs[::-1]
-        positions, lengths = (self._peeled(self._term(x, term.layout), scope) for x in operands)
+        positions, lengths = (self._peeled(_term(x, term.layout), scope) for x in operands)
         labels = {(label,) for label in layouts.flat(lengths.layout)}
         if dtype_of(lengths.atom) != np.int32 or not labels.isdisjoint(self._roles):
             return None
@@ -211,7 +217,7 @@ class StepReader:
             return None
         if name == "not" and dtype_of(first) != np.bool_:  # On integers it flips every bit.
             return None
-        if name in ("not", *_UNCHANGED):
+        if name in ("not", *UNCHANGED):
             return [(first, is_negated ^ (name == "not"))]
         is_conjunction = name in (("or", "max") if is_negated else ("and", "mul", "min"))
         return [(atom, is_negated) for atom in node.inputs] if is_conjunction else None
@@ -243,18 +249,10 @@ class StepReader:
 
     def _values(self, scope: Scope, extra: Extra) -> np.ndarray | None:
         values = self._diagonals.values(scope, extra.atom, self._index(extra))
-        return (
-            values
-            if values is None or not jnp.issubdtype(values.dtype, jnp.floating)
-            else values.astype(float)
-        )
+        return values.astype(float) if values is not None and is_float(extra.atom) else values
 
     def number(self, atom: Atom) -> float | None:
         return self._diagonals.number(self._scope, atom)
-
-    @staticmethod
-    def _term(atom: Atom, layout: Layout, is_true_at_zero: bool | None = None) -> Extra:
-        return Extra(atom, layouts.of_term(layout, shape_of(atom)), is_true_at_zero)
 
     def _peeled(self, extra: Extra, scope: Scope | None = None) -> Extra:
         """The smallest value that `extra` is only a broadcast of."""
@@ -270,7 +268,42 @@ class StepReader:
         return self.extras.index(extra)
 
 
+def _term(atom: Atom, layout: Layout, is_true_at_zero: bool | None = None) -> Extra:
+    """An operand of an elementwise step whose result has `layout`."""
+    own = (() if size == 1 else axis for axis, size in zip(layout, shape_of(atom), strict=False))
+    return Extra(atom, tuple(own), is_true_at_zero)
+
+
 def _seen_inside(terms: list[_Term], whole: Extra) -> list[_Term]:
     """The parts of a mask that is built outside a loop. Only its bands can be had inside."""
     bands: list[_Term] = [term for term in terms if isinstance(term, Band)]
     return bands if len(bands) == len(terms) else [*bands, whole]
+
+
+def find_sink(path: Sequence[Node], softmax: Node) -> Atom | None:
+    """The sink of `softmax`, if it has one and nothing else on `path` changes the keys' number.
+
+    A sink is one more logit in each row, which has no value. It is a term of the denominator, or a
+    column that is put beside the scores just before the softmax and cut off just after it.
+    """
+    steps = [node for node in path if node.name not in UNCHANGED]
+    resizing = [node for node in steps if node.name in ("concatenate", "pad", "slice")]
+    if (sink := softmax.op.sink) is not None:
+        if resizing:
+            return None
+        if isinstance(sink, int):
+            return softmax.inputs[sink]
+        return core.Literal(np.float32(sink), jax.core.ShapedArray((), np.float32))
+    place = steps.index(softmax)
+    join, cut = steps[place - 1], steps[place + 1]
+    if resizing != [join, cut] or cut.name != "slice" or len(softmax.op.axes) != 1:
+        return None
+    scores, (axis,) = path[path.index(join) - 1].result, softmax.op.axes
+    shape = shape_of(scores)
+    if len(join.inputs) != 2 or shape_of(cut.result) != shape:
+        return None
+    if shape_of(join.result) != (*shape[:axis], shape[axis] + 1, *shape[axis + 1 :]):
+        return None
+    starts = window(join) if join.name == "pad" else [join.inputs.index(scores)] * len(shape)
+    is_undone = window(cut)[axis] == starts[axis] and None not in (*starts, *window(cut))
+    return next(atom for atom in join.inputs if atom is not scores) if is_undone else None

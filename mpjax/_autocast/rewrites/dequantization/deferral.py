@@ -5,7 +5,6 @@ dequantized a layer at a time, and an embedding only in the rows that are looked
 """
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -72,10 +71,8 @@ def _apply(node: Node, operands: list[Any]) -> Sequence[Any]:
         return operands[:1]
     if places == [0] and (results := operands[0].then(node, operands[1:])):
         return results
-    if node.name in kinds.MATMULS and len(places) == 1:
-        spec = kinds.matmul_spec(node)
-        if is_float(node.inputs[1 - places[0]]):
-            return [multiply(node, spec, functools.partial(apply, node), operands, places[0])]
+    if node.name in kinds.MATMULS and len(places) == 1 and is_float(node.inputs[1 - places[0]]):
+        return [multiply(node, operands, places[0])]
     if is_plain_call(node) or node.name == "remat2":
         return reenter(node, operands, _run)
     if node.name == "scan":

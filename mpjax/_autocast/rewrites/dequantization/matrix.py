@@ -12,7 +12,7 @@ from mpjax._formats import Precision, matrix_codes
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.axes import same_axes
 from mpjax._jaxpr.graph import Node, dtype_of, is_float, shape_of, size
-from mpjax._jaxpr.replay import bind
+from mpjax._jaxpr.replay import apply, bind
 from mpjax._ops.dot_axes import operand_axes, spread_over_result
 from mpjax._ops.frozen_linear import dequantize, frozen_linear, matrix_type
 from mpjax._ops.matmul import matmul_p
@@ -106,16 +106,16 @@ class Matrix:
         ]
 
 
-def multiply(node: Node, spec: Any, run: Any, operands: list[Any], side: int) -> jax.Array:
-    """A matmul with a `Matrix` on one `side`. `run` applies it to arrays."""
-    matrix = operands[side]
+def multiply(node: Node, operands: list[Any], side: int) -> jax.Array:
+    """A matmul with a `Matrix` on one `side`."""
+    matrix, spec = operands[side], kinds.matmul_spec(node)
     steps = matrix.steps  # A derivative rule outlives the trace, and must not hold `matrix`.
 
     def ordered(x: Any, weight: Any) -> tuple[Any, Any]:
         return (x, weight) if side else (weight, x)
 
     def dequantizing(x: Any, codes: Any, scales: Any, *rest: Any) -> jax.Array:
-        return run([*ordered(x, Matrix(codes, scales, steps).wide()), *rest])[0]
+        return apply(node, [*ordered(x, Matrix(codes, scales, steps).wide()), *rest])[0]
 
     def in_int8(x: Any, codes: Any, scales: Any) -> jax.Array:
         codes, scales = _moved(codes, steps), _moved(scales, steps)

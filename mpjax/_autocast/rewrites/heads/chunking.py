@@ -1,7 +1,6 @@
 """Choosing the heads of a whole step, and opening the calls that hide their losses."""
 
 import functools
-from collections.abc import Callable
 
 from mpjax._autocast.context import changes_no_bit
 from mpjax._autocast.precision.facts import Origin
@@ -61,7 +60,7 @@ def chunk_under(
     opened = inline(graph, functools.partial(_opened, keeps_rules), is_body=around is not None)
     opened = fuse_labels(opened).splice(_split_sum)
     heads = _heads(opened)
-    misses: dict[Var, Finding] = {}
+    misses: dict[Var, tuple[Finding]] = {}
     while heads:
         group = [heads.pop(0)]
         record = group[0].node.record
@@ -73,18 +72,15 @@ def chunk_under(
         except NoHead:
             continue
         except NotChunked as error:
-            refusal = _where_logits_go(around) if isinstance(error, LogitsLeave) else str(error)
+            refusal = str(error)
+            if around and isinstance(error, LogitsLeave):
+                refusal = f"its logits leave the `{around.name}` around it"
             reported = (head.node for head in group if is_head(head.node))
-            misses |= {node.result: _finding(node, refusal, is_off) for node in reported}
+            misses |= {node.result: (_finding(node, refusal, is_off),) for node in reported}
             continue
         findings = tuple(_finding(head.node) for head in group if is_head(head.node))
         opened = in_loops(with_rounded_weights(share_statistics(region), region), findings)
         heads = [head for head in heads if head.node in opened.positions]
-
-    def with_findings(node: Node) -> Node:
-        if node.name in kinds.MATMULS and node.result in misses:
-            return node.noting(findings=(misses[node.result],))
-        return node
 
     def inside(node: Node) -> Node:
         if node.name not in CONTAINERS:
@@ -93,28 +89,20 @@ def chunk_under(
             node, lambda body: chunk_under(body, policy, node, keeps_rules=keeps_rules)
         )
 
-    opened = opened.replace(nodes=tuple(map_nodes(inside(n), with_findings) for n in opened.nodes))
-    if has_chunks(opened):
-        return opened.replace(origin=None)
-    return graph.replace(nodes=tuple(map_nodes(node, _like(opened)) for node in graph.nodes))
+    opened = opened.replace(nodes=tuple(map(inside, opened.nodes)), origin=None)
+    matmuls = (node for node, _ in opened.walk() if node.name in kinds.MATMULS)
+    found = {node.result: misses.get(node.result, node.record.findings) for node in matmuls}
 
+    def noted(node: Node) -> Node:
+        is_found = node.outputs and node.result in found
+        return node.noting(findings=found[node.result]) if is_found else node
 
-def _like(opened: Graph) -> Callable[[Node], Node]:
-    """Gives a node the findings that it has in `opened`."""
-    found = {n.result: n.record.findings for n, _ in opened.walk() if n.name in kinds.MATMULS}
-    return lambda node: (
-        node.noting(findings=found[node.result]) if node.outputs and node.result in found else node
-    )
+    graph = opened if has_chunks(opened) else graph
+    return graph.replace(nodes=tuple(map_nodes(node, noted) for node in graph.nodes))
 
 
 def _finding(head: Node, refusal: str | None = None, is_turned_off: bool = False) -> Finding:
     return Finding(Rewrite.HEAD, head.record.module, size(head.result), refusal, is_turned_off)
-
-
-def _where_logits_go(around: Node | None) -> str:
-    if around is None:
-        return "its logits are returned"
-    return f"its logits leave the `{around.name}` around it"
 
 
 def _heads(graph: Graph) -> list[Head]:
@@ -151,11 +139,8 @@ def _opened(keeps_rules: bool, node: Node) -> Graph | None:
     values = (*body.inputs, *(var for inner in body.nodes for var in inner.outputs))
     # A call on a few values for each row may lie between two steps on the logits.
     is_needed = any(2 * size(var) >= thresholds.CHUNKED_LOGITS for var in values)
-    return body if is_needed or all(map(_is_rowwise_at_heart, body.nodes)) else None
-
-
-def _is_rowwise_at_heart(node: Node) -> bool:
-    return kinds.is_cheap(node) or node.name in ("gather", "scatter-add")
+    is_by_rows = all(kinds.is_cheap(n) or n.name in ("gather", "scatter-add") for n in body.nodes)
+    return body if is_needed or is_by_rows else None
 
 
 def _split_sum(node: Node, _: Graph) -> list[Node] | None:

@@ -91,9 +91,7 @@ def _picks_one_from_each_row(graph: Graph, node: Node) -> bool:
         return False
     if tuple(indexed) == (len(rows),):
         long = [axis for axis, length in enumerate(rows) if length != 1]
-        return [axis for axis in batch if axis in long] == long and sorted(of_indices) == [
-            *of_indices
-        ]
+        return [a for a in batch if a in long] == long and sorted(of_indices) == [*of_indices]
     # As in `logits[jnp.arange(n), labels]`.
     columns = graph.producer(indices, "concatenate")
     if not (columns and tuple(indexed) == tuple(range(len(rows) + 1))):
@@ -106,11 +104,9 @@ def _picks_one_from_each_row(graph: Graph, node: Node) -> bool:
 
 def _is_fixed_at(graph: Graph, atom: Atom, wanted: np.ndarray) -> bool:
     """Whether `atom` is computed from constants alone, and has these elements."""
-    nodes = []
-    for node in reached([graph.producer(atom)], lambda node: map(graph.producer, node.inputs)):
-        if not kinds.is_cheap(node) or node.bodies or node.name == "pvary":
-            return False
-        nodes.append(node)
+    nodes = list(reached([graph.producer(atom)], lambda n: map(graph.producer, n.inputs)))
+    if any(not kinds.is_cheap(node) or node.bodies or node.name == "pvary" for node in nodes):
+        return False
     read = free_variables(nodes) if nodes else variables([atom])
     values = {var: graph.consts.get(var) for var in read}
     is_unknown = any(x is None or isinstance(x, jax.core.Tracer) for x in values.values())

@@ -23,7 +23,7 @@ from mpjax._jaxpr.record import Finding
 from mpjax._ops.chunked import Chunked, Loop, Rows, Total
 
 _TRUE = core.Literal(np.True_, jax.typeof(np.True_))
-_Value = tuple[Any, Rows | None]  # An atom, with the rows by which it is read.
+_Key = tuple[int, Rows | None]  # An atom's `id`, with the rows by which it is read.
 
 
 def in_loops(region: Region, findings: tuple[Finding, ...]) -> Graph:
@@ -42,7 +42,7 @@ def in_loops(region: Region, findings: tuple[Finding, ...]) -> Graph:
     for stage in range(max(stages.values()) + 1):
         nodes += before[stage]
         if wanted[stage]:
-            nodes.append(_LoopWriter(region).node(wanted[stage]).noting(findings=findings))
+            nodes.append(_loop(region, wanted[stage]).noting(findings=findings))
     return graph.replace(nodes=tuple(nodes)).pruned()
 
 
@@ -61,85 +61,73 @@ def _stages(region: Region) -> dict[Any, int]:
     return stages
 
 
-class _LoopWriter:
+def _loop(region: Region, wanted: Sequence[Var]) -> Node:
     """Works back from a loop's results. It computes what it can, and reads the rest."""
+    known: set[_Key] = set()
+    operands: dict[_Key, Atom] = {}
+    steps: list[tuple[Step, list[_Key], list[_Key]]] = []
 
-    def __init__(self, region: Region) -> None:
-        self._region = region
-        self._numbers: dict[Any, int] = {}
-        self._operands: dict[int, _Value] = {}
-        self._steps: list[tuple[Step, list[int], list[int]]] = []
+    def visit(atom: Atom, rows: Rows | None) -> Generator[Any, Any, _Key]:
+        if (key := (id(atom), rows)) in known:
+            return key
+        node = region.graph.producer(atom)
+        if node is None or (followed := _how_to_compute(region, node, atom, rows)) is None:
+            operands[key] = atom
+            known.add(key)
+            return key
+        read = []
+        for operand in zip(node.inputs, followed, strict=False):
+            read.append((yield operand))
+        if node.name == "pad":
+            view: Any = followed[0] and followed[0].view
+            read.append((yield _TRUE, Rows(view, (None,) * len(view.shape))))
+        written = list(zip(map(id, node.outputs), followed[len(node.inputs) :], strict=True))
+        steps.append((on_one_row(node, followed), read, written))
+        known.update(written)
+        return key
 
-    def node(self, wanted: Sequence[Var]) -> Node:
-        region = self._region
-        results = [var for var in wanted if var in region.rows]
-        summed = [var for var in wanted if var not in region.rows]
-        outputs, totals = [self._read(var, region.rows[var]) for var in results], []
-        for var in summed:
-            node: Any = region.graph.producer(var)
-            rows: Any = region.members[node][:-1]
-            outputs += map(self._read, node.inputs, rows)
-            totals.append(Total(functools.partial(add_up, node), tuple(rows), in_f16(node)))
-        loop = Loop(
-            functools.partial(_run, list(self._operands), self._steps, outputs),
-            region.base,
-            sum(head.width for head in region.heads),
-            tuple(rows for _, rows in self._operands.values()),
-            tuple(region.rows[var] for var in results),
-            tuple(totals),
-            tuple(var.aval for var in (*results, *summed)),
-        )
-        operands = [atom for atom, _ in self._operands.values()]
-        return region.heads[0].node.beside(Chunked(loop), operands, [*results, *summed])
+    results = {var: region.rows[var] for var in wanted if var in region.rows}
+    summed = [var for var in wanted if var not in results]
+    outputs, totals = [depth_first(visit, *each) for each in results.items()], []
+    for var in summed:
+        node: Any = region.graph.producer(var)
+        rows: Any = region.members[node][:-1]
+        outputs += (depth_first(visit, *each) for each in zip(node.inputs, rows, strict=True))
+        totals.append(Total(functools.partial(add_up, node), tuple(rows), in_f16(node)))
+    loop = Loop(
+        functools.partial(_run, list(operands), steps, outputs),
+        region.base,
+        sum(head.width for head in region.heads),
+        tuple(rows for _, rows in operands),
+        tuple(results.values()),
+        tuple(totals),
+        tuple(var.aval for var in (*results, *summed)),
+    )
+    return region.heads[0].node.beside(Chunked(loop), operands.values(), [*results, *summed])
 
-    def _read(self, atom: Atom, rows: Rows | None) -> int:
-        """The number of a row of `atom` among the values of the loop."""
-        return depth_first(self._visit, atom, rows)
 
-    def _visit(self, atom: Atom, rows: Rows | None) -> Generator[Any, Any, Any]:
-        if (id(atom), rows) in self._numbers:
-            return self._numbers[id(atom), rows]
-        node = self._region.graph.producer(atom)
-        followed = None if node is None else self._how_to_compute(node, atom, rows)
-        if node is None or followed is None:
-            self._operands[self._number(atom, rows)] = atom, rows
-        else:
-            operands = []
-            for operand in zip(node.inputs, followed, strict=False):
-                operands.append((yield operand))
-            if node.name == "pad":
-                view: Any = followed[0] and followed[0].view
-                operands.append(self._read(_TRUE, Rows(view, (None,) * len(view.shape))))
-            results = list(map(self._number, node.outputs, followed[len(node.inputs) :]))
-            self._steps.append((on_one_row(node, followed), operands, results))
-        return self._numbers[id(atom), rows]
-
-    def _number(self, atom: Atom, rows: Rows | None) -> int:
-        return self._numbers.setdefault((id(atom), rows), len(self._numbers))
-
-    def _how_to_compute(
-        self, node: Node, atom: Any, rows: Rows | None, depth: int = 6
-    ) -> Followed | None:
-        """The rows of the values of `node`, if the loop is to compute `atom` for itself."""
-        region = self._region
-        if node in region.members:
-            return region.members[node] if region.rows.get(atom, ()) == rows else None
-        if not (rows and is_complete(rows)) or dot_numbers(node) or node.bodies:
-            return None
-        # Such as one-hot labels, a cotangent that is spread over the classes, or a sum of those.
-        followed = follow(node, len(node.inputs) + node.outputs.index(atom), rows, region.views)
-        if followed is None or region.is_large(atom, rows):
-            return followed
-        for operand, own in zip(node.inputs if depth else (), followed, strict=False):
-            maker = region.graph.producer(operand)
-            is_outside = maker is not None and maker not in region.members
-            if maker and is_outside and self._how_to_compute(maker, operand, own, depth - 1):
-                return followed
+def _how_to_compute(
+    region: Region, node: Node, atom: Any, rows: Rows | None, depth: int = 6
+) -> Followed | None:
+    """The rows of the values of `node`, if the loop is to compute `atom` for itself."""
+    if node in region.members:
+        return region.members[node] if region.rows.get(atom, ()) == rows else None
+    if not (rows and is_complete(rows)) or dot_numbers(node) or node.bodies:
         return None
+    # Such as one-hot labels, a cotangent that is spread over the classes, or a sum of those.
+    followed = follow(node, len(node.inputs) + node.outputs.index(atom), rows, region.views)
+    if followed is None or region.is_large(atom, rows):
+        return followed
+    for operand, own in zip(node.inputs if depth else (), followed, strict=False):
+        maker = region.graph.producer(operand)
+        is_outside = maker is not None and maker not in region.members
+        if maker and is_outside and _how_to_compute(region, maker, operand, own, depth - 1):
+            return followed
+    return None
 
 
-def _run(inputs: list[int], steps: list[Any], outputs: list[int], *operands: Any) -> list[Any]:
+def _run(inputs: list[_Key], steps: list[Any], outputs: list[_Key], *operands: Any) -> list[Any]:
     values = dict(zip(inputs, operands, strict=True))
     for step, read, written in steps:
-        values.update(zip(written, step(*(values[i] for i in read)), strict=True))
-    return [values[number] for number in outputs]
+        values.update(zip(written, step(*(values[key] for key in read)), strict=True))
+    return [values[key] for key in outputs]

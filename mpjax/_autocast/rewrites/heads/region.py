@@ -7,7 +7,7 @@ too, up to the matmuls that give the gradients of the head's operands.
 import heapq
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -126,13 +126,13 @@ class Region:
                             heapq.heappush(pending, position)
                         seen |= users
         if any(map(self.is_logits, graph.outputs)):
-            raise LogitsLeave
+            raise LogitsLeave("its logits are returned")
 
     def _follow(self, node: Node) -> Followed | None:
-        inputs: Sequence[Any] = node.inputs
-        given = {i: self.rows[a] for i, a in enumerate(inputs) if self._has_rows(a)}
+        rows = self.rows
+        given = {i: rows[a] for i, a in enumerate(node.inputs) if isinstance(a, Var) and a in rows}
         followed = follow(node, *next(iter(given.items())), self.views)
-        if followed and any(followed[i] != rows for i, rows in given.items()):
+        if followed and any(followed[i] != own for i, own in given.items()):
             followed = None
         if not any(map(self.is_logits, node.inputs)):
             return followed if followed and followed[-1] else None
@@ -142,9 +142,6 @@ class Region:
         if followed is None:
             raise NotChunked(f"its logits pass through a `{node.name}` that may mix tokens")
         return followed
-
-    def _has_rows(self, atom: Atom) -> bool:
-        return isinstance(atom, Var) and atom in self.rows
 
     def _trim(self) -> None:
         """Keeps a node on small values only if one on large values needs it."""

@@ -5,7 +5,7 @@ for a backward pass of its own, so there the tail is checkpointed, and then chun
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mpjax._autocast.context import Context, changes_no_bit
@@ -23,9 +23,6 @@ from mpjax._jaxpr.shortcut import with_shortcut
 from mpjax._jaxpr.tracing import trace_in_place_of
 from mpjax._ops.recomputed import Recomputed
 from mpjax._policy import PrecisionPolicy
-
-# Gives the operation that runs a tail, from it, its chunked form and the node around it.
-Wrap = Callable[[Graph, Graph, Node | None], Op | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +50,7 @@ def chunk_scoring(graph: Graph, context: Context) -> Graph:
         return graph
     if any(isinstance(node.op, Finished) for node, _ in graph.walk()):
         graph = graph.splice(_reopened)
-    return _wrapped(graph, context.policy, lambda whole, chunked, _: ScoredInChunks(whole, chunked))
+    return _wrapped(graph, context.policy, checkpoints=False)
 
 
 def saves_logits(step: Graph) -> bool:
@@ -69,12 +66,8 @@ def saves_logits(step: Graph) -> bool:
 
 def checkpoint_tails(loss: Graph) -> Graph:
     """`loss`, which is yet to be differentiated."""
-
-    def wrap(whole: Graph, _: Graph, around: Node | None) -> Op | None:
-        return CheckpointedTail(whole) if around and _splits_passes(around) else None
-
     policy = policy_of(loss)
-    return loss if policy is None else _wrapped(loss, policy, wrap)
+    return loss if policy is None else _wrapped(loss, policy, checkpoints=True)
 
 
 def _reopened(node: Node, _: Graph) -> list[Node] | None:
@@ -102,7 +95,7 @@ def _holds_a_head(graph: Graph) -> bool:
 
 
 def _wrapped(
-    graph: Graph, policy: PrecisionPolicy, wrap: Wrap, around: Node | None = None
+    graph: Graph, policy: PrecisionPolicy, around: Node | None = None, *, checkpoints: bool
 ) -> Graph:
     def opened(node: Node) -> Graph | None:
         return node.bodies[0] if is_plain_call(node) and _holds_a_head(node.bodies[0]) else None
@@ -110,25 +103,24 @@ def _wrapped(
     def inside(node: Node) -> Node:
         if node.name not in CONTAINERS:
             return node
-        return map_bodies(node, lambda body: _wrapped(body, policy, wrap, node))
+        return map_bodies(node, lambda body: _wrapped(body, policy, node, checkpoints=checkpoints))
 
     if not _holds_a_head(graph):
         return graph
     new = inline(graph, opened, is_body=around is not None)
     new = new.replace(nodes=tuple(map(inside, new.nodes)), origin=None)
-    for head in list(filter(_gives_logits, new.nodes)):
+    is_wanted = not checkpoints or (around and _splits_passes(around))
+    for head in [node for node in new.nodes if is_wanted and _gives_logits(node)]:
         if head in new.positions:  # Or it was in another's tail.
-            new = _with_tail_wrapped(new, head, policy, lambda a, b: wrap(a, b, around))
+            new = _tail_wrapped(new, head, policy, checkpoints)
     is_changed = any(isinstance(n.op, ScoredInChunks | CheckpointedTail) for n, _ in new.walk())
     return new if is_changed else graph
 
 
-def _with_tail_wrapped(
-    graph: Graph, head: Node, policy: PrecisionPolicy, wrap: Callable[..., Op | None]
-) -> Graph:
+def _tail_wrapped(graph: Graph, head: Node, policy: PrecisionPolicy, checkpoints: bool) -> Graph:
     on_logits = _on_logits(graph, head)
     needed = set(reached(on_logits, lambda node: map(graph.producer, node.inputs)))
-    tail = needed.intersection(reached(on_logits, lambda node: _users(graph, node)))
+    tail = needed.intersection(reached(on_logits, graph.readers))
     start = min(map(graph.positions.__getitem__, tail))
     if any(node.has_effects and node in needed for node in graph.nodes[start:]):
         return graph
@@ -141,18 +133,13 @@ def _with_tail_wrapped(
     # Traced again, it is JAX's own steps, which can be followed row by row.
     plain = trace_in_place_of(head.replace(inputs=tuple(inputs)), as_function(whole))
     chunked = chunk_under(plain, policy)
-    op = wrap(whole, chunked) if has_chunks(chunked) else None
-    if op is None:
+    if not has_chunks(chunked):
         return graph
+    op = CheckpointedTail(whole) if checkpoints else ScoredInChunks(whole, chunked)
     rest = [node for node in graph.nodes[start:] if node not in tail]
-    return graph.replace(
-        nodes=(
-            *graph.nodes[:start],
-            *(node for node in rest if node in needed),
-            head.beside(op, inputs, outputs).replace(record=BLANK),
-            *(node for node in rest if node not in needed),
-        )
-    )
+    before, after = [n for n in rest if n in needed], [n for n in rest if n not in needed]
+    call = head.beside(op, inputs, outputs).replace(record=BLANK)
+    return graph.replace(nodes=(*graph.nodes[:start], *before, call, *after))
 
 
 def _on_logits(graph: Graph, head: Node) -> set[Node]:
@@ -165,7 +152,3 @@ def _on_logits(graph: Graph, head: Node) -> set[Node]:
                 yield from (maker, *graph.users[var])
 
     return set(reached([head], neighbours))
-
-
-def _users(graph: Graph, node: Node) -> Iterable[Node | None]:
-    return (user for var in node.outputs for user in graph.users[var])

@@ -23,7 +23,7 @@ from mpjax._jaxpr.graph import Graph, Node, Var, map_bodies, map_nodes, shape_of
 from mpjax._jaxpr.inlining import inline, is_plain_call
 from mpjax._jaxpr.record import Finding, Rewrite
 from mpjax._ops import thresholds
-from mpjax._ops.chunked import Chunked
+from mpjax._ops.chunked.primitive import Chunked
 from mpjax._policy import PrecisionPolicy
 
 CONTAINERS = kinds.names("scan while cond remat2 shard_map jit")

@@ -5,25 +5,34 @@ beforehand. Where the gradient needs the whole loss first, a second loop compute
 """
 
 import collections
+import dataclasses
 import functools
-from collections.abc import Generator, Sequence
+import math
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 
-from mpjax._autocast.rewrites.heads.following import Followed, follow, is_complete
-from mpjax._autocast.rewrites.heads.one_row import Step, add_up, in_f16, on_one_row
-from mpjax._autocast.rewrites.heads.region import Region
+from mpjax._autocast.rewrites.heads.region import Followed, Region, follow, is_complete
+from mpjax._jaxpr import kinds
 from mpjax._jaxpr.axes import dot_numbers
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, variables
+from mpjax._jaxpr.graph import Atom, Graph, Lifted, Node, Op, Var, shape_of, variables
 from mpjax._jaxpr.matching import depth_first
 from mpjax._jaxpr.record import Finding
-from mpjax._ops.chunked import Chunked, Loop, Rows, Total
+from mpjax._jaxpr.replay import bind
+from mpjax._ops.chunked.loop import Loop, Total
+from mpjax._ops.chunked.primitive import Chunked
+from mpjax._ops.chunked.rows import Rows
+from mpjax._ops.matmul import RESULT, f16_layer, product_and_scale
+from mpjax._ops.xla_workarounds import MANY_CLASSES
 
 _TRUE = core.Literal(np.True_, jax.typeof(np.True_))
 _Key = tuple[int, Rows | None]  # An atom's `id`, with the rows by which it is read.
+Step = Callable[..., Sequence[jax.Array]]
 
 
 def in_loops(region: Region, findings: tuple[Finding, ...]) -> Graph:
@@ -82,7 +91,7 @@ def _loop(region: Region, wanted: Sequence[Var]) -> Node:
             view: Any = followed[0] and followed[0].view
             read.append((yield _TRUE, Rows(view, (None,) * len(view.shape))))
         written = list(zip(map(id, node.outputs), followed[len(node.inputs) :], strict=True))
-        steps.append((on_one_row(node, followed), read, written))
+        steps.append((_on_one_row(node, followed), read, written))
         known.update(written)
         return key
 
@@ -93,7 +102,7 @@ def _loop(region: Region, wanted: Sequence[Var]) -> Node:
         node: Any = region.graph.producer(var)
         rows: Any = region.members[node][:-1]
         outputs += (depth_first(visit, *each) for each in zip(node.inputs, rows, strict=True))
-        totals.append(Total(functools.partial(add_up, node), tuple(rows), in_f16(node)))
+        totals.append(Total(functools.partial(_add_up, node), tuple(rows), _in_f16(node)))
     loop = Loop(
         functools.partial(_run, list(operands), steps, outputs),
         region.base,
@@ -131,3 +140,85 @@ def _run(inputs: list[_Key], steps: list[Any], outputs: list[_Key], *operands: A
     for step, read, written in steps:
         values.update(zip(written, step(*(values[key] for key in read)), strict=True))
     return [values[key] for key in outputs]
+
+
+def _on_one_row(node: Node, followed: Followed) -> Step:
+    """`node` as a function of one row of each operand. Each value keeps its rank.
+
+    A pad takes last whether its operand has this row.
+    """
+    if isinstance(node.op, Op) and not isinstance(node.op, Lifted):
+        return node.op
+    result: Any = followed[-1]
+    first: Any = followed[0]
+    shape, params = result.of_one(shape_of(node.outputs[-1])), node.params
+
+    def on_rows(name: str, value: Any) -> tuple[Any, ...]:
+        axes = first.axes if first else ()
+        return tuple(value if axis in axes else old for axis, old in enumerate(params[name]))
+
+    changes = _unsharded(node)
+    match node.name:
+        case "reshard":
+            return lambda x: [x]
+        case "round_cotangent" if math.prod(shape) >= MANY_CLASSES:
+            # Left free, a GPU sums the bias's gradient in the kernel that writes such a cotangent.
+            return functools.partial(
+                lax.platform_dependent, tpu=lambda x: bind(node, [x]), default=lambda x: [x]
+            )
+        case "sharding_constraint":
+            return functools.partial(_constrained, params["sharding"], result.axes)
+        case "pad":
+            return functools.partial(_padded, on_rows("padding_config", (0, 0, 0)))
+        case "broadcast_in_dim" | "iota":
+            changes["shape"] = shape
+        case "reshape":
+            changes["new_sizes"] = shape
+        case "gather" | "dynamic_slice":
+            changes["slice_sizes"] = on_rows("slice_sizes", 1)
+        case "slice":
+            changes["start_indices"] = on_rows("start_indices", 0)
+            changes["limit_indices"] = on_rows("limit_indices", 1)
+    return lambda *operands: bind(node, operands, **changes)
+
+
+def _add_up(node: Node, dtype: Any, *operands: jax.Array) -> jax.Array:
+    """`node`, a sum over the rows of a chunk, with a result of `dtype`."""
+    changes = _unsharded(node)
+    if node.name == "reduce_sum":
+        operands = (operands[0].astype(dtype),)
+    elif node.name == "dot_general":
+        changes["preferred_element_type"] = dtype
+    else:
+        changes["spec"] = dataclasses.replace(changes["spec"], out_dtype=dtype)
+    return bind(node, operands, **changes)[0]
+
+
+def _in_f16(node: Node) -> Callable[..., Any] | None:
+    """`node` as a product of codes and a scale, if it is the gradient of an f16 layer's weight."""
+    spec = f16_layer(node)
+    if spec is None or spec.weight != RESULT or spec.has_batch_axes:
+        return None
+    return functools.partial(product_and_scale, _unsharded(node)["spec"])
+
+
+def _unsharded(node: Node) -> dict[str, Any]:
+    """The parameters that describe the shardings of whole values, without those."""
+    names = ("sharding", "out_sharding")
+    changes: dict[str, Any] = {name: None for name in names if name in node.params}
+    if spec := kinds.matmul_spec(node):
+        params = tuple((name, None if name in names else old) for name, old in spec.base_params)
+        changes["spec"] = dataclasses.replace(spec, base_params=params)
+    return changes
+
+
+def _padded(config: Any, x: jax.Array, fill: jax.Array, has_row: jax.Array) -> list[jax.Array]:
+    return [lax.pad(jnp.where(has_row, x, fill), fill, config)]
+
+
+def _constrained(sharding: Any, rows: tuple[int, ...], x: jax.Array) -> list[jax.Array]:
+    """A vocabulary stays sharded as its author asked. The rows follow the head's input."""
+    if not isinstance(sharding, jax.NamedSharding):
+        return [x]
+    spec = [None if axis in rows else names for axis, names in enumerate(sharding.spec)]
+    return [lax.with_sharding_constraint(x, sharding.update(spec=jax.P(*spec)))]

@@ -3,8 +3,8 @@ import dataclasses
 import pytest
 
 from mpjax._ops import thresholds
-from mpjax._ops.attention import Scale
 from mpjax._ops.attention.checked import Checked
+from mpjax._ops.attention.spec import Scale
 from tests.attention import kernel
 
 

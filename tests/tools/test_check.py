@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from mpjax._ops.attention import blocks
-from mpjax._ops.matmul import cpu, f16, lowering
+from mpjax._ops.matmul import f16, lowering
 from mpjax._tools import cli
 from mpjax._tools.check import command
 
@@ -35,6 +35,10 @@ def summed_in_16_bits(*arguments, **cpu_facts):
     return jax.lax.reduce_precision(multiply(*arguments, **cpu_facts), 8, 7).astype(spec.out_dtype)
 
 
+def not_a_number(*arguments, **cpu_facts):
+    return REAL_MULTIPLY(*arguments, **cpu_facts) * jnp.nan
+
+
 def unscaled(bound, *_):
     return jnp.ones_like(bound)
 
@@ -47,16 +51,16 @@ def unnormalized(logits):
     return [jnp.exp(logits - logits.max(-1, keepdims=True))]
 
 
-REAL_MULTIPLY = cpu.multiply
+REAL_MULTIPLY = lowering._on_a_cpu
 
 
 @pytest.mark.parametrize(
     ("name", "module", "attribute", "planted", "verdict"),
     [
         ("tf32 matmul", lowering, "_emulated", unrounded, "NOT ROUNDED"),
-        ("bf16 long sum", cpu, "multiply", summed_in_16_bits, "WRONG"),
-        ("f16 matmul", cpu, "multiply", lambda *a, **k: REAL_MULTIPLY(*a, **k) * jnp.nan, "WRONG"),
-        ("f16 matmul", cpu, "multiply", refusing, "NotImplementedError: no such kernel"),
+        ("bf16 long sum", lowering, "_on_a_cpu", summed_in_16_bits, "WRONG"),
+        ("f16 matmul", lowering, "_on_a_cpu", not_a_number, "WRONG"),
+        ("f16 matmul", lowering, "_on_a_cpu", refusing, "NotImplementedError: no such kernel"),
         ("f16 matmul, beyond its range", f16, "scale_for", unscaled, "WRONG"),
         ("bf16 attention, causal", blocks, "_softmax", unnormalized, "WRONG"),
     ],

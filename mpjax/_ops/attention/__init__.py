@@ -2,30 +2,5 @@
 
 from mpjax._ops.attention.lowering import describe_back_end
 from mpjax._ops.attention.primitive import attention, attention_p, unfused
-from mpjax._ops.attention.spec import (
-    HARD_FILL,
-    Arithmetic,
-    AttentionSpec,
-    Band,
-    Cap,
-    Condition,
-    Mask,
-    Scale,
-    Step,
-)
 
-__all__ = [
-    "HARD_FILL",
-    "Arithmetic",
-    "AttentionSpec",
-    "Band",
-    "Cap",
-    "Condition",
-    "Mask",
-    "Scale",
-    "Step",
-    "attention",
-    "attention_p",
-    "describe_back_end",
-    "unfused",
-]
+__all__ = ["attention", "attention_p", "describe_back_end", "unfused"]

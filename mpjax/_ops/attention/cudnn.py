@@ -16,16 +16,8 @@ from mpjax._jaxpr.graph import Node
 from mpjax._jaxpr.replay import bind, replay
 from mpjax._jaxpr.tracing import trace, varying
 from mpjax._ops import thresholds
-from mpjax._ops.attention.cudnn_call import (
-    LOWEST_BIAS,
-    Call,
-    Operands,
-    Rest,
-    padded_depth,
-    scale,
-    version,
-)
-from mpjax._ops.attention.signature import Signature, in_pieces
+from mpjax._ops.attention.cudnn_call import LOWEST_BIAS, Call, Operands, Rest, padded_depth, version
+from mpjax._ops.attention.partitioning import Signature, in_pieces
 from mpjax._ops.attention.spec import (
     ABSORBING,
     COARSE,
@@ -97,7 +89,7 @@ def _unsupported(spec: AttentionSpec) -> str | None:
             return "a mask's fill is too mild for cuDNN"
         if not (isinstance(step, Scale | Mask) or is_bias(step)):
             return "cuDNN takes no soft-cap or varying scale"
-    return None if 0 < scale(spec) < np.inf else "its scale is not positive"
+    return None if 0 < spec.scale < np.inf else "its scale is not positive"
 
 
 @functools.cache
@@ -118,8 +110,7 @@ class Cudnn:
 
     def forward(self, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
         """The result, and the logarithm of each row's denominator, or NaN if it may be wrong."""
-        result, statistics = self._in_pieces(self._forward, arrays, None)
-        return result, statistics
+        return self._in_pieces(self._forward, arrays, None)
 
     def backward(
         self, arrays: Arrays, moving: Sequence[int], saved: Any, cotangent: jax.Array
@@ -134,14 +125,11 @@ class Cudnn:
     def _forward(self, *arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
         call = Call(self.spec, arrays)
         operands, rest = call.arguments(*arrays)
-        kernel = _Kernel(call, operands, rest)
-        result = call.result_from(kernel.result)
-        statistics = call.statistics_from(kernel.statistics)
+        result, statistics, _ = _traced_call(call, operands, rest)
+        result, statistics = call.result_from(result), call.statistics_from(statistics)
         is_right = abs(statistics) < _LARGEST_STATISTIC
         if operands.bias is not None or rest.mask is not None:  # A large score outweighs a mask.
-            highest = (
-                score_bound(*arrays[:2]) * scale(self.spec) + LOWEST_BIAS[self.spec.dtype.name]
-            )
+            highest = score_bound(*arrays[:2]) * self.spec.scale + LOWEST_BIAS[self.spec.dtype.name]
             is_right &= highest + MARGIN < statistics
         if rest.peak is not None:  # The kernel does not see it round the scores.
             size = abs(rest.peak[..., 0])
@@ -162,11 +150,11 @@ class Cudnn:
         spec, call = self.spec, Call(self.spec, arrays)
         prepare = varying(call.arguments, arrays, moving)
         operands, to_arrays, rest = jax.vjp(prepare, *(arrays[i] for i in moving), has_aux=True)
-        kernel = _Kernel(call, operands, rest)
+        *_, backward = _traced_call(call, operands, rest)
         # A row that was put right may hold NaN. If that matters, the gradients are replaced.
         finite = result if rest.peak is None else jnp.where(jnp.isfinite(result), result, 0)
-        kernel.restore(call.like_queries(finite), call.like_statistics(statistics))
-        found = kernel.gradients(call.like_queries(cotangent), _has_bias_gradient(spec, moving))
+        saved = call.like_queries(finite), call.like_statistics(statistics)
+        found = backward(*saved, call.like_queries(cotangent), _has_bias_gradient(spec, moving))
         gradients = list(to_arrays(found))
         if spec.sink is not None and spec.sink + 3 in moving:
             sink, place = arrays[spec.sink + 3], moving.index(spec.sink + 3)
@@ -182,43 +170,32 @@ class Cudnn:
         return jnp.minimum(sink if rest.peak is None else sink - rest.peak, _HIGHEST_SINK)
 
 
-class _Kernel:
-    """A traced call, whose saved arrays are found among the leaves of its pullback.
+def _traced_call(call: Call, operands: Operands, rest: Rest) -> tuple[jax.Array, jax.Array, Any]:
+    """The result, the statistics and the backward pass, from the leaves of a call's pullback.
 
     JAX gives out the statistics in 16 bits only, and has no backward call of its own.
     """
+    options = {"mask": rest.mask, "key_value_seq_lengths": rest.lengths, **call.options}
+    own, pullback = jax.vjp(functools.partial(_attend, **options), *operands)
+    leaves, structure = jax.tree.flatten(pullback)
+    at_result = [i for i, x in enumerate(leaves) if x is own]
+    at_statistics = [i for i, x in enumerate(leaves) if x.ndim == 3 and x.dtype == _F32]
+    if len(at_result) != 1 or len(at_statistics) != 1:
+        raise NotImplementedError("this JAX saves other arrays for the backward kernel")
 
-    def __init__(self, call: Call, operands: Operands, rest: Rest) -> None:
-        self._lengths = rest.lengths
-        options = {"mask": rest.mask, "key_value_seq_lengths": rest.lengths, **call.options}
-        self.result, pullback = jax.vjp(functools.partial(_attend, **options), *operands)
-        self._leaves, self._structure = jax.tree.flatten(pullback)
-        self._result = self._find(lambda x: x is self.result)
-        self._statistics = self._find(lambda x: x.ndim == 3 and x.dtype == _F32)
-
-    @property
-    def statistics(self) -> jax.Array:
-        return self._leaves[self._statistics]
-
-    def restore(self, result: jax.Array, statistics: jax.Array) -> None:
-        """With the forward pass's own results in their places, the traced call is dropped."""
-        self._leaves[self._result], self._leaves[self._statistics] = result, statistics
-
-    def gradients(self, cotangent: jax.Array, has_bias_gradient: bool) -> Operands:
-        graph, rebuild = trace(jax.tree.unflatten(self._structure, self._leaves), [cotangent])
+    def backward(result: Any, statistics: Any, cotangent: Any, has_bias_gradient: bool) -> Operands:
+        # With the forward pass's own results in their places, the traced call is dropped.
+        leaves[at_result[0]], leaves[at_statistics[0]] = result, statistics
+        graph, rebuild = trace(jax.tree.unflatten(structure, leaves), [cotangent])
         run = bind if has_bias_gradient else _without_bias_gradient
         found = Operands(*rebuild(replay(graph, [cotangent], run)))
-        if self._lengths is not None:  # cuDNN need not write those of the padding.
-            is_real = jnp.arange(found.keys.shape[1], dtype=np.int32)[None] < self._lengths[:, None]
+        if rest.lengths is not None:  # cuDNN need not write those of the padding.
+            is_real = jnp.arange(found.keys.shape[1], dtype=np.int32)[None] < rest.lengths[:, None]
             keys, values = (jnp.where(is_real[..., None, None], x, 0) for x in found[1:3])
             found = found._replace(keys=keys, values=values)
         return found
 
-    def _find(self, is_wanted: Any) -> int:
-        places = [place for place, x in enumerate(self._leaves) if is_wanted(x)]
-        if len(places) != 1:
-            raise NotImplementedError("this JAX saves other arrays for the backward kernel")
-        return places[0]
+    return own, leaves[at_statistics[0]], backward
 
 
 def _without_bias_gradient(node: Node, operands: list[Any]) -> Sequence[Any]:

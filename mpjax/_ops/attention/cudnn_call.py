@@ -13,14 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._ops.attention.spec import (
-    ABSORBING,
-    AttentionSpec,
-    Band,
-    Block,
-    Scale,
-    run_steps,
-)
+from mpjax._ops.attention.spec import ABSORBING, AttentionSpec, Band, Block, run_steps
 
 _F32 = np.dtype(np.float32)
 LOWEST_BIAS = {"bfloat16": -(2.0**40), "float16": -3e4}  # cuDNN mishandles far lower ones.
@@ -61,7 +54,8 @@ class Call:
 
         flagged = whole._replace(high=0) if band.high == 0 else whole
         is_plain = not (masks or condition.lengths or spec.has_bias)
-        if band.high == 0 and rows <= columns and (is_plain or _takes_a_window_beside_a_bias()):
+        # An earlier cuDNN takes no window beside a bias.
+        if band.high == 0 and rows <= columns and (is_plain or version() >= 91002):
             flagged = band
         is_flagged = flagged == whole & (condition.band or whole)
         # cuDNN takes one length for each example. Beside a window, that may leave a row no key.
@@ -73,7 +67,7 @@ class Call:
         is_by_head = self._takes_lengths and self._rank - 1 in varied
         first_head = self._rank if is_by_head else max(self._rank - 1, 0)
         self.axes = range(first_head), range(first_head, len(self._shape) - 2)  # Batch and heads.
-        self.options: dict[str, Any] = {"scale": scale(spec), "is_causal": flagged.high == 0}
+        self.options: dict[str, Any] = {"scale": spec.scale, "is_causal": flagged.high == 0}
         if flagged.low != whole.low:
             self.options["local_window_size"] = (-flagged.low, 0)
 
@@ -186,14 +180,9 @@ class Call:
         return _padded(x, {2: self._rows}, not masked)
 
 
-def scale(spec: AttentionSpec) -> float:
-    return math.prod(step.factor for step in spec.before if isinstance(step, Scale))
-
-
 def padded_depth(arrays: Sequence[Any]) -> int:
     """JAX takes keys and values of one size, and cuDNN a multiple of 8. Zeros change nothing."""
-    depth = -(-max(x.shape[-1] for x in arrays[:3]) // 8) * 8
-    return int(depth)
+    return -(-max(x.shape[-1] for x in arrays[:3]) // 8) * 8
 
 
 def _padded(x: jax.Array, sizes: dict[int, int], value: Any = 0) -> jax.Array:
@@ -207,7 +196,3 @@ def version() -> int:
         return int(ctypes.CDLL("libcudnn.so.9", getattr(os, "RTLD_NOLOAD", 0)).cudnnGetVersion())
     except OSError:
         return 0
-
-
-def _takes_a_window_beside_a_bias() -> bool:
-    return version() >= 91002

@@ -10,14 +10,12 @@ from jax import lax
 
 from mpjax._jaxpr import compat
 from mpjax._ops import thresholds
-from mpjax._ops.attention import cudnn, saved, under_scales
+from mpjax._ops.attention import cudnn, saved
 from mpjax._ops.attention.blocks import Blocks
-from mpjax._ops.attention.checked import Checked
-from mpjax._ops.attention.coded import Coded, decoded, for_a_kernel
-from mpjax._ops.attention.partitioning import lower_plainly, partitioned
-from mpjax._ops.attention.shortcuts import BackEnd, empty_row_logit
-from mpjax._ops.attention.signature import Compute, Signature
-from mpjax._ops.attention.spec import AttentionSpec, Band, Mask
+from mpjax._ops.attention.checked import Checked, empty_row_logit
+from mpjax._ops.attention.coded import Coded, decoded, for_a_kernel, of_codes, shift
+from mpjax._ops.attention.partitioning import Compute, Signature, lower_plainly, partitioned
+from mpjax._ops.attention.spec import AttentionSpec, BackEnd, Band, Mask
 
 
 def block_count(avals: Sequence[Any], platform: str | None) -> int:
@@ -86,9 +84,9 @@ def _by_cudnn(spec: AttentionSpec, moving: Any, *operands: jax.Array) -> Sequenc
         arrays, kept = saved.read(spec, operands[:-1], is_decoded=False)
         given = *arrays, *kept, operands[-1]
     elif spec.is_scaled:
-        given = *for_a_kernel(operands[:3], under_scales.shift(spec)), *operands[3:]
+        given = *for_a_kernel(operands[:3], shift(spec)), *operands[3:]
     leaves, structure = jax.tree.flatten(given)
-    back_end = Checked(spec, cudnn.Cudnn(under_scales.of_codes(spec) if spec.is_scaled else spec))
+    back_end = Checked(spec, cudnn.Cudnn(of_codes(spec) if spec.is_scaled else spec))
 
     def on_one_card(*leaves: jax.Array) -> Sequence[jax.Array]:
         own = jax.tree.unflatten(structure, leaves)

@@ -1,4 +1,4 @@
-"""Sharding a kernel that XLA cannot look into, once the compiler has chosen the shardings.
+"""Cutting a kernel that XLA cannot look into: over cards, or into calls that are small enough.
 
 All operands are cut alike along the batch and the heads. Cards that share out anything else, such
 as the sequence, take a share of those in its place where they divide. The rest is gathered.
@@ -9,10 +9,11 @@ a card's share may be one that no mesh can name, as when four cards hold two hea
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
@@ -20,9 +21,64 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from mpjax._jaxpr import compat
-from mpjax._ops.attention.signature import Axes, Compute, Signature
 
+# For each axis of an array, that of the scores. None for the keys' positions, depth and size 1.
+Axes = tuple[int | None, ...]
+Compute = Callable[..., Sequence[jax.Array]]
 _CARDS = "mpjax_cards"
+
+
+class Signature(NamedTuple):
+    """Which axis of the scores each axis of an operand or result runs along.
+
+    Results that lack an axis are gradients, and are summed over it.
+    """
+
+    operands: tuple[Axes, ...]
+    results: tuple[Axes, ...]
+
+    @classmethod
+    def of(cls, arrays: Sequence[Any], moving: Sequence[int] | None) -> "Signature":
+        """That of the forward pass, or with `moving`, of the backward pass."""
+        rows = tuple(range(arrays[0].ndim - 1))
+        queries, keys = (*rows, None), (*range(arrays[1].ndim - 2), None, None)
+        extras = (
+            tuple(None if size == 1 else axis for axis, size in zip(queries, x.shape, strict=True))
+            for x in arrays[3:]
+        )
+        own = (queries, keys, keys, *extras)
+        copies = len(jax.tree.leaves(arrays[0]))  # Codes are followed by their scales.
+        leaves = tuple(axes for i, axes in enumerate(own) for _ in range(copies if i < 3 else 1))
+        results = (*[queries] * copies, rows)
+        if moving is None:
+            return cls(leaves, results)
+        return cls((*leaves, *results, queries), tuple(own[i] for i in moving))
+
+
+def in_pieces(
+    compute: Compute, signature: Signature, groups: Sequence[range], most: int, *operands: jax.Array
+) -> Sequence[jax.Array]:
+    """`compute(*operands)`, by calls in which no group of axes holds more than `most` entries."""
+    shape = operands[0].shape
+    sizes = {group: math.prod(shape[axis] for axis in group) for group in groups}
+    group = max(groups, key=sizes.__getitem__)
+    if sizes[group] <= most:
+        return compute(*operands)
+    axis = max(group, key=shape.__getitem__)
+    step, pieces = -(-shape[axis] // -(-sizes[group] // most)), []
+    for start in range(0, shape[axis], step):
+        stop = min(start + step, shape[axis])
+        parts = (
+            lax.slice_in_dim(x, start, stop, axis=axis) if axis in axes else x
+            for x, axes in zip(operands, signature.operands, strict=True)
+        )
+        pieces.append(in_pieces(compute, signature, groups, most, *parts))
+    return [
+        jnp.concatenate(parts, axis)
+        if axis in axes
+        else jnp.stack(parts).sum(0, np.float32).astype(parts[0].dtype)
+        for parts, axes in zip(zip(*pieces, strict=True), signature.results, strict=True)
+    ]
 
 
 def lower_plainly(compute: Compute, context: Any, *operands: Any) -> Any:

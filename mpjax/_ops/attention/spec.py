@@ -72,12 +72,6 @@ class Band(NamedTuple):
         return all_of(bounds)
 
 
-class Step(Protocol):
-    """One elementwise step on the logits or the weights. Each is monotonic."""
-
-    def __call__(self, x: jax.Array, block: Block) -> jax.Array: ...
-
-
 @dataclasses.dataclass(frozen=True)
 class Scale:
     factor: float
@@ -144,6 +138,9 @@ class Mask:
         return jnp.where(allowed, x, x + self.fill if self.is_added else self.fill)
 
 
+Step = Scale | Cap | Arithmetic | Mask  # On the logits or the weights. Each is monotonic.
+
+
 @dataclasses.dataclass(frozen=True)
 class AttentionSpec:
     """The parameter of the primitives.
@@ -178,7 +175,7 @@ class AttentionSpec:
     def fills(self) -> dict[int, float]:
         """The *hard* masks by their place in `before`, each with the fill that reaches the softmax.
 
-        A back end may skip the keys that these strike. `shortcuts` makes up for that.
+        A back end may skip the keys that these strike. `checked.py` makes up for that.
         """
         fills: dict[int, float] = {}
         has_bias = any(map(is_bias, self.before))
@@ -222,6 +219,11 @@ class AttentionSpec:
         """Whether `after` does more than to clear what a hard mask struck, as `where=` does."""
         return not {Mask(mask.condition, 0.0) for mask in self.hard_masks} >= set(self.after)
 
+    @property
+    def scale(self) -> float:
+        """The product of the constant factors before the softmax."""
+        return math.prod(step.factor for step in self.before if isinstance(step, Scale))
+
     def band(self, rows: int, columns: int) -> Band:
         """The band of the hard masks, if each row has a key in it and no weight leaves it."""
         whole = Band.whole(rows, columns)
@@ -235,6 +237,19 @@ class AttentionSpec:
             s if isinstance(s, str) else getattr(s, "operation", type(s).__name__) for s in steps
         )
         return f"{self.precision}:{' '.join(names).lower()}"
+
+
+class BackEnd(Protocol):
+    @property
+    def spec(self) -> AttentionSpec: ...
+
+    def forward(self, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
+        """The result, and the statistics of the softmax, with NaN for a row that may be wrong."""
+
+    def backward(
+        self, arrays: Arrays, moving: Sequence[int], saved: Any, cotangent: jax.Array
+    ) -> list[jax.Array]:
+        """The gradients of the arrays at `moving`, given what `forward` gave."""
 
 
 def _keeps_zero(step: Step) -> bool:

@@ -21,9 +21,9 @@ from mpjax._ops.dot_axes import (
     size_of,
     spread_over_result,
 )
-from mpjax._ops.quantized import block_scales, rotation
+from mpjax._ops.quantized import blocks
 from mpjax._ops.quantized.steps import by_rows, under_amax
-from mpjax._ops.quantized.support import may_have_blocks, quantizers_of
+from mpjax._ops.quantized.support import ACCELERATORS, may_have_blocks, quantizers_of
 from mpjax._ops.xla_workarounds import GPUS
 
 INT32_TERMS = (2**31 - 1) // INT8_MAX**2  # A longer sum of int8 products can overflow.
@@ -71,10 +71,10 @@ def quantized_dot(
     (a, left), (b, right) = operands
     # XLA cannot compile its block-scaled matmul in a program that it has to partition.
     is_native = may_have_blocks(precision, platform) and not is_sharded
-    if is_native and all(map(block_scales.fit_scaled_dot, (a, b), quantizers)):
-        product = block_scales.scaled_dot(operands, quantizers, dtype)
+    if is_native and all(map(blocks.fit_scaled_dot, (a, b), quantizers)):
+        product = blocks.scaled_dot(operands, quantizers, dtype)
     elif quantizers[0].block:
-        lhs, rhs = (block_scales.multiplied_out(x, platform) for x in (a, b))
+        lhs, rhs = (blocks.multiplied_out(x, platform) for x in (a, b))
         product = contract((lhs, left), (rhs, right), dtype)
     else:
         lhs, rhs = (
@@ -87,7 +87,7 @@ def quantized_dot(
             product = contract((lhs, left), (rhs, right), dtype, fp8_sum_precision(platform))
     lhs_scale, rhs_scale = spread_over_result(a.scale, b.scale, left, right)
     product = product.astype(np.float32) * lhs_scale * rhs_scale
-    return rotation.rescaled(product, rotated).astype(out_dtype)
+    return blocks.rescaled(product, rotated).astype(out_dtype)
 
 
 def count_lost(
@@ -105,22 +105,21 @@ def count_lost(
 def _for_the_kernel(
     values: jax.Array, quantizer: Quantizer, platform: str | None, is_export: bool
 ) -> jax.Array:
-    if platform not in (*GPUS, "tpu") and quantizer.dtype != np.int8:
+    if platform not in ACCELERATORS and quantizer.dtype != np.int8:
         return values.astype(np.float32)
-    is_shared = (
-        values.dtype == quantizer.dtype != np.int8
-    )  # Codes, which all must read as they are.
+    # Codes are shared, and all must read them as they are.
+    is_shared = values.dtype == quantizer.dtype != np.int8
     return values if is_shared else by_rows(values.astype(quantizer.dtype), platform, is_export)
 
 
 def _rotated_block(x: jax.Array, axes: Axes, quantizer: Quantizer) -> int:
-    return rotation.block_size(quantizer, x.shape[axes.contracting[-1]] if axes.contracting else 1)
+    return blocks.rotated_size(quantizer, x.shape[axes.contracting[-1]] if axes.contracting else 1)
 
 
 def _rotated(x: jax.Array, axes: Axes, quantizer: Quantizer, platform: str | None) -> jax.Array:
     block = _rotated_block(x, axes, quantizer)
     x = x if x.dtype.itemsize == 1 else x.astype(jnp.bfloat16)
-    return x if block == 1 else rotation.rotate(x, axes.contracting[-1], block, platform)
+    return x if block == 1 else blocks.rotate(x, axes.contracting[-1], block, platform)
 
 
 def _quantized(
@@ -131,7 +130,7 @@ def _quantized(
     if x.dtype == np.int8:  # The codes of a frozen matrix.
         return Quantized(x, jnp.ones((1,) * x.ndim, np.float32)), axes
     if quantizer.block:
-        return block_scales.quantize(x, axes, quantizer)
+        return blocks.quantize(x, axes, quantizer)
     return quantizer(x, axes.scaled_by(quantizer)), axes
 
 

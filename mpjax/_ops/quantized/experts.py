@@ -18,11 +18,10 @@ from jax.typing import DTypeLike
 from mpjax._formats import Precision
 from mpjax._formats.quantizers import Quantizer, Shared
 from mpjax._ops.dot_axes import Axes, size_of
-from mpjax._ops.quantized import block_scales, rotation
+from mpjax._ops.quantized import blocks
 from mpjax._ops.quantized.dot import INT32_TERMS, fp8_sum_precision
-from mpjax._ops.quantized.support import carrier, quantizers_of
+from mpjax._ops.quantized.support import ACCELERATORS, carrier, quantizers_of
 from mpjax._ops.ragged import BY_WEIGHTS, OVER_ROWS, Tiled, gains_from_tiles, on_matrices
-from mpjax._ops.xla_workarounds import GPUS
 
 
 def quantized_ragged_dot(
@@ -58,14 +57,14 @@ class _Recipe:
 
     def by_weights(self, x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
         expert, is_routed = _routing(x.shape[0], sizes)
-        block = rotation.block_size(self.quantizers[0], x.shape[1])
+        block = blocks.rotated_size(self.quantizers[0], x.shape[1])
         x = jnp.where(is_routed, x, 0)
-        x, weights = (rotation.rotate(each, 1, block, self.platform) for each in (x, weights))
+        x, weights = (blocks.rotate(each, 1, block, self.platform) for each in (x, weights))
         x, x_scale = self._quantized(x, 0, Axes((), (0,), (1,)))
         weights, scales = self._quantized(weights, 1, Axes((0,), (2,), (1,)))
         result = self._narrow_dot(x, weights, sizes, BY_WEIGHTS) * x_scale
         result = result * jnp.take(scales[:, 0], expert, axis=0, mode="clip")
-        return jnp.where(is_routed, rotation.rescaled(result, block), 0)
+        return jnp.where(is_routed, blocks.rescaled(result, block), 0)
 
     def over_tokens(self, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
         tokens = lhs.shape[0]
@@ -91,39 +90,24 @@ class _Recipe:
     ) -> tuple[jax.Array, jax.Array]:
         quantizer = self.quantizers[slot]
         if quantizer.block:  # XLA has no ragged dot that takes block scales.
-            quantized, _ = block_scales.quantize(x, axes, quantizer)
-            values = block_scales.multiplied_out(quantized, self.platform)
+            quantized, _ = blocks.quantize(x, axes, quantizer)
+            values = blocks.multiplied_out(quantized, self.platform)
             values = values[..., : size_of(x.shape, axes.contracting)]
             return jnp.moveaxis(values, -1, axes.contracting[0]), quantized.scale
         values, scale, _ = quantizer(x, (quantizer.by_row and row) or axes.scaled_by(quantizer))
-        return values.astype(quantizer.dtype) if self._is_accelerator else values, scale
+        return values.astype(quantizer.dtype) if self.platform in ACCELERATORS else values, scale
 
     def _narrow_dot(self, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, numbers: Any) -> Any:
-        if self.quantizers[0].block:
-            return self._dot(lhs, rhs, sizes, numbers)
-        if lhs.dtype != np.int8:
-            precision = fp8_sum_precision(self.platform)
-            return self._dot(lhs, rhs, sizes, numbers, precision=precision)
         terms = lhs.shape[numbers.dot_dimension_numbers[0][0][0]]
-        if self._is_accelerator and isinstance(terms, int) and terms <= INT32_TERMS:
-            return self._dot(lhs, rhs, sizes, numbers, np.int32)
-        # A longer sum could overflow, and the CPU's int8 kernel takes no ragged dot.
-        dtype = carrier(self.platform)
-        return self._dot(lhs.astype(dtype), rhs.astype(dtype), sizes, numbers)
+        dtype: DTypeLike = np.float32
+        precision: Any = lax.Precision.DEFAULT
+        if lhs.dtype != np.int8:
+            precision = precision if self.quantizers[0].block else fp8_sum_precision(self.platform)
+        elif self.platform in ACCELERATORS and isinstance(terms, int) and terms <= INT32_TERMS:
+            dtype = np.int32
+        else:  # A longer sum could overflow, and the CPU's int8 kernel takes no ragged dot.
+            lhs, rhs = (x.astype(carrier(self.platform)) for x in (lhs, rhs))
 
-    @property
-    def _is_accelerator(self) -> bool:
-        return self.platform in (*GPUS, "tpu")
-
-    def _dot(
-        self,
-        lhs: jax.Array,
-        rhs: jax.Array,
-        sizes: jax.Array,
-        numbers: Any,
-        dtype: DTypeLike = np.float32,
-        precision: Any = lax.Precision.DEFAULT,
-    ) -> jax.Array:
         def dot(lhs: jax.Array, rhs: jax.Array, numbers: Any, dtype: DTypeLike) -> jax.Array:
             return lax.dot_general(lhs, rhs, numbers, precision, dtype)
 

@@ -15,6 +15,7 @@ from mpjax._formats.quantizers import Quantizer
 from mpjax._ops.dot_axes import operand_axes, size_of
 from mpjax._ops.xla_workarounds import GPUS
 
+ACCELERATORS = (*GPUS, "tpu")
 MIN_WIDTH = 32
 ALIGNMENT = 16
 _FNUZ = {jnp.float8_e4m3fn: jnp.float8_e4m3fnuz, jnp.float8_e5m2: jnp.float8_e5m2fnuz}

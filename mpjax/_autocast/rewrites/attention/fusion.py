@@ -24,7 +24,8 @@ from mpjax._jaxpr.graph import Atom, Graph, Node, Op, dtype_of, is_float, like, 
 from mpjax._jaxpr.matching import reached
 from mpjax._jaxpr.record import Role
 from mpjax._ops import thresholds
-from mpjax._ops.attention import AttentionSpec, Scale, Step, attention
+from mpjax._ops.attention import attention
+from mpjax._ops.attention.spec import AttentionSpec, Scale, Step
 from mpjax._ops.matmul import Matmul
 from mpjax._ops.primitives import with_auto_axes
 from mpjax._policy import PrecisionPolicy

@@ -15,7 +15,7 @@ from mpjax._jaxpr import kinds
 from mpjax._jaxpr.axes import window
 from mpjax._jaxpr.graph import Atom, Node, Var, dtype_of, is_float, shape_of
 from mpjax._jaxpr.matching import operand_orders
-from mpjax._ops.attention import HARD_FILL, Arithmetic, Band, Cap, Condition, Mask, Scale, Step
+from mpjax._ops.attention.spec import HARD_FILL, Arithmetic, Band, Cap, Condition, Mask, Scale, Step
 
 _OPERATIONS = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}
 _SIGNS = {"add": 1, "sub": -1}

@@ -1,8 +1,9 @@
-"""Which devices multiply in which precision."""
+"""Which devices multiply in which precision, and running a function across a mesh of them."""
 
 import functools
 import pathlib
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -55,6 +56,12 @@ def local_platform() -> str:
     client = jax.local_devices()[0].client
     gpus = (name for name in ("cuda", "rocm") if name in client.platform_version)
     return next(gpus, client.platform)
+
+
+def with_auto_axes(fn: Callable[..., Any], shardings: Any) -> Callable[..., Any]:
+    """`fn`, whose results get `shardings`. An explicit mesh has no rules for its reshapes."""
+    axes = jax.tree.leaves(shardings)[0].mesh.explicit_axes
+    return jax.sharding.auto_axes(fn, axes=axes, out_sharding=shardings) if axes else fn
 
 
 def _or_default(device: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,18 @@ import ml_dtypes
 import numpy as np
 from jax.typing import ArrayLike
 
-from mpjax._formats import devices, rounding, table
+from mpjax._formats import devices, rounding
 from mpjax._formats.precision import Precision
 from mpjax._formats.typos import corrected, quoted
+
+_NAMES_OF_FP4 = "f4 float4 e2m1 e2m1fn fp4_e2m1 f4e2m1fn fp4x2 float4_e2m1fn_x2"
+
+
+class _Facts(NamedTuple):
+    dtype: Any
+    onnx_name: str
+    c_type: str | None
+    aliases: str = ""
 
 
 class Format(enum.Enum):
@@ -29,28 +38,37 @@ class Format(enum.Enum):
         [0.3125, 448.0]
     """
 
-    FP64 = "f64"
-    FP32 = "f32"
-    TF32 = "tf32"
-    BF16 = "bf16"
-    FP16 = "f16"
-    E4M3 = "e4m3"
-    E4M3FNUZ = "e4m3fnuz"
-    E4M3IEEE = "e4m3ieee"
-    E5M2 = "e5m2"
-    E5M2FNUZ = "e5m2fnuz"
-    E8M0 = "e8m0"
-    FP4 = "fp4"
-    INT4 = "i4"
-    INT8 = "i8"
-    INT16 = "i16"
-    INT32 = "i32"
-    INT64 = "i64"
-    UINT8 = "u8"
-    UINT16 = "u16"
-    UINT32 = "u32"
-    UINT64 = "u64"
-    BOOL = "bool"
+    # Each one's value, dtype, name in ONNX, type in C, and names besides its value and its dtype's.
+    FP64 = "f64", np.float64, "DOUBLE", "double", "fp64 double"
+    FP32 = "f32", np.float32, "FLOAT", "float", "fp32 float single"
+    TF32 = "tf32", np.float32, "FLOAT", "float", "tfloat32 tensorfloat32"
+    BF16 = "bf16", ml_dtypes.bfloat16, "BFLOAT16", None
+    FP16 = "f16", np.float16, "FLOAT16", "_Float16", "fp16 half"
+    E4M3 = "e4m3", ml_dtypes.float8_e4m3fn, "FLOAT8E4M3FN", None, "e4m3fn"
+    E4M3FNUZ = "e4m3fnuz", ml_dtypes.float8_e4m3fnuz, "FLOAT8E4M3FNUZ", None
+    E4M3IEEE = "e4m3ieee", ml_dtypes.float8_e4m3, "UNDEFINED", None
+    E5M2 = "e5m2", ml_dtypes.float8_e5m2, "FLOAT8E5M2", None, "bf8"
+    E5M2FNUZ = "e5m2fnuz", ml_dtypes.float8_e5m2fnuz, "FLOAT8E5M2FNUZ", None
+    E8M0 = "e8m0", ml_dtypes.float8_e8m0fnu, "FLOAT8E8M0", None, "e8m0fnu"
+    FP4 = "fp4", ml_dtypes.float4_e2m1fn, "FLOAT4E2M1", None, _NAMES_OF_FP4
+    INT4 = "i4", ml_dtypes.int4, "INT4", None, "s4 i4x2 int4x2"
+    INT8 = "i8", np.int8, "INT8", "int8_t", "s8"
+    INT16 = "i16", np.int16, "INT16", "int16_t", "s16 short"
+    INT32 = "i32", np.int32, "INT32", "int32_t", "s32 int"
+    INT64 = "i64", np.int64, "INT64", "int64_t", "s64 long"
+    UINT8 = "u8", np.uint8, "UINT8", "uint8_t"
+    UINT16 = "u16", np.uint16, "UINT16", "uint16_t"
+    UINT32 = "u32", np.uint32, "UINT32", "uint32_t"
+    UINT64 = "u64", np.uint64, "UINT64", "uint64_t"
+    BOOL = "bool", np.bool_, "BOOL", "bool", "boolean pred i1"
+
+    _value_: str
+    _facts: _Facts
+
+    def __new__(cls, value: str, *facts: Any) -> "Format":
+        member = object.__new__(cls)
+        member._value_, member._facts = value, _Facts(*facts)
+        return member
 
     def __str__(self) -> str:
         return self.value
@@ -58,7 +76,7 @@ class Format(enum.Enum):
     @property
     def dtype(self) -> np.dtype:
         """The dtype that holds the format's values: float32 for tf32."""
-        return np.dtype(self._row.dtype)
+        return np.dtype(self._facts.dtype)
 
     @property
     def bits(self) -> int:
@@ -80,7 +98,7 @@ class Format(enum.Enum):
     @property
     def is_float(self) -> bool:
         """Whether this is a floating-point format."""
-        return self.value in table.ENCODINGS
+        return self in _ENCODINGS
 
     @property
     def is_integer(self) -> bool:
@@ -129,27 +147,27 @@ class Format(enum.Enum):
     @property
     def onnx_name(self) -> str:
         """The name in ONNX's `TensorProto.DataType`: FLOAT for tf32, UNDEFINED for e4m3ieee."""
-        return self._row.onnx_name
+        return self._facts.onnx_name
 
     @property
     def c_type(self) -> str | None:
         """The C type that holds the format, or None if C has none."""
-        return self._row.c_type
+        return self._facts.c_type
 
     @property
     def c_zero(self) -> str | None:
         """Zero as a literal of `c_type`."""
-        return table.c_literal(self.value, 0)
+        return self._c_literal(0)
 
     @property
     def c_min(self) -> str | None:
         """`min` as a literal of `c_type`."""
-        return table.c_literal(self.value, self.min)
+        return self._c_literal(self.min)
 
     @property
     def c_max(self) -> str | None:
         """`max` as a literal of `c_type`."""
-        return table.c_literal(self.value, self.max)
+        return self._c_literal(self.max)
 
     @classmethod
     def from_onnx_name(cls, name: str) -> "Format":
@@ -163,7 +181,7 @@ class Format(enum.Enum):
     def from_torch_dtype(cls, dtype: Any) -> "Format":
         """The format of a `torch.dtype`, or of its name such as "torch.float16"."""
         bare = str(dtype).strip().removeprefix("torch.")
-        if found := _BY_NAME.get(table.normalize(bare)):
+        if found := _BY_NAME.get(_normalized(bare)):
             return found
         raise _unknown("torch dtype", dtype, bare, (candidate.dtype.name for candidate in cls))
 
@@ -213,17 +231,25 @@ class Format(enum.Enum):
         return rounding.decode(codes, encoding, dtype)
 
     @property
-    def _row(self) -> table.Row:
-        return table.ROWS[self.value]
-
-    @property
     def _encoding(self) -> rounding.Encoding:
         if not self.is_float:
             raise TypeError(
                 f"{self} is not a float format, so it has no round, to_bits or from_bits. "
                 "Use jnp.round, jnp.clip and astype."
             )
-        return table.ENCODINGS[self.value]
+        return _ENCODINGS[self]
+
+    def _c_literal(self, value: float) -> str | None:
+        if self.c_type is None:
+            return None
+        if self.is_bool:
+            return "true" if value else "false"
+        if self.is_float:
+            return repr(float(value)) + {"double": "", "float": "f", "_Float16": "f16"}[self.c_type]
+        suffix = {"i64": "LL", "u32": "U", "u64": "ULL"}.get(self.value, "")
+        if value <= -(2**31):  # C negates a positive literal, which would not fit the type.
+            return f"({value + 1}{suffix} - 1)"
+        return f"{value}{suffix}"
 
     def _carrier_dtype(self) -> np.dtype:
         if self is not Format.FP64:
@@ -236,7 +262,27 @@ class Format(enum.Enum):
         return self.dtype
 
 
-_BY_NAME = {table.normalize(name): f for f in Format for name in table.spellings(f.value)}
+def _normalized(name: str) -> str:
+    """Drops what differs between spellings of one name: case, space and separators."""
+    return name.strip().lower().replace("_", "").replace("-", "")
+
+
+def spellings(format: Format) -> list[str]:
+    """Every name of a format, the usual one first."""
+    names = [format.value, *format._facts.aliases.split()]
+    if format.dtype.name.startswith("float8"):
+        layouts = [name for name in names if name.startswith("e")]
+        names += [f"{family}_{name}" for family in ("fp8", "f8", "float8") for name in layouts]
+    if format is not Format.TF32:  # It borrows f32's dtype.
+        names.append(format.dtype.name)
+    # "float8_e4m3" is a dtype's name, and that dtype is not the one that people call e4m3.
+    others = {other.dtype.name for other in Format if other.dtype != format.dtype}
+    return [name for name in names if name not in others]
+
+
+_ENCODINGS = {f: rounding.encoding_of(f.dtype) for f in Format if "float" in f.dtype.name}
+_ENCODINGS[Format.TF32] = _ENCODINGS[Format.FP32]._replace(mantissa_bits=10, max=2.0**128 - 2**117)
+_BY_NAME = {_normalized(name): f for f in Format for name in spellings(f)}
 _BY_DTYPE = {f.dtype: f for f in Format if f is not Format.TF32}
 _BY_ONNX_NAME = {f.onnx_name: f for f in _BY_DTYPE.values() if f is not Format.E4M3IEEE}
 
@@ -263,12 +309,12 @@ def get_format(name_or_dtype: Any, device: Any = None) -> Format:
     if isinstance(name_or_dtype, Precision):
         return Format.TF32 if name_or_dtype is Precision.TF32 else _BY_DTYPE[name_or_dtype.dtype]
     if isinstance(name_or_dtype, str):
-        name = table.normalize(name_or_dtype)
+        name = _normalized(name_or_dtype)
         if name in ("fp8", "f8", "float8"):
             return Format.E4M3FNUZ if devices.uses_fnuz(device) else Format.E4M3
         if name in _BY_NAME:
             return _BY_NAME[name]
-        known = (spelling for f in Format for spelling in table.spellings(f.value))
+        known = (spelling for f in Format for spelling in spellings(f))
         raise _unknown("format", name_or_dtype, name_or_dtype.strip().lower(), known)
     if not isinstance(name_or_dtype, np.dtype | type):
         raise TypeError(

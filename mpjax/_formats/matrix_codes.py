@@ -6,7 +6,6 @@ that decoding needs, and slicing or sharding both arrays alike does the same to 
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from mpjax._formats.devices import with_auto_axes
 from mpjax._formats.precision import Precision
 from mpjax._formats.quantizers import INT8_MAX
 
@@ -76,18 +76,18 @@ def quantize(matrix: Any, precision: Precision, grid: Shape) -> tuple[Any, Any]:
     shardings = tuple(_fitted(sharding, part.shape) for part in shapes)
     if isinstance(matrix, jax.ShapeDtypeStruct):
         return tuple(x.update(sharding=s) for x, s in zip(shapes, shardings, strict=True))
-    whole = _automatic(whole, shardings)
+    whole = with_auto_axes(whole, shardings)
     return whole(matrix) if is_traced else jax.jit(whole, out_shardings=shardings)(matrix)
 
 
 def dequantize(codes: jax.Array, scales: jax.Array) -> jax.Array:
     """The matrix, in the dtype of `scales`."""
-    return _automatic(_dequantize, jax.typeof(codes).sharding)(codes, scales)
+    return with_auto_axes(_dequantize, jax.typeof(codes).sharding)(codes, scales)
 
 
 def refine(scales: jax.Array, grid: Shape) -> jax.Array:
     """The same scales for smaller tiles."""
-    return _automatic(lambda x: _spread(x, grid), jax.typeof(scales).sharding)(scales)
+    return with_auto_axes(lambda x: _spread(x, grid), jax.typeof(scales).sharding)(scales)
 
 
 def _spread(scales: jax.Array, shape: Shape) -> jax.Array:
@@ -176,9 +176,3 @@ def _fitted(sharding: NamedSharding, shape: Shape) -> NamedSharding:
         None if n % count(axes) else axes for axes, n in zip(sharding.spec, shape, strict=False)
     )
     return sharding.update(spec=PartitionSpec(*spec))
-
-
-def _automatic(fn: Callable[..., Any], shardings: Any) -> Callable[..., Any]:
-    """Under an explicit mesh, the reshapes into tiles have no sharding rules."""
-    axes = jax.tree.leaves(shardings)[0].mesh.explicit_axes
-    return jax.sharding.auto_axes(fn, axes=axes, out_sharding=shardings) if axes else fn

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 from jax import lax
 
@@ -60,6 +61,14 @@ class Encoding(NamedTuple):
         if self.specials == "none":
             return 0xFF  # Outside the format, so that a NaN is not taken for a number.
         return 2**self.sign_shift - (self.specials == "fn")
+
+
+def encoding_of(dtype: Any) -> Encoding:
+    """A dtype's name ends in what it lacks: "fn" has no infinity, and "fnuz" no -0 either."""
+    info, name = ml_dtypes.finfo(dtype), np.dtype(dtype).name
+    specials: Any = next((end for end in ("fnuz", "fn") if end in name), "ieee")
+    specials, signed = "none" if info.bits == 4 else specials, bool(info.min < 0)
+    return Encoding(info.nexp, info.nmant, signed - info.minexp, float(info.max), specials, signed)
 
 
 def bits_of(value: Any) -> jax.Array:

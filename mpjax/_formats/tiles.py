@@ -84,10 +84,13 @@ def _blocks(shape: Shape, axes: Shape) -> Shape:
     # An odd last axis keeps a scale for each value, by which its length is known.
     rest = [axis for axis in axes if axis != -1 or shape[-1] % 2 == 0]
     while is_short():
-        factor, axis = min((_least_factor(grid[axis]), axis) for axis in rest if grid[axis] > 1)
+        factor, axis = min((n, axis) for axis in rest for n in prime_factors(grid[axis]))
         grid[axis] //= factor
     return tuple(grid)
 
 
-def _least_factor(number: int) -> int:
-    return next((n for n in range(2, math.isqrt(number) + 1) if number % n == 0), number)
+def prime_factors(number: int) -> set[int]:
+    for factor in range(2, math.isqrt(number) + 1):
+        if number % factor == 0:
+            return {factor} | prime_factors(number // factor)
+    return {number} - {1}

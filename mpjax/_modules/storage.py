@@ -1,6 +1,7 @@
 """Storing a model's parameters: cast or frozen, but for its heads, tied embeddings and routers."""
 
 import collections
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from mpjax._jaxpr.record import Role
 from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._modules.rules import Path, Plan
 from mpjax._policy import frozen_trees
-from mpjax._policy.casts import cast_checked
+from mpjax._policy.casts import cast_floats
 from mpjax._policy.leaves import is_concrete, is_float_dtype
+from mpjax._policy.overflow import without_overflow
 from mpjax._policy.policy import PrecisionPolicy
 from mpjax._policy.spared import find_spared
 
@@ -135,4 +137,5 @@ def _cast_all(parameters: Sequence[tuple[Path, Any]], policy: PrecisionPolicy) -
         return leaf.update(dtype=policy.param_dtype) if is_float else leaf
 
     values = [value for _, value in parameters]
-    return jax.tree.map(retype, cast_checked(values, policy.param_dtype, name))
+    cast = functools.partial(cast_floats, dtype=policy.param_dtype)
+    return jax.tree.map(retype, without_overflow(cast, values, name, may_call_python=True))

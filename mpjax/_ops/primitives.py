@@ -23,9 +23,3 @@ def lower_by_platform(primitive: core.Primitive, lower: Callable[..., Any]) -> N
     primitive.def_impl(impl)
     for platform in ("cpu", "cuda", "rocm", "tpu", None):
         mlir.register_lowering(primitive, functools.partial(lower, platform=platform), platform)
-
-
-def with_auto_axes(fn: Callable[..., Any], shardings: Any) -> Callable[..., Any]:
-    """`fn`, whose results get `shardings`. An explicit mesh has no rules for its reshapes."""
-    axes = jax.tree.leaves(shardings)[0].mesh.explicit_axes
-    return jax.sharding.auto_axes(fn, axes=axes, out_sharding=shardings) if axes else fn

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from mpjax._formats.matrix_codes import Shape
 from mpjax._formats.rounding import bits_of, from_bits
+from mpjax._formats.tiles import prime_factors
 from mpjax._optimizer.noise import random_bits
-
-Shape = tuple[int, ...]
 
 _BLOCK_SIZE = 32
 _SHARDS_TO_ALLOW = 8
@@ -54,18 +54,11 @@ def _block_shape(shape: Shape) -> Shape:
         choices = [
             (axis, factor)
             for axis, length in enumerate(shape)
-            for factor in _prime_factors(length // block[axis])
+            for factor in prime_factors(length // block[axis])
         ]
         axis, factor = max(choices, key=preference)
         block[axis] *= factor
     return tuple(block)
-
-
-def _prime_factors(number: int) -> set[int]:
-    for factor in range(2, math.isqrt(number) + 1):
-        if number % factor == 0:
-            return {factor} | _prime_factors(number // factor)
-    return {number} - {1}
 
 
 def _reshape(values: jax.Array, shape: Shape, spec: Any) -> jax.Array:

@@ -58,14 +58,15 @@ def _amax_by_extremes(leaf: jax.Array) -> jax.Array:
 
 
 def cast_like(tree: Tree, like: Tree) -> Tree:
-    return jax.tree.map(lambda leaf, old: with_dtype(leaf, jax.typeof(old).dtype), tree, like)
+    """Arrays in the dtypes of `like`, and not weakly typed: that would wear off, and retrace."""
 
+    def cast(leaf: Any, old: Any) -> jax.Array:
+        dtype = jax.typeof(old).dtype
+        return (
+            leaf if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) else jnp.asarray(leaf, dtype)
+        )
 
-def with_dtype(leaf: Any, dtype: Any) -> jax.Array:
-    """`leaf` as an array that is not weakly typed: weakness would wear off and force a retrace."""
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
-        return leaf
-    return jnp.asarray(leaf, dtype)
+    return jax.tree.map(cast, tree, like)
 
 
 def no_update(leaf: Any) -> jax.Array:

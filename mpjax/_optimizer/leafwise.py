@@ -9,19 +9,22 @@ likewise unpacks every 8-bit moment at once, so there such a step's leaves wait 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from mpjax._jaxpr.control import read
 from mpjax._jaxpr.graph import Graph, Var, shape_of
-from mpjax._jaxpr.replay import Values, bind, evaluate, read_values, replay
-from mpjax._optimizer.pieces import Leaf, Pieces, cut, is_large, leaf_programs, open_calls
+from mpjax._jaxpr.replay import bind, evaluate, read_values, replay
+from mpjax._optimizer.pieces import Pieces, cut, is_large, open_calls
 from mpjax._optimizer.state import Tree, structure_of
 
 # The step is cut up and not rewritten, so its calls keep their own jaxprs.
 _evaluate = functools.partial(evaluate, apply=bind)
+
+# Where a leaf's operands hold its program's inputs, and each result's old value.
+_Wiring = tuple[tuple[int | None, ...], ...]
 
 
 def take_or_skip(
@@ -81,27 +84,23 @@ def _select_early(graph: Graph, skipped: list[Any], go: jax.Array) -> list[Any]:
 
 
 def _stage(graph: Graph, skipped: list[Any], go: jax.Array, has_blocks: bool) -> list[Any]:
-    pieces, known = cut(graph.nodes), graph.consts
+    pieces, known = cut(graph), graph.consts
     if not pieces.leaves:
         return _select(go, replay(graph, [], bind), skipped)
-    leaves = leaf_programs(pieces, graph.outputs)
 
     def whole() -> list[Any]:
         values, run = _evaluate(pieces.before, dict(known)), _once_a_program(_run)
-        for program, inputs, results in leaves:
+        for program, inputs, results in pieces.leaves:
             values.update(zip(results, run(program)(read_values(values, inputs)), strict=True))
         _evaluate(pieces.after, values)
         return _select(go, read_values(values, graph.outputs), skipped)
 
-    def leaf_by_leaf(take: Callable) -> Callable[[], list[Any]]:
-        return lambda: _in_turn(pieces, leaves, dict(known), graph.outputs, skipped, go, take)
-
     meshes = {jax.typeof(value).sharding.mesh for value in (go, *known.values())}
     ways = {}
     if all(mesh.empty for mesh in meshes):  # On a mesh, a conditional's branches differ in type.
-        ways["cpu"] = leaf_by_leaf(_conditional)
+        ways["cpu"] = lambda: _in_turn(graph, pieces, skipped, go, _conditional)
     if has_blocks and all(mesh.empty or mesh.are_all_axes_auto for mesh in meshes):
-        ways["tpu"] = leaf_by_leaf(_between_barriers)
+        ways["tpu"] = lambda: _in_turn(graph, pieces, skipped, go, _between_barriers)
     return jax.lax.platform_dependent(default=whole, **ways) if ways else whole()
 
 
@@ -120,17 +119,8 @@ def _no_update(aval: Any) -> jax.Array:
     return jnp.full((), -0.0, aval.dtype)
 
 
-class _Wiring(NamedTuple):
-    """Where a leaf's operands hold its program's inputs, and each result's old value."""
-
-    inputs: tuple[int, ...]
-    olds: tuple[int | None, ...]
-
-    def run(self, program: Graph, operands: list[Any]) -> list[Any]:
-        return _run(program, [operands[place] for place in self.inputs])
-
-    def old_values(self, operands: list[Any]) -> list[Any]:
-        return [None if place is None else operands[place] for place in self.olds]
+def _wired(operands: list[Any], wiring: _Wiring) -> list[list[Any]]:
+    return [[None if place is None else operands[place] for place in part] for part in wiring]
 
 
 def _run(program: Graph, inputs: list[Any]) -> list[Any]:
@@ -143,29 +133,22 @@ def _once_a_program(fn: Callable, **options: Any) -> Callable[[Graph], Callable]
 
 
 def _in_turn(
-    pieces: Pieces,
-    leaves: list[Leaf],
-    values: Values,
-    outputs: Sequence[Any],
-    skipped: list[Any],
-    go: jax.Array,
-    take: Callable,
+    graph: Graph, pieces: Pieces, skipped: list[Any], go: jax.Array, take: Callable
 ) -> list[Any]:
+    outputs, values = graph.outputs, _evaluate(pieces.before, dict(graph.consts))
     # The first output that each variable is. Any other is selected, which is right but slower.
     first = {
         atom: index for index, atom in reversed(list(enumerate(outputs))) if isinstance(atom, Var)
     }
     decided: set[int] = set()
-    _evaluate(pieces.before, values)
     turn, shared = go, _once_a_program(take, static_argnums=2)
-    for program, inputs, results in leaves:
+    for program, inputs, results in pieces.leaves:
         olds = [skipped[first[var]] if var in first else None for var in results]
+        parts = read_values(values, inputs), olds
         # An old value that is also an input goes in once, or it would be copied.
-        operands = {id(x): x for x in (*read_values(values, inputs), *olds) if x is not None}
+        operands = {id(x): x for part in parts for x in part if x is not None}
         places = {key: place for place, key in enumerate(operands)}
-        wiring = _Wiring(
-            tuple(places[id(values[var])] for var in inputs), tuple(places.get(id(x)) for x in olds)
-        )
+        wiring = tuple(tuple(places.get(id(x)) for x in part) for part in parts)
         turn, chosen = shared(program)(turn, list(operands.values()), wiring)
         values.update(zip(results, chosen, strict=True))
         decided.update(first[var] for var in results if var in first and is_large(var))
@@ -180,14 +163,15 @@ def _conditional(
     program: Graph, go: jax.Array, operands: list[Any], wiring: _Wiring
 ) -> tuple[jax.Array, list[Any]]:
     """Runs `program` if `go`. Also returns `go`, as a value that is ready only afterwards."""
+    inputs, olds = _wired(operands, wiring)
 
     def skip() -> tuple[bool, list[Any]]:
         return False, [
             jnp.broadcast_to(_no_update(var.aval), shape_of(var)) if old is None else old
-            for var, old in zip(program.outputs, wiring.old_values(operands), strict=True)
+            for var, old in zip(program.outputs, olds, strict=True)
         ]
 
-    return jax.lax.cond(go, lambda: (True, wiring.run(program, operands)), skip)
+    return jax.lax.cond(go, lambda: (True, _run(program, inputs)), skip)
 
 
 def _between_barriers(
@@ -195,5 +179,5 @@ def _between_barriers(
 ) -> tuple[jax.Array, list[Any]]:
     """As `_conditional`, with a select in place of the branch."""
     go, held = jax.lax.optimization_barrier((go, operands))
-    chosen = _select(go, wiring.run(program, held), wiring.old_values(held))
-    return jax.lax.optimization_barrier((go, chosen))
+    inputs, olds = _wired(held, wiring)
+    return jax.lax.optimization_barrier((go, _select(go, _run(program, inputs), olds)))

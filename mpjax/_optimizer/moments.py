@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from mpjax._optimizer import blocks, grid, noise
 from mpjax._optimizer.state import ABSENT, Blocks, Tree, is_absent, structure_of
-from mpjax._policy.leaves import nodes_in
+from mpjax._policy.leaves import is_float_dtype
 
 STATE_DTYPES = {"bf16": jnp.bfloat16, "int8": jnp.int8}
 SMALLEST_NARROWED = 2048
@@ -82,28 +82,22 @@ def plan(state: Tree, kind: str, shard_shape: Callable[[Any, Any], blocks.Shape]
         shard_shape: Gives one shard's shape from a leaf's path in its moment, and the leaf.
     """
 
-    def is_narrowed(leaf: Any) -> bool:
-        return (
-            leaf.size >= SMALLEST_NARROWED
-            and jnp.issubdtype(leaf.dtype, jnp.floating)
-            and leaf.dtype.itemsize > jnp.dtype(STATE_DTYPES[kind]).itemsize
-        )
+    def planned(dtype: Any, leaf: Any) -> Any:
+        is_large = leaf.size >= SMALLEST_NARROWED and is_float_dtype(leaf.dtype)
+        is_narrowed = is_large and leaf.dtype.itemsize > jnp.dtype(dtype).itemsize
+        return jax.ShapeDtypeStruct(leaf.shape, dtype) if is_narrowed else leaf
 
-    def exponents(path: Any, leaf: Any) -> Any:
-        if not is_narrowed(leaf):
+    def exponents(path: Any, leaf: Any, codes: Any) -> Any:
+        if codes is leaf:
             return ABSENT
         shape = blocks.block_grid(leaf.shape, shard_shape(path, leaf))
         return jax.ShapeDtypeStruct(shape, jnp.uint8)
 
     def plan_moment(code_dtype: Any, moment: Tree) -> Tree:
-        dtype = code_dtype if kind == "int8" else STATE_DTYPES[kind]
-        narrow = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype) if is_narrowed(leaf) else leaf,
-            moment,
-        )
         if kind != "int8":
-            return narrow
-        return Blocks(narrow, jax.tree.map_with_path(exponents, moment))
+            return jax.tree.map(lambda leaf: planned(STATE_DTYPES[kind], leaf), moment)
+        codes = jax.tree.map(lambda leaf: planned(code_dtype, leaf), moment)
+        return Blocks(codes, jax.tree.map_with_path(exponents, moment, codes))
 
     return _map_moments(plan_moment, state)
 
@@ -112,26 +106,19 @@ def narrow(state: Tree, like: Tree, key: jax.Array) -> Tree:
     """Stores the moments of the wide `state` as those of `like` are stored."""
     keys = (noise.fork(key, number) for number in itertools.count())
 
+    def rounded(leaf: Any, old: Any) -> Any:
+        return _round_to_bf16(leaf, next(keys)) if old.dtype == jnp.bfloat16 != leaf.dtype else leaf
+
+    def encoded(leaf: Any, codes: Any, exponents: Any) -> tuple[Any, Any]:
+        if is_absent(exponents):
+            return leaf, ABSENT
+        return blocks.encode(leaf, next(keys), exponents.shape, codes.dtype)
+
     def narrow_moment(_: Any, moment: Tree, stored: Tree) -> Tree:
         if not isinstance(stored, Blocks):
-            return jax.tree.map(
-                lambda leaf, old: (
-                    _round_to_bf16(leaf, next(keys))
-                    if old.dtype == jnp.bfloat16 != leaf.dtype
-                    else leaf
-                ),
-                moment,
-                stored,
-            )
-        leaves, structure = jax.tree.leaves(moment), structure_of(moment)
-        pairs = [
-            (leaf, ABSENT)
-            if is_absent(exponents)
-            else blocks.encode(leaf, next(keys), exponents.shape, codes.dtype)
-            for leaf, codes, exponents in zip(
-                leaves, *map(structure.flatten_up_to, stored), strict=True
-            )
-        ]
+            return jax.tree.map(rounded, moment, stored)
+        structure = structure_of(moment)
+        pairs = structure.flatten_up_to(jax.tree.map(encoded, moment, *stored))
         return Blocks(*(structure.unflatten(pair[part] for pair in pairs) for part in (0, 1)))
 
     return _map_moments(narrow_moment, state, like)
@@ -148,18 +135,10 @@ def _round_to_bf16(moment: jax.Array, key: jax.Array) -> jax.Array:
 def decode(state: Tree) -> Tree:
     """`state` with the structure that the inner optimizer gave it, and 8-bit moments in f32."""
 
+    def decoded(codes: Any, exponents: Any) -> Any:
+        return codes if is_absent(exponents) else blocks.decode(codes, exponents)
+
     def decode_moment(_: Any, stored: Tree) -> Tree:
-        if not isinstance(stored, Blocks):
-            return stored
-        return jax.tree.map(
-            lambda codes, exponents: (
-                codes if is_absent(exponents) else blocks.decode(codes, exponents)
-            ),
-            *stored,
-        )
+        return jax.tree.map(decoded, *stored) if isinstance(stored, Blocks) else stored
 
     return _map_moments(decode_moment, state)
-
-
-def has_blocks(state: Tree) -> bool:
-    return bool(nodes_in(state, lambda node: isinstance(node, Blocks)))

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, variables
+from mpjax._jaxpr.graph import Graph, Node, Var, variables
 from mpjax._jaxpr.inlining import extract, free_variables, inline, is_plain_call
 from mpjax._jaxpr.replay import with_records
 from mpjax._jaxpr.structure import Structure
@@ -12,6 +12,14 @@ SMALLEST_LARGE = 2**14
 
 _Owners = frozenset[Var]
 _NOBODY: _Owners = frozenset()
+
+
+class Leaf(NamedTuple):
+    """One large leaf's work. Leaves whose work is alike hold the same `program`."""
+
+    program: Graph
+    inputs: list[Var]
+    results: list[Var]
 
 
 class Pieces(NamedTuple):
@@ -24,29 +32,8 @@ class Pieces(NamedTuple):
     """
 
     before: list[Node]
-    leaves: list[list[Node]]
+    leaves: list[Leaf]
     after: list[Node]
-
-
-class Leaf(NamedTuple):
-    """One large leaf's work. Leaves whose work is alike hold the same `program`."""
-
-    program: Graph
-    inputs: list[Var]
-    results: list[Var]
-
-
-def leaf_programs(pieces: Pieces, outputs: Sequence[Atom]) -> list[Leaf]:
-    wanted = {*variables(outputs), *free_variables(pieces.after)}
-    programs: dict[Hashable, Graph] = {}
-    leaves = []
-    for nodes in pieces.leaves:
-        inputs = free_variables(nodes)
-        results = [var for node in nodes for var in node.outputs if var in wanted]
-        program = extract(nodes, inputs, results)
-        program = programs.setdefault(Structure(with_records(program, None)).key, program)
-        leaves.append(Leaf(program, inputs, results))
-    return leaves
 
 
 def is_large(var: Any) -> bool:
@@ -64,8 +51,8 @@ def open_calls(graph: Graph) -> Graph:
     return inline(graph, opened)
 
 
-def cut(nodes: Sequence[Node]) -> Pieces:
-    own = _leaf_of_each(nodes)
+def cut(graph: Graph) -> Pieces:
+    nodes, own = graph.nodes, _leaf_of_each(graph.nodes)
 
     needed_by: dict[Var, _Owners] = {}
     is_shared = [False] * len(nodes)
@@ -86,7 +73,18 @@ def cut(nodes: Sequence[Node]) -> Pieces:
             continue
         made_by.update(dict.fromkeys(node.outputs, leaves))
         (after if len(leaves) > 1 else pieces.setdefault(leaves, [])).append(node)
-    return Pieces(before, list(pieces.values()), after)
+
+    wanted = {*variables(graph.outputs), *free_variables(after)}
+    programs: dict[Hashable, Graph] = {}
+
+    def as_leaf(work: list[Node]) -> Leaf:
+        inputs = free_variables(work)
+        results = [var for node in work for var in node.outputs if var in wanted]
+        program = extract(work, inputs, results)
+        key = Structure(with_records(program, None)).key
+        return Leaf(programs.setdefault(key, program), inputs, results)
+
+    return Pieces(before, list(map(as_leaf, pieces.values())), after)
 
 
 def _union(*sets: _Owners) -> _Owners:

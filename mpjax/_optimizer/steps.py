@@ -17,7 +17,15 @@ from mpjax._optimizer.grid import is_16_bit
 from mpjax._optimizer.leafwise import take_or_skip
 from mpjax._optimizer.scale import MOVE_IT, Scaling, check_scale, init_scale, is_trusted, next_scale
 from mpjax._optimizer.sharding import StateSharding, visible_sharding
-from mpjax._optimizer.state import ABSENT, OptimizerState, Tree, is_absent, is_ours, structure_of
+from mpjax._optimizer.state import (
+    ABSENT,
+    Blocks,
+    OptimizerState,
+    Tree,
+    is_absent,
+    is_ours,
+    structure_of,
+)
 from mpjax._optimizer.trainable import Trainable
 from mpjax._optimizer.verdict import Judged, judged_update, with_factors
 from mpjax._optimizer.weights import (
@@ -213,7 +221,8 @@ class Steps:
             )
         self.policy.check_usable()
         check_scale(state.scaling, self.scaling, self.policy)
-        if moments.has_blocks(state.inner_state) and self.moment_kind != "int8":
+        has_blocks = nodes_in(state.inner_state, lambda node: isinstance(node, Blocks))
+        if has_blocks and self.moment_kind != "int8":
             raise ValueError(
                 f"This state has int8 moments, and the optimizer has state={self.moment_kind!r}. "
                 + MOVE_IT
@@ -256,10 +265,7 @@ class Steps:
                 )
             return stored
         decoded = moments.decode(stored)
-        return structure_of(decoded).unflatten(
-            guard.with_dtype(leaf, original.dtype)
-            for leaf, original in zip(jax.tree.leaves(decoded), originals, strict=True)
-        )
+        return guard.cast_like(decoded, structure_of(decoded).unflatten(originals))
 
     def _round(
         self, weights: Tree, compensation: Tree, exact: Tree, judged: Judged, key: jax.Array

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.tree_util import keystr
 
 from mpjax._optimizer.guard import is_inexact
 from mpjax._optimizer.state import Tree, structure_of
@@ -25,11 +26,21 @@ class Trainable:
 
     def flags(self, params: Tree) -> list[bool]:
         """One flag for each leaf of `params`. Integers and frozen matrices never train."""
-        count = len(jax.tree.leaves(params))
+        with_paths = jax.tree.leaves_with_path(params)
         # optax.tree_map_params probes `init` with a tree that has no leaves, which no mask fits.
-        return _flags(
-            self._marks(params) if count and self._mask is not None else [True] * count, params
-        )
+        is_masked = with_paths and self._mask is not None
+        marks = self._marks(params) if is_masked else [True] * len(with_paths)
+        flags = [
+            mark and is_inexact(leaf) and not is_in_frozen(path)
+            for mark, (path, leaf) in zip(marks, with_paths, strict=True)
+        ]
+        for trains, (path, leaf) in zip(flags, with_paths, strict=True):
+            if trains and jnp.result_type(leaf).itemsize < 2:
+                raise TypeError(
+                    f"The parameter {keystr(path)} is {leaf.dtype}, and only f64, f32, bf16 and "
+                    "f16 weights can be trained. Widen it, or freeze it with trainable=."
+                )
+        return flags
 
     def _marks(self, params: Tree) -> list[bool]:
         # A mask shaped like a callable model, as Equinox's are, is a tree and not a function.
@@ -65,21 +76,6 @@ def _read_either(choose: Any, variables: Tree, bare: Tree) -> list[bool]:
             "values. Pass its result: trainable=choose(nnx.state(model, nnx.Param))."
         )
     return telling[0]
-
-
-def _flags(marks: list[bool], params: Tree) -> list[bool]:
-    with_paths = jax.tree.leaves_with_path(params)
-    flags = [
-        mark and is_inexact(leaf) and not is_in_frozen(path)
-        for mark, (path, leaf) in zip(marks, with_paths, strict=True)
-    ]
-    for trains, (path, leaf) in zip(flags, with_paths, strict=True):
-        if trains and jnp.result_type(leaf).itemsize < 2:
-            raise TypeError(
-                f"The parameter {jax.tree_util.keystr(path)} is {leaf.dtype}, and only f64, f32, "
-                "bf16 and f16 weights can be trained. Widen it, or freeze it with trainable=."
-            )
-    return flags
 
 
 def _read_mask(mask: Any, params: Tree) -> list[bool]:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._jaxpr.control import read
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, shape_of, variables
-from mpjax._jaxpr.inlining import free_variables, inline, is_plain_call
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, shape_of
+from mpjax._jaxpr.inlining import inline, is_plain_call
 from mpjax._jaxpr.replay import Values, bind, evaluate, read_values, replaying
 from mpjax._optimizer import guard, moments
 from mpjax._optimizer.pieces import is_large
@@ -59,7 +59,7 @@ def judged_update(
         steps, new = structure_of(shapes).unflatten(read_values(values, graph.outputs))
         pairs = zip(graph.outputs, _olds(steps, state, weights), strict=True)
         judged = graph.replace(outputs=tuple(x for x, old in pairs if old is not None))
-        decisive = _read_inputs(graph) if is_scaled else never_absorbed(judged)
+        decisive = graph.pruned().users if is_scaled else never_absorbed(judged)
         counts = [var in decisive for var in graph.inputs[: len(leaves)]]
         amax = guard.amax(list(itertools.compress(leaves, counts)))
         found = stand_ins(graph, values, _first_stand_ins(graph, amax, counts, state))
@@ -101,10 +101,6 @@ def _opened(node: Node) -> Graph | None:
         branch = node.bodies[int(index.val)]
         return branch.replace(inputs=(Var(index.aval), *branch.inputs))
     return node.bodies[0] if is_plain_call(node) else None
-
-
-def _read_inputs(graph: Graph) -> set[Var]:
-    return {*free_variables(graph.pruned().nodes), *variables(graph.outputs)}
 
 
 def _first_stand_ins(

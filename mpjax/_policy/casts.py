@@ -23,38 +23,13 @@ _CODES = frozenset({np.dtype(np.int8), np.dtype(np.uint8)})
 def cast_weights(tree: Any, dtype: np.dtype, fields: Fields | None = None) -> Any:
     """As `cast_floats`, but narrows only weights, and refuses to make one infinite."""
     leaves = jax.tree.leaves(tree)
-    narrowed = {i for i, x in enumerate(leaves) if is_float_array(x) and narrows(x.dtype, dtype)}
+    narrowed = {i for i, x in enumerate(leaves) if _narrows(x, dtype)}
     if not narrowed:
         return cast_floats(tree, dtype, fields)
     kept = narrowed & _non_weights(tree)
+    cast = functools.partial(cast_floats, dtype=dtype, fields=fields, kept=kept)
     # This may be in a train step, which a callback would slow and keep from being cached.
-    return cast_checked(
-        tree, dtype, lambda path: f"tree{keystr(path)}", fields, kept, may_call_python=False
-    )
-
-
-def cast_checked(
-    tree: Any,
-    dtype: np.dtype,
-    name: Callable[[Any], str],
-    fields: Fields | None = None,
-    kept: Collection[int] = (),
-    *,
-    may_call_python: bool = True,
-) -> Any:
-    """As `cast_floats`, but refuses a value beyond `dtype`. `name` names a leaf by its key path."""
-    given, structure = jax.tree.flatten_with_path(tree)
-    with np.errstate(over="ignore"):
-        cast = jax.tree.leaves(cast_floats(tree, dtype, fields, kept))
-
-    def error(position: int) -> str:
-        return (
-            f"{name(given[position][0])} holds a value beyond the range of {dtype}. Store it "
-            "wider, with a rule or a policy such as 'f32/f32'."
-        )
-
-    checked = without_overflow([x for _, x in given], cast, error, may_call_python)
-    return jax.tree.unflatten(structure, checked)
+    return without_overflow(cast, tree, lambda path: f"tree{keystr(path)}", may_call_python=False)
 
 
 def _non_weights(tree: Any) -> set[int]:
@@ -73,7 +48,11 @@ def cast_floats(
     """
     leaves, treedef = jax.tree.flatten(tree)
     if fields is not None:
-        kept = {*kept, *_kept_wide(tree, dtype, as_fields(fields))}
+        roles, paths = as_fields(fields), enumerate(jax.tree.leaves_with_path(tree))
+        kept = {
+            *kept,
+            *(i for i, (path, x) in paths if _narrows(x, dtype) and roles.keeps_wide(path)),
+        }
     # Only a tree with codes in it can hold scales, and reading paths is slow.
     if not _CODES.isdisjoint(leaf.dtype for leaf in leaves if _is_array(leaf.__class__)):
         paths = enumerate(jax.tree.leaves_with_path(tree))
@@ -95,12 +74,8 @@ def cast_floats(
     return jax.tree.unflatten(treedef, leaves)
 
 
-def _kept_wide(tree: Any, dtype: np.dtype, fields: Fields) -> set[int]:
-    return {
-        i
-        for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(tree))
-        if is_float_array(leaf) and narrows(leaf.dtype, dtype) and fields.keeps_wide(path)
-    }
+def _narrows(leaf: Any, dtype: np.dtype) -> bool:
+    return is_float_array(leaf) and narrows(leaf.dtype, dtype)
 
 
 # These are cached because, on small leaves, asking costs as much as the cast.

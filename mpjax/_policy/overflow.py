@@ -22,14 +22,24 @@ refuse_p = core.Primitive("mpjax_refuse")
 
 
 def without_overflow(
-    given: Sequence[Any], cast: Sequence[Any], error: Callable[[int], str], may_call_python: bool
-) -> list[Any]:
-    """The leaves `cast`, checked against those `given`. `error` words the error for a position.
+    convert: Callable[[Any], Any], tree: Any, name: Callable[[Any], str], may_call_python: bool
+) -> Any:
+    """`convert(tree)`, which must make no value infinite. `name` names a leaf by its key path.
 
     It is a `ValueError` where the value is known, and otherwise the compiled program fails.
     One that may not call Python, or cannot, as an exported one, fills the parameter with NaN.
     """
-    leaves = list(cast)
+    given, structure = jax.tree.flatten(tree)
+    with np.errstate(over="ignore"):
+        cast = jax.tree.leaves(convert(tree))
+    paths = jax.tree.leaves_with_path(tree)
+
+    def error(i: int) -> str:
+        return (
+            f"{name(paths[i][0])} holds a value beyond the range of {cast[i].dtype}. Store it "
+            "wider, with a rule or a policy such as 'f32/f32'."
+        )
+
     at_risk = [i for i, pair in enumerate(zip(given, cast, strict=True)) if _loses_range(*pair)]
     traced = [i for i in at_risk if isinstance(given[i], jax.core.Tracer)]
     fills = dict(zip(traced, find_fills([given[i] for i in traced]), strict=True))
@@ -45,8 +55,8 @@ def without_overflow(
         if may_call_python:
             flags = refuse_p.bind(*flags, errors=tuple(map(error, unknown)))
         for i, leaf, flag in zip(unknown, marked, flags, strict=True):
-            leaves[i] = jnp.where(flag, jnp.nan, leaf)  # This keeps the check in the program.
-    return leaves
+            cast[i] = jnp.where(flag, jnp.nan, leaf)  # This keeps the check in the program.
+    return jax.tree.unflatten(structure, cast)
 
 
 def _loses_range(old: Any, new: Any) -> bool:
@@ -99,12 +109,8 @@ def _lower(context: Any, *flags: Any, errors: Sequence[str]) -> Sequence[Any]:
     return mlir.emit_python_callback(context, refuse, None, flags, avals, avals, **options)[0]
 
 
-def _jvp(flags: Any, tangents: Any, **params: Any) -> Any:
-    return refuse_p.bind(*flags, **params), tangents
-
-
-def _batch(flags: Any, dims: Any, **params: Any) -> Any:
-    return refuse_p.bind(*flags, **params), dims
+def _pass_on(flags: Any, tangents_or_dims: Any, **params: Any) -> Any:
+    return refuse_p.bind(*flags, **params), tangents_or_dims
 
 
 def _without_unused(used: list[bool], *others: Any) -> Any:
@@ -120,7 +126,6 @@ def _without_unused(used: list[bool], *others: Any) -> Any:
 refuse_p.multiple_results = True
 refuse_p.def_impl(_refuse)
 refuse_p.def_abstract_eval(lambda *avals, **_: avals)
-ad.primitive_jvps[refuse_p] = _jvp
-batching.primitive_batchers[refuse_p] = _batch
+ad.primitive_jvps[refuse_p] = batching.primitive_batchers[refuse_p] = _pass_on
 partial_eval.dce_rules[refuse_p] = _without_unused
 mlir.register_lowering(refuse_p, _lower, cacheable=False)

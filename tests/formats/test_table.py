@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from mpjax import Format, Precision, get_format, get_policy
-from mpjax._formats import table
+from mpjax._formats.format import spellings
 
 OWN_DTYPE = [f for f in Format if f is not Format.TF32]
 
@@ -51,7 +51,7 @@ def test_range_and_kind(name, facts):
 
 @pytest.mark.parametrize("fmt", OWN_DTYPE)
 def test_each_way_of_naming_a_format_finds_it(fmt):
-    for name in (fmt, fmt.dtype, fmt.dtype.type, *table.spellings(str(fmt))):
+    for name in (fmt, fmt.dtype, fmt.dtype.type, *spellings(fmt)):
         assert get_format(name) is fmt
     assert fmt is Format.E4M3IEEE or Format.from_onnx_name(fmt.onnx_name) is fmt
     assert Format.from_torch_dtype(f"torch.{fmt.dtype.name}") is fmt

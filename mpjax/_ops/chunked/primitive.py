@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
+from mpjax._formats.devices import with_auto_axes
 from mpjax._jaxpr.compat import CheckedPrimitive
 from mpjax._jaxpr.graph import Op
 from mpjax._ops import primitives, thresholds
@@ -34,7 +35,7 @@ class Chunked(Op):
     def __call__(self, *operands: Any) -> Sequence[Any]:
         chex.assert_equal(len(operands), len(self.loop.operands))
         shardings = [aval.sharding for aval in self.loop.avals]
-        return primitives.with_auto_axes(self._run, shardings)(*map(jnp.asarray, operands))
+        return with_auto_axes(self._run, shardings)(*map(jnp.asarray, operands))
 
     def _run(self, *operands: jax.Array) -> list[jax.Array]:
         steps = jax.make_jaxpr(functools.partial(_run, self.loop))(*operands)

@@ -16,6 +16,7 @@ from jax import lax
 from jax.interpreters import mlir
 
 from mpjax._formats import Format, Precision, devices
+from mpjax._formats.devices import with_auto_axes
 from mpjax._jaxpr.compat import (
     CPU_TAKES_TRANSPOSED_BF16,
     CPU_WIDENS_NARROW_RESULTS,
@@ -26,7 +27,6 @@ from mpjax._ops import ragged
 from mpjax._ops.dot_axes import Axes, merged, operand_axes
 from mpjax._ops.matmul.f16 import scaled_product
 from mpjax._ops.matmul.spec import HIGHEST, RESULT, MatmulSpec, dot_spec
-from mpjax._ops.primitives import with_auto_axes
 from mpjax._ops.quantized import (
     quantized_dot,
     quantized_ragged_dot,

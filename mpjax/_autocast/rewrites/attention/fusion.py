@@ -19,6 +19,7 @@ from mpjax._autocast.rewrites.attention.layouts import MOVES, Layout, Rearrangem
 from mpjax._autocast.rewrites.attention.positions import Scope
 from mpjax._autocast.rewrites.attention.steps import UNCHANGED, StepReader, find_sink
 from mpjax._formats import Precision
+from mpjax._formats.devices import with_auto_axes
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, Op, dtype_of, is_float, like, shape_of
 from mpjax._jaxpr.matching import reached
@@ -27,7 +28,6 @@ from mpjax._ops import thresholds
 from mpjax._ops.attention import attention
 from mpjax._ops.attention.spec import AttentionSpec, Scale, Step
 from mpjax._ops.matmul import Matmul
-from mpjax._ops.primitives import with_auto_axes
 from mpjax._policy import PrecisionPolicy
 
 _SINK_COLUMN = kinds.names("concatenate pad")

@@ -22,8 +22,7 @@ from mpjax._policy.frozen_trees import boxed_like, by_name, is_parameter, name_o
 from mpjax._policy.leaves import is_float_array, is_float_dtype, narrows, nodes_in
 from mpjax._policy.non_weights import Name, check_names, non_weights_in
 from mpjax._policy.spared import find_spared
-from mpjax._tools.master import compensated, compensations_of
-from mpjax._tools.weights.compensation import find_compensation, stored_anew
+from mpjax._tools.master import compensated, compensations_of, find_compensation, stored_anew
 
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 

@@ -1,20 +1,23 @@
-"""`master_weights`, and the compensation in an optimizer's state that belongs to each weight."""
+"""`master_weights`, and each weight's compensation, in an optimizer's state or a checkpoint."""
 
+import collections
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.tree_util import keystr
 
 from mpjax._modules.nnx.frozen import put_parameters
 from mpjax._optimizer import grid
 from mpjax._optimizer.state import ABSENT, OptimizerState, Tree, find_state, is_absent, our_state
-from mpjax._optimizer.weights import exact_weight, widen
+from mpjax._optimizer.weights import exact_weight, split_weight, widen
 from mpjax._policy import frozen_trees
 from mpjax._policy.frozen_trees import by_name, is_parameter, name_of
-from mpjax._policy.leaves import is_float_array, names_on
-from mpjax._policy.non_weights import Name
+from mpjax._policy.leaves import is_float_array, names_on, shared_depth
+from mpjax._policy.non_weights import Name, optimizers_among, path_of
 
 
 def master_weights(params: Tree, opt_state: Tree = None) -> Tree:
@@ -94,3 +97,55 @@ def compensated(weight: Any, compensation: Any, label: str) -> Any:
             "Pass the parameters as they were saved with that state."
         )
     return exact_weight(weight, compensation, "float32")
+
+
+def find_compensation(tensors: Mapping[Name, Any], changing: Collection[Name]) -> dict[Name, Name]:
+    """For each 16-bit weight among `changing` that has a compensation, that compensation's name.
+
+    A checkpoint that is read with no template shows it by names and shapes alone.
+    """
+    names = {path_of(name): name for name in tensors}
+    roots = optimizers_among(names)
+    narrow = {
+        path: tensors[name].shape
+        for path, name in names.items()
+        if grid.is_16_bit(tensors[name].dtype)
+        and not any(_is_under(path, (*r, "inner_state")) for r in roots)
+    }
+    found: dict[Name, Name] = {}
+    for root in roots:
+        start = (*root, "residual")
+        compensations = {p[len(start) :]: name for p, name in names.items() if _is_under(p, start)}
+        if not compensations:
+            continue
+        length = max(map(len, compensations))
+        ranked = collections.defaultdict(list)  # The trees that are shaped like the compensation.
+        for tree in {path[: len(path) - length] for path in narrow if len(path) >= length}:
+            if all(
+                narrow.get(tree + tail) == tensors[c].shape for tail, c in compensations.items()
+            ):
+                is_usual = tree[-1:] in (("params",), ("model",))
+                changes = any(names[tree + tail] in changing for tail in compensations)
+                ranked[shared_depth(tree, root), is_usual, changes].append(tree)
+        if not ranked or not max(ranked)[-1]:
+            continue
+        best, *rivals = sorted(ranked[max(ranked)])
+        if rivals:
+            raise ValueError(
+                f"The compensation in {'/'.join(start)!r} fits both {'/'.join(best)!r} and "
+                f"{'/'.join(rivals[0])!r}. Leave out the one that the optimizer does not update, "
+                "as with --keep."
+            )
+        found |= {names[best + tail]: name for tail, name in compensations.items()}
+    return {name: compensation for name, compensation in found.items() if name in changing}
+
+
+def stored_anew(exact: Any, rounded: Any, compensation: Any) -> tuple[Any, Any]:
+    """An exact weight in the dtype of `rounded`, and what then stands in `compensation`'s place."""
+    if grid.is_16_bit(rounded.dtype):
+        return split_weight(exact, rounded.dtype, compensation.dtype)
+    return rounded, compensation * np.zeros((), compensation.dtype)
+
+
+def _is_under(path: Name, start: Name) -> bool:
+    return path[: len(start)] == start

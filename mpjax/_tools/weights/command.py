@@ -1,39 +1,55 @@
-"""What `mpjax convert` shows while it runs and when it is done."""
+"""`mpjax convert`: writing a checkpoint's conversion whole or not at all, and saying what it did."""
 
 import contextlib
+import os
 import pathlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
 
 from rich import filesize, progress
 from rich.console import Console
 
 from mpjax._formats.matrix_codes import FROZEN
+from mpjax._tools.weights import msgpack_file, safetensors_file
 from mpjax._tools.weights.conversion import Conversion
-from mpjax._tools.weights.files import convert_checkpoint
+from mpjax._tools.weights.destination import Destination
+from mpjax._tools.weights.source import ORBAX_MARKS, Source
+from mpjax._tools.weights.staging import Access, flush, move_into_place, staging
+from mpjax._tools.weights.tensors import WeightFileError, blaming
 
 LOG_INTERVAL_SECONDS = 5.0
 NAMES_SHOWN = 4
+_REWRITERS = {
+    ".safetensors": safetensors_file.rewrite,
+    ".json": safetensors_file.rewrite_shards,
+    ".msgpack": msgpack_file.rewrite,
+}
 
 
 def run(source: pathlib.Path, target: pathlib.Path, conversion: Conversion, force: bool) -> None:
-    """Converts a checkpoint with progress, and prints what changed."""
+    """Writes `source`, converted, to `target`. Only with `force` does it replace anything.
+
+    Raises:
+        WeightFileError: With the name of the file at fault and the cause. `target` is untouched.
+    """
     with _terminate_as_interrupt(), _show_progress() as conversion.on_progress:
-        outcome = convert_checkpoint(source, target, conversion, force)
-    before, after = map(filesize.decimal, (outcome.before, outcome.after))
+        old = Source(source)
+        after, fates = _write(old, target, conversion, force)
     frozen = f"{conversion.storage} or " if conversion.storage in FROZEN else ""
     print(
         f"{target}: converted {conversion.converted} of {conversion.total} tensors "
-        f"to {frozen}{conversion.dtype}, from {before} to {after}."
+        f"to {frozen}{conversion.dtype}, from {_size(old.parts)} to {after}."
     )
     if conversion.compensated:
         print(f"Weights whose compensation was folded in: {conversion.compensated}.")
     if not conversion.converted and not conversion.notes:
         print("Nothing had to change. Of a policy, the second part is the storage dtype.")
-    for reason, names in (conversion.notes | outcome.notes).items():
-        print(f"{reason}: {_some(names)}.")
+    for reason, names in (conversion.notes | fates).items():
+        if names:
+            print(f"{reason}: {_some(names)}.")
     if conversion.flushed:
         print(f"Values too small for {conversion.dtype}, now zero: {conversion.flushed:,}.")
     if conversion.non_finite:
@@ -42,34 +58,76 @@ def run(source: pathlib.Path, target: pathlib.Path, conversion: Conversion, forc
         )
 
 
-def _some(names: Sequence[str]) -> str:
-    rest = len(names) - NAMES_SHOWN
-    return ", ".join(map(repr, sorted(names)[:NAMES_SHOWN])) + (f" and {rest} more" * (rest > 0))
+def _write(
+    old: Source, target: pathlib.Path, conversion: Conversion, force: bool
+) -> tuple[str, dict[str, list[Any]]]:
+    """Returns the size of the new weights, and the other files by their fate."""
+    with blaming(target):
+        place = Destination(old, target)
+    place.check([*(file.name for file in old.parts[:-1]), place.main] if place.main else [], force)
+    # From here an OSError is far more likely to be a full disk than an unreadable input.
+    beside = target if place.is_folder and target.exists() else target.parent
+    with blaming(target, (OSError,)), staging(beside, target.name) as folder:
+        new, of_the_input = (
+            folder / "checkpoint",
+            blaming(old.weights, (WeightFileError, MemoryError)),
+        )
+        if old.kind == "orbax":
+            from mpjax._tools.weights import orbax_folder  # Orbax takes a second to import.
+
+            # TensorStore reports a full disk as a ValueError.
+            with blaming(target, (ValueError,)), of_the_input:
+                orbax_folder.rewrite(old.path, new, conversion)
+        else:
+            new.mkdir()
+            with of_the_input:
+                _REWRITERS[old.kind](old.weights, new / place.main, conversion)
+        size = _size(new.rglob("*"))
+        copied, left_out = (old.copy_others(new), old.left_out) if place.is_folder else ([], [])
+        flush(new)
+        # Loaders go by these, so a folder that has them is complete.
+        names = sorted(os.listdir(new), key=lambda name: name in (place.main, *ORBAX_MARKS))
+        place.check(names, force)  # Hours may have passed.
+        place.set_permissions(new, Access.of(folder).mode)
+        replaced, present = place.replaced(names), place.entries()
+        if place.home.exists():
+            move_into_place({new / name: place.home / name for name in names}, replaced)
+        else:
+            move_into_place({new: target}, [])
+    return size, {
+        "Other files, copied unchanged": copied,
+        "Not copied, being hidden folders or no regular files": left_out,
+        "Removed, being of the old checkpoint": [p.name for p in replaced if p.name not in names],
+        "There already, and kept": [path.name for path in set(present) - set(replaced)],
+    }
+
+
+def _size(paths: Iterable[pathlib.Path]) -> str:
+    return filesize.decimal(sum(path.stat().st_size for path in paths if path.is_file()))
+
+
+def _some(names: Collection[object]) -> str:
+    shown, rest = sorted(map(str, names))[:NAMES_SHOWN], len(names) - NAMES_SHOWN
+    return ", ".join(map(repr, shown)) + (f" and {rest} more" * (rest > 0))
 
 
 @contextlib.contextmanager
 def _show_progress() -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal, and a line now and then in a log."""
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        yield _log_progress()
-        return
+    console, last = Console(stderr=True), time.monotonic()
     columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
-    with progress.Progress("Converting", *columns, console=console, transient=True) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    bar = progress.Progress("Converting", *columns, console=console, transient=True)
+    task = bar.add_task("", total=None)
 
-
-def _log_progress() -> Callable[[int, int], None]:
-    last = time.monotonic()
-
-    def log(done: int, total: int) -> None:
+    def show(done: int, total: int) -> None:
         nonlocal last
-        if time.monotonic() - last >= LOG_INTERVAL_SECONDS:
+        bar.update(task, completed=done, total=total)
+        if not console.is_terminal and time.monotonic() - last >= LOG_INTERVAL_SECONDS:
             last = time.monotonic()
             print(f"Converting: {filesize.decimal(done)} of {filesize.decimal(total)}", flush=True)
 
-    return log
+    with bar if console.is_terminal else contextlib.nullcontext():
+        yield show
 
 
 @contextlib.contextmanager

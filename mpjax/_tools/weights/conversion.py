@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import fnmatch
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,12 +20,38 @@ from mpjax._policy.leaves import narrows
 from mpjax._policy.non_weights import check_names, find_non_weights, find_quantized, path_of
 from mpjax._policy.parts import STORABLE, Parts
 from mpjax._policy.spared import find_spared
-from mpjax._tools.weights.compensation import find_compensation, stored_anew
+from mpjax._tools.master import find_compensation, stored_anew
 from mpjax._tools.weights.tensors import Change, Name, Read, Spec, WeightFileError
 
 _STORAGE_DTYPES = tuple(precision.jax_dtype for precision in STORABLE)
 _STATE = "Left alone, being state, tables, scales or scalars and not weights (--all converts them)"
 _QUANTIZED = "Left alone, being quantized already ({}; start from the unquantized checkpoint)"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Parameter:
+    """One floating tensor, or a frozen matrix's two. `box` is what Flax adds to their names."""
+
+    name: Name
+    box: Name
+    parts: dict[str, jax.ShapeDtypeStruct]
+
+    @property
+    def is_frozen(self) -> bool:
+        return frozen_trees.is_frozen(self.parts)
+
+    @property
+    def inputs(self) -> list[Name]:
+        keys = [(key,) for key in self.parts] if self.is_frozen else [()]
+        return [(*self.name, *key, *self.box) for key in keys]
+
+    @property
+    def like(self) -> jax.ShapeDtypeStruct:
+        return frozen_trees.dequantize(self.parts) if self.is_frozen else self.parts[""]
+
+    def load(self, read: Read) -> np.ndarray:
+        values = dict(zip(self.parts, map(read, self.inputs), strict=True))
+        return np.asarray(frozen_trees.dequantize(values)) if self.is_frozen else values[""]
 
 
 @dataclasses.dataclass
@@ -54,6 +81,7 @@ class Conversion:
     notes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     flushed: int = 0
     non_finite: int = 0
+    _specs: Mapping[Name, Spec] = dataclasses.field(default_factory=dict)
     _separator: str = "/"
     _bytes_done: int = 0
     _bytes_in_all: int = 0
@@ -64,14 +92,20 @@ class Conversion:
         return Parts(Precision.FP32, self.storage).unfrozen.jax_dtype
 
     def plan(self, specs: Mapping[Name, Spec], separator: str = "/") -> list[Change]:
-        """The changes to make. A tensor that is the input of none is copied."""
-        self._separator, self.total = separator, len(specs)
+        """The changes to make. Each tensor is the input of one, which may only copy it."""
+        self._specs, self._separator, self.total = specs, separator, len(specs)
         self._bytes_in_all = sum(spec.nbytes for spec in specs.values())
         try:
             check_names(specs)
             return list(self._changes(specs))
         except ValueError as error:
             raise WeightFileError(str(error)) from None
+
+    def apply(self, change: Change, read: Read) -> Sequence[np.ndarray]:
+        """Computes a change's outputs, and reports the progress."""
+        values = change.compute(read)
+        self.advance(sum(self._specs[name].nbytes for name in change.inputs))
+        return values
 
     def advance(self, count: int) -> None:
         """Reports that `count` more bytes of the input are dealt with."""
@@ -113,7 +147,7 @@ class Conversion:
     def _note(self, reason: str, name: Name) -> None:
         self.notes.setdefault(reason, []).append(self._label(name))
 
-    def _changing(self, specs: Mapping[Name, Spec]) -> Iterator[tuple["_Parameter", Any]]:
+    def _changing(self, specs: Mapping[Name, Spec]) -> Iterator[tuple[_Parameter, Any]]:
         """Each parameter to store anew, with the shape of its scales if it is to be frozen."""
         dtypes = {name: spec.dtype for name, spec in specs.items()}
         kept, quantized = self._kept(specs), find_quantized(dtypes)
@@ -139,12 +173,12 @@ class Conversion:
             else:
                 self._note(_STATE, name)
 
-    def _would_round_a_scalar(self, parameter: "_Parameter") -> bool:
+    def _would_round_a_scalar(self, parameter: _Parameter) -> bool:
         """A lone number outside `params` may be a setting, and rounding it saves nothing."""
         is_lone = parameter.like.shape == () and "params" not in path_of(parameter.name)
         return is_lone and narrows(parameter.like.dtype, self.dtype)
 
-    def _grid(self, parameter: "_Parameter", spared: str | None) -> Any:
+    def _grid(self, parameter: _Parameter, spared: str | None) -> Any:
         if self.storage not in FROZEN:
             return None
         name, shape = parameter.name, parameter.like.shape
@@ -168,14 +202,17 @@ class Conversion:
             if first not in compensations:
                 yield self._change(parameter, grid)
             else:
-                yield from self._with_compensation(parameter, grid, compensations[first], specs)
+                yield from self._with_compensation(parameter, grid, compensations[first])
+        taken = set(compensations.values()).union(*(each.inputs for each, _ in changing.values()))
+        for name in specs.keys() - taken:
+            yield Change(name, [name], {name: specs[name]}, functools.partial(_copy, name), True)
 
-    def _is_stored(self, parameter: "_Parameter", grid: Any) -> bool:
+    def _is_stored(self, parameter: _Parameter, grid: Any) -> bool:
         if parameter.is_frozen:
             return frozen_trees.precision_of(parameter.parts) is self.storage
         return not grid and parameter.like.dtype == self.dtype
 
-    def _change(self, parameter: "_Parameter", grid: Any, load: Any = None) -> Change:
+    def _change(self, parameter: _Parameter, grid: Any, load: Any = None) -> Change:
         name, box, shape = parameter.name, parameter.box, parameter.like.shape
         is_cast, load = not (load or grid or parameter.is_frozen), load or parameter.load
         if not grid:
@@ -199,7 +236,7 @@ class Conversion:
         return Change(name, parameter.inputs, outputs, freeze)
 
     def _with_compensation(
-        self, parameter: "_Parameter", grid: Any, compensation: Name, specs: Mapping[Name, Spec]
+        self, parameter: _Parameter, grid: Any, compensation: Name
     ) -> Iterator[Change]:
         """The two may stand in different files, so each is a change of its own."""
 
@@ -217,33 +254,11 @@ class Conversion:
 
         change = self._change(parameter, grid, exact)
         yield change if grid else dataclasses.replace(change, compute=weight)
-        yield Change(compensation, [compensation], {compensation: specs[compensation]}, rest)
+        yield Change(compensation, [compensation], {compensation: self._specs[compensation]}, rest)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Parameter:
-    """One floating tensor, or a frozen matrix's two. `box` is what Flax adds to their names."""
-
-    name: Name
-    box: Name
-    parts: dict[str, jax.ShapeDtypeStruct]
-
-    @property
-    def is_frozen(self) -> bool:
-        return frozen_trees.is_frozen(self.parts)
-
-    @property
-    def inputs(self) -> list[Name]:
-        keys = [(key,) for key in self.parts] if self.is_frozen else [()]
-        return [(*self.name, *key, *self.box) for key in keys]
-
-    @property
-    def like(self) -> jax.ShapeDtypeStruct:
-        return frozen_trees.dequantize(self.parts) if self.is_frozen else self.parts[""]
-
-    def load(self, read: Read) -> np.ndarray:
-        values = dict(zip(self.parts, map(read, self.inputs), strict=True))
-        return np.asarray(frozen_trees.dequantize(values)) if self.is_frozen else values[""]
+def _copy(name: Name, read: Read) -> list[np.ndarray]:
+    return [read(name)]
 
 
 def _parameters(specs: Mapping[Name, Spec]) -> Iterator[_Parameter]:

@@ -1,20 +1,25 @@
-"""Where a conversion's output goes, and whether it may."""
+"""Where a conversion's output goes, whether it may, and who may read it."""
 
 import contextlib
-import dataclasses
 import os
 import pathlib
 import re
 from collections.abc import Collection, Iterable
 
-from mpjax._tools.weights import kinds, shards
-from mpjax._tools.weights.staging import is_staging
+from mpjax._tools.weights.source import (
+    ORBAX_MARKS,
+    SUFFIXES,
+    Source,
+    is_orbax_entry,
+    read_index,
+    rival_of,
+)
+from mpjax._tools.weights.staging import STAGING_SUFFIX, Access, restrict
 from mpjax._tools.weights.tensors import WeightFileError, blaming
 
 _FORCE = "Name a new one, or replace it with --force."
 
 
-@dataclasses.dataclass(frozen=True)
 class Destination:
     """The place of a converted checkpoint.
 
@@ -22,19 +27,13 @@ class Destination:
         target: OUT, as the user named it.
         is_folder: Whether that is to be a folder, and not the weights file or index itself.
         main: The name of the weights file or index. Empty for an Orbax checkpoint.
+        home: The folder that gets the files.
     """
 
-    target: pathlib.Path
-    is_folder: bool
-    main: str
-
-    @classmethod
-    def choose(
-        cls, source: pathlib.Path, weights: pathlib.Path, kind: str, target: pathlib.Path
-    ) -> "Destination":
+    def __init__(self, source: Source, target: pathlib.Path) -> None:
         """A folder or an index gives a folder, unless `target` names a file of that kind."""
-        suffix = target.suffix.lower()
-        if suffix in kinds.SUFFIXES and suffix != kind:
+        suffix, kind = target.suffix.lower(), source.kind
+        if suffix in SUFFIXES and suffix != kind:
             if kind == ".json":
                 raise WeightFileError("the input has shards, and keeps them. Name a folder.")
             if kind == "orbax":
@@ -42,35 +41,31 @@ class Destination:
             raise WeightFileError(
                 f"the input is a {kind} file and stays one. End the name in {kind}."
             )
-        if suffix == kind or not (source.is_dir() or kind == ".json"):
-            return cls(target, False, target.name)
-        return cls(target, True, "" if kind == "orbax" else weights.name)
-
-    @property
-    def home(self) -> pathlib.Path:
-        """The folder that gets the files."""
-        return self.target if self.is_folder else self.target.parent
+        self._source, self.target = source, target
+        self.is_folder = suffix != kind and (source.path.is_dir() or kind == ".json")
+        self.home = target if self.is_folder else target.parent
+        self.main = "" if kind == "orbax" else (source.weights if self.is_folder else target).name
 
     def entries(self) -> list[pathlib.Path]:
         """What a folder at OUT holds."""
-        is_there = self.is_folder and self.target.is_dir()
-        return [p for p in self.target.iterdir() if not is_staging(p)] if is_there else []
+        found = self.target.iterdir() if self.is_folder and self.target.is_dir() else ()
+        return [path for path in found if not path.name.endswith(STAGING_SUFFIX)]
 
     def replaced(self, names: Iterable[str]) -> list[pathlib.Path]:
         """What must go for the entries `names`: those of the same name, and the old checkpoint."""
         paths = {self.home / name for name in (*names, *self._old_checkpoint())}
         return sorted(filter(os.path.lexists, paths))
 
-    def check(self, names: Collection[str], inputs: Collection[pathlib.Path], force: bool) -> None:
-        """Refuses to touch any of `inputs`, and without `force`, to replace anything."""
-        ours = _identities(inputs)
+    def check(self, names: Collection[str], force: bool) -> None:
+        """Refuses to touch the input, and without `force`, to replace anything."""
+        ours = _identities(self._source.paths)
         with blaming(self.target):
             if _identities([self.target]) & ours:
                 raise WeightFileError("it is the input, which is never overwritten. Name another.")
             if _identities(_folders_around(self.target)) & ours:
                 raise WeightFileError("it is inside the input, which is never written to.")
             if self.is_folder:
-                self._check_folder(inputs)
+                self._check_folder()
             else:
                 self._check_file()
             replaced = self.replaced(names)
@@ -86,15 +81,45 @@ class Destination:
             if not force and self.entries():
                 raise WeightFileError(f"it is not empty. {_FORCE}")
 
-    def _check_folder(self, inputs: Collection[pathlib.Path]) -> None:
-        around = {folder for path in inputs for folder in _folders_around(path)}
+    def set_permissions(self, new: pathlib.Path, default: int) -> None:
+        """Nothing gets more than its original has, or than what it replaces."""
+        old = self._source
+        root = old.path if old.path.is_dir() else old.path.parent
+        # Orbax's new files have no one original, so each goes by the strictest of the old.
+        of_files = {Access.of(file) for file in old.parts}
+        of_folders = {Access.of(root / p) for p in old.folders if old.is_rewritten(p)}
+        # The folders around the input keep readers from it, and only some are around the output.
+        around = {folder for path in (root, old.weights) for folder in path.resolve().parents}
+        home = self.home.resolve()
+        shields = {
+            Access.through(folder) for folder in around - {root.resolve(), home, *home.parents}
+        }
+        is_shielded = root.resolve() in (home, *home.parents)
+        # A new folder gets IN's mode.
+        if not (is_shielded or (old.path.is_dir() and not home.exists())):
+            shields.add(Access.through(root))
+        for path in new.rglob("*"):
+            name = path.relative_to(new)
+            if path.is_symlink():
+                continue
+            if old.kind == "orbax" and (old.is_rewritten(name) or not (root / name).exists()):
+                limits = set(of_folders if path.is_dir() else of_files)
+            else:
+                limits = {Access.of(old.weights if str(name) == self.main else root / name)}
+            if (there := self.home / name).exists() and there.is_dir() == path.is_dir():
+                limits.add(Access.of(there))
+            restrict(path, limits | shields, default)
+        restrict(new, shields | ({Access.of(old.path)} if old.path.is_dir() else set()), default)
+
+    def _check_folder(self) -> None:
+        around = {folder for path in self._source.paths for folder in _folders_around(path)}
         if _identities([self.target]) & _identities(around):
             raise WeightFileError("it holds the input, which is never overwritten. Name another.")
         if os.path.lexists(self.target) and not self.target.is_dir():
             raise WeightFileError("it is a file, and the input has several. Name a folder.")
 
     def _check_file(self) -> None:
-        if os.path.lexists(rival := self.home / kinds.rival_of(self.main)):
+        if os.path.lexists(rival := self.home / rival_of(self.main)):
             raise WeightFileError(
                 f"{rival.name} stands beside it, and loaders would take one for the other. "
                 "Move that away, or choose another name."
@@ -103,15 +128,15 @@ class Destination:
     def _old_checkpoint(self) -> list[str]:
         """The files in a folder at OUT that a loader could take for ours, or mix with ours."""
         names = [path.name for path in self.entries()]
-        is_orbax = not set(kinds.ORBAX_MARKS).isdisjoint(names)
-        old = [name for name in names if is_orbax and kinds.is_orbax_entry(self.home, name)]
+        is_orbax = not set(ORBAX_MARKS).isdisjoint(names)
+        old = [name for name in names if is_orbax and is_orbax_entry(self.home, name)]
         if not (names and self.main):
             return old
-        whole, index = sorted((self.main, kinds.rival_of(self.main)))
+        whole, index = sorted((self.main, rival_of(self.main)))
         stem, suffix = map(re.escape, os.path.splitext(whole))
         old += [whole, index, *filter(re.compile(rf"{stem}-\d+-of-\d+{suffix}").fullmatch, names)]
         with contextlib.suppress(WeightFileError, OSError):
-            old += shards.shards_of(shards.read_index(self.home / index))
+            old += read_index(self.home / index)[1]
         return old
 
 

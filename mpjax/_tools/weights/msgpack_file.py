@@ -30,11 +30,7 @@ def rewrite(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) 
     if len(set(map("/".join, arrays))) < len(slots):
         raise WeightFileError("two of its arrays have the same path.")
     changes = conversion.plan({name: Spec(x.shape, x.dtype) for name, x in slots})
-    unchanged, new = dict(arrays), {}
-    for change in changes:
-        new[change.name] = change.subtree(change.compute(arrays.__getitem__))
-        conversion.advance(sum(unchanged.pop(name).nbytes for name in change.inputs))
-    conversion.advance(sum(array.nbytes for array in unchanged.values()))
+    new = {each.name: each.subtree(conversion.apply(each, arrays.__getitem__)) for each in changes}
     tree = with_subtrees(tree, new)
     del slots, arrays  # Serializing makes a copy of its own.
     target.write_bytes(serialization.msgpack_serialize(tree, in_place=True))

@@ -39,27 +39,23 @@ def rewrite(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) 
         key, inner = places[name]
         return items[key].read(inner)
 
-    @functools.lru_cache(maxsize=1)  # A change's outputs are written one after another.
-    def computed(change: Change) -> Sequence[np.ndarray]:
-        values = change.compute(read)
-        conversion.advance(sum(specs[name].nbytes for name in change.inputs))
-        return values
-
-    def copied(name: Name) -> np.ndarray:
-        conversion.advance(specs[name].nbytes)
-        return read(name)
-
-    new: dict[Name, Any] = {name: _Lazy(functools.partial(copied, name)) for name in specs}
-    for change in conversion.plan(specs):
-        loads = (lambda c=change, i=i: computed(c)[i] for i in range(len(change.outputs)))
-        new[change.name] = change.subtree(list(map(_Lazy, loads)))
+    # A change's outputs are written one after another.
+    computed = functools.lru_cache(maxsize=1)(lambda change: conversion.apply(change, read))
+    new = {
+        change.name: change.subtree(
+            [_Lazy(computed, change, i) for i in range(len(change.outputs))]
+        )
+        for change in conversion.plan(specs)
+    }
     for key, item in items.items():
         item.write(with_subtrees(item.tree, new, prefixes[key]), target / key)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Lazy:
-    load: Callable[[], np.ndarray]
+    compute: Callable[[Change], Sequence[np.ndarray]]
+    change: Change
+    output: int
 
 
 class _LazyHandler(ocp.type_handlers.NumpyHandler):
@@ -67,7 +63,9 @@ class _LazyHandler(ocp.type_handlers.NumpyHandler):
 
     async def serialize(self, values: Any, infos: Any, args: Any = None) -> Sequence[Any]:
         for value, info in zip(values, infos, strict=True):
-            arrays = [np.asarray(await asyncio.to_thread(value.load))]
+            arrays = [
+                np.asarray((await asyncio.to_thread(value.compute, value.change))[value.output])
+            ]
             options = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)]
             for write in await super().serialize(arrays, [info], options):
                 write.result()

@@ -1,21 +1,23 @@
-"""Rewriting safetensors files as a stream.
+"""Rewriting a safetensors file, or shards with their index, as a stream.
 
 The safetensors package reads and checks each header. It gives NumPy no fp8 tensor, and writes only
 tensors that are all in memory, so their bytes are copied here, a piece at a time.
 """
 
+import functools
 import json
 import math
 import pathlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from mpjax._tools.weights.conversion import Conversion
-from mpjax._tools.weights.tensors import Name, Spec, WeightFileError
+from mpjax._tools.weights.source import read_index, recognise
+from mpjax._tools.weights.tensors import Change, Name, Spec, WeightFileError, blaming
 
 PIECE_BYTES = 1 << 24
 # Those that a conversion reads, writes or names. All others are copied as bytes.
@@ -53,7 +55,7 @@ class _Entry(NamedTuple):
         return Spec((math.prod(self.shape) * self.bits // (8 * size),), np.dtype(f"u{size}"))
 
 
-class File(NamedTuple):
+class _File(NamedTuple):
     """A checked header. The tensors fill the end of the file, in this order."""
 
     path: pathlib.Path
@@ -61,84 +63,99 @@ class File(NamedTuple):
     metadata: dict[str, str] | None
 
 
-def read_header(path: pathlib.Path) -> File:
+def _read_header(path: pathlib.Path) -> _File:
     import safetensors  # No other command needs it.
 
     try:
         with safetensors.safe_open(path, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             tensors = {name: _Entry(x.get_dtype(), x.get_shape()) for name, x in slices.items()}
-            return File(path, tensors, file.metadata())
+            return _File(path, tensors, file.metadata())
     except safetensors.SafetensorError as error:
         raise WeightFileError(f"it is truncated or damaged. {str(error)[:200]}") from None
 
 
 def rewrite(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) -> None:
-    file = read_header(source)
-    Rewriter([file], conversion).write(file, target)
+    _rewrite({target: _read_header(source)}, conversion)
 
 
-class Rewriter:
-    """Converts the files of one checkpoint."""
+def rewrite_shards(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) -> None:
+    """Both are indices. Each tensor stays in the shard of the same name."""
+    (index, names), shards = read_index(source), {}
+    for name in names:
+        with blaming(f"its shard {name}"):
+            if recognise(source.with_name(name)) != ".safetensors":
+                raise WeightFileError("it is not a safetensors file.")
+            shards[name] = _read_header(source.with_name(name))
+    held = {(tensor, name) for name, shard in shards.items() for tensor in shard.tensors}
+    if faults := held ^ set(index["weight_map"].items()):
+        tensor, name = min(faults)
+        raise WeightFileError(
+            f"it and its shard {name} disagree on whether that holds {tensor[:200]!r}."
+        )
+    written = _rewrite({target.with_name(name): file for name, file in shards.items()}, conversion)
+    homes = {label: path.name for path, entries in written.items() for label in entries}
+    size = sum(entry.spec.nbytes for entries in written.values() for entry in entries.values())
+    metadata = index.get("metadata")
+    metadata = {**(metadata if isinstance(metadata, dict) else {}), "total_size": size}
+    index |= {"metadata": metadata, "weight_map": dict(sorted(homes.items()))}
+    target.write_text(json.dumps(index, indent=2) + "\n")
 
-    def __init__(self, files: Sequence[File], conversion: Conversion) -> None:
-        self._conversion = conversion
-        self._separator = "/" if any("/" in name for f in files for name in f.tensors) else "."
-        self._places, self._specs = {}, {}
-        for path, tensors, _ in files:
-            start = path.stat().st_size - sum(entry.spec.nbytes for entry in tensors.values())
-            for label, entry in tensors.items():
-                name = self._name(label)
-                self._places[name], self._specs[name] = (path, start), entry.spec
-                start += entry.spec.nbytes
-        changes = conversion.plan(self._specs, self._separator)
-        self._changes = {name: change for change in changes for name in change.inputs}
 
-    def write(self, file: File, target: pathlib.Path) -> dict[str, int]:
-        """Returns the size of each tensor that it wrote."""
-        jobs: dict[Name, dict[str, _Entry]] = {}
-        for label, entry in file.tensors.items():
-            name = self._name(label)
-            if (change := self._changes.get(name)) is None:
-                jobs[name] = {label: entry}
-            elif name == change.inputs[0]:
-                jobs[name] = {
-                    self._separator.join(output): _Entry(_CODES[spec.dtype], spec.shape)
-                    for output, spec in change.outputs.items()
-                }
-        entries = {label: entry for outputs in jobs.values() for label, entry in outputs.items()}
-        with target.open("wb") as writer:
-            starts = _write_header(writer, entries, file.metadata)
-            for name, outputs in jobs.items():
-                self._write_tensors(name, [starts[label] for label in outputs], writer)
-        return {label: entry.spec.nbytes for label, entry in entries.items()}
+def _rewrite(
+    files: Mapping[pathlib.Path, _File], conversion: Conversion
+) -> dict[pathlib.Path, dict[str, _Entry]]:
+    """Converts each file of one checkpoint into its key, and returns what each now holds."""
+    separator = "/" if any("/" in label for f in files.values() for label in f.tensors) else "."
+    places, specs = {}, {}
+    for path, tensors, _ in files.values():
+        offset = path.stat().st_size - sum(entry.spec.nbytes for entry in tensors.values())
+        for label, entry in tensors.items():
+            name = tuple(label.split(separator))
+            places[name], specs[name] = (path, offset), entry.spec
+            offset += entry.spec.nbytes
 
-    def _name(self, label: str) -> Name:
-        return tuple(label.split(self._separator))
-
-    def _write_tensors(self, name: Name, starts: list[int], writer: BinaryIO) -> None:
-        change, spec = self._changes.get(name), self._specs[name]
-        if change and not change.is_cast:
-            for start, values in zip(starts, change.compute(self._read), strict=True):
-                writer.seek(start)
-                writer.write(values.reshape(-1).view(np.uint8).data)
-            self._conversion.advance(sum(self._specs[each].nbytes for each in change.inputs))
-            return
-        writer.seek(starts[0])
-        for start in range(0, spec.nbytes, PIECE_BYTES):
-            piece = self._read_piece(name, start, min(PIECE_BYTES, spec.nbytes - start))
-            writer.write((self._conversion.cast(name, piece) if change else piece).tobytes())
-            self._conversion.advance(piece.nbytes)
-
-    def _read(self, name: Name) -> np.ndarray:
-        return self._read_piece(name, 0, self._specs[name].nbytes).reshape(self._specs[name].shape)
-
-    def _read_piece(self, name: Name, start: int, size: int) -> np.ndarray:
-        path, offset = self._places[name]
+    def read_piece(name: Name, start: int, size: int) -> np.ndarray:
+        path, offset = places[name]
         data = np.fromfile(path, np.uint8, size, offset=offset + start)
         if len(data) != size:
             raise WeightFileError("it was truncated while it was being read.")
-        return data.view(self._specs[name].dtype)
+        return data.view(specs[name].dtype)
+
+    def read(name: Name) -> np.ndarray:
+        return read_piece(name, 0, specs[name].nbytes).reshape(specs[name].shape)
+
+    def write(change: Change, starts: list[int], writer: BinaryIO) -> None:
+        if not change.is_piecewise:
+            for start, values in zip(starts, conversion.apply(change, read), strict=True):
+                writer.seek(start)
+                writer.write(values.reshape(-1).view(np.uint8).data)
+            return
+        writer.seek(starts[0])
+        size = specs[change.inputs[0]].nbytes
+        for start in range(0, size, PIECE_BYTES):
+            count = min(PIECE_BYTES, size - start)
+            (piece,) = change.compute(functools.partial(read_piece, start=start, size=count))
+            writer.write(piece.tobytes())
+            conversion.advance(count)
+
+    changes = {separator.join(each.inputs[0]): each for each in conversion.plan(specs, separator)}
+    written = {}
+    for target, (_, tensors, metadata) in files.items():
+        own = [changes[label] for label in tensors if label in changes]
+        written[target] = entries = {
+            # What keeps its spec keeps its entry, whose dtype NumPy may lack.
+            (label := separator.join(name)): tensors[label]
+            if specs.get(name) == spec
+            else _Entry(_CODES[spec.dtype], spec.shape)
+            for change in own
+            for name, spec in change.outputs.items()
+        }
+        with target.open("wb") as writer:
+            starts = _write_header(writer, entries, metadata)
+            for change in own:
+                write(change, [starts[separator.join(name)] for name in change.outputs], writer)
+    return written
 
 
 def _write_header(

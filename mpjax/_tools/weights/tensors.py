@@ -52,14 +52,14 @@ class Change:
         inputs: The tensors that go.
         outputs: The tensors that come.
         compute: Gives the outputs' values, in their order.
-        is_cast: Whether it only casts one tensor, and so can be made a piece at a time.
+        is_piecewise: Whether it only casts or copies one tensor, and so can take it in pieces.
     """
 
     name: Name
     inputs: Sequence[Name]
     outputs: Mapping[Name, Spec]
     compute: Callable[[Read], Sequence[np.ndarray]]
-    is_cast: bool = False
+    is_piecewise: bool = False
 
     def subtree(self, values: Sequence[Any]) -> Any:
         """The outputs' `values`, nested as they stand beneath `name`."""

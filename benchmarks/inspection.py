@@ -24,9 +24,8 @@ from benchmarks import flags, report
 from benchmarks.models import WORKLOADS, Workload
 from mpjax import config
 from mpjax._tools.inspection import unrounded
-from mpjax._tools.inspection.matmul_index import MatmulIndex
 from mpjax._tools.inspection.reference import probed
-from mpjax._tools.inspection.subject import read_subject
+from mpjax._tools.inspection.subject import Subject
 
 WIDTH = 16
 GAIN = 1e5  # On one layer's weights. The norm after it undoes that, so f32 does not mind.
@@ -121,11 +120,10 @@ def cross_entropy(model: Any, variables: Any, inputs: jax.Array, labels: jax.Arr
 
 def statistics_bytes(loss_fn: Callable, model: Any, *args: Any) -> tuple[int, int]:
     """The scratch memory of the f32 run, by its compiler, without the statistics and with them."""
-    subject = read_subject(loss_fn, model, args)
-    traced = subject.trace(mpjax.get_policy("f32"))
-    index = MatmulIndex(traced, len(subject.parameters))
-    counting, _ = probed(traced, index)
-    plain = jax.jit(lambda *args: unrounded.run(traced, args, unrounded.exact, index.probes))
+    subject = Subject(loss_fn, model, args)
+    index = subject.index(subject.trace(mpjax.get_policy("f32")))
+    counting, _ = probed(index)
+    plain = jax.jit(lambda *args: unrounded.run(index.graph, args, unrounded.exact, index.probes))
     arrays = (*subject.parameters, *subject.inputs, np.float32(1))
     without, including = (
         program.lower(*arrays).compile().memory_analysis().temp_size_in_bytes

@@ -9,7 +9,8 @@ from mpjax import config
 from mpjax._formats import Precision
 from mpjax._formats.matrix_codes import FROZEN
 from mpjax._policy.spellings import storage_named
-from mpjax._tools import check, explain
+from mpjax._tools import explain
+from mpjax._tools.check import command as check
 from mpjax._tools.weights import command
 from mpjax._tools.weights.conversion import Conversion
 from mpjax._tools.weights.tensors import WeightFileError

@@ -10,10 +10,9 @@ from jax import P
 import mpjax
 from benchmarks.inspection import cross_entropy, statistics_bytes
 from benchmarks.models import WORKLOADS
-from mpjax._tools.inspection.counting import BIAS, CHUNK, count_exponents
-from mpjax._tools.inspection.matmul_index import MatmulIndex
+from mpjax._tools.inspection.ranges import BIAS, CHUNK, count_exponents
 from mpjax._tools.inspection.reference import Reference
-from mpjax._tools.inspection.subject import read_subject
+from mpjax._tools.inspection.subject import Subject
 from tests.tools.test_inspect import X, mean_square, variables_of
 from tests.zoo.hosts import weighted
 
@@ -121,11 +120,9 @@ def test_the_reference_is_the_plain_models_gradient(name, policy):
     shapes = jax.eval_shape(workload.batch, jax.random.key(0))
     batch = [np.random.default_rng(0).uniform(0, 10, x.shape).astype(x.dtype) for x in shapes]
     variables = variables_of(workload.model, batch[0])
-    subject = read_subject(cross_entropy, mpjax.wrap(workload.model, policy), (variables, *batch))
-    traced = subject.trace(mpjax.get_policy(policy))
-    found = Reference.run(
-        subject, traced, MatmulIndex(traced, len(subject.parameters)), None
-    ).gradients
+    subject = Subject(cross_entropy, mpjax.wrap(workload.model, policy), (variables, *batch))
+    index = subject.index(subject.trace(mpjax.get_policy(policy)))
+    found = Reference.run(subject, index, None).gradients
     exact = jax.jit(jax.grad(lambda v: cross_entropy(workload.model, v, *batch)))(variables)
     found, exact = (np.hstack([np.ravel(x) for x in jax.tree.leaves(g)]) for g in (found, exact))
     assert np.linalg.norm(found - exact) < 1e-5 * np.linalg.norm(exact)

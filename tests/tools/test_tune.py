@@ -15,7 +15,7 @@ import mpjax
 from benchmarks.inspection import compilations, planted
 from mpjax._modules.rules import make_plan
 from mpjax._tools.inspection.rule_writing import write_rules
-from mpjax._tools.tuning.search import choose_wide
+from mpjax._tools.tuning.entry import choose_wide
 from tests.tools.test_inspect import X, mean_square, variables_of, with_raw_feature
 
 quiet_tune = functools.partial(mpjax.tune, progress=False)

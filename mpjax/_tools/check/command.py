@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 from mpjax._formats import Precision
-from mpjax._tools.check import fused, matmuls, speed, storage
-from mpjax._tools.check.comparison import Outcome
+from mpjax._tools.check import fused, numerics, speed
+from mpjax._tools.check.numerics import Outcome
 
 _HALVES = (Precision.BF16, Precision.FP16)
 _CHECKS = (("check", 30), ("back end", 22), ("values", 7), ("grads", 7), ("limit", 7), ("", 11))
@@ -36,19 +36,19 @@ def run(is_timed: bool) -> int:
 
 def checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
     bound = functools.partial
-    for precision in matmuls.BUDGETS:
-        yield f"{precision} matmul", bound(matmuls.matmul, precision)
-        yield f"{precision} long sum", bound(matmuls.long_sum, precision)
-    yield "f16 matmul, beyond its range", matmuls.far_range
+    for precision in numerics.BUDGETS:
+        yield f"{precision} matmul", bound(numerics.matmul, precision)
+        yield f"{precision} long sum", bound(numerics.long_sum, precision)
+    yield "f16 matmul, beyond its range", bound(numerics.matmul, Precision.FP16, far=1)
     for half in _HALVES:
-        yield f"{half} convolution", bound(matmuls.convolution, half)
+        yield f"{half} convolution", bound(numerics.convolution, half)
         for name, form in fused.forms():
             yield f"{half} attention, {name}", bound(fused.attention, form, half)
         yield f"{half} head and loss", bound(fused.chunked_loss, half)
         for rounding in ("compensated", "stochastic"):
-            yield f"{half} weights, {rounding}", bound(storage.small_updates, half, rounding)
-    yield "saved=int8", storage.saved_activations
-    yield "f16 overflow", storage.overflow
+            yield f"{half} weights, {rounding}", bound(numerics.small_updates, half, rounding)
+    yield "saved=int8", numerics.saved_activations
+    yield "f16 overflow", numerics.overflow
 
 
 def _run_one(name: str, check: Callable[[], Outcome]) -> str | None:
@@ -69,7 +69,7 @@ def _print_timings() -> None:
     _print_header(_STEPS)
     timings = speed.time_steps()
     for name, (seconds, memory) in timings.items():
-        share = seconds / timings["f32"].seconds
+        share = seconds / timings["f32"][0]
         _print_row(_STEPS, [name, f"{1000 * seconds:.2f}", f"{share:.2f}", f"{memory / 2**20:.0f}"])
 
 

@@ -20,8 +20,7 @@ from mpjax._ops import thresholds
 from mpjax._ops.attention import attention_p, describe_back_end
 from mpjax._ops.chunked.primitive import chunk_count, chunked_p
 from mpjax._optimizer import optimizer
-from mpjax._tools.check.comparison import Outcome, error, errors, normal
-from mpjax._tools.check.matmuls import BUDGETS
+from mpjax._tools.check.numerics import BUDGETS, Outcome, error, errors, normal
 from mpjax._training import value_and_grad
 
 _DEPTH = 64

@@ -2,9 +2,9 @@
 
 import functools
 import statistics
-import time
+import timeit
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -15,15 +15,10 @@ from mpjax._formats import Precision
 from mpjax._formats.devices import runs_natively
 from mpjax._modules import wrap
 from mpjax._optimizer import optimizer
-from mpjax._tools.check.matmuls import BUDGETS
+from mpjax._tools.check.numerics import BUDGETS
 from mpjax._training import value_and_grad
 
 _ROUNDS = 7
-
-
-class Timing(NamedTuple):
-    seconds: float  # The median step.
-    memory: int  # Bytes of temporary buffers.
 
 
 class _Transformer(nn.Module):
@@ -48,22 +43,19 @@ def sizes() -> tuple[int, int, int]:
     return (256, 4, 256) if jax.default_backend() == "cpu" else (1024, 8, 1024)
 
 
-def time_steps() -> dict[str, Timing]:
-    """f32, hand-tuned in 16 bits, and each narrow precision that can gain speed here."""
+def time_steps() -> dict[str, tuple[float, int]]:
+    """Returns the median seconds of a step, and the bytes of its temporary buffers.
+
+    It times f32, hand-tuned 16 bits, and each narrow precision that can gain speed here.
+    """
     native = [each for each in BUDGETS if each is not Precision.FP32 and runs_natively(each)]
     is_older = Precision.FP16 in native and Precision.BF16 not in native
     half = Precision.FP16 if is_older else Precision.BF16
     steps = {"f32": _compiled(), f"hand-tuned {half}": _compiled(dtype=half.jax_dtype)}
     steps |= {f"{each}/f32": _compiled(f"{each}/f32") for each in dict.fromkeys([half, *native])}
-    rounds = [[_seconds(advance) for advance, _ in steps.values()] for _ in range(1 + _ROUNDS)]
+    rounds = [[timeit.timeit(f, number=1) for f, _ in steps.values()] for _ in range(1 + _ROUNDS)]
     medians = map(statistics.median, zip(*rounds[1:], strict=True))
-    return {name: Timing(next(medians), memory) for name, (_, memory) in steps.items()}
-
-
-def _seconds(advance: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    advance()
-    return time.perf_counter() - start
+    return {name: (next(medians), memory) for name, (_, memory) in steps.items()}
 
 
 def _compiled(policy: str | None = None, dtype: Any = None) -> tuple[Callable[[], None], int]:

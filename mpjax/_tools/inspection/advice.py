@@ -13,11 +13,10 @@ from mpjax._modules.globs import escape_path
 from mpjax._modules.rules import Plan
 from mpjax._optimizer.scale import LossScale
 from mpjax._tools.inspection.matmul_index import OUTSIDE, STORED, MatmulIndex
-from mpjax._tools.inspection.models import line_to_paste
 from mpjax._tools.inspection.ranges import Histogram, combine
 from mpjax._tools.inspection.reference import Outcome, Reference
 from mpjax._tools.inspection.rows import ModuleReport, listed, percent, power
-from mpjax._tools.inspection.rule_writing import wide_policy, write_rules
+from mpjax._tools.inspection.rule_writing import line_to_paste, wide_policy, write_rules
 
 LARGE_ERROR = 0.05
 MUCH_UNDERFLOW = 0.01
@@ -204,7 +203,7 @@ def _on_wide_work(rows: Mapping[str, ModuleReport], index: MatmulIndex) -> list[
         if sum(found.values()) > MUCH_WORK * total:
             share = percent(sum(found.values()) / total)
             lines.append(f"{share} of the work, in {listed(found)}, ignores the policy. {remedy}")
-    if index.has_unread_requests:
+    if any(site.decision and site.decision.are_requests_unread for site in index.sites.values()):
         lines.append(
             "The model cannot be traced on 16-bit arrays, so any cast to f32 in it went unseen. "
             "To keep a module wide, give it a rule."

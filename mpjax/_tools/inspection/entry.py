@@ -10,14 +10,19 @@ from mpjax._jaxpr.replay import as_function, bind
 from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._optimizer.scale import LossScale, resolve_scaling
 from mpjax._policy.policy import PrecisionPolicy, variant_of
-from mpjax._tools.inspection import models
 from mpjax._tools.inspection.advice import advise, advise_statically, first_histogram
-from mpjax._tools.inspection.matmul_index import MatmulIndex
-from mpjax._tools.inspection.memory import count_memory, read_saved
+from mpjax._tools.inspection.memory import count_memory
 from mpjax._tools.inspection.reference import Reference
 from mpjax._tools.inspection.report import Report
 from mpjax._tools.inspection.rows import measured_rows, static_rows
-from mpjax._tools.inspection.subject import open_attention, read_subject
+from mpjax._tools.inspection.subject import (
+    Subject,
+    check_order,
+    is_function,
+    line_template,
+    read_plan,
+    under,
+)
 from mpjax._training import rewrite_step
 
 
@@ -56,8 +61,8 @@ def inspect(
     Returns:
         A report that prints as a table.
     """
-    models.check_order("inspect", loss_fn, model)
-    plan = models.read_plan(model)
+    check_order("inspect", loss_fn, model)
+    plan = read_plan(model)
     if plan is None:
         raise TypeError(
             "inspect needs the model that wrap returned, to know its policy. Write "
@@ -65,43 +70,38 @@ def inspect(
             "function mpjax.autocast(fn, 'f16/f32'), with no jit around it."
         )
     scaling = resolve_scaling(loss_scale, plan.policy)
-    subject = read_subject(loss_fn, model, args)
-    is_function = models.is_function(model)
+    subject = Subject(loss_fn, model, args)
 
     def trace_under(policy: PrecisionPolicy) -> Graph:
         def prepare(own: Any) -> Any:
             with filter_warnings("ignore"):  # The caller's `wrap` has given them.
-                return models.under(own, policy, plan.rules_by_key)
+                return under(own, policy, plan.rules_by_key)
 
-        return subject.trace_fused(policy, prepare)
+        return subject.trace(policy, prepare)
 
-    fused = trace_under(plan.policy) if is_function else subject.trace_fused(plan.policy)
-    traced = open_attention(fused)
-    index = MatmulIndex(traced, subject.weight_count)
-    index.check_model_ran()
-    subject = subject.owned_by_use(traced) if is_function else subject
+    fused = trace_under(plan.policy) if is_function(model) else subject.trace(plan.policy)
+    index = unsaved = subject.index(fused)
+    if is_function(model):
+        subject.assign_owners_by_use(index.graph)
     step = rewrite_step(fused)
     rows = static_rows(subject, index, step)
-    with filter_warnings("ignore"):  # The first trace has given them.
-        memory = count_memory(subject, plan.policy, read_saved(step), trace_under)
-    if subject.is_abstract:
-        return Report(plan.policy, rows, advise_statically(rows, index), memory=memory)
+    # The first trace has given them, and the user has not asked for the options that are tried.
+    with filter_warnings("ignore"):
+        memory = count_memory(subject, plan.policy, step, trace_under)
+        if subject.is_abstract:
+            return Report(plan.policy, rows, advise_statically(rows, index), memory=memory)
+        if "saved" in plan.policy.options:  # The reference cannot undo 8-bit codes.
+            unsaved = subject.index(trace_under(variant_of(plan.policy, saved=None)))
 
-    wide = traced
-    if "saved" in plan.policy.options:  # The reference cannot undo 8-bit codes.
-        with filter_warnings("ignore"):
-            wide = open_attention(trace_under(variant_of(plan.policy, saved=None)))
-    reference = Reference.run(subject, wide, MatmulIndex(wide, subject.weight_count), scaling)
-    program = jax.jit(as_function(traced, bind))
+    reference = Reference.run(subject, unsaved, scaling)
+    program = jax.jit(as_function(index.graph, bind))
     outcome = reference.measure(lambda scale: program(*subject.parameters, *subject.inputs, scale))
     rows = measured_rows(rows, subject, reference.histograms, outcome)
-    first = first_histogram(
-        reference.histograms, lambda histogram: histogram.overflow_time(outcome.shift)
-    )
+    first = first_histogram(reference.histograms, lambda each: each.overflow_time(outcome.shift))
     return Report(
         plan.policy,
         rows,
-        advise(plan, rows, index, reference, outcome, models.line_template(model)),
+        advise(plan, rows, index, reference, outcome, line_template(model)),
         loss=outcome.loss,
         reference_loss=reference.loss,
         gradient_error=outcome.error(),

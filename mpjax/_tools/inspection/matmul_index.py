@@ -13,7 +13,7 @@ from mpjax._formats import Format, get_format
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import runs_of_body
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, is_narrow
-from mpjax._jaxpr.record import Decision, Finding, Reason, Record
+from mpjax._jaxpr.record import Decision, Finding, Record
 from mpjax._ops.matmul import RESULT, flops
 from mpjax._policy.leaves import is_float_dtype
 
@@ -62,28 +62,24 @@ class IndexedMatmul:
     is_narrow: bool
     flops: int
 
-    @property
-    def reason(self) -> Reason:
-        return self.decision.reason if self.decision else Reason.OUTSIDE
-
 
 class MatmulIndex:
-    """The matmuls, kernels and modules of a graph from `Subject.trace`, as their records say.
+    """The matmuls, kernels and modules of a traced step, as their records say.
 
     Attributes:
+        graph: That graph.
         sites: The matmuls, in the order of the program.
         probes: For each matmul and cast to f16, its values that are new to its module.
         paths: Every module that ran, in the order in which they first did.
         kernels: The path and a description of each opaque kernel.
-        has_unread_requests: Whether casts to f32 could not be looked for.
     """
 
     def __init__(self, graph: Graph, parameter_count: int) -> None:
+        self.graph = graph
         self.sites: dict[Node, IndexedMatmul] = {}
         self.probes: dict[Node, list[Probe]] = {}
         self.paths: dict[str, None] = {}
         self.kernels: dict[tuple[str, str], None] = {}
-        self.has_unread_requests = False
         # An array that the loss closes over may be the batch.
         inputs = (*graph.inputs, *graph.consts)
         origins = [Origin.INPUT] * len(inputs)
@@ -101,16 +97,11 @@ class MatmulIndex:
             self.paths.setdefault(path)
             if node.name in kinds.MATMULS:
                 self.sites[node] = _site(node, around, path)
-                self.probes[node] = list(self._new_probes(node, around, path))
-                decision = node.record.decision
-                self.has_unread_requests |= bool(decision and decision.are_requests_unread)
-            elif _casts_to_f16(node) and node.result not in codes:
+            if node in self.sites or (_casts_to_f16(node) and node.result not in codes):
                 self.probes[node] = list(self._new_probes(node, around, path))
             elif kinds.is_kernel(node):
                 dtypes = ", ".join(dtype_name(dtype_of(a)) for a in node.inputs if is_float(a))
                 self.kernels.setdefault((path, f"{node.name}({dtypes})"))
-
-    def check_model_ran(self) -> None:
         if self.paths.keys() <= {OUTSIDE}:
             raise ValueError(
                 "The loss function did not call the model that it was handed. It must use its "

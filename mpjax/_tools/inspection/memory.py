@@ -13,7 +13,6 @@ from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import CONTROL
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, size, variables
 from mpjax._jaxpr.inlining import inline, is_plain_call
-from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._optimizer import optimizer
 from mpjax._policy.policy import PrecisionPolicy, variant_of
 from mpjax._tools.inspection.matmul_index import path_of
@@ -58,7 +57,7 @@ class Memory:
         return self.weights + self.state + self.gradients + self.saved
 
 
-def read_saved(step: Graph) -> dict[str, int]:
+def _saved_by_module(step: Graph) -> dict[str, int]:
     """The bytes that each module saves, in a step as `rewrite_step` gives it."""
     graph = inline(step, lambda node: node.bodies[0] if is_plain_call(node) else None)
     totals: collections.Counter[str] = collections.Counter()
@@ -68,21 +67,18 @@ def read_saved(step: Graph) -> dict[str, int]:
 
 
 def count_memory(
-    subject: Subject,
-    policy: PrecisionPolicy,
-    saved: dict[str, int],
-    trace_under: Callable[[PrecisionPolicy], Graph],
+    subject: Subject, policy: PrecisionPolicy, step: Graph, trace_under: Callable[..., Graph]
 ) -> Memory:
     """An option of the model's is judged by a trace of the model with it."""
-    memory = _count(subject, policy, saved)
+    memory = _count(subject, policy, _saved_by_module(step))
     for option in _LEANER:
         name, value = option.split("=")
         if policy.is_off or (leaner := variant_of(policy, **{name: value})) == policy:
             continue
-        held = saved
+        held = memory.saved_by_module
         if name in _OF_THE_MODEL and policy.compute_dtype.itemsize < 4:
             try:
-                held = read_saved(rewrite_step(trace_under(leaner)))
+                held = _saved_by_module(rewrite_step(trace_under(leaner)))
             except NotImplementedError:  # saved=int8, of a loss that holds a gradient.
                 continue
         if (saving := memory.total - _count(subject, leaner, held).total) > 0:
@@ -91,12 +87,10 @@ def count_memory(
 
 
 def _count(subject: Subject, policy: PrecisionPolicy, saved: dict[str, int]) -> Memory:
-    weights = [*subject.parameters, *(array for _, array in subject.frozen)]
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in subject.parameters]
-    with filter_warnings("ignore"):  # That `state=` saves nothing on a small model.
-        state = jax.eval_shape(optimizer(optax.adam(1e-3), policy).init, shapes)
+    state = jax.eval_shape(optimizer(optax.adam(1e-3), policy).init, shapes)
     gradients = [x.update(dtype=gradient_dtype(x, state.scaling.wide.dtype)) for x in shapes]
-    return Memory(_bytes(weights), _bytes(state), _bytes(gradients), saved)
+    return Memory(_bytes(subject.weights), _bytes(state), _bytes(gradients), saved)
 
 
 def _bytes(tree: Any) -> int:
@@ -105,8 +99,7 @@ def _bytes(tree: Any) -> int:
 
 def _saved_values(graph: Graph) -> list[Var]:
     """What the forward pass makes and the backward pass reads."""
-    seeds = [False] * (len(graph.inputs) - 1) + [True]
-    is_scaled = flow.forward(graph, seeds, False, lambda node, facts: facts.union(node.inputs))
+    is_scaled = flow.derived(graph, [var is graph.inputs[-1] for var in graph.inputs])
 
     @functools.cache
     def is_late(node: Node) -> bool:

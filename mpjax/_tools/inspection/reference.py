@@ -12,13 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpjax._formats import Format
-from mpjax._jaxpr import kinds
-from mpjax._jaxpr.graph import Graph, Node
+from mpjax._jaxpr.graph import Node
 from mpjax._optimizer.scale import LossScale, Scaling, first_scale
 from mpjax._tools.inspection import unrounded
-from mpjax._tools.inspection.counting import count_exponents, count_flushed, count_flushed_in_f16
-from mpjax._tools.inspection.matmul_index import RESULT, STORED, MatmulIndex, Probe
-from mpjax._tools.inspection.ranges import Histogram
+from mpjax._tools.inspection.matmul_index import STORED, MatmulIndex, Probe
+from mpjax._tools.inspection.ranges import Histogram, count_exponents, count_probe
 from mpjax._tools.inspection.subject import Subject
 
 
@@ -53,32 +51,25 @@ class Reference:
     scaling: Scaling
 
     @classmethod
-    def run(
-        cls, subject: Subject, traced: Graph, index: MatmulIndex, scaling: Scaling
-    ) -> "Reference":
-        program, histograms = probed(traced, index)
+    def run(cls, subject: Subject, index: MatmulIndex, scaling: Scaling) -> "Reference":
+        program, histograms = probed(index)
         scale = np.float32(first_scale(scaling))
-        loss, *gradients = jax.block_until_ready(
-            program(*subject.parameters, *subject.inputs, scale)
-        )
+        results = program(*subject.parameters, *subject.inputs, scale)
+        loss, *gradients = jax.block_until_ready(results)
         jax.effects_barrier()
         return cls(float(loss), gradients, [*_of_storage(subject), *histograms], scaling)
 
     def scale(self, shift: int) -> float:
         return math.ldexp(first_scale(self.scaling), shift)
 
-    @property
-    def lowest_shift(self) -> int:
-        """How far a dynamic scale can back off. A static one stays."""
-        if not isinstance(self.scaling, LossScale):
-            return 0
-        return math.ceil(math.log2(self.scaling.minimum / self.scaling.initial))
-
     def measure(self, program: Callable[[np.float32], Sequence[Any]]) -> Outcome:
         """Runs `program(scale)`, and backs off as training would if only its gradient overflows."""
+        lowest = 0  # A static scale stays.
+        if isinstance(self.scaling, LossScale):
+            lowest = math.ceil(math.log2(self.scaling.minimum / self.scaling.initial))
         room = (each.headroom() for each in self.histograms if each.probe.kind == "gradients")
-        shift, outcomes = int(max(self.lowest_shift, min([0, *room]))), []
-        for lower in range(shift, self.lowest_shift - 1, -1):
+        shift, outcomes = int(max(lowest, min([0, *room]))), []
+        for lower in range(shift, lowest - 1, -1):
             loss, *gradients = program(np.float32(self.scale(lower)))
             unit, *norms = np.asarray(_compare(gradients, self.gradients), np.float64).T
             squares = (np.stack(norms, axis=1) * unit[:, None]) ** 2
@@ -90,8 +81,8 @@ class Reference:
         return outcomes[0]
 
 
-def probed(traced: Graph, index: MatmulIndex) -> tuple[Any, list[Histogram]]:
-    """The f32 form of `traced`, jitted, and the histograms that a run of it adds to."""
+def probed(index: MatmulIndex) -> tuple[Any, list[Histogram]]:
+    """The f32 form of the indexed step, jitted, and the histograms that a run of it adds to."""
     histograms = {node: list(map(Histogram, probes)) for node, probes in index.probes.items()}
     lock = threading.Lock()
 
@@ -103,7 +94,7 @@ def probed(traced: Graph, index: MatmulIndex) -> tuple[Any, list[Histogram]]:
     def evaluate(node: Node, operands: list[Any]) -> jax.Array:
         result = unrounded.exact(node, operands)
         values = [*operands[:2], result]
-        rows = [_counts(node, probe, values) for probe in index.probes[node]]
+        rows = [count_probe(node, probe, values) for probe in index.probes[node]]
         if rows:
             # Left free, the compiler may count last, and keep every tensor until then. So
             # the result waits for the counts. A barrier does not bind every release's scheduler.
@@ -113,24 +104,13 @@ def probed(traced: Graph, index: MatmulIndex) -> tuple[Any, list[Histogram]]:
             jax.debug.callback(functools.partial(record, node), counts)
         return result
 
-    program = jax.jit(lambda *args: unrounded.run(traced, args, evaluate, index.probes))
+    program = jax.jit(lambda *args: unrounded.run(index.graph, args, evaluate, index.probes))
     return program, [histogram for group in histograms.values() for histogram in group]
-
-
-def _counts(node: Node, probe: Probe, values: list[Any]) -> jax.Array:
-    """A probe's values in each bin, and last those that are flushed under a scale."""
-    counts = count_exponents(values[-1 if probe.slot == RESULT else probe.slot])
-    spec, flushed = kinds.matmul_spec(node), jnp.uint32(0)
-    if spec and probe.slot != RESULT and spec.precision.is_scaled:
-        flushed = count_flushed(spec, probe.slot, values)
-    elif kinds.scales_to_f16(node) and probe.slot != RESULT and probe.format is not Format.FP16:
-        flushed = count_flushed_in_f16(spec, probe.slot, values, counts)
-    return jnp.append(counts, flushed)
 
 
 def _of_storage(subject: Subject) -> Iterator[Histogram]:
     """Those of the parameters in f16, in which an infinity is one that has overflowed."""
-    for position, (path, x) in enumerate(zip(subject.owners, subject.parameters, strict=True)):
+    for position, (path, x) in enumerate(zip(subject.owners, subject.parameters, strict=False)):
         if x.dtype == np.float16:
             histogram = Histogram(Probe(STORED, "weights", Format.FP16, path, position))
             histogram.add(np.asarray(_count_stored(x)), 0)

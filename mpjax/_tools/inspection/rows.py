@@ -9,7 +9,7 @@ from typing import get_args
 
 from mpjax._formats.devices import local_platform
 from mpjax._jaxpr.graph import Graph
-from mpjax._jaxpr.record import Rewrite
+from mpjax._jaxpr.record import Reason, Rewrite
 from mpjax._ops.attention import attention_p, describe_back_end
 from mpjax._tools.inspection.matmul_index import OUTSIDE, Kind, MatmulIndex, dtype_name, path_of
 from mpjax._tools.inspection.ranges import Histogram, Range, combine
@@ -63,14 +63,14 @@ class ModuleReport:
 def static_rows(subject: Subject, index: MatmulIndex, step: Graph) -> dict[str, ModuleReport]:
     """What is known without a run, in the order in which the modules are called."""
     rows: dict[str, ModuleReport] = collections.defaultdict(lambda: ModuleReport({}, {}, {}))
-    for path, array in [*zip(subject.owners, subject.parameters, strict=True), *subject.frozen]:
+    for path, array in zip(subject.owners, subject.weights, strict=True):
         _add(rows[path].storage, dtype_name(array.dtype), array.size * array.dtype.itemsize)
     for site in index.sites.values():
-        row = rows[site.path]
+        row, decision = rows[site.path], site.decision
         _add(row.work, site.precision, site.flops)
         reasons = row.narrow_reasons if site.is_narrow else row.wide_reasons
-        _add(reasons, site.reason.value, site.flops)
-        if (decision := site.decision) and decision.request:
+        _add(reasons, (decision.reason if decision else Reason.OUTSIDE).value, site.flops)
+        if decision and decision.request:
             requests = row.overridden if decision.is_overridden else row.honoured
             _add(requests, decision.request.value, site.flops)
     for probe in itertools.chain(*index.probes.values()):
@@ -109,7 +109,7 @@ def measured_rows(
     groups, owned = collections.defaultdict(list), collections.defaultdict(list)
     for histogram in histograms:
         groups[histogram.probe.path, histogram.probe.kind].append(histogram)
-    for position, path in enumerate(subject.owners):
+    for position, path in enumerate(subject.owners[: len(subject.parameters)]):
         owned[path].append(position)
     return {
         path: dataclasses.replace(

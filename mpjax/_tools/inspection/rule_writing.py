@@ -2,8 +2,10 @@
 
 import collections
 import functools
+import json
 import re
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from mpjax._modules.globs import escape_path
 from mpjax._modules.placement import Placements
@@ -94,3 +96,9 @@ def any_number(key: str) -> str:
 
 def _any_child(key: str) -> str:
     return re.sub(r"[^/]+$", "*", key)
+
+
+def line_to_paste(template: str, policy: PrecisionPolicy, rules: Mapping[Any, str]) -> str:
+    keys = (json.dumps(key) if isinstance(key, str) else key.__qualname__ for key in rules)
+    items = ", ".join(f'{key}: "{value}"' for key, value in zip(keys, rules.values(), strict=True))
+    return "    model = " + template.format(f'"{policy}", rules={{{items}}}')

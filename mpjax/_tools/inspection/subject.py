@@ -1,7 +1,10 @@
-"""A loss function, its model and its arguments, as a pure function of arrays."""
+"""A loss function, its model and its arguments, as a pure function of arrays.
+
+A model is one that `wrap` takes, or a plain function.
+"""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -16,55 +19,85 @@ from mpjax._jaxpr.inlining import inline
 from mpjax._jaxpr.replay import bind, replay
 from mpjax._jaxpr.tracing import is_traced, trace
 from mpjax._jaxpr.warning_filters import filter_warnings
-from mpjax._modules.libraries import Split, adapter_for, split_first
+from mpjax._modules.functions import Settings, taken_apart
+from mpjax._modules.libraries import Split, adapter_for, is_equinox, split_first
+from mpjax._modules.rules import Plan, make_plan
 from mpjax._modules.values import widen
+from mpjax._modules.wrapping import plan_of, wrap
 from mpjax._ops.attention import attention_p, unfused
 from mpjax._policy.frozen_trees import is_in_frozen
 from mpjax._policy.policy import PrecisionPolicy
-from mpjax._tools.inspection.matmul_index import OUTSIDE
+from mpjax._policy.roles import Fields
+from mpjax._tools.inspection.matmul_index import OUTSIDE, MatmulIndex
 from mpjax._training import with_checkpointed_tails
 
 
-@dataclasses.dataclass(frozen=True)
 class Subject:
-    """The caller's objects are never handed to the loss function, so they stay as they were.
+    """A call taken apart. Whatever is no array is passed on as it is.
+
+    The caller's objects are never handed to the loss function, so they stay as they were.
 
     Attributes:
         parameters: What is differentiated, as it is stored.
-        owners: The path of each parameter's module.
-        frozen: The parameters that have no gradient, such as integers, with their owners.
-        inputs: Every other array, starting with the frozen parameters.
+        inputs: Every other array, starting with the parameters that have no gradient.
+        weights: The parameters, and then those that have no gradient, such as integers.
+        owners: The path of each weight's module.
+        is_abstract: Whether any array is only a shape.
     """
 
-    parameters: list[Any]
-    owners: list[str]
-    frozen: list[tuple[str, Any]]
-    inputs: list[Any]
-    _loss_fn: Callable[..., Any]
-    _rebuild: Callable[[Sequence[Any], Sequence[Any]], tuple[Any, tuple[Any, ...]]]
+    def __init__(self, loss_fn: Callable[..., Any], model: Any, args: tuple[Any, ...]) -> None:
+        tree, join, owner = _split(model, args)
+        structure: Any
+        leaves, structure = jax.tree.flatten_with_path(tree)
+        values = [leaf for _, leaf in leaves]
+        shapes = {i for i, x in enumerate(values) if isinstance(x, jax.ShapeDtypeStruct)}
+        arrays = [i for i, x in enumerate(values) if is_traced(x) or i in shapes]
+        if any(isinstance(values[i], jax.core.Tracer) for i in arrays):
+            raise TypeError(
+                "inspect and tune read values, so they cannot run under jax.jit or another "
+                "transform. Call them outside it: they compile what they need."
+            )
+        owners = {i: path for i in arrays if (path := owner(leaves[i][0])) is not None}
+        floating = (i for i in owners if jnp.issubdtype(values[i].dtype, jnp.inexact))
+        trained = [i for i in floating if not is_in_frozen(leaves[i][0])]
+        others = sorted(set(arrays) - set(trained), key=lambda i: (i not in owners, i))
+        if not trained:
+            raise ValueError(
+                "The model has no floating parameters, so it has no gradient to measure."
+            )
 
-    @property
-    def is_abstract(self) -> bool:
-        return any(isinstance(x, jax.ShapeDtypeStruct) for x in (*self.parameters, *self.inputs))
+        def call(prepare: Callable[[Any], Any], *arrays: Any) -> jax.Array:
+            given = dict(zip([*trained, *others], arrays, strict=True))
+            model, args = join(structure.unflatten(given.get(i, x) for i, x in enumerate(values)))
+            return _checked(loss_fn(prepare(model), *args))
 
-    @property
-    def weight_count(self) -> int:
-        """How many of a trace's first inputs are parameters, frozen or not."""
-        return len(self.parameters) + len(self.frozen)
+        self._call, self.is_abstract = call, bool(shapes)
+        self.parameters, self.inputs = [values[i] for i in trained], [values[i] for i in others]
+        self.weights = [*self.parameters, *self.inputs][: len(owners)]
+        self.owners = [owners[i] for i in (*trained, *others) if i in owners]
 
-    def owned_by_use(self, traced: Graph) -> "Subject":
-        """For a plain function, whose paths say nothing of where its parameters are held."""
-        owners, count = _owners_by_use(traced, self.weight_count), len(self.parameters)
-        frozen = list(zip(owners[count:], self.inputs, strict=False))
-        return dataclasses.replace(self, owners=owners[:count], frozen=frozen)
+    def assign_owners_by_use(self, traced: Graph) -> None:
+        """Gives each weight of a plain function the path at which it first meets the data."""
+        data, count = frozenset({-1}), len(self.weights)
+        seeds = [frozenset({i}) if i < count else data for i in range(len(traced.inputs))]
+
+        def sources_of(node: Node, facts: flow.Facts[frozenset[int]]) -> frozenset[int]:
+            joined = facts.union(node.inputs)
+            return data if data <= joined or node.name in kinds.MATMULS else joined
+
+        sources = flow.forward(traced, seeds, frozenset[int](), sources_of)
+        owners: dict[int, str] = {}
+        for node, _ in traced.walk():
+            path = node.record.module
+            if path is not None and not node.bodies and sources_of(node, sources) == data:
+                owners = dict.fromkeys(sources.union(node.inputs), path) | owners
+        self.owners = [owners.get(position, OUTSIDE) for position in range(count)]
+
+    def index(self, fused: Graph) -> MatmulIndex:
+        """Indexes a trace, with each attention opened into its matmuls."""
+        return MatmulIndex(inline(fused, _opened), len(self.weights))
 
     def trace(
-        self, policy: PrecisionPolicy, prepare: Callable[[Any], Any] = lambda model: model
-    ) -> Graph:
-        """`trace_fused`, with each attention opened into its matmuls."""
-        return open_attention(self.trace_fused(policy, prepare))
-
-    def trace_fused(
         self, policy: PrecisionPolicy, prepare: Callable[[Any], Any] = lambda model: model
     ) -> Graph:
         """Traces `(*parameters, *inputs, scale) -> (loss, *gradients)`, as `value_and_grad` would.
@@ -75,15 +108,14 @@ class Subject:
         """
 
         def loss_of(parameters: Any, inputs: Any) -> jax.Array:
-            model, args = self._rebuild(parameters, inputs)
-            return widen(_checked(self._loss_fn(prepare(model), *args)), policy)
-
-        def scaled(loss: jax.Array, scale: jax.Array) -> tuple[Any, Any]:
-            return loss * scale.astype(loss.dtype), loss
+            return widen(self._call(prepare, *parameters, *inputs), policy)
 
         def both_passes(fn: Any, parameters: Any, inputs: Any, scale: jax.Array) -> Any:
-            wide = widen(parameters, policy)
-            gradients, loss = jax.grad(lambda w: scaled(fn(w, inputs), scale), has_aux=True)(wide)
+            def scaled(wide: Any) -> tuple[jax.Array, jax.Array]:
+                loss = fn(wide, inputs)
+                return loss * scale.astype(loss.dtype), loss
+
+            gradients, loss = jax.grad(scaled, has_aux=True)(widen(parameters, policy))
             return loss, [gradient / scale.astype(gradient.dtype) for gradient in gradients]
 
         def trace_with(fn: Any) -> Graph:
@@ -106,41 +138,6 @@ def _on_copies_of_refs(step: Graph) -> Graph:
     return trace(on_copies, [var.aval for var in step.inputs], keeps_ambient_precision=True)[0]
 
 
-def read_subject(loss_fn: Any, model: Any, args: tuple[Any, ...]) -> Subject:
-    """Takes a call apart. Whatever is no array is passed on as it is."""
-    tree, join, owner = _split(model, args)
-    structure: Any
-    leaves, structure = jax.tree.flatten_with_path(tree)
-    values = [leaf for _, leaf in leaves]
-    arrays = [
-        i for i, x in enumerate(values) if is_traced(x) or isinstance(x, jax.ShapeDtypeStruct)
-    ]
-    if any(isinstance(values[i], jax.core.Tracer) for i in arrays):
-        raise TypeError(
-            "inspect and tune read values, so they cannot run under jax.jit or another transform. "
-            "Call them outside it: they compile what they need."
-        )
-    owners = {i: path for i in arrays if (path := owner(leaves[i][0])) is not None}
-    floating = (i for i in owners if jnp.issubdtype(values[i].dtype, jnp.inexact))
-    moving = [i for i in floating if not is_in_frozen(leaves[i][0])]
-    still = sorted(set(arrays) - set(moving), key=lambda i: (i not in owners, i))
-    if not moving:
-        raise ValueError("The model has no floating parameters, so it has no gradient to measure.")
-
-    def rebuild(parameters: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
-        given = dict(zip([*moving, *still], [*parameters, *inputs], strict=True))
-        return join(structure.unflatten(given.get(i, value) for i, value in enumerate(values)))
-
-    return Subject(
-        [values[i] for i in moving],
-        [owners[i] for i in moving],
-        [(owners[i], values[i]) for i in still if i in owners],
-        [values[i] for i in still],
-        loss_fn,
-        rebuild,
-    )
-
-
 def _checked(loss: Any) -> jax.Array:
     is_array = isinstance(loss, jax.Array)
     if is_array and loss.ndim == 0 and jnp.issubdtype(loss.dtype, jnp.floating):
@@ -150,12 +147,8 @@ def _checked(loss: Any) -> jax.Array:
     raise TypeError(f"The loss function must return a floating scalar, not {found}.{hint}")
 
 
-def open_attention(graph: Graph) -> Graph:
-    """`graph` with each attention as one block. Its calls keep their own, fused, jaxprs."""
-    return inline(graph, _opened)
-
-
 def _opened(node: Node) -> Graph | None:
+    """Each attention as one block. Calls keep their own, fused, jaxprs."""
     body = unfused(node)
     if body is None or node.op is attention_p:
         return body
@@ -174,19 +167,46 @@ def _split(model: Any, args: tuple[Any, ...]) -> Split:
     return split_first(model, args, lambda keys: "")
 
 
-def _owners_by_use(graph: Graph, count: int) -> list[str]:
-    """For a plain function's first `count` inputs, the path at which each first meets the data."""
-    data = frozenset({-1})
-    seeds = [frozenset({i}) if i < count else data for i in range(len(graph.inputs))]
+def check_order(name: str, loss_fn: Any, model: Any) -> None:
+    is_model = not is_function(model) or (callable(model) and not isinstance(model, type))
+    if not callable(loss_fn) or not is_model or _is_swapped(loss_fn, model):
+        raise TypeError(
+            f"Write mpjax.{name}(loss_fn, model, *args), with a function and then a module, a "
+            "transformed Haiku function or a plain one. Got "
+            f"{type(loss_fn).__name__} and {type(model).__name__}."
+        )
 
-    def sources_of(node: Node, facts: flow.Facts[frozenset[int]]) -> frozenset[int]:
-        joined = facts.union(node.inputs)
-        return data if data <= joined or node.name in kinds.MATMULS else joined
 
-    sources = flow.forward(graph, seeds, frozenset[int](), sources_of)
-    owners: dict[int, str] = {}
-    for node, _ in graph.walk():
-        path = node.record.module
-        if path is not None and not node.bodies and sources_of(node, sources) == data:
-            owners = dict.fromkeys(sources.union(node.inputs), path) | owners
-    return [owners.get(position, OUTSIDE) for position in range(count)]
+def _is_swapped(loss_fn: Any, model: Any) -> bool:
+    """A loss may be a module too, but then it is not the one under a policy."""
+    if is_equinox(loss_fn):  # As is what `eqx.filter_jit` returns.
+        return plan_of(loss_fn) is not None and read_plan(model) is None
+    return is_function(model) and (not is_function(loss_fn) or read_plan(loss_fn) is not None)
+
+
+def is_function(model: Any) -> bool:
+    return adapter_for(model) is None
+
+
+def read_plan(model: Any) -> Plan | None:
+    """The policy and the rules that `wrap` or `autocast` was given."""
+    found = is_function(model) and taken_apart(model)
+    return found[0].plan if found else plan_of(model)
+
+
+def under(model: Any, policy: PrecisionPolicy, rules: Mapping[Any, Any]) -> Any:
+    """`model` under `policy` in place of any that it had, with its paths marked in a trace."""
+    if not is_function(model):
+        return wrap(model, policy, rules)
+    plan = make_plan(policy, rules, None)
+    settings, fn = taken_apart(model) or (Settings(plan, Fields()), model)
+    return dataclasses.replace(settings, plan=plan, marks_paths=True).around(fn)
+
+
+def line_template(model: Any) -> str:
+    """The call that puts `model` under a policy, for `line_to_paste`."""
+    if not is_function(model):
+        return "mpjax.wrap(model, {})"
+    found = taken_apart(model)
+    fields = ", fields=fields" if found and found[0].roles != Fields() else ""
+    return f"mpjax.autocast(fn, {{}}{fields})"

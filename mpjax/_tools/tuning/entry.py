@@ -1,25 +1,34 @@
-"""`tune`."""
+"""`tune`, and its search for the cheapest modules to keep wide."""
 
-import contextlib
+import bisect
 import dataclasses
 import functools
+import io
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from rich.console import Console
+from rich.status import Status
 
 from mpjax._formats.matrix_codes import FROZEN
 from mpjax._optimizer.scale import LossScale, resolve_scaling
 from mpjax._policy.policy import PolicyLike, PrecisionPolicy, get_policy
-from mpjax._tools.inspection import models
 from mpjax._tools.inspection.rows import percent
-from mpjax._tools.inspection.subject import read_subject
-from mpjax._tools.tuning.search import choose_wide
+from mpjax._tools.inspection.rule_writing import line_to_paste
+from mpjax._tools.inspection.subject import (
+    Subject,
+    check_order,
+    is_function,
+    line_template,
+    read_plan,
+)
 from mpjax._tools.tuning.trials import Trial, Trials
+
+Error = Callable[[frozenset[str]], float]  # Of the gradient, with these modules wide.
 
 _ROUNDS = 5  # Searches, each with a stricter aim than the last, whose result was just over.
 
@@ -54,7 +63,7 @@ class Tuning:
         return (
             f"The gradient's error is {self.error:.2g}, {'within' if self.met else 'NOT within'} "
             f"{self.tolerance:g}, with {percent(self.narrow_share)} of the work narrow:\n"
-            f"{models.line_to_paste(self._template, self.policy, self.rules)}"
+            f"{line_to_paste(self._template, self.policy, self.rules)}"
         )
 
 
@@ -98,8 +107,8 @@ def tune(
         The `.rules`, the `.error` reached, whether it `.met` the tolerance, and the
         `.narrow_share` of the work.
     """
-    models.check_order("tune", loss_fn, model)
-    if models.read_plan(model) is not None:
+    check_order("tune", loss_fn, model)
+    if read_plan(model) is not None:
         raise TypeError("tune wraps the model itself. Pass it as it was before wrap or autocast.")
     is_number = isinstance(tolerance, numbers.Real) and not isinstance(tolerance, bool)
     if not is_number or not 0 < tolerance < math.inf:
@@ -112,21 +121,23 @@ def tune(
             f"'{resolved.compute_precision}/bf16', and inspect the frozen model under those rules."
         )
     scaling = resolve_scaling(loss_scale, resolved)
-    subject = read_subject(loss_fn, model, args)
+    subject = Subject(loss_fn, model, args)
     if subject.is_abstract:
         raise TypeError("tune measures errors, so it needs real arrays and not their shapes.")
 
-    with _reporter(progress) as say:
-        say("running in f32", True)
-        trials = Trials(subject, resolved, scaling, stores=not models.is_function(model))
+    silent = Console(file=io.StringIO(), force_terminal=False, force_jupyter=False)
+    console = Console(stderr=True, highlight=False, markup=False) if progress else silent
+    with console.status("tune") as status:
+        console.print("tune: running in f32")
+        trials = Trials(subject, resolved, scaling, stores=not is_function(model))
         if not all(np.isfinite(np.asarray(each)).all() for each in trials.reference.gradients):
             raise ValueError(
                 "The gradient is not finite in f32 either, so no rule can help. mpjax.inspect "
                 "shows where that starts."
             )
-        wide, trial = _search(trials, tolerance, say)
+        wide, trial = _search(trials, tolerance, status)
     figures = trial.error, tolerance, trial.narrow_share, trial.loss_scale
-    result = Tuning(resolved, trial.rules, *figures, models.line_template(model))
+    result = Tuning(resolved, trial.rules, *figures, line_template(model))
     if not math.isfinite(trial.error):
         raise ValueError(
             f"Under '{resolved}' the gradient is not finite even with every module in f32, so no "
@@ -149,22 +160,20 @@ def tune(
     return result
 
 
-def _search(
-    trials: Trials, tolerance: float, say: Callable[[str, bool], None]
-) -> tuple[frozenset[str], Trial]:
+def _search(trials: Trials, tolerance: float, status: Status) -> tuple[frozenset[str], Trial]:
     @functools.cache
     def estimate(wide: frozenset[str]) -> float:
         error = trials.estimate(wide)
-        say(f"run {estimate.cache_info().misses}: {len(wide)} wide, error {error:.2g}", False)
+        count = estimate.cache_info().misses
+        status.update(f"tune: run {count}: {len(wide)} wide, error {error:.2g}")
         return error
 
     @functools.cache
     def verify(wide: frozenset[str]) -> Trial:
         trial = trials.verify(wide)
-        say(
-            f"{len(wide)} of {len(trials.costs)} modules wide: error {trial.error:.2g}, "
-            f"{percent(trial.narrow_share)} of the work narrow",
-            True,
+        status.console.print(
+            f"tune: {len(wide)} of {len(trials.costs)} modules wide: error {trial.error:.2g}, "
+            f"{percent(trial.narrow_share)} of the work narrow"
         )
         return trial
 
@@ -173,7 +182,7 @@ def _search(
     for _ in range(_ROUNDS):
         if (error := verify(wide).error) <= tolerance or wide == everything:
             break
-        say("searching", True)
+        status.console.print("tune: searching")
         if estimate(wide) <= aim:  # The estimate was too kind, so aim lower by as much.
             aim = estimate(wide) * max(0.9 * tolerance / error, 0.25)
         wide = choose_wide(trials.costs, estimate, aim)
@@ -181,16 +190,45 @@ def _search(
     return wide, verify(wide)
 
 
-@contextlib.contextmanager
-def _reporter(is_shown: bool) -> Iterator[Callable[[str, bool], None]]:
-    """Yields a function of a message and whether it stays. One that does not needs a terminal."""
-    console = Console(stderr=True, quiet=not is_shown, highlight=False, markup=False)
-    with console.status("tune") if is_shown else contextlib.nullcontext() as status:
+def choose_wide(costs: Mapping[str, float], error: Error, tolerance: float) -> frozenset[str]:
+    """Modules whose widening meets `tolerance`, none of them needlessly. All, if none can.
 
-        def say(message: str, stays: bool) -> None:
-            if stays:
-                console.print(f"tune: {message}")
-            elif status is not None:
-                status.update(f"tune: {message}")
+    Args:
+        costs: What is lost by widening each module. All are positive.
+        error: Measures a choice. It is asked the same thing more than once.
+        tolerance: The largest error to accept.
+    """
+    everything = frozenset(costs)
+    if error(everything) > tolerance:
+        return everything
+    blame = _blame(costs, error, tolerance)
+    order = sorted(costs, key=lambda path: -blame[path] / costs[path])
+    # The shortest head of that order that is enough, less those of it that can be spared.
+    count = bisect.bisect_left(
+        range(len(order)), True, key=lambda n: error(frozenset(order[:n])) <= tolerance
+    )
+    wide = frozenset(order[:count])
+    for path in sorted(order[:count], key=lambda path: -costs[path]):
+        if error(wide - {path}) <= tolerance:
+            wide -= {path}
+    return wide
 
-        yield say
+
+def _blame(costs: Mapping[str, float], error: Error, tolerance: float) -> dict[str, float]:
+    """The squared error that each module causes when it alone is narrow. Those roughly add up.
+
+    A group is halved only while it causes more than its part of the tolerance, so one bad module
+    among n takes about 2 log n runs to find.
+    """
+    everything, total = frozenset(costs), sum(costs.values())
+    floor = error(everything) ** 2
+    blame, groups = {}, [list(costs)]
+    while groups:
+        group = groups.pop()
+        caused = max(error(everything.difference(group)) ** 2 - floor, 0)
+        cost = sum(costs[path] for path in group)
+        if len(group) > 1 and caused > (tolerance**2 - floor) * cost / total:
+            groups += [group[: len(group) // 2], group[len(group) // 2 :]]
+        else:
+            blame.update({path: caused * costs[path] / cost for path in group})
+    return blame

@@ -11,17 +11,16 @@ import numpy as np
 from jax import lax
 
 from mpjax._formats import Precision, get_format
-from mpjax._jaxpr.graph import Graph, Node
+from mpjax._jaxpr.graph import Node
 from mpjax._jaxpr.replay import as_function, bind
 from mpjax._optimizer.scale import Scaling
 from mpjax._policy.leaves import is_float_dtype
 from mpjax._policy.policy import PrecisionPolicy, get_policy, variant_of
 from mpjax._tools.inspection import unrounded
 from mpjax._tools.inspection.matmul_index import OUTSIDE, MatmulIndex
-from mpjax._tools.inspection.models import under
 from mpjax._tools.inspection.reference import Outcome, Reference
 from mpjax._tools.inspection.rule_writing import write_rules
-from mpjax._tools.inspection.subject import Subject
+from mpjax._tools.inspection.subject import Subject, under
 
 # Beside its share of the work, widening a module costs this much for all of the parameters, and
 # as much for all of the modules. The last keeps them few.
@@ -52,12 +51,11 @@ class Trials:
         self._subject, self._policy, self._stores = subject, policy, stores
         self._rounds_parameters = stores and policy.param_dtype.itemsize < 4
         # The reference cannot undo 8-bit codes, so only `verify` runs with them.
-        self._traced, self._index = self._trace(variant_of(policy, saved=None), {})
-        self._index.check_model_ran()
-        self._owners = [self._module_around(path) for path in subject.owners]
+        self._index = self._trace(variant_of(policy, saved=None), {})
+        self._owners = list(map(self._module_around, subject.owners[: len(subject.parameters)]))
         self.costs = self._costs()
         self._positions = {path: position for position, path in enumerate(self.costs)}
-        self.reference = Reference.run(subject, self._traced, self._index, scaling)
+        self.reference = Reference.run(subject, self._index, scaling)
         self._switchable = jax.jit(self._run_switched)
         self._store = jax.jit(self._stored)
 
@@ -70,8 +68,8 @@ class Trials:
         states = {path: path in wide for path in self.costs}
         rules = write_rules(states, {"", *self._index.paths}, self._policy) if wide else {}
         is_new = rules or "saved" in self._policy.options
-        traced, index = self._trace(self._policy, rules) if is_new else (self._traced, self._index)
-        outcome = self._measure(jax.jit(as_function(traced, bind)), wide)
+        index = self._trace(self._policy, rules) if is_new else self._index
+        outcome = self._measure(jax.jit(as_function(index.graph, bind)), wide)
         sites = index.sites.values()
         narrow = sum(site.flops for site in sites if site.is_narrow)
         total = sum(site.flops for site in sites)
@@ -79,15 +77,13 @@ class Trials:
             rules, outcome.error(), narrow / (total or 1), self.reference.scale(outcome.shift)
         )
 
-    def _trace(
-        self, policy: PrecisionPolicy, rules: Mapping[str, str]
-    ) -> tuple[Graph, MatmulIndex]:
+    def _trace(self, policy: PrecisionPolicy, rules: Mapping[str, str]) -> MatmulIndex:
         computed = {key: get_policy(value) for key, value in rules.items()}
         if self._stores:
             policy = _stored_wide(policy)
             computed = {key: _stored_wide(value) for key, value in computed.items()}
         traced = self._subject.trace(policy, lambda model: under(model, policy, computed))
-        return traced, MatmulIndex(traced, self._subject.weight_count)
+        return self._subject.index(traced)
 
     def _measure(self, program: Callable[..., Any], wide: frozenset[str]) -> Outcome:
         parameters, inputs = self._subject.parameters, self._subject.inputs
@@ -119,7 +115,7 @@ class Trials:
                 return rounded(operands)
             return lax.cond(flags[self._positions[site.path]], exact, rounded, operands)
 
-        return unrounded.run(self._traced, args, multiply, self._index.sites)
+        return unrounded.run(self._index.graph, args, multiply, self._index.sites)
 
     def _module_around(self, path: str) -> str:
         while path and path not in self._index.paths:

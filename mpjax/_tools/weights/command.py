@@ -1,4 +1,4 @@
-"""`mpjax convert`: writing a checkpoint's conversion whole or not at all, and saying what it did."""
+"""`mpjax convert`: writing a conversion whole or not at all, and saying what it did."""
 
 import contextlib
 import os

@@ -6,7 +6,7 @@ import os
 import pathlib
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import yaml
@@ -18,6 +18,7 @@ MAX_DIGITS = 1000
 
 _TOO_MANY = f"it has too many values: the limit is {MAX_VALUES:,}, with all aliases written out."
 _TOO_DEEP = f"it is nested too deep: the limit is {MAX_DEPTH} levels."
+_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _MAX_CAUSE = 300
 _YAML_TAG = "tag:yaml.org,2002:"
 _DEEP_TOML_KEY = re.compile(
@@ -47,15 +48,14 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
         OSError: It cannot be opened.
     """
     file = pathlib.Path(path)
-    parse = _PARSERS.get(file.suffix.lower())
-    if parse is None:
-        raise ValueError(f"{file}: a config's name must end in {', '.join(_PARSERS)}.")
+    if (suffix := file.suffix.lower()) not in _SUFFIXES:
+        raise ValueError(f"{file}: a config's name must end in {', '.join(_SUFFIXES)}.")
     with file.open("rb") as reader:
         data = reader.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"{file}: it is too large: the limit is {MAX_BYTES >> 20} MiB.")
     try:
-        config = _tidy_keys(parse(_decode(data)), itertools.count(1))
+        config = _tidy_keys(_parse(_decode(data), suffix), itertools.count(1))
     except Exception as error:  # PyYAML lets through whatever a tag's constructor raises.
         raise ValueError(f"{file}: {_explain(error)}") from None
     if not isinstance(config, dict) or not config:
@@ -148,7 +148,13 @@ _Loader.add_implicit_resolver(
 )
 
 
-def _parse_yaml(text: str) -> Any:
+def _parse(text: str, suffix: str) -> Any:
+    if suffix == ".json":
+        return json.loads(text, object_pairs_hook=_unique) if text.strip() else None
+    if suffix == ".toml":
+        if _DEEP_TOML_KEY.search(text):  # tomllib takes the square of a dotted key's length.
+            raise ValueError(_TOO_DEEP)
+        return tomllib.loads(text)
     _check_yaml_size(text)
     return yaml.load(text, _Loader)
 
@@ -175,21 +181,3 @@ def _check_yaml_size(text: str) -> None:
             raise ValueError(_TOO_DEEP)
         if count > 2 * MAX_VALUES:  # Keys are counted here too.
             raise ValueError(_TOO_MANY)
-
-
-def _parse_toml(text: str) -> Any:
-    if _DEEP_TOML_KEY.search(text):  # tomllib takes the square of a dotted key's length.
-        raise ValueError(_TOO_DEEP)
-    return tomllib.loads(text)
-
-
-def _parse_json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_unique) if text.strip() else None
-
-
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    ".yaml": _parse_yaml,
-    ".yml": _parse_yaml,
-    ".json": _parse_json,
-    ".toml": _parse_toml,
-}

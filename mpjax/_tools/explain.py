@@ -63,10 +63,8 @@ def _results(policy: PrecisionPolicy) -> str:
 def _device(policy: PrecisionPolicy) -> str:
     device = jax.local_devices()[0]
     name, compute = device.device_kind, policy.compute_precision
-    if policy.is_off:
-        return f"{name} runs it natively"
-    if runs_natively(compute, device):
-        return f"{name} runs {compute} natively"
+    if policy.is_off or runs_natively(compute, device):
+        return f"{name} runs {'it' if policy.is_off else compute} natively"
     return f"{name} does not run {compute} natively: it is emulated, and will not be faster"
 
 

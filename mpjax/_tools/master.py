@@ -116,18 +116,15 @@ def find_compensation(tensors: Mapping[Name, Any], changing: Collection[Name]) -
     for root in roots:
         start = (*root, "residual")
         compensations = {p[len(start) :]: name for p, name in names.items() if _is_under(p, start)}
-        if not compensations:
-            continue
-        length = max(map(len, compensations))
+        shapes = {tail: tensors[name].shape for tail, name in compensations.items()}
+        length = max(map(len, shapes), default=0)
         ranked = collections.defaultdict(list)  # The trees that are shaped like the compensation.
         for tree in {path[: len(path) - length] for path in narrow if len(path) >= length}:
-            if all(
-                narrow.get(tree + tail) == tensors[c].shape for tail, c in compensations.items()
-            ):
+            if all(narrow.get(tree + tail) == shape for tail, shape in shapes.items()):
                 is_usual = tree[-1:] in (("params",), ("model",))
                 changes = any(names[tree + tail] in changing for tail in compensations)
                 ranked[shared_depth(tree, root), is_usual, changes].append(tree)
-        if not ranked or not max(ranked)[-1]:
+        if not ranked or not max(ranked)[-1]:  # Its weights are not there, or do not change.
             continue
         best, *rivals = sorted(ranked[max(ranked)])
         if rivals:

@@ -85,9 +85,9 @@ class Histogram:
         """How often the values can double and still fit. It is negative if they overflow."""
         return limits(self.probe.format)[1] - 1 - max(self.by_exponent(shift), default=-math.inf)
 
-    def is_subnormal(self, shift: int = 0) -> bool:
+    def is_subnormal(self) -> bool:
         """Whether even the largest value is too small to keep all of the format's digits."""
-        largest = max(self.by_exponent(shift), default=math.inf)
+        largest = max(self.by_exponent(), default=math.inf)
         return largest < math.log2(self.probe.format.smallest_normal)
 
     def is_flushed(self) -> bool:

@@ -59,8 +59,8 @@ class Report:
 
         A module's keys read `modules/head/gradients/underflow`. What is not finite is None.
         """
-        flat: dict[str, Any] = {"policy": str(self.policy), "first_overflow": self.first_overflow}
-        for name in ("loss", "reference_loss", "gradient_error", "loss_scale"):
+        flat: dict[str, Any] = {"policy": str(self.policy)}
+        for name in ("first_overflow", "loss", "reference_loss", "gradient_error", "loss_scale"):
             flat[name] = getattr(self, name)
         flat["advice"] = "\n".join(self.advice.text)
         for name in ("weights", "state", "gradients", "saved", "total"):

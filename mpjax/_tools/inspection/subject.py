@@ -71,7 +71,7 @@ class Subject:
             model, args = join(structure.unflatten(given.get(i, x) for i, x in enumerate(values)))
             return _checked(loss_fn(prepare(model), *args))
 
-        self._call, self.is_abstract = call, bool(shapes)
+        self.model, self._call, self.is_abstract = model, call, bool(shapes)
         self.parameters, self.inputs = [values[i] for i in trained], [values[i] for i in others]
         self.weights = [*self.parameters, *self.inputs][: len(owners)]
         self.owners = [owners[i] for i in (*trained, *others) if i in owners]

@@ -44,11 +44,9 @@ def _notes(modules: Mapping[str, ModuleReport], total: int) -> Iterator[Text]:
     """Why the rest is narrowed, the author's requests, attention, heads and the opaque kernels."""
     for reason, n in summed(row.narrow_reasons for row in modules.values()).items():
         yield Text(f"{percent(n / total)} of the work follows the policy: {reason}.", QUIET)
-    for field, fate in (("honoured", "Honoured"), ("overridden", "Overridden as a default")):
-        for request in summed(getattr(row, field) for row in modules.values()):
-            paths = [path for path, row in modules.items() if request in getattr(row, field)]
-            yield Text(f"{fate}: {request}, in {listed(paths)}.", QUIET)
     for field, start, style in (
+        ("honoured", "Honoured:", QUIET),
+        ("overridden", "Overridden as a default:", QUIET),
         ("attention", "Attention is", QUIET),
         ("head", "A large head is", QUIET),
         ("kernels", "Opaque, and not counted:", _DOUBTFUL),

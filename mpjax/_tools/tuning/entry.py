@@ -1,7 +1,6 @@
 """`tune`, and its search for the cheapest modules to keep wide."""
 
 import bisect
-import dataclasses
 import functools
 import io
 import math
@@ -16,55 +15,14 @@ from rich.status import Status
 
 from mpjax._formats.matrix_codes import FROZEN
 from mpjax._optimizer.scale import LossScale, resolve_scaling
-from mpjax._policy.policy import PolicyLike, PrecisionPolicy, get_policy
+from mpjax._policy.policy import PolicyLike, get_policy
 from mpjax._tools.inspection.rows import percent
-from mpjax._tools.inspection.rule_writing import line_to_paste
-from mpjax._tools.inspection.subject import (
-    Subject,
-    check_order,
-    is_function,
-    line_template,
-    read_plan,
-)
-from mpjax._tools.tuning.trials import Trial, Trials
+from mpjax._tools.inspection.subject import Subject, check_order, read_plan
+from mpjax._tools.tuning.trials import Trials, Tuning
 
 Error = Callable[[frozenset[str]], float]  # Of the gradient, with these modules wide.
 
 _ROUNDS = 5  # Searches, each with a stricter aim than the last, whose result was just over.
-
-
-@dataclasses.dataclass(frozen=True)
-class Tuning:
-    """What `tune` found. Its figures come from a run of the model under its rules.
-
-    Attributes:
-        policy: The policy that the rules go with.
-        rules: For `wrap` or `autocast`, as plain strings.
-        error: The gradient's relative L2 error against f32's.
-        tolerance: The error that was asked for.
-        narrow_share: The share of the matmul work that runs in the policy's narrow precision.
-        loss_scale: The loss scale of that run.
-    """
-
-    policy: PrecisionPolicy
-    rules: dict[str, str]
-    error: float
-    tolerance: float
-    narrow_share: float
-    loss_scale: float
-    _template: str = dataclasses.field(default="mpjax.wrap(model, {})", repr=False, compare=False)
-
-    @property
-    def met(self) -> bool:
-        """Whether the error is within the tolerance."""
-        return self.error <= self.tolerance
-
-    def __str__(self) -> str:
-        return (
-            f"The gradient's error is {self.error:.2g}, {'within' if self.met else 'NOT within'} "
-            f"{self.tolerance:g}, with {percent(self.narrow_share)} of the work narrow:\n"
-            f"{line_to_paste(self._template, self.policy, self.rules)}"
-        )
 
 
 def tune(
@@ -129,16 +87,14 @@ def tune(
     console = Console(stderr=True, highlight=False, markup=False) if progress else silent
     with console.status("tune") as status:
         console.print("tune: running in f32")
-        trials = Trials(subject, resolved, scaling, stores=not is_function(model))
+        trials = Trials(subject, resolved, scaling)
         if not all(np.isfinite(np.asarray(each)).all() for each in trials.reference.gradients):
             raise ValueError(
                 "The gradient is not finite in f32 either, so no rule can help. mpjax.inspect "
                 "shows where that starts."
             )
-        wide, trial = _search(trials, tolerance, status)
-    figures = trial.error, tolerance, trial.narrow_share, trial.loss_scale
-    result = Tuning(resolved, trial.rules, *figures, line_template(model))
-    if not math.isfinite(trial.error):
+        wide, result = _search(trials, tolerance, status)
+    if not math.isfinite(result.error):
         raise ValueError(
             f"Under '{resolved}' the gradient is not finite even with every module in f32, so no "
             "rule can help. The cause is a 16-bit cast in the model, in the loss, or by the "
@@ -146,9 +102,9 @@ def tune(
         )
     if not result.met:
         warnings.warn(
-            f"The tolerance {tolerance:g} cannot be met: the error is {trial.error:.2g} with every "
-            "module in f32. What is left is f32's own rounding, or 16-bit casts that no rule "
-            "reaches: in the model, in the loss, or by the policy's third part.",
+            f"The tolerance {tolerance:g} cannot be met: the error is {result.error:.2g} with "
+            "every module in f32. What is left is f32's own rounding, or 16-bit casts that no "
+            "rule reaches: in the model, in the loss, or by the policy's third part.",
             stacklevel=2,
         )
     elif wide and wide == trials.costs.keys():
@@ -160,7 +116,7 @@ def tune(
     return result
 
 
-def _search(trials: Trials, tolerance: float, status: Status) -> tuple[frozenset[str], Trial]:
+def _search(trials: Trials, tolerance: float, status: Status) -> tuple[frozenset[str], Tuning]:
     @functools.cache
     def estimate(wide: frozenset[str]) -> float:
         error = trials.estimate(wide)
@@ -169,8 +125,8 @@ def _search(trials: Trials, tolerance: float, status: Status) -> tuple[frozenset
         return error
 
     @functools.cache
-    def verify(wide: frozenset[str]) -> Trial:
-        trial = trials.verify(wide)
+    def verify(wide: frozenset[str]) -> Tuning:
+        trial = trials.verify(wide, tolerance)
         status.console.print(
             f"tune: {len(wide)} of {len(trials.costs)} modules wide: error {trial.error:.2g}, "
             f"{percent(trial.narrow_share)} of the work narrow"
@@ -186,7 +142,7 @@ def _search(trials: Trials, tolerance: float, status: Status) -> tuple[frozenset
         if estimate(wide) <= aim:  # The estimate was too kind, so aim lower by as much.
             aim = estimate(wide) * max(0.9 * tolerance / error, 0.25)
         wide = choose_wide(trials.costs, estimate, aim)
-    wide = wide if verify(wide).error <= tolerance else everything
+    wide = wide if verify(wide).met else everything
     return wide, verify(wide)
 
 

@@ -1,9 +1,10 @@
 """Running a model with some of its modules wide: as a quick estimate, or as `wrap` would."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,21 +20,47 @@ from mpjax._policy.policy import PrecisionPolicy, get_policy, variant_of
 from mpjax._tools.inspection import unrounded
 from mpjax._tools.inspection.matmul_index import OUTSIDE, MatmulIndex
 from mpjax._tools.inspection.reference import Outcome, Reference
-from mpjax._tools.inspection.rule_writing import write_rules
-from mpjax._tools.inspection.subject import Subject, under
+from mpjax._tools.inspection.rows import percent
+from mpjax._tools.inspection.rule_writing import line_to_paste, write_rules
+from mpjax._tools.inspection.subject import Subject, is_function, line_template, under
 
 # Beside its share of the work, widening a module costs this much for all of the parameters, and
 # as much for all of the modules. The last keeps them few.
 _MINOR_COST = 0.1
 
 
-class Trial(NamedTuple):
-    """A real run under some rules."""
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """What `tune` found. Its figures come from a run of the model under its rules.
 
+    Attributes:
+        policy: The policy that the rules go with.
+        rules: For `wrap` or `autocast`, as plain strings.
+        error: The gradient's relative L2 error against f32's.
+        tolerance: The error that was asked for.
+        narrow_share: The share of the matmul work that runs in the policy's narrow precision.
+        loss_scale: The loss scale of that run.
+    """
+
+    policy: PrecisionPolicy
     rules: dict[str, str]
     error: float
+    tolerance: float
     narrow_share: float
     loss_scale: float
+    _template: str = dataclasses.field(default="mpjax.wrap(model, {})", repr=False, compare=False)
+
+    @property
+    def met(self) -> bool:
+        """Whether the error is within the tolerance."""
+        return self.error <= self.tolerance
+
+    def __str__(self) -> str:
+        return (
+            f"The gradient's error is {self.error:.2g}, {'within' if self.met else 'NOT within'} "
+            f"{self.tolerance:g}, with {percent(self.narrow_share)} of the work narrow:\n"
+            f"{line_to_paste(self._template, self.policy, self.rules)}"
+        )
 
 
 class Trials:
@@ -44,12 +71,10 @@ class Trials:
         reference: The f32 run.
     """
 
-    def __init__(
-        self, subject: Subject, policy: PrecisionPolicy, scaling: Scaling, *, stores: bool
-    ) -> None:
-        """`stores` says whether the policy stores the parameters, as it does under `wrap`."""
-        self._subject, self._policy, self._stores = subject, policy, stores
-        self._rounds_parameters = stores and policy.param_dtype.itemsize < 4
+    def __init__(self, subject: Subject, policy: PrecisionPolicy, scaling: Scaling) -> None:
+        self._subject, self._policy = subject, policy
+        self._stores = not is_function(subject.model)  # `autocast` leaves parameters as they are.
+        self._rounds_parameters = self._stores and policy.param_dtype.itemsize < 4
         # The reference cannot undo 8-bit codes, so only `verify` runs with them.
         self._index = self._trace(variant_of(policy, saved=None), {})
         self._owners = list(map(self._module_around, subject.owners[: len(subject.parameters)]))
@@ -63,19 +88,17 @@ class Trials:
         """The error, from one program in which each module's rounding has a switch."""
         return self._measure(functools.partial(self._switchable, self._flags(wide)), wide).error()
 
-    def verify(self, wide: frozenset[str]) -> Trial:
+    def verify(self, wide: frozenset[str], tolerance: float) -> Tuning:
         """Writes the rules, and compiles and runs the model that `wrap` makes with them."""
         states = {path: path in wide for path in self.costs}
         rules = write_rules(states, {"", *self._index.paths}, self._policy) if wide else {}
         is_new = rules or "saved" in self._policy.options
         index = self._trace(self._policy, rules) if is_new else self._index
         outcome = self._measure(jax.jit(as_function(index.graph, bind)), wide)
-        sites = index.sites.values()
-        narrow = sum(site.flops for site in sites if site.is_narrow)
-        total = sum(site.flops for site in sites)
-        return Trial(
-            rules, outcome.error(), narrow / (total or 1), self.reference.scale(outcome.shift)
-        )
+        narrow = sum(site.flops for site in index.sites.values() if site.is_narrow)
+        share = narrow / (sum(site.flops for site in index.sites.values()) or 1)
+        scale, template = self.reference.scale(outcome.shift), line_template(self._subject.model)
+        return Tuning(self._policy, rules, outcome.error(), tolerance, share, scale, template)
 
     def _trace(self, policy: PrecisionPolicy, rules: Mapping[str, str]) -> MatmulIndex:
         computed = {key: get_policy(value) for key, value in rules.items()}

@@ -40,7 +40,7 @@ def run(source: pathlib.Path, target: pathlib.Path, conversion: Conversion, forc
         after, fates = _write(old, target, conversion, force)
     frozen = f"{conversion.storage} or " if conversion.storage in FROZEN else ""
     print(
-        f"{target}: converted {conversion.converted} of {conversion.total} tensors "
+        f"{target}: converted {conversion.converted} of {len(conversion.specs)} tensors "
         f"to {frozen}{conversion.dtype}, from {_size(old.parts)} to {after}."
     )
     if conversion.compensated:
@@ -68,10 +68,8 @@ def _write(
     # From here an OSError is far more likely to be a full disk than an unreadable input.
     beside = target if place.is_folder and target.exists() else target.parent
     with blaming(target, (OSError,)), staging(beside, target.name) as folder:
-        new, of_the_input = (
-            folder / "checkpoint",
-            blaming(old.weights, (WeightFileError, MemoryError)),
-        )
+        new = folder / "checkpoint"
+        of_the_input = blaming(old.weights, (WeightFileError, MemoryError))
         if old.kind == "orbax":
             from mpjax._tools.weights import orbax_folder  # Orbax takes a second to import.
 

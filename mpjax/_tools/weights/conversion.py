@@ -63,7 +63,7 @@ class Conversion:
         keep: Globs over tensor names. A tensor that matches one stays as it is.
         convert_all: Whether to convert what is not a weight as well, and to spare no matrix.
         on_progress: Called with the bytes read so far, and the bytes in all.
-        total: How many tensors the checkpoint holds.
+        specs: The tensors that the checkpoint holds.
         converted: How many of them are stored anew.
         compensated: How many of those had their compensation folded in.
         notes: For each reason to spare a tensor or leave it alone, the names of those tensors.
@@ -75,13 +75,12 @@ class Conversion:
     keep: Sequence[str] = ()
     convert_all: bool = False
     on_progress: Callable[[int, int], None] = lambda done, total: None
-    total: int = 0
+    specs: Mapping[Name, Spec] = dataclasses.field(default_factory=dict)
     converted: int = 0
     compensated: int = 0
     notes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     flushed: int = 0
     non_finite: int = 0
-    _specs: Mapping[Name, Spec] = dataclasses.field(default_factory=dict)
     _separator: str = "/"
     _bytes_done: int = 0
     _bytes_in_all: int = 0
@@ -93,7 +92,7 @@ class Conversion:
 
     def plan(self, specs: Mapping[Name, Spec], separator: str = "/") -> list[Change]:
         """The changes to make. Each tensor is the input of one, which may only copy it."""
-        self._specs, self._separator, self.total = specs, separator, len(specs)
+        self.specs, self._separator = specs, separator
         self._bytes_in_all = sum(spec.nbytes for spec in specs.values())
         try:
             check_names(specs)
@@ -104,7 +103,7 @@ class Conversion:
     def apply(self, change: Change, read: Read) -> Sequence[np.ndarray]:
         """Computes a change's outputs, and reports the progress."""
         values = change.compute(read)
-        self.advance(sum(self._specs[name].nbytes for name in change.inputs))
+        self.advance(sum(self.specs[name].nbytes for name in change.inputs))
         return values
 
     def advance(self, count: int) -> None:
@@ -254,7 +253,7 @@ class Conversion:
 
         change = self._change(parameter, grid, exact)
         yield change if grid else dataclasses.replace(change, compute=weight)
-        yield Change(compensation, [compensation], {compensation: self._specs[compensation]}, rest)
+        yield Change(compensation, [compensation], {compensation: self.specs[compensation]}, rest)
 
 
 def _copy(name: Name, read: Read) -> list[np.ndarray]:

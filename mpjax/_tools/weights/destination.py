@@ -65,9 +65,18 @@ class Destination:
             if _identities(_folders_around(self.target)) & ours:
                 raise WeightFileError("it is inside the input, which is never written to.")
             if self.is_folder:
-                self._check_folder()
-            else:
-                self._check_file()
+                around = {each for path in self._source.paths for each in _folders_around(path)}
+                if _identities([self.target]) & _identities(around):
+                    raise WeightFileError(
+                        "it holds the input, which is never overwritten. Name another."
+                    )
+                if os.path.lexists(self.target) and not self.target.is_dir():
+                    raise WeightFileError("it is a file, and the input has several. Name a folder.")
+            elif os.path.lexists(rival := self.home / rival_of(self.main)):
+                raise WeightFileError(
+                    f"{rival.name} stands beside it, and loaders would take one for the other. "
+                    "Move that away, or choose another name."
+                )
             replaced = self.replaced(names)
         for path in replaced:
             with blaming(path):
@@ -91,9 +100,7 @@ class Destination:
         # The folders around the input keep readers from it, and only some are around the output.
         around = {folder for path in (root, old.weights) for folder in path.resolve().parents}
         home = self.home.resolve()
-        shields = {
-            Access.through(folder) for folder in around - {root.resolve(), home, *home.parents}
-        }
+        shields = set(map(Access.through, around - {root.resolve(), home, *home.parents}))
         is_shielded = root.resolve() in (home, *home.parents)
         # A new folder gets IN's mode.
         if not (is_shielded or (old.path.is_dir() and not home.exists())):
@@ -110,20 +117,6 @@ class Destination:
                 limits.add(Access.of(there))
             restrict(path, limits | shields, default)
         restrict(new, shields | ({Access.of(old.path)} if old.path.is_dir() else set()), default)
-
-    def _check_folder(self) -> None:
-        around = {folder for path in self._source.paths for folder in _folders_around(path)}
-        if _identities([self.target]) & _identities(around):
-            raise WeightFileError("it holds the input, which is never overwritten. Name another.")
-        if os.path.lexists(self.target) and not self.target.is_dir():
-            raise WeightFileError("it is a file, and the input has several. Name a folder.")
-
-    def _check_file(self) -> None:
-        if os.path.lexists(rival := self.home / rival_of(self.main)):
-            raise WeightFileError(
-                f"{rival.name} stands beside it, and loaders would take one for the other. "
-                "Move that away, or choose another name."
-            )
 
     def _old_checkpoint(self) -> list[str]:
         """The files in a folder at OUT that a loader could take for ours, or mix with ours."""

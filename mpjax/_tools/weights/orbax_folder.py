@@ -1,7 +1,6 @@
 """Rewriting an Orbax pytree, or a manager's step with several, a tensor at a time."""
 
 import asyncio
-import dataclasses
 import functools
 import json
 import pathlib
@@ -13,14 +12,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from mpjax._tools.weights.conversion import Conversion
-from mpjax._tools.weights.tensors import (
-    Change,
-    Name,
-    Spec,
-    WeightFileError,
-    leaves_by_name,
-    with_subtrees,
-)
+from mpjax._tools.weights.tensors import Name, Spec, WeightFileError, leaves_by_name, with_subtrees
 
 _CHUNK_BYTES = 1 << 26  # So that a sharded restore need not read each tensor whole.
 
@@ -32,40 +24,29 @@ def rewrite(source: pathlib.Path, target: pathlib.Path, conversion: Conversion) 
     items = {key: _Item(folder) for key, folder in (folders if is_step else {"": source}).items()}
     # As with Orbax's own layouts, a lone item's name is no part of its tensors'.
     prefixes = {key: (key,) if len(items) > 1 else () for key in items}
-    places = {(*prefixes[key], *name): (key, name) for key in items for name in items[key].specs}
-    specs = {name: items[key].specs[inner] for name, (key, inner) in places.items()}
+    places = {(*prefixes[key], *name): (x, name) for key, x in items.items() for name in x.specs}
 
     def read(name: Name) -> np.ndarray:
-        key, inner = places[name]
-        return items[key].read(inner)
+        item, inner = places[name]
+        return item.read(inner)
 
     # A change's outputs are written one after another.
     computed = functools.lru_cache(maxsize=1)(lambda change: conversion.apply(change, read))
-    new = {
-        change.name: change.subtree(
-            [_Lazy(computed, change, i) for i in range(len(change.outputs))]
-        )
-        for change in conversion.plan(specs)
-    }
+    new = {}
+    for change in conversion.plan({name: x.specs[inner] for name, (x, inner) in places.items()}):
+        load = functools.partial(lambda change, index: computed(change)[index], change)
+        loads = [functools.partial(load, index) for index in range(len(change.outputs))]
+        new[change.name] = change.subtree(loads)
     for key, item in items.items():
         item.write(with_subtrees(item.tree, new, prefixes[key]), target / key)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Lazy:
-    compute: Callable[[Change], Sequence[np.ndarray]]
-    change: Change
-    output: int
-
-
 class _LazyHandler(ocp.type_handlers.NumpyHandler):
-    """Orbax hands over all the leaves at once. This loads each when the last one is on disk."""
+    """Orbax hands over all the leaves at once. This calls each when the last one is on disk."""
 
     async def serialize(self, values: Any, infos: Any, args: Any = None) -> Sequence[Any]:
-        for value, info in zip(values, infos, strict=True):
-            arrays = [
-                np.asarray((await asyncio.to_thread(value.compute, value.change))[value.output])
-            ]
+        for load, info in zip(values, infos, strict=True):
+            arrays = [np.asarray(await asyncio.to_thread(load))]
             options = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)]
             for write in await super().serialize(arrays, [info], options):
                 write.result()
@@ -105,7 +86,7 @@ class _Item:
     def write(self, tree: Any, target: pathlib.Path) -> None:
         handlers = ocp.type_handlers
         registry = handlers.create_type_handler_registry(
-            (_Lazy, _LazyHandler(deepcopy_host_arrays=False)),
+            (functools.partial, _LazyHandler(deepcopy_host_arrays=False)),
             *((kind, handlers.get_type_handler(kind)) for kind in (int, float, str, jax.Array)),
         )
         args = ocp.args.PyTreeSave(tree, custom_metadata=self._metadata.custom_metadata)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from mpjax._autocast import BoundaryCast
@@ -37,13 +37,13 @@ class Placement:
 
 
 class Placements(dict[Path, Placement]):
-    """The placement of each path that is asked for and of those around it, by paths alone."""
+    """The placement of each path that is asked for and of those around it."""
 
-    def __init__(self, plan: Plan) -> None:
-        self[()] = Placement(plan, (), plan.match([()], ()))
+    def __init__(self, plan: Plan, classes: Mapping[Path, Collection[type]] | None = None) -> None:
+        self[()], self._classes = Placement(plan, (), plan.match([()], ())), classes or {}
 
     def __missing__(self, path: Path) -> Placement:
-        return self.setdefault(path, self[path[:-1]].child(path[-1]))
+        return self.setdefault(path, self[path[:-1]].child(path[-1], self._classes.get(path, ())))
 
 
 def is_root(placement: Placement | None) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 from mpjax._formats.typos import corrected
-from mpjax._policy.foreign import OF_AN_OPTIMIZER
 
 # Those that differ from their defaults, in order of name.
 Options: TypeAlias = tuple[tuple[str, str], ...]
@@ -23,6 +22,7 @@ CHOICES = types.MappingProxyType(
     }
 )
 OF_THE_OPTIMIZER = frozenset({"rounding", "state"})
+OF_AN_OPTIMIZER = re.compile(r"optim|adam|lion|moment|mu_dtype")
 _SYNONYMS = {"bfloat16": "bf16"}
 # What other tools write for a value, and those of ours that may mean the same.
 _MEANT = {

@@ -13,8 +13,7 @@ import numpy as np
 
 from mpjax._formats.precision import Precision
 from mpjax._formats.typos import corrected, quoted
-from mpjax._policy.foreign import QUANTIZED, advice_on_quantized, keras_name
-from mpjax._policy.options import CHOICES, read_options
+from mpjax._policy.options import CHOICES, OF_AN_OPTIMIZER, read_options
 from mpjax._policy.parts import ALL_PARTS, OFF, STORABLE, Parts, make_parts
 
 MAX_LENGTH = 500
@@ -33,9 +32,22 @@ _FOREIGN = {
     "16-true": "f16/f16",
     "bf16-true": "bf16/bf16",
     "tf32": "tf32/f32",
-    **QUANTIZED,
+    # Of quantized policies, only those whose matmuls and parameters both have formats of ours.
+    "transformer-engine": "fp8/bf16",
+    "transformer-engine-float16": "fp8/f16",
+    "float8_from_mixed_bfloat16": "fp8/f32",
+    "float8_from_bfloat16": "fp8/bf16",
     **dict.fromkeys(("f32", "fp32", "float32", "32", "32-true", "full"), "f32/f32"),
     **dict.fromkeys(("f64", "fp64", "float64", "64", "64-true"), "f64/f64"),
+}
+_KERAS_PURE = {"float16": "f16/f16", "bfloat16": "bf16/bf16"}
+_QUANTIZED = {
+    "mxfp8": "mxfp8",
+    "mxfp4": "mxfp4",
+    "nvfp4": "nvfp4",
+    "(fp|float)8.?row": "fp8-row",
+    "fp8|float8|transformer.?engine": "fp8",
+    "int8": "int8",
 }
 _NAMED = {"no": OFF, "false": OFF, **{parts.name.lower(): parts for parts in ALL_PARTS}}
 _AMBIGUOUS = {
@@ -134,7 +146,7 @@ def _parse_member(member: enum.Enum) -> Parts | None:
 
 
 def _parse_object(spec: Any) -> Parts:
-    if (keras := keras_name(spec)) is not None:
+    if (keras := _keras_name(spec)) is not None:
         return _parse_text(_normalized(keras))
     if isinstance(spec, (numbers.Integral, np.bool_)):
         return _parse_text(_normalized(str(spec)))
@@ -182,7 +194,7 @@ def _parse_text(text: str) -> Parts:
     if "=" in text:
         return _parse_jmp(text)
     text = _FOREIGN.get(text, text)
-    if "_from_" in text and (advice := advice_on_quantized(text)):  # It may have a slash.
+    if "_from_" in text and (advice := _advice_on_quantized(text)):  # It may have a slash.
         raise ValueError(advice)
     if "/" in text:
         return _parse_slashes(text)
@@ -203,7 +215,7 @@ def _parse_text(text: str) -> Parts:
     if foreign and re.search("mixed|true|engine", foreign):
         raise _unknown("it is not a known spelling", foreign)
     words = [text] if _meant(text) else re.findall(r"[a-z]*\d+(?:.?row)?|[a-z]+", text)
-    if not all(map(_meant, words)) and (advice := advice_on_quantized(text)):
+    if not all(map(_meant, words)) and (advice := _advice_on_quantized(text)):
         raise ValueError(advice)
     raise _respelt("it is not a known spelling", words)
 
@@ -283,3 +295,45 @@ def _respelt(reason: str, words: list[str]) -> ValueError:
         return _unknown(reason, str(make_parts(compute, *(rest or [alone]))))
     except ValueError as why_not:
         return ValueError(f"{reason}, and {why_not}")
+
+
+def _keras_name(spec: Any) -> str | None:
+    """The spelling of a Keras policy, of its serialized form, or of its `config`."""
+    if hasattr(spec, "variable_dtype") and hasattr(spec, "get_config"):
+        spec = spec.get_config()
+    config: Any = spec.get("config", spec) if _is_mapping(spec) else None
+    if not _is_mapping(config):
+        return None
+    is_quantized = "mode" in config and "source_name" in config
+    name = f"{config['mode']}_from_{config['source_name']}" if is_quantized else config.get("name")
+    # In Keras a bare 16-bit name is not in doubt: it is that of the variables too.
+    return _KERAS_PURE.get(name, name) if isinstance(name, str) else None
+
+
+def _advice_on_quantized(text: str) -> str | None:
+    """For a name that has a quantized format in it, which the nearest by letters would drop."""
+    mode, _, source = text.partition("_from_")
+    store = {"bfloat16": "bf16", "float16": "f16"}.get(source, "f32")
+    if source and mode == "int8":
+        return (
+            "Keras freezes the matrices in int8 too. Did you mean 'int8/int8'? To train them, "
+            f"write 'int8/{store}'."
+        )
+    if source and re.match("int4|gptq|awq", mode):
+        return "its 4-bit format is not one of mpjax's. Did you mean 'bf16/nf4'?"
+    if weights := re.search(r"^(?!.*activ)(?=.*(?:weight|a16|load_in))\D*([48])(?!\d)", text):
+        frozen = "nf4" if weights[1] == "4" else "int8"
+        return f"it quantizes the weights alone. Did you mean 'bf16/{frozen}'?"
+    if OF_AN_OPTIMIZER.search(text) and "8" in text:
+        return (
+            "it names an optimizer. For 8-bit moments add an option, as in 'bf16/f32,state=int8'."
+        )
+    compute = next((name for words, name in _QUANTIZED.items() if re.search(words, text)), None)
+    if compute is None:
+        return None
+    return f"it is another tool's way to quantize. Did you mean '{compute}/{store}'?"
+
+
+def _is_mapping(value: Any) -> bool:
+    """Not every config library's mapping is a Mapping."""
+    return not isinstance(value, type) and hasattr(value, "get") and hasattr(value, "keys")

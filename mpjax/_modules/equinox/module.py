@@ -2,39 +2,116 @@
 
 Each takes a subclass that holds its place. So the fields stay as they were, the policy is part of
 the tree's structure, and no transform reuses a trace across policies.
+
+All use of the undocumented names of Equinox's `State` is in `next_state`.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
+import numpy as np
 
 from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._modules import storage
 from mpjax._modules.containers import Arguments
-from mpjax._modules.equinox.paths import (
-    EquinoxTree,
-    before_any_index,
-    find_parameters,
-    flatten,
-    next_state,
-    tag_of,
-)
 from mpjax._modules.libraries import Split
 from mpjax._modules.placement import ModuleTag, Placement
 from mpjax._modules.pure_call import Finish, call_pure
-from mpjax._modules.rules import Plan
+from mpjax._modules.rules import Path, Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
+from mpjax._modules.tree import ModuleTree
+from mpjax._modules.values import next_states
+from mpjax._policy.frozen_trees import is_frozen
+from mpjax._policy.leaves import is_float_dtype, names_of, nodes_in
+from mpjax._policy.non_weights import find_non_weights
+from mpjax._policy.policy import PrecisionPolicy
 
 FAMILY = eqx.Module
+
+
+def tag_of(node: Any) -> ModuleTag | None:
+    return getattr(type(node), "_mpjax_tag", None)
+
+
+class EquinoxTree(ModuleTree):
+    """Of a fresh copy of a model, in which no module stands twice."""
+
+    module_class = eqx.Module
+    tag_of = staticmethod(tag_of)
+
+    @staticmethod
+    def children(node: Any) -> list[tuple[Path, Any]]:
+        found = jax.tree.leaves_with_path(
+            node, lambda x: x is not node and isinstance(x, eqx.Module)
+        )
+        return [
+            (names_of(k), x) for k, x in found if isinstance(x, eqx.Module) and not _is_index(x)
+        ]
+
+    def parameters(self, root: eqx.Module) -> Iterator[tuple[int, Path, PrecisionPolicy]]:
+        """Each one's position among `_flatten`'s leaves, its path, and its storage policy."""
+        for position, path in _find_parameters(root).items():
+            if not any(path[: len(nested)] == nested for nested, _ in self.nested):
+                (policy,) = self.owner_policies([path])
+                yield position, path, self.plan.storage_policy([path], None, self._modules, policy)
+
+
+def _flatten(model: Any) -> tuple[list[Any], Any]:
+    """A frozen matrix is one leaf, and so is a state's index, which may hold its first value."""
+    return jax.tree.flatten(model, _is_whole)
+
+
+def _paths_in(model: Any) -> list[tuple[Path, Any]]:
+    """The leaves of `_flatten`, with their paths."""
+    return [(names_of(keys), leaf) for keys, leaf in jax.tree.leaves_with_path(model, _is_whole)]
+
+
+def _find_parameters(model: Any) -> dict[int, Path]:
+    """Among `_flatten`'s leaves, the floating arrays that are not named as tables or statistics."""
+    entries = _paths_in(model)
+    arrays = jax.Array | np.ndarray | jax.ShapeDtypeStruct
+    floats = {p: x.dtype for p, x in entries if isinstance(x, arrays) and is_float_dtype(x.dtype)}
+    weights = floats.keys() - find_non_weights(floats)
+    return {i: p for i, (p, leaf) in enumerate(entries) if p in weights or is_frozen(leaf)}
+
+
+def next_state(new: Any, given: Any) -> Any:
+    """The `State` `new`, guarded by those among `given`, which also holds their model."""
+    paths = {x.marker: path for path, x in _paths_in(given) if _is_index(x)}
+
+    def by_path(state: Any) -> dict[Any, Any]:
+        held, markers = state.tree_flatten()
+        return {paths.get(m, (str(m), "")): x for m, x in zip(markers, held, strict=True)}
+
+    olds = nodes_in(given, lambda node: isinstance(node, eqx.nn.State))
+    old = {path: value for state in reversed(olds) for path, value in by_path(state).items()}
+    settled = next_states(by_path(new), old)
+    return new.tree_unflatten(new.tree_flatten()[1], list(settled.values()))
+
+
+def _before_any_index(path: Path) -> Path:
+    """The path that all the layers of a list have in common."""
+    return (*path[:1], *itertools.takewhile(lambda name: not name.isdigit(), path[1:]))
+
+
+def _is_index(node: Any) -> bool:
+    return isinstance(node, eqx.nn.StateIndex)
+
+
+def _is_whole(node: Any) -> bool:
+    return is_frozen(node) or _is_index(node)
+
+
 placement_of = EquinoxTree.placement_of
 
 
 def wrap(module: eqx.Module, plan: Plan) -> eqx.Module:
-    leaves, structure = flatten(module)
+    leaves, structure = _flatten(module)
     tree = EquinoxTree(structure.unflatten(leaves), Placement(plan))
     parameters = {i: (path, leaves[i], policy) for i, path, policy in tree.parameters(module)}
     plan.check_all_match(tree.classes, {path: () for path, _, _ in parameters.values()})
@@ -46,7 +123,7 @@ def wrap(module: eqx.Module, plan: Plan) -> eqx.Module:
 
 
 def split(model: eqx.Module, args: tuple[Any, ...]) -> Split:
-    (leaves, structure), paths = flatten(model), find_parameters(model)
+    (leaves, structure), paths = _flatten(model), _find_parameters(model)
 
     def owner(keys: Any) -> str | None:
         path = None if keys[0].idx else paths.get(keys[1].idx)
@@ -105,7 +182,7 @@ class _Stored:
 
 
 def _call(module: eqx.Module, tag: ModuleTag, method: Callable, arguments: Arguments) -> Any:
-    leaves, structure = flatten(module)
+    leaves, structure = _flatten(module)
 
     def run(coarsen: Any, boundary: Any, parameters: Any, _: Any, /, *args: Any, **kw: Any) -> Any:
         copy = structure.unflatten(parameters.get(*leaf) for leaf in enumerate(leaves))
@@ -141,7 +218,7 @@ def _call(module: eqx.Module, tag: ModuleTag, method: Callable, arguments: Argum
     # Siblings' classes differ, so that no cached trace gives one the other's path in a report. A
     # model that stacks or swaps them fails with a pytree mismatch, and is given coarser paths.
     # With None, only the submodules that have a rule are tagged, all with one path.
-    variants = [functools.partial(run, coarsen) for coarsen in (tuple, before_any_index, None)]
-    inputs = {i: leaves[i] for i in find_parameters(module)}, (), arguments
+    variants = [functools.partial(run, coarsen) for coarsen in (tuple, _before_any_index, None)]
+    inputs = {i: leaves[i] for i in _find_parameters(module)}, (), arguments
     objects = (eqx.Module, eqx.nn.State)
     return call_pure(tag.placement.plan, variants, inputs, objects, leaving, settled)

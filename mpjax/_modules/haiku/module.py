@@ -85,7 +85,7 @@ def _init(init: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs: 
         for (module, name), value in _by_path(params).items()
     }
     others = {name: value for name, value in kwargs.items() if name != "rng"}
-    call = (rerun, state, jax.random.key(0), *values.widen((args[1:], others), plan.policy))
+    call: Any = (rerun, state, jax.random.key(0), *values.widen((args[1:], others), plan.policy))
     params = _filled(params, storage.store(pending, plan, recorder.classes, call))
     return (params, _narrow_caches(state, recorder)) if has_state else params
 

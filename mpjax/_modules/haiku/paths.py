@@ -14,7 +14,7 @@ import jax
 from mpjax._autocast import BoundaryCast
 from mpjax._jaxpr.name_stacks import recording
 from mpjax._jaxpr.record import Record
-from mpjax._modules.placement import Placement, call_marked
+from mpjax._modules.placement import Placement, Placements, call_marked
 from mpjax._modules.rules import Path, Plan
 from mpjax._policy.policy import PrecisionPolicy
 
@@ -49,9 +49,7 @@ class PathRecorder:
             return call_marked((), self.placement_at(()).ruled, None, fn, args, kwargs)
 
     def placement_at(self, path: Path) -> Placement:
-        if not path:
-            return Placement(self._plan, (), self._plan.match([()], ()))
-        return self.placement_at(path[:-1]).child(path[-1], self.classes.get(path, ()))
+        return Placements(self._plan, self.classes)[path]
 
     def storage_policy(self, module: str, name: str) -> PrecisionPolicy:
         paths = {(*path_of(module), name), (*module.split("/"), name)}

@@ -6,7 +6,7 @@ All use of `flax.core.lift`, which Flax does not document, is in this file.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -56,13 +56,10 @@ class Lifted:
         parameters, state, rngs, call = inputs
         scopes = self._make_scopes((parameters, state), rngs)
         inner_scopes = {id(old): new for old, new in zip(self._scopes, scopes, strict=True)}
-        found = _rng_counts(self._scopes)
-        _set_rng_counts(self._scopes, self._first_counts)
-        try:
+        with self.keeping_rng_counts() as undo:
+            _set_rng_counts(self._scopes, self._first_counts)
             result = body(_rebind(call, inner_scopes, copy_module))
-        except Exception:
-            _set_rng_counts(self._scopes, found)
-            raise
+            undo.pop_all()  # Only a run that fails leaves the streams where they were.
         (after,) = self._collect(scopes)
         before = by_address(parameters) | by_address(state)
         return result, {
@@ -80,14 +77,11 @@ class Lifted:
             tuple({name: v for name, v in own.items() if name != "params"} for own in scopes),
         )
 
-    @contextlib.contextmanager
-    def keeping_rng_counts(self) -> Iterator[None]:
+    def keeping_rng_counts(self) -> contextlib.ExitStack:
         """Around a run that is only looked at, and must not move the random streams on."""
-        found = _rng_counts(self._scopes)
-        try:
-            yield
-        finally:
-            _set_rng_counts(self._scopes, found)
+        undo = contextlib.ExitStack()
+        undo.callback(_set_rng_counts, self._scopes, _rng_counts(self._scopes))
+        return undo
 
     def path_of(self, address: Address) -> Path:
         """The full path of a variable, its own name included."""

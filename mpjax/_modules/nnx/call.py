@@ -16,8 +16,9 @@ from mpjax._autocast import BoundaryCast, PolicyResult
 from mpjax._autocast.rewrites.dequantization import placeholder
 from mpjax._modules import values
 from mpjax._modules.containers import Arguments
-from mpjax._modules.nnx.frozen import dequantize_in, is_node
+from mpjax._modules.nnx.frozen import FrozenParam, is_node, parts_of, replace_in
 from mpjax._modules.rules import Plan
+from mpjax._policy.frozen_trees import dequantize
 
 
 class Flattened:
@@ -151,7 +152,9 @@ def call_under_policy(
         enter: Any, boundary: BoundaryCast | None, parameters: Any, state: Any, inputs: Any
     ) -> Any:
         def prepare(trees: Sequence[Any], copies: Mapping[int, Any]) -> None:
-            dequantize_in(copies.values(), placeholder)
+            frozen = (node for node in copies.values() if isinstance(node, FrozenParam))
+            plain = {id(node): dequantize(parts_of(node), placeholder) for node in frozen}
+            replace_in(copies.values(), plain)
             enter(trees[0], [copies[index] for index in range(flat.counts[0])], boundary)
 
         return flat.call(method, parameters | state | inputs, prepare)

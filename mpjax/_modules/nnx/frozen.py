@@ -34,12 +34,6 @@ def type_of(parameter: nnx.Variable | FrozenParam) -> type:
     return type(next(iter(parts_of(parameter).values())) if is_frozen else parameter)  # type: ignore[arg-type]
 
 
-def dequantize_in(nodes: Collection[Any], decode: frozen_trees.Decode) -> None:
-    """Gives the modules among `nodes` plain parameters in place of their frozen ones."""
-    held = (node for node in nodes if isinstance(node, FrozenParam))
-    replace_in(nodes, {id(node): frozen_trees.dequantize(parts_of(node), decode) for node in held})
-
-
 def put_parameters(model: nnx.Module, *states: nnx.State) -> None:
     """As `nnx.update`, but a matrix may be frozen in one and not in the other."""
 

@@ -16,7 +16,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from mpjax import Precision
-from mpjax._ops import quantized as ops
+from mpjax._ops.quantized import support
+from mpjax._ops.quantized.dot import quantized_dot
 
 KINDS = [p for p in Precision if p.is_scaled]
 MATMUL = (((1,), (0,)), ((), ()))
@@ -25,7 +26,7 @@ TANGLED = (((3, 0), (1, 2)), ((2,), (3,)))  # Two contracting axes, out of order
 
 def dot(kind, numbers=MATMUL, platform="cpu", gradient_operand=None, out_dtype=jnp.float32):
     return functools.partial(
-        ops.quantized_dot,
+        quantized_dot,
         dimension_numbers=numbers,
         precision=kind,
         gradient_operand=gradient_operand,
@@ -210,24 +211,9 @@ def test_sharding_does_not_change_the_numbers(kind):
     assert result.sharding.spec[0] == "data"
 
 
-@pytest.mark.parametrize(
-    ("lhs", "rhs", "eligible"),
-    [
-        ((1, 64), (64, 64), True),
-        ((77, 768), (768, 50257), True),
-        ((64, 48), (48,), True),
-        ((4096, 512), (512, 10), False),
-        ((4096, 16), (16, 512), False),
-        ((4096, 100), (100, 512), False),
-    ],
-)
-def test_the_weights_shape_decides_what_is_eligible(lhs, rhs, eligible):
-    assert {ops.is_eligible(kind, lhs, rhs, MATMUL) for kind in KINDS} == {eligible}
-
-
 def test_emulation_warns_once():
-    ops.warn_if_emulated.cache_clear()
+    support.warn_if_emulated.cache_clear()
     with pytest.warns(UserWarning, match="mxfp4 matmuls are emulated.*not be faster") as caught:
         for platform in ("cpu", "cpu", "rocm"):
-            ops.warn_if_emulated(Precision.MXFP4, platform)
+            support.warn_if_emulated(Precision.MXFP4, platform)
     assert len(caught) == 1

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import mpjax
-from mpjax._ops import quantized as ops
+from mpjax._ops.quantized.experts import quantized_ragged_dot
 from tests.autocast.test_quantized_dot import KINDS, normal, product
 from tests.autocast.test_quantized_policies import dot_operands
 
@@ -74,7 +74,7 @@ def test_vmap_gives_each_example_its_own_routing(kind):
 def test_a_gpus_operations_give_the_same_numbers(kind):
     numbers = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), [0], [0])
     options = {"precision": kind, "gradient_operand": None, "out_dtype": np.float32}
-    dot = functools.partial(ops.quantized_ragged_dot, numbers=numbers, platform="cuda", **options)
+    dot = functools.partial(quantized_ragged_dot, numbers=numbers, platform="cuda", **options)
     assert_close([jax.jit(dot)(X, W, SIZES)], expected(kind, X, W, G, SIZES)[:1])
 
 

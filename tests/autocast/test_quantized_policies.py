@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import mpjax
-from mpjax._ops import quantized as ops
+from mpjax._ops.quantized import support
 from tests.autocast.test_quantized_dot import KINDS, normal, product
 from tests.devices import make_mesh
 
@@ -135,7 +135,7 @@ def test_an_export_takes_any_number_of_tokens(kind):
 
 @pytest.mark.cpu
 def test_several_devices_get_no_block_scaled_dot_and_are_told():
-    ops.warn_if_mx_is_unused.cache_clear()
+    support.warn_if_mx_is_unused.cache_clear()
     mesh = make_mesh((2,), ("data",), axis_types=(AxisType.Auto,), devices=jax.devices()[:2])
     x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=NamedSharding(mesh, P("data")))
     by_shard = jax.shard_map(
@@ -144,6 +144,23 @@ def test_several_devices_get_no_block_scaled_dot_and_are_told():
     with pytest.warns(UserWarning, match="mxfp8 matmuls are emulated on several devices"):
         for f in (matmul(MXFP8), by_shard):
             assert dot_operands(f, "cuda", x, W) == ["bf16 bf16"]
+
+
+@pytest.mark.parametrize(
+    ("lhs", "rhs", "eligible"),
+    [
+        ((1, 64), (64, 64), True),
+        ((77, 768), (768, 50257), True),
+        ((64, 48), (48,), True),
+        ((4096, 512), (512, 10), False),
+        ((4096, 16), (16, 512), False),
+        ((4096, 100), (100, 512), False),
+    ],
+)
+def test_the_weights_shape_decides_what_is_eligible(lhs, rhs, eligible):
+    operands = [jax.ShapeDtypeStruct(shape, np.float32) for shape in (lhs, rhs)]
+    for kind in KINDS:
+        assert (f"dot_general:{kind}" in str(jax.make_jaxpr(matmul(kind))(*operands))) == eligible
 
 
 def test_attention_and_a_narrow_head_stay_bf16():
@@ -163,7 +180,7 @@ def test_the_cpu_keeps_int8_operands_in_every_layout():
 
 @pytest.mark.cpu
 def test_the_cpu_says_that_it_emulates():
-    ops.warn_if_emulated.cache_clear()
+    support.warn_if_emulated.cache_clear()
     with pytest.warns(UserWarning, match="fp8 matmuls are emulated"):
         jax.jit(matmul("fp8")).lower(X[:3], W)
 

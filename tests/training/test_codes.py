@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import AxisType
 
 import mpjax
-from mpjax._ops.quantized import quantized_dot
+from mpjax._ops.quantized.dot import quantized_dot
 from tests.autocast.checks import error, normal, strict
 from tests.autocast.test_quantized_dot import MATMUL, product
 from tests.devices import make_mesh
@@ -164,7 +164,7 @@ def test_a_value_past_its_amax_is_clipped_and_an_infinity_is_not(kind):
         gradient_operand=None,
         out_dtype=np.float32,
         platform="cpu",
-        amaxes=(amax, None),
+        amaxes={0: amax},
     )
     result = np.asarray(jax.jit(dot)(1.1 * x, w))
     np.testing.assert_allclose(result[0], 448, rtol=1e-5)

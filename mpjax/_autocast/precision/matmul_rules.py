@@ -19,7 +19,7 @@ from mpjax._jaxpr.graph import Node, dtype_of, is_float, is_inexact, is_narrow, 
 from mpjax._jaxpr.record import Reason
 from mpjax._ops.dot_axes import Side, sides_of, size_of
 from mpjax._ops.matmul import HIGHEST
-from mpjax._ops.quantized import is_eligible, is_wide_enough
+from mpjax._ops.quantized.support import is_wide_enough
 from mpjax._policy import PrecisionPolicy
 
 FEWEST_TERMS = 16  # In each sum. No 16-bit matrix unit takes fewer at a time.
@@ -275,13 +275,11 @@ class Site:
             return is_plain and is_wide_enough(*self.widths)
         if self.node.op is not lax.dot_general_p or self.weight is None:
             return False
-        contracted, batch = self.node.params["dimension_numbers"]
+        _, batch = self.node.params["dimension_numbers"]
         if batch[0] and not self.context.knows_parameters:
             return False
-        order = 1 if self.weight == 1 else -1
-        shapes = [shape_of(atom) for atom in self.node.inputs[::order]]
-        numbers = contracted[::order], batch[::order]
-        return is_eligible(self.policy.compute_precision, shapes[0], shapes[1], numbers)
+        side = self.weight if self._sides[self.weight].free else 1 - self.weight  # No vector.
+        return is_wide_enough(self._terms, self._columns(side))
 
 
 # A matmul goes narrow only if all of these hold. The first that fails gives its reason.

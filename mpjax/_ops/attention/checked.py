@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -168,19 +168,13 @@ class Checked:
     fast: BackEnd
 
     def forward(self, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
-        def exact(arrays: Arrays) -> Sequence[jax.Array]:
-            return self._exact(arrays).forward(arrays)[:1]
-
         result, statistics = self._first.forward(arrays)
-        (result,) = self._mended([result], self._marked_rows(arrays, statistics), exact, (), arrays)
+        (result,) = self._mended([result], self._marked_rows(arrays, statistics), (), arrays)
         return result, statistics
 
     def backward(
         self, arrays: Arrays, moving: Sequence[int], saved: Any, cotangent: Any
     ) -> list[jax.Array]:
-        def exact(arrays: Arrays, cotangent: jax.Array) -> Sequence[jax.Array]:
-            return self._exact(arrays).backward(arrays, moving, None, cotangent)
-
         if isinstance(arrays[0], Coded):
             cotangent = coded_cotangent(arrays, moving, cotangent)
         gradients = self._first.backward(arrays, moving, saved, cotangent)
@@ -193,7 +187,7 @@ class Checked:
             written = (x.codes if isinstance(x, Coded) else x for x in gradients)
             doubts += [~jnp.isfinite(x.sum(-1, jnp.float32)) for x in written]
         doubts += self._marked_rows(arrays, saved[1])
-        return list(map(decoded, self._mended(gradients, doubts, exact, moving, arrays, cotangent)))
+        return list(map(decoded, self._mended(gradients, doubts, moving, arrays, cotangent)))
 
     @property
     def _shortcut(self) -> Shortcut:
@@ -215,15 +209,11 @@ class Checked:
     def _exact(self, arrays: Arrays) -> Blocks:
         return Blocks(self.spec, max(arrays[0].shape[-2] // _EXACT_ROWS, 1))
 
-    def _mended(
-        self,
-        found: Any,
-        doubts: Sequence[jax.Array],
-        exact: Callable[..., Any],
-        moving: Sequence[int],
-        *operands: Any,
-    ) -> Any:
-        """`found`, with `exact(*operands)` for each example and head in which a doubt holds."""
+    def _mended(self, found: Any, doubts: Arrays, moving: Sequence[int], *operands: Any) -> Any:
+        """`found`, with the exact answer for each example and head in which a doubt holds.
+
+        The operands are the arrays, and in the backward pass then the cotangent.
+        """
         if not doubts:
             return found
         arrays = operands[0]
@@ -236,8 +226,10 @@ class Checked:
             return jnp.where(for_rows(is_taken, fast), right, fast)
 
         def again(*operands: Any) -> list[Any]:
-            wide = jax.tree.map(decoded, operands, is_leaf=lambda x: isinstance(x, Coded))
-            pairs = zip(exact(*wide), found, strict=True)
+            wide, *given = jax.tree.map(decoded, operands, is_leaf=lambda x: isinstance(x, Coded))
+            exact = self._exact(wide)
+            right = exact.backward(wide, moving, None, *given) if given else exact.forward(wide)[:1]
+            pairs = zip(right, found, strict=True)
             return [Coded.by_rows(x) if isinstance(like, Coded) else x for x, like in pairs]
 
         def mend(found: Any, *operands: Any) -> Any:

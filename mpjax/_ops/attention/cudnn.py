@@ -125,8 +125,7 @@ class Cudnn:
     def _forward(self, *arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
         call = Call(self.spec, arrays)
         operands, rest = call.arguments(*arrays)
-        result, statistics, _ = _traced_call(call, operands, rest)
-        result, statistics = call.result_from(result), call.statistics_from(statistics)
+        result, statistics = call.read(*_traced_call(call, operands, rest)[:2])
         is_right = abs(statistics) < _LARGEST_STATISTIC
         if operands.bias is not None or rest.mask is not None:  # A large score outweighs a mask.
             highest = score_bound(*arrays[:2]) * self.spec.scale + LOWEST_BIAS[self.spec.dtype.name]

@@ -107,12 +107,11 @@ class Call:
     def like_queries(self, x: jax.Array) -> jax.Array:
         return self._to_cudnn(x, self._rows)
 
-    def result_from(self, x: jax.Array) -> jax.Array:
-        x = x[:, : self._shape[-2], :, : self._width]
-        return x.swapaxes(1, 2).reshape(*self._shape[:-1], self._width)
-
-    def statistics_from(self, x: jax.Array) -> jax.Array:
-        return x[..., : self._shape[-2]].reshape(self._shape[:-1])
+    def read(self, result: jax.Array, statistics: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The kernel's results, in the axes of the queries."""
+        rows = self._shape[:-1]
+        result = result[:, : rows[-1], :, : self._width].swapaxes(1, 2).reshape(*rows, self._width)
+        return result, statistics[..., : rows[-1]].reshape(rows)
 
     def like_statistics(self, x: jax.Array) -> jax.Array:
         return _padded(x.reshape(*self._sizes(self._shape), -1), {2: self._rows})

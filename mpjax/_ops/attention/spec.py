@@ -189,11 +189,9 @@ class AttentionSpec:
                     fills[place] = step.fill
             elif not (is_bias(step) or (isinstance(step, Mask) and step.is_added)):
                 fills = {}
-        is_overwritten = any(
-            isinstance(step, Mask) and not step.is_added and fill > HARD_FILL
-            for step, fill in ((self.before[place], fill) for place, fill in fills.items())
-        )
-        return {} if is_overwritten else {p: fill for p, fill in fills.items() if fill <= HARD_FILL}
+        hard = {place: fill for place, fill in fills.items() if fill <= HARD_FILL}
+        softened: Any = (self.before[place] for place in fills.keys() - hard.keys())
+        return hard if all(mask.is_added for mask in softened) else {}
 
     @property
     def hard_masks(self) -> list[Mask]:

@@ -81,9 +81,8 @@ def scaled_product(
         (values, side, _), other = pair[weight], pair[1 - weight]
         is_bounded = _is_wide(_channels(values, side), side)
         whole = (values,) if spec.weight_fits else encode_weight(values, side, amaxes.get(weight))
-        coded = [_Coded(*whole), _by_token(other, _inputs(other.side), is_bounded)][
-            :: 1 - 2 * weight
-        ]
+        tokens = _by_token(other, _inputs(other.side), is_bounded)
+        coded = [tokens, _Coded(*whole)] if weight else [_Coded(*whole), tokens]
     elif is_layer:
         is_bounded = _is_wide([_known_size(x.values, x.side.free) for x in pair], sides[0])
         coded = _for_a_weights_gradient(pair, is_bounded, is_rounded and is_bounded, least)

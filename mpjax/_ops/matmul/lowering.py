@@ -27,12 +27,9 @@ from mpjax._ops import ragged
 from mpjax._ops.dot_axes import Axes, merged, operand_axes
 from mpjax._ops.matmul.f16 import scaled_product
 from mpjax._ops.matmul.spec import HIGHEST, RESULT, MatmulSpec, dot_spec
-from mpjax._ops.quantized import (
-    quantized_dot,
-    quantized_ragged_dot,
-    warn_if_emulated,
-    warn_if_mx_is_unused,
-)
+from mpjax._ops.quantized.dot import quantized_dot
+from mpjax._ops.quantized.experts import quantized_ragged_dot
+from mpjax._ops.quantized.support import warn_if_emulated, warn_if_mx_is_unused
 
 _HIGH = (lax.Precision.HIGH, lax.Precision.HIGH)
 _F32 = np.dtype(np.float32)
@@ -153,15 +150,13 @@ def _quantized(platform: str | None, context: Any, spec: MatmulSpec, *operands: 
         "platform": platform,
     }
     (lhs, rhs, *rest), amaxes = spec.split(operands)
-    if spec.amaxes:
-        options["amaxes"] = amaxes.get(0), amaxes.get(1)
     if numbers := spec.params.get("ragged_dot_dimension_numbers"):
         warn_if_mx_is_unused(spec.precision, platform, "in a ragged dot")
         options["is_partitioned"] = _is_partitioned(context)
         return quantized_ragged_dot(lhs, rhs, rest[0], numbers, **options)
     if is_sharded := _device_count(context) > 1:
         warn_if_mx_is_unused(spec.precision, platform, "on several devices")
-    options |= {"is_sharded": is_sharded, "is_export": is_export(context)}
+    options |= {"is_sharded": is_sharded, "is_export": is_export(context), "amaxes": amaxes}
     return quantized_dot(lhs, rhs, spec.params["dimension_numbers"], **options)
 
 

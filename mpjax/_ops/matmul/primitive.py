@@ -176,9 +176,8 @@ def _batch(axis: Any, args: Any, arg_dims: Any, *, spec: MatmulSpec) -> tuple[ja
             given.append(stacked(axis, pair, pair_dims))
             operands[slot], dims[slot] = given[-1][0], 0
     if all(dim is None for dim in dims):
-        return _bind(
-            spec, *operands, amaxes={i: amaxes[i] for i in amaxes if amax_dims[i] is None}
-        ), None
+        unmapped = {slot: amax for slot, amax in amaxes.items() if amax_dims[slot] is None}
+        return _bind(spec, *operands, amaxes=unmapped), None
 
     def rule(*args: Any) -> Any:
         base_rule = batching.fancy_primitive_batchers[spec.base]

@@ -85,9 +85,8 @@ class MatmulSpec:
             return {}
         both = operand_axes(ranks[0], ranks[1], self.params["dimension_numbers"])
         if self.weight in (0, 1):
-            return {
-                self.weight: tuple(sorted(both[self.weight].free + both[self.weight].contracting))
-            }
+            weight = both[self.weight]
+            return {self.weight: tuple(sorted(weight.free + weight.contracting))}
         if not self.precision.is_scaled:
             return {}
         quantizer = quantizers_of(self.precision, None, None)[0]

@@ -1,7 +1,7 @@
 """One matmul in a quantized format, as each platform runs it best."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ def quantized_dot(
     platform: str | None,
     is_sharded: bool = False,
     is_export: bool = False,
-    amaxes: Sequence[jax.Array | None] = (None, None),
+    amaxes: Mapping[int, jax.Array] | None = None,
 ) -> jax.Array:
     """`lax.dot_general` on operands quantized with scales taken from their own values.
 
@@ -54,15 +54,13 @@ def quantized_dot(
         platform: The platform being compiled for. It changes the operations, not the numbers.
         is_sharded: Whether the program runs on several devices. That too changes no number.
         is_export: Whether it is lowered for `jax.export`, which takes no layouts.
-        amaxes: Those of each operand, if they are known. It may then be codes.
+        amaxes: Those that are known, by their operands' places. Such an operand may be codes.
     """
     left, right = operand_axes(lhs.ndim, rhs.ndim, dimension_numbers)
     quantizers = quantizers_of(precision, gradient_operand, platform)
     operands = [
-        _quantized(_rotated(x, axes, quantizer, platform), axes, quantizer, amax)
-        for x, axes, quantizer, amax in zip(
-            (lhs, rhs), (left, right), quantizers, amaxes, strict=True
-        )
+        _quantized(_rotated(x, axes, each, platform), axes, each, (amaxes or {}).get(slot))
+        for slot, x, axes, each in zip((0, 1), (lhs, rhs), (left, right), quantizers, strict=True)
     ]
     rotated = _rotated_block(lhs, left, quantizers[0])
     # bf16 has f32's range, so rounding to it commutes with scaling by a power of two.

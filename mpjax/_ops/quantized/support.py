@@ -2,17 +2,14 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from mpjax._formats import Precision, devices
 from mpjax._formats.precision import ROWS
 from mpjax._formats.quantizers import Quantizer
-from mpjax._ops.dot_axes import operand_axes, size_of
 from mpjax._ops.xla_workarounds import GPUS
 
 ACCELERATORS = (*GPUS, "tpu")
@@ -40,29 +37,14 @@ def carrier(platform: str | None) -> np.dtype:
     return np.dtype(np.float32 if platform in ("cpu", None) else jnp.bfloat16)
 
 
-def is_eligible(
-    precision: Precision,
-    lhs_shape: Sequence[int],
-    rhs_shape: Sequence[int],
-    dimension_numbers: lax.DotDimensionNumbers,
-) -> bool:
-    """Whether a forward weight matmul, and with it its gradients, runs in a quantized format.
+def is_wide_enough(inputs: Any, outputs: Any) -> bool:
+    """Whether hardware takes a weight of this size. A symbolic one belongs to data.
 
-    The weight needs at least 32 inputs, in a multiple of 16, and at least 32 outputs. It is taken
-    to be the right operand, unless that is a vector. The number of tokens does not count, so a
-    model decodes as it trained: they and the outputs are padded as the hardware needs.
+    The number of tokens does not count, so a model decodes as it trained: they and the outputs are
+    padded as the hardware needs.
     """
-    left, right = operand_axes(len(lhs_shape), len(rhs_shape), dimension_numbers)
-    shape, weight = (rhs_shape, right) if right.free else (lhs_shape, left)
-    inputs, outputs = size_of(shape, weight.contracting), size_of(shape, weight.free)
-    if not (isinstance(inputs, int) and isinstance(outputs, int)):
-        return False  # Symbolic sizes, under jax.export, belong to data and not to weights.
-    return precision.is_scaled and is_wide_enough(inputs, outputs)
-
-
-def is_wide_enough(inputs: int, outputs: int) -> bool:
-    """Whether hardware takes a weight of this size."""
-    return inputs % ALIGNMENT == 0 and min(inputs, outputs) >= MIN_WIDTH
+    is_known = isinstance(inputs, int) and isinstance(outputs, int)
+    return is_known and inputs % ALIGNMENT == 0 and min(inputs, outputs) >= MIN_WIDTH
 
 
 def may_have_blocks(precision: Precision, platform: str | None) -> bool:

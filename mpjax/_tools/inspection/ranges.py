@@ -17,7 +17,7 @@ from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Node
 from mpjax._ops.dot_axes import dot_numbers, operand_axes, sides_of
 from mpjax._ops.matmul import RESULT, MatmulSpec
-from mpjax._ops.quantized import count_lost
+from mpjax._ops.quantized.dot import count_lost
 from mpjax._ops.scaled import amax
 from mpjax._tools.inspection.matmul_index import Probe
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -126,10 +126,8 @@ class StepReader:
             sign = -sign if node.name == "neg" else sign
             found = self._additive_mask(scope, bias._replace(atom=node.inputs[0]), sign, depth - 1)
             with np.errstate(over="ignore"):
-                return found and (
-                    float(np.asarray(found[0]).astype(dtype_of(node.result))),
-                    found[1],
-                )
+                cast: Any = found and np.asarray(found[0]).astype(dtype_of(node.result))
+            return found and (float(cast), found[1])
         for fill, struck, is_negated in self._fills(scope, node):
             if fill is not None and sign * fill <= HARD_FILL:
                 allowed = _term(struck, bias.layout, not is_negated)

@@ -6,7 +6,7 @@ from mpjax._autocast.context import changes_no_bit
 from mpjax._autocast.precision.facts import Origin
 from mpjax._autocast.precision.origins import find_activations
 from mpjax._autocast.rewrites.heads.labels import fuse_labels
-from mpjax._autocast.rewrites.heads.loops import in_loops
+from mpjax._autocast.rewrites.heads.loops import in_loops, with_rounded_weights
 from mpjax._autocast.rewrites.heads.region import (
     Head,
     LogitsLeave,
@@ -17,7 +17,6 @@ from mpjax._autocast.rewrites.heads.region import (
     is_head,
 )
 from mpjax._autocast.rewrites.heads.row_statistics import share_statistics
-from mpjax._autocast.rewrites.heads.weights import with_rounded_weights
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, Node, Var, map_bodies, map_nodes, shape_of, size
 from mpjax._jaxpr.inlining import inline, is_plain_call

@@ -26,22 +26,17 @@ from mpjax._policy import PrecisionPolicy
 
 
 @dataclasses.dataclass(frozen=True)
-class ScoredInChunks(Op):
+class _Tail(Op):
+    """Runs `whole` by way of its chunked form, or with none, under a checkpoint."""
+
     whole: Graph
-    chunked: Graph
-    name = "scored_in_chunks"
+    chunked: Graph | None
+    name = "tail"
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
+        if self.chunked is None:
+            return compat.checkpoint(as_function(self.whole), prevent_cse=False)(*operands)
         return with_shortcut(as_function(self.whole), as_function(self.chunked), operands)
-
-
-@dataclasses.dataclass(frozen=True)
-class CheckpointedTail(Op):
-    tail: Graph
-    name = "checkpointed_tail"
-
-    def __call__(self, *operands: Any) -> Sequence[Any]:
-        return compat.checkpoint(as_function(self.tail), prevent_cse=False)(*operands)
 
 
 def chunk_scoring(graph: Graph, context: Context) -> Graph:
@@ -113,8 +108,7 @@ def _wrapped(
     for head in [node for node in new.nodes if is_wanted and _gives_logits(node)]:
         if head in new.positions:  # Or it was in another's tail.
             new = _tail_wrapped(new, head, policy, checkpoints)
-    is_changed = any(isinstance(n.op, ScoredInChunks | CheckpointedTail) for n, _ in new.walk())
-    return new if is_changed else graph
+    return new if any(isinstance(node.op, _Tail) for node, _ in new.walk()) else graph
 
 
 def _tail_wrapped(graph: Graph, head: Node, policy: PrecisionPolicy, checkpoints: bool) -> Graph:
@@ -135,7 +129,7 @@ def _tail_wrapped(graph: Graph, head: Node, policy: PrecisionPolicy, checkpoints
     chunked = chunk_under(plain, policy)
     if not has_chunks(chunked):
         return graph
-    op = CheckpointedTail(whole) if checkpoints else ScoredInChunks(whole, chunked)
+    op = _Tail(whole, None if checkpoints else chunked)
     rest = [node for node in graph.nodes[start:] if node not in tail]
     before, after = [n for n in rest if n in needed], [n for n in rest if n not in needed]
     call = head.beside(op, inputs, outputs).replace(record=BLANK)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mpjax._autocast.rewrites.dequantization.matrix import placeholder_p
+from mpjax._autocast.rewrites.dequantization.deferral import placeholder_p
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, shape_of, size
 from mpjax._jaxpr.matching import source

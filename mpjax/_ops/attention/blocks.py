@@ -51,7 +51,7 @@ class Blocks:
         """The result, and zeros for the statistics that cuDNN would save."""
         statistics = jnp.zeros_like(arrays[0][..., 0], _F32)
         if self.count == 1:
-            return self._whole(*arrays), statistics
+            return _attend(self.spec, None, *arrays), statistics
         results: list[jax.Array] = []
         for loop in self._loops(arrays):
             if results:
@@ -64,7 +64,7 @@ class Blocks:
     ) -> list[jax.Array]:
         """The gradients of the arrays at `moving`. Nothing that was `saved` is read."""
         if self.count == 1:
-            attend = varying(self._whole, arrays, moving)
+            attend = varying(functools.partial(_attend, self.spec, None), arrays, moving)
             return list(jax.vjp(attend, *(arrays[i] for i in moving))[1](cotangent))
         # Blocks share keys, so their gradients are summed, and wide. Each query is in one block.
         totals = {i: jnp.zeros_like(arrays[i], _F32 if i else None) for i in moving}
@@ -74,14 +74,10 @@ class Blocks:
             totals = add(0, totals) if loop.count == 1 else _repeat(loop.count, add, totals)
         return [totals[i].astype(arrays[i].dtype) for i in moving]
 
-    def _whole(self, *arrays: jax.Array) -> jax.Array:
-        rows, columns, _ = Block.whole(arrays)
-        return _attend(self.spec, rows, columns, True, *arrays)
-
     def _forward_loop(self, loop: _Loop, arrays: Arrays) -> jax.Array:
         def attend(index: Any) -> jax.Array:
             spans = self._spans(loop, index, arrays)
-            return _attend(self.spec, *spans, False, *_cut(arrays, *spans))
+            return _attend(self.spec, spans, *_cut(arrays, *spans))
 
         def write(index: Any, result: jax.Array) -> jax.Array:
             return lax.dynamic_update_slice_in_dim(result, attend(index), index * loop.rows, -2)
@@ -96,7 +92,7 @@ class Blocks:
     ) -> dict[int, jax.Array]:
         spans, moving, sums = self._spans(loop, index, arrays), list(totals), {}
         parts, (given,) = _cut(arrays, *spans), _cut([cotangent], *spans)
-        attend = varying(functools.partial(_attend, self.spec, *spans, False), parts, moving)
+        attend = varying(functools.partial(_attend, self.spec, spans), parts, moving)
         wide = (parts[i].astype(totals[i].dtype) for i in moving)
         for i, gradient in zip(moving, jax.vjp(attend, *wide)[1](given), strict=True):
             starts = dict.fromkeys(range(-gradient.ndim, 0), 0)
@@ -162,15 +158,15 @@ def _in_turn(done: Any, arrays: Arrays) -> tuple[Any, Arrays]:
     return done, (*operands, *arrays[3:])
 
 
-def _attend(
-    spec: AttentionSpec, rows: Span, columns: Span, is_whole: bool, *arrays: jax.Array
-) -> jax.Array:
+def _attend(spec: AttentionSpec, spans: tuple[Span, Span] | None, *arrays: jax.Array) -> jax.Array:
+    """The result for the block at these rows and columns, or with none, for the whole."""
     queries, keys, values, *extras = arrays
-    block, batch = Block(rows, columns, extras), tuple(range(keys.ndim - 2))
+    block = Block(*spans, extras) if spans else Block.whole(arrays)
+    batch = tuple(range(keys.ndim - 2))
     last, depth = queries.ndim - 1, keys.ndim - 1
     numbers = ((last,), (depth,)), (batch, batch)
     scores = dot(queries, keys, numbers, spec.precision, _F32)
-    is_rounded = is_whole and not spec.is_scaled
+    is_rounded = spans is None and not spec.is_scaled
     logits = run_steps(spec.before, scores, block)
     if is_rounded and spec.sink is None:
         weights = _softmax_from_rounded(logits, spec.dtype)

@@ -146,7 +146,7 @@ class UnderScales:
     shift: int
 
     def forward(self, arrays: Sequence[Any]) -> tuple[Coded, jax.Array]:
-        result, statistics = self.kernel.forward(_codes(arrays))
+        result, statistics = self.kernel.forward([*(x.codes for x in arrays[:3]), *arrays[3:]])
         (queries, keys, values), lowest = _exponents(arrays), _exponents(arrays, jnp.min)
         fits = queries + keys == self.shift
         fits &= (jnp.stack([queries, keys, values]) == lowest).all(0)
@@ -158,11 +158,12 @@ class UnderScales:
     ) -> list[Any]:
         """The gradients, by one call if the cotangent's rows share their scales."""
         products = exponent_of(cotangent.scale) + for_rows(_exponents(arrays)[2], cotangent)
-        product, biases = _largest(products, arrays, moving), set(moving) - {0, 1, 2}
+        product = _largest(products, arrays, moving)
 
         def at_once(arrays: Any, saved: Any, cotangent: Coded, product: jax.Array) -> list[Any]:
             """`product` is the exponent of the cotangent's scale times that of the values."""
-            own = [x.astype(_F32) if i in biases else x for i, x in enumerate(_codes(arrays))]
+            own = [x.codes for x in arrays[:3]]
+            own += (x.astype(_F32) if i in moving else x for i, x in enumerate(arrays[3:], 3))
             found = self.kernel.backward(own, moving, (saved[0].codes, saved[1]), cotangent.codes)
             exponents = product - _exponents(arrays)
             return [
@@ -225,10 +226,6 @@ def _largest(rows: jax.Array, arrays: Sequence[Any], moving: Sequence[int]) -> j
     rank = arrays[1].ndim - 2
     shared = {axis for i in moving if i >= 3 for axis in range(rank) if arrays[i].shape[axis] == 1}
     return rows.max(range(rank, rows.ndim)).max(sorted(shared), keepdims=True)
-
-
-def _codes(arrays: Sequence[Any]) -> list[jax.Array]:
-    return [*(x.codes for x in arrays[:3]), *arrays[3:]]
 
 
 def _exponents(arrays: Sequence[Any], extreme: Any = jnp.max) -> jax.Array:

@@ -180,6 +180,8 @@ def _on_a_cpu(
     lhs, rhs = (x.astype(spec.precision.jax_dtype) for x in (lhs, rhs))
     written = _F32
     if spec.base is lax.dot_general_p and spec.precision is Precision.BF16:
+        # Under an explicit mesh, a reshape may not merge a sharded axis.
+        is_explicit = any(jax.typeof(x).sharding.mesh.explicit_axes for x in (lhs, rhs))
         prefers_f32 = not has_bf16 and CPU_WIDENS_NARROW_RESULTS
         if prefers_f32 and spec.out_dtype == spec.operand_dtype:
             written = spec.operand_dtype  # XLA then runs f32's kernel, and not an emulation.
@@ -187,7 +189,7 @@ def _on_a_cpu(
         # in a form for which XLA has no kernel.
         elif prefers_f32 and is_sharded:
             lhs, rhs = (Format.BF16.round(x.astype(_F32)) for x in (lhs, rhs))
-        elif (has_bf16 or prefers_f32) and _can_be_flattened(lhs) and _can_be_flattened(rhs):
+        elif (has_bf16 or prefers_f32) and not is_explicit:
             return _matrix_dot(spec, has_bf16, lhs, rhs).astype(spec.out_dtype)
     result = spec.bind_base(lhs, rhs, *rest, preferred_element_type=written)
     return result.astype(spec.out_dtype)
@@ -227,8 +229,3 @@ def _matrices(x: jax.Array, axes: Axes, contracts_last: bool) -> jax.Array:
     """`x` as one matrix or one stack of them."""
     sides = (axes.free, axes.contracting) if contracts_last else (axes.contracting, axes.free)
     return merged(x, axes.batch, *sides) if axes.batch else merged(x, *sides)
-
-
-def _can_be_flattened(x: jax.Array) -> bool:
-    """Under an explicit mesh, a reshape may not merge a sharded axis."""
-    return not jax.typeof(x).sharding.mesh.explicit_axes

@@ -231,10 +231,10 @@ class _Match:
         )
         operands = []
         for atom in (queries, keys, values):
-            is_ready = dtype_of(atom) == spec.operand_dtype
-            operands.append(atom if is_ready else like(atom, spec.operand_dtype))
-            if operands[-1] is not atom:
-                yield first.cast(atom, operands[-1])  # type: ignore[arg-type]
+            if dtype_of(atom) != spec.operand_dtype:
+                yield (cast := first.cast(atom, like(atom, spec.operand_dtype)))
+                atom = cast.result
+            operands.append(atom)
         yield last.beside(op, [*operands, *(extra.atom for extra in reader.extras)], last.outputs)
 
     def _unscaled(self, queries: Atom, reader: StepReader) -> tuple[Atom, tuple[Step, ...]]:

@@ -96,7 +96,7 @@ def _loop(region: Region, wanted: Sequence[Var]) -> Node:
     operands: dict[_Key, Atom] = {}
     steps: list[tuple[Step, list[_Key], list[_Key]]] = []
 
-    def visit(atom: Atom, rows: Rows | None) -> Generator[Any, Any, _Key]:
+    def visit(atom: Atom, rows: Rows | None) -> Generator[Any, Any, Any]:
         if (key := (id(atom), rows)) in known:
             return key
         node = region.graph.producer(atom)

@@ -88,6 +88,7 @@ def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tre
     exact, old = {}, by_name(params)
     beside = _compensations_beside(old, targets)
     compensations.update({name: unboxed(old[each]) for name, each in beside.items()})
+    rests = dict.fromkeys(beside.values())  # That of a weight that is frozen now stays None.
 
     def store(path: Any, parameter: Any) -> Any:
         name, label = name_of(path), f"params{keystr(path)}"
@@ -107,13 +108,20 @@ def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tre
             wide = boxed_like(value, parameter)
             return _placed_parts(frozen_trees.freeze(wide, *_layout(target), label), target)
         _check_fits(value, target.dtype, label)
-        if tx is not None or name in beside:
+        if tx is not None:
             exact[name] = value
-        return boxed_like(place_like(jnp.array(value, target.dtype), target), parameter)
+        rounded = jnp.array(value, target.dtype)
+        if name in beside:
+            rounded, rests[beside[name]] = stored_anew(value, rounded, compensations[name])
+        return boxed_like(place_like(rounded, target), parameter)
+
+    def store_rest(path: Any, leaf: Any) -> Any:
+        if (name := name_of(path)) not in rests:
+            return leaf
+        return place_like(jnp.zeros_like(leaf) if rests[name] is None else rests[name], leaf)
 
     stored = jax.tree.map_with_path(store, params, is_leaf=is_parameter)
-    if beside:
-        stored = _with_compensations_beside(stored, beside, exact)
+    stored = jax.tree.map_with_path(store_rest, stored)
     if tx is None:
         return stored, None
     state = tx.init(stored)
@@ -132,22 +140,6 @@ def _compensations_beside(old: dict[Name, Any], targets: dict[Name, Any]) -> dic
         if targets[name] is not None and str(getattr(targets[name], "dtype", "")) != str(x.dtype)
     }
     return find_compensation(arrays, changing)
-
-
-def _with_compensations_beside(
-    tree: Tree, beside: dict[Name, Name], exact: dict[Name, Any]
-) -> Tree:
-    new, leaves = {}, {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-    for name, compensation in beside.items():
-        if name in exact:
-            new[name], new[compensation] = stored_anew(
-                exact[name], leaves[name], leaves[compensation]
-            )
-        else:  # It is frozen now.
-            new[compensation] = jnp.zeros_like(leaves[compensation])
-    return jax.tree.map_with_path(
-        lambda path, x: place_like(new[name_of(path)], x) if name_of(path) in new else x, tree
-    )
 
 
 def _with_compensations(params: Tree, state: Tree, exact: dict[Name, Any]) -> tuple[Tree, Tree]:

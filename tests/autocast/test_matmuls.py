@@ -179,3 +179,16 @@ def test_a_loop_over_sharded_examples_has_a_kernel_for_its_gradient():
     sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
     gradient = jax.jit(jax.grad(mpjax.autocast(loss, "bf16/f32")))(w, sharded)
     assert 1e-4 < error(gradient, jax.jit(jax.grad(loss))(w, x)) < 0.01
+
+
+@pytest.mark.parametrize("rows", [5, 6, 7])
+def test_a_loop_over_slices_of_a_few_rows_compiles(rows):
+    """On a CPU with AVX2 alone, LLVM aborts on their weight's gradient if that is left in bf16."""
+
+    def loss(w, x):
+        x = jnp.asarray(x, jnp.bfloat16)
+        return lax.map(jax.checkpoint(lambda i: jnp.tanh(x[:, i] @ w).sum()), jnp.arange(4)).sum()
+
+    x = normal(rows, 4, 32, seed=2)
+    gradient = jax.jit(jax.grad(mpjax.autocast(loss, "bf16/f32")))(W, x)
+    assert error(gradient, jax.grad(loss)(W, x)) < 0.01

@@ -24,7 +24,7 @@ from mpjax._jaxpr.compat import (
     is_unreduced,
 )
 from mpjax._ops import ragged
-from mpjax._ops.dot_axes import Axes, merged, operand_axes
+from mpjax._ops.dot_axes import Axes, merged, operand_axes, size_of
 from mpjax._ops.matmul.f16 import scaled_product
 from mpjax._ops.matmul.spec import HIGHEST, RESULT, MatmulSpec, dot_spec
 from mpjax._ops.quantized.dot import quantized_dot
@@ -183,11 +183,14 @@ def _on_a_cpu(
         # Under an explicit mesh, a reshape may not merge a sharded axis.
         is_explicit = any(jax.typeof(x).sharding.mesh.explicit_axes for x in (lhs, rhs))
         prefers_f32 = not has_bf16 and CPU_WIDENS_NARROW_RESULTS
+        terms = size_of(lhs.shape, spec.params["dimension_numbers"][0][0])
+        # With AVX2 alone, LLVM aborts the process on a transposed bf16 slice of so many rows.
+        would_abort = not (has_bf16 or prefers_f32) and isinstance(terms, int) and 4 < terms < 8
         if prefers_f32 and spec.out_dtype == spec.operand_dtype:
             written = spec.operand_dtype  # XLA then runs f32's kernel, and not an emulation.
         # Merging a sharded axis into another would gather it. Left in bf16, the operands may end
         # in a form for which XLA has no kernel.
-        elif prefers_f32 and is_sharded:
+        elif would_abort or (prefers_f32 and is_sharded):
             lhs, rhs = (Format.BF16.round(x.astype(_F32)) for x in (lhs, rhs))
         elif (has_bf16 or prefers_f32) and not is_explicit:
             return _matrix_dot(spec, has_bf16, lhs, rhs).astype(spec.out_dtype)

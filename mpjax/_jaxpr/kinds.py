@@ -64,7 +64,7 @@ KERNELS = names("pallas_call ffi_call custom_partitioning pure_callback io_callb
 OPAQUE = names(
     "iota fft real imag complex conj cumprod cummax cummin reduce reduce_window reduce_precision "
     "nextafter bitcast_convert_type fma fmuladd reciprocal log2 exp2m1 sinpi cospi lgamma digamma "
-    "bessel_i0e bessel_i1e random_gamma random_poisson scatter-sub scatter-mul scatter-min "
+    "erf_inv bessel_i0e bessel_i1e random_gamma random_poisson scatter-sub scatter-mul scatter-min "
     "scatter-max select_and_scatter_add select_and_gather_add custom_lin linear_call call_exported "
     "pmax pmin pbroadcast preduced psend precv all_gather_invariant all_gather_reduced "
     "ragged_all_to_all unreduced_psum unreduced_reduce_scatter reduced_vary_cast "

@@ -48,6 +48,8 @@ SPELLINGS = {
             a.shape[-1] * (jnp.square(a).mean(-1)[..., None] + (b**2.0).mean(-1)[..., None, :])
             - (a + a) @ b.mT
         ),
+        lambda a, b: (a * a) @ jnp.ones((32, 1)) + _squares(b).mT - 2 * a @ b.mT,
+        lambda a, b: (a[..., :32] * a[..., :32]).sum(-1)[..., None] + _squares(b).mT - 2 * a @ b.mT,
         lambda a, b: _from_gram(jnp.concatenate([a, b], -2), a.shape[-2]),
     ],
     "cosine distance": [
@@ -55,6 +57,7 @@ SPELLINGS = {
         lambda a, b: 1 - a @ b.mT / (_length(a) * _length(b).mT),
         lambda a, b: -(_unit(a) @ _unit(b).mT + -1),
         lambda a, b: a @ -b.mT * jax.lax.rsqrt(_squares(a)) * jax.lax.rsqrt(_squares(b)).mT + 1,
+        lambda a, b: 1 - (_unit(a) @ _unit(b).mT)[..., None].max(-1),
         lambda a, b: jnp.ones(()) - jnp.clip(_unit(a) @ _unit(b).mT, -1, 1),
         lambda a, b: ((n := _length(a) * _length(b).mT) - a @ b.mT) / n,
         lambda a, b: 1 - jnp.cos(jnp.arccos(jnp.minimum(_unit(a) @ _unit(b).mT, 1))),

@@ -83,6 +83,61 @@ def test_a_stencil_with_a_learned_coefficient_is_no_layer():
     assert error(found, strict(model.apply)(params, u)) < 1e-3
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda k: jnp.diag(k[1:], 1) + jnp.diag(k[1:], -1) - 2 * jnp.diag(k),
+        lambda k: jnp.zeros((64, 64)).at[np.arange(64), np.arange(64)].set(k),
+        lambda k: np.float32(np.eye(64, k=1) - np.eye(64)) + jnp.diag(k),
+    ],
+)
+def test_bands_that_are_made_of_an_argument_are_no_weight(build):
+    assert dtypes(lambda u, k: u @ build(k), normal(8, 64), normal(64)) == {"f32": 1}
+
+
+def test_a_stencil_makes_no_layer_of_a_learned_field():
+    class Field(nn.Module):
+        @nn.compact
+        def __call__(self):
+            return TABLES["a stencil"] @ self.param("u", nn.initializers.ones, (64, 32))
+
+    assert matmuls(mpjax.wrap(Field(), "bf16/f32").apply, Field().init(KEY)) == {"f32": 1}
+
+
+def test_a_pruned_weight_that_is_closed_over_is_no_table():
+    pruned = normal(64, 64) * (np.random.default_rng(1).random((64, 64)) < 0.2)
+    assert dtypes(lambda x: x @ pruned, normal(8, 64)) == {"bf16": 1}
+
+
+def test_a_cosine_cancels_against_any_scalar():
+    def fn(a, b, margin):
+        a, b = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (a, b))
+        return jnp.tanh(100 * (margin - a @ b.T))
+
+    assert dtypes(fn, A, B, jnp.float32(1)) == {"f32": 1}
+    assert dtypes(lambda a, b: fn(a, b, jnp.float32(1)), A, B) == {"f32": 1}
+
+
+def test_a_variance_under_attention_keeps_its_digits():
+    def fn(x):
+        h, weights = 10 + nn.Dense(32)(x), nn.softmax(nn.Dense(48)(x))
+        return weights @ (h * h) - (weights @ h) ** 2
+
+    assert dtypes_under_wrap(fn) == {"bf16": 2, "f32": 2}
+
+
+def test_a_hidden_markov_model_keeps_unlikely_states_under_f16():
+    def likelihood(transitions, emitted):
+        def step(alpha, emitted):
+            alpha = (alpha @ transitions) * emitted
+            return alpha / alpha.sum(-1, keepdims=True), jnp.log(alpha.sum(-1))
+
+        return lax.scan(step, emitted[0], emitted[1:])[1].sum(0)
+
+    args = jax.nn.softmax(15 * normal(32, 32)), np.exp(8 * normal(12, 4, 32, seed=1))
+    np.testing.assert_allclose(narrow(likelihood, "f16/f32")(*args), likelihood(*args), atol=1e-3)
+
+
 def inverse_by_doubling(lower):
     inverse, power = jnp.eye(48) - lower, lower
     for _ in range(5):
@@ -165,6 +220,13 @@ LAYERS_WITH_OFFSETS = {
     "a feature map": lambda x, w: jnp.where((h := x @ w) > 0, h + 1, jnp.exp(h)) @ w,
     "a softplus": lambda x, w: jax.nn.softplus(x @ w),
     "a time step": lambda x, w: jax.nn.softplus(jnp.tanh(x @ w) @ w - 4) @ w,
+    "a GELU with a power": lambda x, w: (h := x @ w) * jnp.tanh(h + 0.04 * jnp.power(h, 3.0)) @ w,
+    "a stream with a metric": lambda x, w: jnp.log(abs((h := x @ w) + jnp.tanh(h) @ w)),
+    "noise": lambda x, w: jax.random.normal(KEY, x.shape) @ w + jax.random.normal(KEY, (32,)),
+    "the gradient of a norm": jax.grad(lambda x, w: (jax.nn.standardize(x @ w) @ w).sum()),
+    "attention with a shift": lambda x, w: (
+        jax.nn.softmax((q := jax.nn.standardize(x @ w)) @ q.T - 8) @ x
+    ),
     "padding": lambda x, w: jnp.pad(x, ((1, 1), (0, 0))) @ w,
 }
 

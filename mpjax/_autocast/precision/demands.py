@@ -10,7 +10,6 @@ from mpjax._autocast.precision.facts import (
     CANCELLING,
     CHOOSING,
     DIRECT,
-    MAGNIFYING,
     RETURNED,
     Demand,
     Origin,
@@ -20,6 +19,10 @@ from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, is_float, is_inexact, is_narrow, shape_of
 
 _COPYING = kinds.COPIES | {"reduce_window_max"}
+_KEEPING_CANCELLATION = kinds.SUMS | kinds.EXTREMES | {"square"}
+_FROM_LAYER = Origin.FEATURES | Origin.MATMUL
+# A power or a `log1p` makes no more than a few times as much of a relative error.
+_STEEP = kinds.STEEP - {"pow", "cbrt", "log1p"}
 _LINEAR = kinds.LINEAR | kinds.SCATTERED_SUMS
 _NEED_ABSOLUTE_PRECISION = (
     kinds.EXPONENTIALS | kinds.PERIODIC_OR_STEPPED | kinds.EXTREMES | {"cumlogsumexp"}
@@ -50,20 +53,29 @@ def find_demands(
             return [common, _shifted(common)]
         if node.name in kinds.ADDITIONS and shape_of(node.result):
             a, b = node.inputs
-            return [beside(a, b, node.result, common), beside(b, a, node.result, common)]
+            return [beside(a, b, common), beside(b, a, common)]
+        # The largest cosine cancels as each one does, and so does the square of a mean.
+        kept_by = Origin.UNIT | Origin.SUM if node.name == "square" else Origin.UNIT
+        if node.name in _KEEPING_CANCELLATION and origins[node.inputs[0]] & kept_by:
+            return common | demand & Demand.CANCELLED
         return common
 
-    def beside(term: Atom, other: Atom, total: Atom, demand: Demand) -> Demand:
+    def beside(term: Atom, other: Atom, demand: Demand) -> Demand:
         """Returns the demand on one term of a sum, given the other. Their signs do not count."""
-        if Origin.MOMENT in origins[other]:
+        own, others = origins[term], origins[other]
+        is_offset = others == Origin.OFFSET or (not shape_of(other) and others == Origin.INPUT)
+        is_of_cosine = Origin.UNIT in own and (is_offset or (not shape_of(other) and bool(others)))
+        # A softmax is the same under any offset.
+        if Origin.MOMENT in others or (is_of_cosine and Demand.ATTENTION not in demand):
             return demand | Demand.CANCELLED
-        if origins[other] == Origin.OFFSET and Origin.UNIT in origins[term]:
-            return demand | Demand.CANCELLED
-        if origins[other] == Origin.OFFSET:
+        if is_offset:
             is_negative = isinstance(other, core.Literal) and np.real(other.val) < 0
             return _shifted(demand | Demand.SUBTRACTED if is_negative else demand)
-        is_bias = context.is_weight(origins[other]) and shape_of(other) != shape_of(total)
-        return demand & ~Demand.SHIFTED if is_bias else demand  # An offset only adds to a bias.
+        if context.is_weight(others) and 1 in shape_of(other):  # An offset only adds to a bias.
+            return demand & ~Demand.SHIFTED
+        # A layer's error is only a part of a residual stream, whatever reads that.
+        is_stream = _FROM_LAYER in own & others and Origin.SCORES not in own
+        return demand & ~(Demand.STEEP | Demand.UNKNOWN) if is_stream else demand
 
     return flow.backward(graph, context.demands, Demand.NONE, step)
 
@@ -119,7 +131,8 @@ def _of_operands(node: Node, demand: Demand) -> Demand:
     if name in _NEED_ABSOLUTE_PRECISION:
         return nonlinear | Demand.LOGITS
     if name in kinds.SUMS:  # Errors of rounding average out in it, as in a running statistic.
-        return demand & ~(Demand.RESULT | MAGNIFYING) | Demand.SUMMED | Demand.COMPUTED
+        averaged = Demand.RESULT | Demand.CANCELLED | Demand.SHIFTED
+        return demand & ~averaged | Demand.SUMMED | Demand.COMPUTED
     if name in _LINEAR:
         return demand | Demand.COMPUTED | (Demand.SUBTRACTED if name == "sub" else Demand.NONE)
     if name == "select_n" or (name in kinds.FACTORS and _by_scalar(node)):
@@ -128,7 +141,7 @@ def _of_operands(node: Node, demand: Demand) -> Demand:
         return demand & ~CANCELLING | Demand.SCALED
     if name == "div" or name in kinds.KINKS:
         return demand & ~CANCELLING | Demand.COMPUTED
-    if name in kinds.STEEP:
+    if name in _STEEP:
         return nonlinear | Demand.STEEP
     if name in kinds.SQUASHING:
         return nonlinear | Demand.SQUASHED

@@ -21,15 +21,17 @@ class Origin(enum.Flag):
     # These three end at any arithmetic.
     FIELD = enum.auto()  # A field with a role.
     INTEGER = enum.auto()  # Whole numbers, of which 16 bits hold too few.
-    OFFSET = enum.auto()  # A constant scalar other than zero.
-    # These four end at any step that is not linear.
+    OFFSET = enum.auto()  # A constant scalar, unless it is known to be zero.
+    # These five end at any step that is not linear.
     SQUARE = enum.auto()
     SUM = enum.auto()
-    MOMENT = enum.auto()  # A sum of squares, or an outer product of sums.
+    MOMENT = enum.auto()  # A sum of squares, or a product of sums.
     UNIT = enum.auto()  # A value over a moment, or the product of two such, as a cosine is.
+    STENCIL = enum.auto()  # A table that takes differences, or that has only a few bands.
 
 
 LASTING = Origin.PARAMETER | Origin.STATE | Origin.INPUT | Origin.MATMUL
+STATISTICS = Origin.SQUARE | Origin.SUM | Origin.MOMENT | Origin.UNIT | Origin.STENCIL
 VECTORS = Origin.DATA | Origin.FEATURES
 CONTENTS = VECTORS | Origin.SCORES | Origin.EXPONENTIAL | Origin.ATTENTION
 
@@ -61,8 +63,7 @@ class Demand(enum.Flag):
 
 
 CANCELLING = Demand.SUMMED | Demand.SUBTRACTED
-MAGNIFYING = Demand.CANCELLED | Demand.SHIFTED | Demand.STEEP
-DIRECT = CANCELLING | MAGNIFYING | Demand.SQUASHED
+DIRECT = CANCELLING | Demand.CANCELLED | Demand.SHIFTED | Demand.STEEP | Demand.SQUASHED
 CHOOSING = Demand.SAMPLED | Demand.LARGEST | Demand.NEAREST
 RETURNED = Demand.RESULT | Demand.COMPUTED
 _NEEDS_DIGITS = Demand.RESULT | Demand.LOGITS | Demand.SUBTRACTED | Demand.SHIFTED

@@ -30,14 +30,19 @@ class Form(enum.Enum):
 def form_of(operands: Sequence[Origin], context: Context, is_of_one_array: bool) -> Form:
     """Returns the form of a matmul whose operands have these origins.
 
-    `is_of_one_array` says that both derive from the same arguments of a plain function, so that
-    neither is a weight, as in `x.T @ x`.
+    `is_of_one_array` says that both derive from the same arrays, so that neither is the other's
+    weight, as in `x.T @ x`.
     """
     has_table = not all(origin & CONTENTS for origin in operands)
     # Only a known parameter shows that its product with a table is a layer, and no transform.
-    may_be_layer = context.knows_parameters or not (has_table or is_of_one_array)
-    if may_be_layer and any(map(context.is_weight, operands)):
-        return Form.LAYER
+    is_transform = has_table and not context.knows_parameters
+    if any(Origin.STENCIL in origin and not origin & CONTENTS for origin in operands):
+        return Form.OTHER
+    if any(map(context.is_weight, operands)):
+        if not (is_transform or is_of_one_array):
+            return Form.LAYER
+        if context.knows_parameters:
+            return Form.OTHER
     if has_table:
         return Form.OTHER
     vectors = sum(map(holds_vectors, operands))
@@ -50,7 +55,7 @@ def form_of(operands: Sequence[Origin], context: Context, is_of_one_array: bool)
 
 def holds_vectors(origin: Origin) -> bool:
     """Whether it holds data or features, and not the weights that attention gives them."""
-    if origin & (Origin.SCORES | Origin.ATTENTION):
+    if Origin.SCORES in origin:
         return False
     return bool(origin & (Origin.FEATURES if Origin.EXPONENTIAL in origin else VECTORS))
 
@@ -66,31 +71,41 @@ def contents_of_product(form: Form, operands: Sequence[Origin]) -> Origin:
     return vectors[0] if vectors else (lhs | rhs) & Origin.SCORES | lhs & rhs & Origin.EXPONENTIAL
 
 
-def is_table(array: Any) -> bool:
-    """Whether `array` is sparse, repetitive or smooth, as a stencil or a transform is.
+def contents_of_constant(array: Any, *, may_be_weight: bool) -> Origin:
+    """Returns what a closed-over array holds: a stencil, another table, or perhaps a weight.
 
-    Learned weights look like noise. So does, for this purpose, whatever cannot be read. A vector
-    is taken for a window.
+    Tables are sparse, repetitive or smooth, and a vector is a window. Learned weights look like
+    noise. So does, for this purpose, whatever cannot be read.
     """
+    unknown = Origin.DATA if may_be_weight else Origin.CONSTANT
     if array.ndim == 1 and array.size <= _LONGEST_WINDOW:
-        return True
+        return Origin.CONSTANT
     is_at_hand = isinstance(array, np.ndarray) or (
         not isinstance(array, jax.core.Tracer | jax.Ref)
         and getattr(array, "is_fully_addressable", True)
         and array.size <= _LARGEST_FETCHED
     )
-    if not (is_at_hand and array.size and jnp.issubdtype(array.dtype, jnp.number)):
-        return False
+    is_of_interest = (may_be_weight or array.ndim == 2) and jnp.issubdtype(array.dtype, jnp.number)
+    if not (is_at_hand and is_of_interest and array.size):
+        return unknown
     values = np.asarray(array)
-    corner = values.reshape(-1, values.shape[-1])[:_SAMPLED_SIDE, :_SAMPLED_SIDE]
-    corner = corner.real.astype(np.float32)
-    if (corner == corner[0, 0]).all():  # Weights may start as one constant.
-        return bool((values != values.flat[0]).any())
-    return _is_sparse(corner) or _is_repetitive(corner) or _is_smooth(corner)
+    with np.errstate(all="ignore"):
+        rows = values.reshape(-1, values.shape[-1])[:_SAMPLED_SIDE].real.astype(np.float32)
+        corner = rows[:, :_SAMPLED_SIDE]
+        if (corner == corner[0, 0]).all():  # Weights may start as one constant.
+            return Origin.CONSTANT if (values != values.flat[0]).any() else unknown
+        if _is_stencil(rows):
+            return Origin.STENCIL
+        is_table = not may_be_weight or _is_repetitive(corner) or _is_smooth(corner)
+    return Origin.CONSTANT if is_table else unknown
 
 
-def _is_sparse(values: np.ndarray) -> bool:
-    return bool(4 * np.count_nonzero(values) <= values.size)
+def _is_stencil(rows: np.ndarray) -> bool:
+    """Whether its rows sum to zero, or have few entries. A pruned weight has more, anywhere."""
+    corner = rows[:, :_SAMPLED_SIDE]
+    i, j = np.nonzero(corner)
+    is_sparse = 16 * len(i) <= corner.size or 4 * len(np.unique(j - i)) <= sum(corner.shape)
+    return bool(is_sparse or np.median(abs(rows.sum(1)) - 1e-5 * abs(rows).sum(1)) < 0)
 
 
 def _is_repetitive(values: np.ndarray) -> bool:
@@ -106,8 +121,7 @@ def _is_smooth(values: np.ndarray) -> bool:
     Each line has its own median, since the rows or columns of a weight may differ in offset.
     """
     for lines in (values, values.T):
-        with np.errstate(invalid="ignore"):
-            signs = np.sign(lines - np.median(lines, axis=1, keepdims=True))
+        signs = np.sign(lines - np.median(lines, axis=1, keepdims=True))
         agreement = signs[:, 1:] * signs[:, :-1]
         if agreement.size >= _FEWEST_NEIGHBOURS and abs(agreement.mean()) > 0.5:
             return True

@@ -201,9 +201,9 @@ class Site:
 
     def cancels_nowhere(self) -> bool:
         """Whether no moment is added to its result, nor an offset that may leave only its error."""
-        is_layer = self._is_on_features or any(map(self.context.is_parameter, self.origins))
-        bears_offset = self.is_attention or self.form is Form.MIXING
-        bears_offset |= is_layer and Demand.MATMUL in self.demand
+        has_parameter = any(map(self.context.is_parameter, self.origins))
+        bears_offset = has_parameter or self.is_attention or self.form is Form.MIXING
+        bears_offset |= self._is_on_features and Demand.MATMUL in self.demand
         return not self.demand & (Demand.CANCELLED if bears_offset else _CANCELLED_OR_SHIFTED)
 
     @property
@@ -217,10 +217,12 @@ class Site:
     @property
     def _averages_coordinates(self) -> bool:
         """Whether it weighs a few columns that are no layer's result, such as positions."""
-        if self.node.op is not lax.dot_general_p or len(self._vectors) != 1 or self.is_layer:
+        if self.node.op is not lax.dot_general_p or len(self._vectors) != 1:
             return False
-        side = self.origins.index(self._vectors[0])
-        return Origin.DATA in self.origins[side] and _is_below(self._columns(side), FEWEST_CHANNELS)
+        side = self.origins.index(values := self._vectors[0])
+        is_average = not self.is_layer or Origin.EXPONENTIAL in self.origins[1 - side]
+        is_given = Origin.DATA in values or Origin.MATMUL not in values
+        return is_average and is_given and _is_below(self._columns(side), FEWEST_CHANNELS)
 
     @property
     def _mixes_values(self) -> bool:

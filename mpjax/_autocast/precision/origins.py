@@ -10,16 +10,25 @@ import numpy as np
 
 from mpjax._autocast.context import Context
 from mpjax._autocast.precision.facts import CONTENTS, LASTING, VECTORS, Origin
-from mpjax._autocast.precision.forms import Form, contents_of_product, form_of, is_table
+from mpjax._autocast.precision.forms import Form, contents_of_constant, contents_of_product, form_of
 from mpjax._autocast.precision.patterns import Pattern
+from mpjax._autocast.precision.statistics import Roots, carriers, is_product, statistics_of
 from mpjax._jaxpr import flow, kinds
-from mpjax._jaxpr.graph import Atom, Graph, Node, dtype_of, is_float, is_inexact, shape_of, size
+from mpjax._jaxpr.graph import (
+    Atom,
+    Graph,
+    Node,
+    Var,
+    dtype_of,
+    is_float,
+    is_inexact,
+    shape_of,
+)
 
 _OF_COPIES = Origin.FIELD | Origin.INTEGER
-_STATISTICS = Origin.SQUARE | Origin.SUM | Origin.MOMENT | Origin.UNIT
 _COPYING = kinds.COPIES | kinds.CASTS
-_KEEPING_ROOT = kinds.RESHAPES | kinds.BROADCASTS | kinds.ANNOTATIONS | kinds.CASTS | kinds.FACTORS
-_KEEPING_STATISTICS = _COPYING | kinds.LINEAR | kinds.KINKS | {"sqrt", "rsqrt"}
+_OF_OFFSETS = _COPYING | kinds.ELEMENTWISE
+_PLACING = kinds.WRITES | kinds.SCATTERED_SUMS | {"select_n"}
 
 
 def find_activations(
@@ -50,8 +59,7 @@ class Origins:
 
     def __init__(self, graph: Graph, context: Context) -> None:
         self._context = context
-        # By its id, what each value is made from by a change of layout or by factors alone.
-        self._roots: dict[int, int] = {}
+        self._roots = Roots()
         self._arrays = None if context.knows_parameters else _find_arrays(graph)
         self.forms: dict[Node, Form] = {}
         seeds = list(map(_with_contents, graph.inputs, context.origins))
@@ -59,38 +67,49 @@ class Origins:
 
     def _of_constant(self, array: Any) -> Origin:
         if not np.ndim(array):
-            is_literal = not isinstance(array, jax.Array | jax.Ref)
-            return Origin.OFFSET if is_literal and array != 0 else Origin.CONSTANT
-        may_be_weight = not (self._context.knows_parameters or is_table(array))
-        return Origin.DATA if may_be_weight else Origin.CONSTANT
+            is_zero = not isinstance(array, jax.Array | jax.Ref) and array == 0
+            return Origin.CONSTANT if is_zero else Origin.OFFSET
+        return contents_of_constant(array, may_be_weight=not self._context.knows_parameters)
 
     def _step(self, node: Node, origins: flow.Facts[Origin]) -> Origin:
-        joined = origins.union(node.inputs)
+        each, joined = origins.of(node.inputs), origins.union(node.inputs)
         is_matmul = node.name in kinds.MATMULS
-        if joined == Origin.OFFSET and not is_matmul and all(origins.of(node.inputs)):
+        if joined == Origin.OFFSET and all(each) and node.name in _OF_OFFSETS:
             return joined
-        lasting = joined & LASTING
         if node.name == "finished":
-            return lasting | Origin.MATMUL | Origin.FEATURES
-        found = lasting | self._statistics(node, origins)
-        if not is_matmul:
+            return joined & LASTING | Origin.MATMUL | Origin.FEATURES
+        self._roots.add(node)
+        form = self._form(node, each[:2]) if is_matmul else None
+        found = joined & LASTING | statistics_of(node, each, self._roots, form)
+        if form is None:
             return found | self._contents(node, origins) | _of_copies(node, origins)
-        operands = origins.of(node.inputs[:2])
-        is_of_one_array = self._arrays and len(set(self._arrays.of(node.inputs[:2]))) == 1
-        form = form_of(operands, self._context, bool(is_of_one_array))
-        self.forms[node] = form = Form.LAYER if node.record.is_foreign else form
-        if _is_product(node):
-            return found | Origin.MATMUL | self._contents(node, origins)
-        return found | Origin.MATMUL | contents_of_product(form, operands)
+        held = (
+            self._contents(node, origins)
+            if is_product(node)
+            else contents_of_product(form, each[:2])
+        )
+        return found | Origin.MATMUL | held
+
+    def _form(self, node: Node, operands: Sequence[Origin]) -> Form:
+        if self._arrays is None:  # A weight times itself is a power, or a Gram matrix.
+            is_of_one_array = self._roots.is_own_product(node)
+        else:
+            is_of_one_array = len(set(self._arrays.of(node.inputs[:2]))) == 1
+        form = form_of(operands, self._context, is_of_one_array)
+        self.forms[node] = Form.LAYER if node.record.is_foreign else form
+        return self.forms[node]
 
     def _contents(self, node: Node, origins: flow.Facts[Origin]) -> Origin:
-        carriers = _carriers(node)
-        joined = origins.union(filter(is_inexact, carriers))
+        arrays = carriers(node)
+        floats = [atom for atom in arrays if is_inexact(atom)]
+        if node.name in _PLACING and len(shape_of(node.result)) == 2:
+            # Vectors that are laid out in a matrix make its bands, and no weight.
+            floats = [x for x in floats if not _is_vector(self._roots[x])]
+            arrays = [x for x in arrays if not is_inexact(x)] + floats
+        joined = origins.union(floats)
         if not joined & CONTENTS:  # A mask or an index counts only beside a table.
-            joined = origins.union(carriers)
+            joined = origins.union(arrays)
         held = joined & CONTENTS
-        if len(carriers) == 1 and node.name in _KEEPING_ROOT:
-            self._roots[id(node.result)] = self._root(carriers[0])
         if node.name == "random_bits":
             return Origin.DATA
         if isinstance(node.op, Pattern):
@@ -101,43 +120,11 @@ class Origins:
             return held & ~Origin.EXPONENTIAL | Origin.FEATURES
         # A solver's result may be anything, unless it is a weight, such as an orthogonal one.
         is_weight = self._context.knows_parameters and self._context.is_weight(joined)
-        return held if is_weight or kinds.is_known(node) else Origin.CONSTANT
+        return held if is_weight or kinds.is_known(node) or not floats else Origin.CONSTANT
 
-    def _statistics(self, node: Node, origins: flow.Facts[Origin]) -> Origin:
-        """Returns whether the result is a square, a sum or a moment, or is over a moment."""
-        name, each = node.name, origins.of(node.inputs)
-        if name in ("mul", "div", "square", "dot_general"):
-            return self._statistics_of_product(node, each)
-        given = origins.union(node.inputs) & _STATISTICS
-        if name in kinds.SUMS:
-            return Origin.MOMENT if given & (Origin.SQUARE | Origin.MOMENT) else Origin.SUM
-        if name == "norm":
-            return Origin.UNIT
-        is_kept = name in _KEEPING_STATISTICS or node.params.get("y") == -1
-        return given if is_kept else Origin.CONSTANT
 
-    def _statistics_of_product(self, node: Node, each: Sequence[Origin]) -> Origin:
-        is_own_product = self._root(node.inputs[0]) == self._root(node.inputs[-1])
-        is_square = node.name == "square" or (node.name != "div" and is_own_product)
-        if node.name == "dot_general" and not _is_product(node):
-            unit = each[0] & each[1] & Origin.UNIT
-            return unit | Origin.MOMENT if is_square else unit
-        is_whole = [size(atom) >= size(node.result) for atom in node.inputs]
-        if node.name == "div":
-            is_whole[1] = False
-        elif not any(is_whole):
-            are_sums = all(origin & (Origin.SUM | Origin.MOMENT) for origin in each)
-            return Origin.MOMENT if are_sums or is_square else Origin.CONSTANT
-        found = Origin.SQUARE if is_square else Origin.CONSTANT
-        for origin, whole in zip(each, is_whole, strict=True):
-            if whole:
-                found |= origin & _STATISTICS
-            elif Origin.MOMENT in origin:
-                found |= Origin.UNIT
-        return found
-
-    def _root(self, atom: Atom) -> int:
-        return self._roots.get(id(atom), id(atom))
+def _is_vector(root: Any) -> bool:
+    return isinstance(root, Var) and len(shape_of(root)) == 1
 
 
 def _with_contents(var: Atom, origin: Origin) -> Origin:
@@ -146,25 +133,6 @@ def _with_contents(var: Atom, origin: Origin) -> Origin:
         return origin
     is_learned = origin & (Origin.PARAMETER | Origin.MATMUL)
     return origin | (Origin.FEATURES if is_learned else Origin.DATA)
-
-
-def _carriers(node: Node) -> Sequence[Atom]:
-    """Returns the operands whose contents the result has.
-
-    A scalar has none, and nor has a factor that is broadcast over a matrix: a stencil times a
-    learned step is no weight, and a weight over its norm is still one.
-    """
-    arrays = [atom for atom in node.inputs if shape_of(atom)]
-    if node.name not in ("mul", "div", "dot_general"):
-        return arrays
-    whole = [atom for atom in arrays if size(atom) == size(node.result)]
-    return [x for x in whole if sum(n != 1 for n in shape_of(x)) > 1] or arrays
-
-
-def _is_product(node: Node) -> bool:
-    """Whether it is a dot with one term in each sum, as `einsum` writes an elementwise product."""
-    summed = node.params["dimension_numbers"][0][0] if node.name == "dot_general" else None
-    return summed is not None and all(shape_of(node.inputs[0])[axis] == 1 for axis in summed)
 
 
 def _of_copies(node: Node, origins: flow.Facts[Origin]) -> Origin:
@@ -180,7 +148,10 @@ def _find_arrays(graph: Graph) -> flow.Facts[int]:
     bits: dict[int, int] = collections.defaultdict(lambda: 1 << len(graph.inputs) + len(bits))
 
     def step(node: Node, arrays: flow.Facts[int]) -> int:
-        return arrays.union(node.inputs if node.name in kinds.MATMULS else _carriers(node))
+        if node.name not in kinds.MATMULS:
+            return arrays.union(carriers(node))
+        # An input that the function makes by itself, such as a grid, counts as one more array.
+        return arrays.union(node.inputs) | (0 if all(arrays.of(node.inputs[:2])) else bits[0])
 
     seeds = [1 << position for position in range(len(graph.inputs))]
     return flow.forward(graph, seeds, 0, step, lambda x: bits[id(x)] if np.ndim(x) else 0)

@@ -223,7 +223,7 @@ LAYERS_WITH_OFFSETS = {
     "a GELU with a power": lambda x, w: (h := x @ w) * jnp.tanh(h + 0.04 * jnp.power(h, 3.0)) @ w,
     "a stream with a metric": lambda x, w: jnp.log(abs((h := x @ w) + jnp.tanh(h) @ w)),
     "noise": lambda x, w: jax.random.normal(KEY, x.shape) @ w + jax.random.normal(KEY, (32,)),
-    "the gradient of a norm": jax.grad(lambda x, w: (jax.nn.standardize(x @ w) @ w).sum()),
+    "the gradient of a norm": jax.grad(lambda x, w: jnp.tanh(jax.nn.standardize(x @ w) @ w).sum()),
     "attention with a shift": lambda x, w: (
         jax.nn.softmax((q := jax.nn.standardize(x @ w)) @ q.T - 8) @ x
     ),

@@ -128,8 +128,11 @@ def runs_of_body(node: Node) -> int:
     return 1 if jax.export.is_symbolic_dim(length) else length
 
 
-def read(body: Any, outer: Record = BLANK) -> Graph:
-    """The graph of a jaxpr, open or closed, over variables of its own."""
+def read(body: Any, outer: Record = BLANK, *, is_shallow: bool = False) -> Graph:
+    """Returns the graph of a jaxpr, open or closed, over variables of its own.
+
+    A shallow one has no bodies, and its nodes can only be bound as they are.
+    """
     jaxpr, consts = split_consts(body)
     names: dict[Var, Var] = {}
 
@@ -144,7 +147,7 @@ def read(body: Any, outer: Record = BLANK) -> Graph:
         primitive, params = in_classic_form(eqn)
         if primitive is shortcut_p:
             primitive, params = primitives.closed_call_p, {"call_jaxpr": params["whole"]}
-        held = body_params(primitive.name, params).values()
+        held = () if is_shallow else body_params(primitive.name, params).values()
         inner = [each for one in held for each in (one if isinstance(one, tuple) else [one])]
         record, lift = read_record(eqn.source_info, outer), getattr(primitive, "lift", None)
         nodes.append(

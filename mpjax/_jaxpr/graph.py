@@ -59,7 +59,7 @@ class Lifted(Op):
         return [self.primitive.bind(*operands, **self.params)]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Node:
     """One operation. `bodies` stand for the jaxprs in `params`, which are out of date."""
 

@@ -46,7 +46,8 @@ def take_or_skip(
         chosen = _select(decide(verdict), jax.tree.leaves(new), _skipped(new, old))
         return verdict, structure_of(new).unflatten(chosen)
     closed, shapes = jax.make_jaxpr(step, return_shape=True)()
-    graph, count = open_calls(read(closed)), len(jax.tree.leaves(shapes[0]))
+    graph = open_calls(read(closed)) if in_turn else read(closed, is_shallow=True)
+    count = len(jax.tree.leaves(shapes[0]))
     # Effects must keep their order, so with any, all of the step runs first.
     first = graph if closed.effects else graph.replace(outputs=graph.outputs[:count]).pruned()
     known = _evaluate(first.nodes, dict(graph.consts))
@@ -111,7 +112,12 @@ def _select(go: jax.Array, taken: Sequence[Any], skipped: Sequence[Any]) -> list
 def _choose(go: jax.Array, taken: Any, skipped: Any) -> jax.Array:
     if taken is skipped:
         return taken
-    return jnp.where(go, taken, _no_update(jax.typeof(taken)) if skipped is None else skipped)
+    return _unless_skipped(go, taken) if skipped is None else jnp.where(go, taken, skipped)
+
+
+@jax.jit
+def _unless_skipped(go: jax.Array, update: jax.Array) -> jax.Array:
+    return jnp.where(go, update, _no_update(jax.typeof(update)))
 
 
 def _no_update(aval: Any) -> jax.Array:

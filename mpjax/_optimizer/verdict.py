@@ -1,16 +1,19 @@
 """Runs the inner optimizer, and judges whether its step may be taken."""
 
+import collections
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mpjax._jaxpr.control import read
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, shape_of
-from mpjax._jaxpr.inlining import inline, is_plain_call
-from mpjax._jaxpr.replay import Values, bind, evaluate, read_values, replaying
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, shape_of, variables
+from mpjax._jaxpr.inlining import extract, free_variables, inline, is_plain_call
+from mpjax._jaxpr.matching import reached
+from mpjax._jaxpr.replay import Values, as_function, bind, evaluate, read_values, replaying
 from mpjax._optimizer import guard, moments
 from mpjax._optimizer.pieces import is_large
 from mpjax._optimizer.stand_ins import Sign, StandIn, is_elementwise, never_absorbed, stand_ins
@@ -55,7 +58,7 @@ def judged_update(
         closed, shapes = jax.make_jaxpr(update, return_shape=True)(grads, state, weights)
         graph = inline(read(closed), _opened)
         arguments = zip(graph.inputs, jax.tree.leaves((grads, state, weights)), strict=True)
-        values = evaluate(graph.nodes, {**graph.consts, **dict(arguments)}, bind)
+        values = _InCalls(graph, dict(arguments))
         steps, new = structure_of(shapes).unflatten(read_values(values, graph.outputs))
         pairs = zip(graph.outputs, _olds(steps, state, weights), strict=True)
         judged = graph.replace(outputs=tuple(x for x, old in pairs if old is not None))
@@ -95,6 +98,42 @@ def judged_update(
     return Judged(rests, [factor for _, factor in split], new, list(faults.values()))
 
 
+class _InCalls(dict[Var, Any]):
+    """The values of a graph. Each chain of elementwise steps runs as one call, once it is read.
+
+    Leaves that are treated alike share that call's trace and its lowering, so the traces around
+    this one handle a few equations for each leaf and not a few dozen.
+    """
+
+    def __init__(self, graph: Graph, arguments: Values) -> None:
+        super().__init__({**graph.consts, **arguments})
+        self._graph = graph
+        self._calls: dict[Hashable, Callable] = {}
+        for node in graph.nodes:
+            if node.has_effects or not (is_elementwise(node) and shape_of(node.result)):
+                evaluate([node], self, bind)
+            elif None in graph.users[node.result]:  # The updates then read the new moments.
+                self.__missing__(node.result)
+
+    def __missing__(self, var: Var) -> Any:
+        def unknown(node: Node) -> list[Node | None]:
+            return [graph.producer(x) for x in variables(node.inputs) if x not in self]
+
+        graph = self._graph
+        nodes = sorted(reached([graph.producer(var)], unknown), key=graph.positions.__getitem__)
+        inputs = free_variables(nodes)
+        places = {x: i for i, x in enumerate((*inputs, *(node.result for node in nodes)))}
+
+        def operand(x: Atom) -> Hashable:
+            return places[x] if isinstance(x, Var) else (x.aval, np.asarray(x.val).tobytes())
+
+        key = tuple((n.op, n.context, *n.params.values(), *map(operand, n.inputs)) for n in nodes)
+        if key not in self._calls:
+            self._calls[key] = jax.jit(as_function(extract(nodes, inputs, [var]), bind))
+        (self[var],) = self._calls[key](*read_values(self, inputs))
+        return self[var]
+
+
 def _opened(node: Node) -> Graph | None:
     """The body of a call, or the branch that is always taken, as that of `MultiSteps` is."""
     if node.name == "cond" and not isinstance(index := node.inputs[0], Var):
@@ -122,7 +161,7 @@ def _computed_again(graph: Graph, values: Values) -> Values:
     A compiler would keep one result in memory from the check to the update. It cannot tell that
     these are the same, since their scalars come through a barrier.
     """
-    again = dict(values)
+    again: Any = collections.ChainMap({}, values)
     for node in graph.nodes:
         if is_elementwise(node) and is_large(node.result):
             operands = read_values(again, node.inputs)

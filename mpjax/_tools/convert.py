@@ -110,7 +110,7 @@ def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tre
         _check_fits(value, target.dtype, label)
         if tx is not None:
             exact[name] = value
-        rounded = jnp.array(value, target.dtype)
+        rounded: Any = jnp.array(value, target.dtype)
         if name in beside:
             rounded, rests[beside[name]] = stored_anew(value, rounded, compensations[name])
         return boxed_like(place_like(rounded, target), parameter)

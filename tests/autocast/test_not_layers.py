@@ -161,6 +161,11 @@ def test_an_iterated_inverse_is_wide(invert):
     assert dtypes_under_wrap(lambda x: of_keys(nn.Dense(32)(x)))["bf16"] <= 2
 
 
+def test_a_square_is_narrow_only_if_it_is_not_multiplied_again():
+    assert dtypes(lambda a: a @ a, W) == {"bf16": 1}
+    assert dtypes(lambda a: (a @ a) @ (a @ a), W) == {"f32": 3}
+
+
 @pytest.mark.parametrize(
     "solve",
     [jnp.linalg.cholesky, jnp.linalg.eigvalsh, lambda m: jax.scipy.linalg.solve_triangular(m, m)],

@@ -132,7 +132,7 @@ class _Assignment:
         may_mix = site.form is not Form.OTHER or bool(site.context.precedents)
         is_mixing = may_mix and not any(map(site.context.is_parameter, site.origins))
         mixing = Demand.MIXING if is_mixing else Demand.NONE
-        return (Demand.MATMUL if is_narrowed else RETURNED) | mixing
+        return (Demand.MATMUL if is_narrowed else RETURNED | Demand.WIDE_MATMUL) | mixing
 
     def _read_requests(self) -> None:
         context = self._context

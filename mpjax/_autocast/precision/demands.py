@@ -51,7 +51,7 @@ def find_demands(
         common = _of_operands(node, demand)
         if node.name == "div":
             return [common, _shifted(common)]
-        if node.name in kinds.ADDITIONS and shape_of(node.result):
+        if node.name in ("add", "sub") and shape_of(node.result):  # `add_any` sums cotangents.
             a, b = node.inputs
             return [beside(a, b, common), beside(b, a, common)]
         # The largest cosine cancels as each one does, and so does the square of a mean.

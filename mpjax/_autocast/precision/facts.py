@@ -41,6 +41,7 @@ class Demand(enum.Flag):
 
     NONE = 0
     MATMUL = enum.auto()  # A narrow matmul, which rounds it anyway.
+    WIDE_MATMUL = enum.auto()
     RESULT = enum.auto()  # A result, or what runs wide on purpose. A sum on the way ends this.
     LOGITS = enum.auto()  # A step that needs absolute precision, such as `exp` or a maximum.
     UNKNOWN = enum.auto()  # A step that is not in the table of primitives, such as a solver.

@@ -185,6 +185,10 @@ class Site:
             return True
         if any(Origin.SCORES | Origin.ATTENTION in origin for origin in self.origins):
             return True
+        # A plain function's argument may be a layer's result, unless its products are iterated.
+        is_last = not self.demand & (Demand.MATMUL | Demand.WIDE_MATMUL)
+        if self.form is Form.SIMILARITY and is_last and not self.context.knows_parameters:
+            return True
         # With no softmax to show it for attention, both operands must come from layers.
         is_fed = self._is_fed or not self.context.knows_parameters
         return is_fed and all(Origin.FEATURES in origin for origin in self._vectors)

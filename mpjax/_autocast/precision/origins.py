@@ -95,6 +95,8 @@ class Origins:
             is_of_one_array = self._roots.is_own_product(node)
         else:
             is_of_one_array = len(set(self._arrays.of(node.inputs[:2]))) == 1
+        if node.record.is_backward:  # The cotangent of a sum is a constant, and no table.
+            operands = [Origin.FEATURES if each == Origin.OFFSET else each for each in operands]
         form = form_of(operands, self._context, is_of_one_array)
         self.forms[node] = Form.LAYER if node.record.is_foreign else form
         return self.forms[node]

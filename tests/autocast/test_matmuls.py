@@ -8,6 +8,7 @@ from jax import lax
 
 import mpjax
 from mpjax._formats import devices
+from mpjax._ops.matmul.primitive import dot
 from tests.autocast.checks import W, X, error, matmul_dtypes, matmuls, normal, rounded
 from tests.devices import make_mesh
 
@@ -182,13 +183,13 @@ def test_a_loop_over_sharded_examples_has_a_kernel_for_its_gradient():
 
 
 @pytest.mark.parametrize("rows", [5, 6, 7])
-def test_a_loop_over_slices_of_a_few_rows_compiles(rows):
-    """On a CPU with AVX2 alone, LLVM aborts on their weight's gradient if that is left in bf16."""
+def test_a_sum_over_a_slice_of_a_few_rows_compiles(rows):
+    """On a CPU with AVX2 alone, LLVM aborts if the slice and its transposition are one loop."""
 
-    def loss(w, x):
-        x = jnp.asarray(x, jnp.bfloat16)
-        return lax.map(jax.checkpoint(lambda i: jnp.tanh(x[:, i] @ w).sum()), jnp.arange(4)).sum()
+    def weights_gradient(x, i, g):
+        rows = lax.dynamic_index_in_dim(x, i, 1, keepdims=False)
+        return dot(rows, g, (((0, 1), (0, 1)), ((), ())), mpjax.Precision.BF16, jnp.float32)
 
-    x = normal(rows, 4, 32, seed=2)
-    gradient = jax.jit(jax.grad(mpjax.autocast(loss, "bf16/f32")))(W, x)
-    assert error(gradient, jax.grad(loss)(W, x)) < 0.01
+    x, g = (normal(rows, *shape).astype(jnp.bfloat16) for shape in [(4, 1, 32), (1, 128)])
+    expected = np.float64(x[:, 1, 0]).T @ np.float64(g[:, 0])
+    assert error(jax.jit(weights_gradient)(x, 1, g), expected) < 1e-6

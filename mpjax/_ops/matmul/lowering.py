@@ -80,8 +80,8 @@ def _kernel(spec: MatmulSpec, platform: str | None, context: Any) -> Callable[..
         return _emulated
     if platform == "cpu":
         has_bf16 = is_portable or devices.runs_natively(Precision.BF16, devices.first_device("cpu"))
-        is_sharded = getattr(context.module_context.axis_context, "num_devices", 1) > 1
-        return functools.partial(_on_a_cpu, has_bf16=has_bf16, is_sharded=is_sharded)
+        shards = getattr(context.module_context.axis_context, "num_devices", 1)
+        return functools.partial(_on_a_cpu, has_bf16=has_bf16, shards=shards)
     return functools.partial(_native, platform=platform)
 
 
@@ -174,7 +174,7 @@ def _is_partitioned(context: Any) -> bool:
 
 
 def _on_a_cpu(
-    spec: MatmulSpec, lhs: Any, rhs: Any, *rest: Any, has_bf16: bool, is_sharded: bool
+    spec: MatmulSpec, lhs: Any, rhs: Any, *rest: Any, has_bf16: bool, shards: int
 ) -> jax.Array:
     """`spec` in 16 bits, in the form that is fastest with or without bf16 instructions."""
     lhs, rhs = (x.astype(spec.precision.jax_dtype) for x in (lhs, rhs))
@@ -184,13 +184,14 @@ def _on_a_cpu(
         is_explicit = any(jax.typeof(x).sharding.mesh.explicit_axes for x in (lhs, rhs))
         prefers_f32 = not has_bf16 and CPU_WIDENS_NARROW_RESULTS
         terms = size_of(lhs.shape, spec.params["dimension_numbers"][0][0])
-        # With AVX2 alone, LLVM aborts the process on a transposed bf16 slice of so many rows.
-        would_abort = not (has_bf16 or prefers_f32) and isinstance(terms, int) and 4 < terms < 8
+        # With AVX2 alone, LLVM aborts the process if it slices and transposes 5 to 7 rows at once.
+        if isinstance(terms, int) and 4 < terms < 8 * shards and not (has_bf16 or prefers_f32):
+            lhs, rhs = lax.optimization_barrier((lhs, rhs))
         if prefers_f32 and spec.out_dtype == spec.operand_dtype:
             written = spec.operand_dtype  # XLA then runs f32's kernel, and not an emulation.
         # Merging a sharded axis into another would gather it. Left in bf16, the operands may end
         # in a form for which XLA has no kernel.
-        elif would_abort or (prefers_f32 and is_sharded):
+        elif prefers_f32 and shards > 1:
             lhs, rhs = (Format.BF16.round(x.astype(_F32)) for x in (lhs, rhs))
         elif (has_bf16 or prefers_f32) and not is_explicit:
             return _matrix_dot(spec, has_bf16, lhs, rhs).astype(spec.out_dtype)

@@ -122,6 +122,7 @@ LOGGED = CONTAINERS.keys() - {"its own refs"}
 _CLASHES = [
     ({"callbacks in a rule", "an outer ref in a rule"}, {"jvp"}),
     ({"an outer ref", "an outer ref in a rule"}, {"vmap", "shard_map", "a mesh"}),
+    ({"an outer ref"}, {"cond"}, {"checkpoint", "checkpoint of dots"}),
     (
         {"an outer ref in a rule"},
         {"cond", "scan", "scan over weights", "map", "checkpoint", "checkpoint of dots"},
@@ -130,5 +131,12 @@ _CLASHES = [
 
 
 def barred_beside(traits):
-    pairs = (pair for clash in _CLASHES for pair in (clash, clash[::-1]))
-    return set().union(*(barred for present, barred in pairs if present & traits))
+    """The traits that would complete a clash."""
+    return set().union(
+        *(
+            last
+            for clash in _CLASHES
+            for last in clash
+            if all(each & traits for each in clash if each is not last)
+        )
+    )

@@ -26,10 +26,12 @@ class Rounding(NamedTuple):
     Attributes:
         bits: Of the significand.
         levels: If values share a scale, how many steps the largest of them is.
+        is_by_example: Whether only the values of one example share a scale.
     """
 
     bits: int
     levels: float = np.inf
+    is_by_example: bool = False
 
     def __call__(self, x, rng):
         if x.dtype.kind != "f":
@@ -38,7 +40,8 @@ class Rounding(NamedTuple):
         finite = np.where(is_finite, x, 0).astype(np.float64)
         fraction, exponent = np.frexp(finite * shift)
         rounded = np.ldexp(np.rint(fraction * 2.0**self.bits), exponent - self.bits) / shift
-        if step := abs(finite).max(initial=0) / self.levels:
+        axes = (-1, -2) if self.is_by_example and x.ndim > 2 else None
+        if (step := abs(finite).max(axes, keepdims=True, initial=0) / self.levels).any():
             rounded += step * (rng.random(x.shape) - 0.5)
         return np.where(is_finite, rounded, x).astype(x.dtype)
 
@@ -51,7 +54,7 @@ OPERANDS = {
     **dict.fromkeys(["mxfp4", "nvfp4"], Rounding(2, 12)),
 }
 OF_DTYPE = {"float64": F32, "float32": F32, "bfloat16": BF16, "float16": F16}
-SAVED_IN_INT8 = Rounding(6, 250)
+SAVED_IN_INT8 = Rounding(6, 250, is_by_example=True)
 
 
 def roundings(program):

@@ -127,6 +127,7 @@ _CLASHES = [
         {"an outer ref in a rule"},
         {"cond", "scan", "scan over weights", "map", "checkpoint", "checkpoint of dots"},
     ),
+    *([({"its own refs"}, {"a gradient penalty"})] if jax.__version_info__ < (0, 12) else []),
 ]
 
 

@@ -110,7 +110,7 @@ def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tre
         _check_fits(value, target.dtype, label)
         if tx is not None:
             exact[name] = value
-        rounded: Any = jnp.array(value, target.dtype)
+        rounded = jnp.array(value, target.dtype)
         if name in beside:
             rounded, rests[beside[name]] = stored_anew(value, rounded, compensations[name])
         return boxed_like(place_like(rounded, target), parameter)
@@ -118,7 +118,7 @@ def _convert_trees(params: Tree, to: Any, tx: Any, opt_state: Tree) -> tuple[Tre
     def store_rest(path: Any, leaf: Any) -> Any:
         if (name := name_of(path)) not in rests:
             return leaf
-        return place_like(jnp.zeros_like(leaf) if rests[name] is None else rests[name], leaf)
+        return place_like(jnp.zeros_like(leaf) if (rest := rests[name]) is None else rest, leaf)
 
     stored = jax.tree.map_with_path(store, params, is_leaf=is_parameter)
     stored = jax.tree.map_with_path(store_rest, stored)

@@ -130,8 +130,7 @@ class _Assignment:
         choice = self._choose(site := self._site(node, on_result))
         is_narrowed = isinstance(choice, Narrowed) and choice.precision is not Precision.TF32
         may_mix = site.form is not Form.OTHER or bool(site.context.precedents)
-        is_mixing = may_mix and not any(map(site.context.is_parameter, site.origins))
-        mixing = Demand.MIXING if is_mixing else Demand.NONE
+        mixing = Demand.MIXING if may_mix and not site.has_parameter else Demand.NONE
         return (Demand.MATMUL if is_narrowed else RETURNED | Demand.WIDE_MATMUL) | mixing
 
     def _read_requests(self) -> None:

@@ -86,8 +86,13 @@ class Site:
         return next((i for i in (1, 0) if self.context.is_weight(self.origins[i])), None)
 
     @property
+    def has_parameter(self) -> bool:
+        """Whether an operand is known to be a weight."""
+        return any(map(self.context.is_parameter, self.origins))
+
+    @property
     def is_attention(self) -> bool:
-        if any(map(self.context.is_parameter, self.origins)):
+        if self.has_parameter:
             return False
         return Demand.ATTENTION in self.demand or self._mixes_values
 
@@ -205,8 +210,7 @@ class Site:
 
     def cancels_nowhere(self) -> bool:
         """Whether no moment is added to its result, nor an offset that may leave only its error."""
-        has_parameter = any(map(self.context.is_parameter, self.origins))
-        bears_offset = has_parameter or self.is_attention or self.form is Form.MIXING
+        bears_offset = self.has_parameter or self.is_attention or self.form is Form.MIXING
         bears_offset |= self._is_on_features and Demand.MATMUL in self.demand
         return not self.demand & (Demand.CANCELLED if bears_offset else _CANCELLED_OR_SHIFTED)
 

@@ -77,7 +77,7 @@ def parse_policies(text: str) -> tuple[PrecisionPolicy | None, ...]:
         # Options that are followed by a jmp spelling are that one's.
         rest = list(itertools.dropwhile(is_option, parts))
         follows_policy = bool(spellings) and not (rest and "=" in rest[0])
-        for is_jmp, run in itertools.groupby(parts, key=lambda item: "=" in item):
+        for is_jmp, run in itertools.groupby(parts, lambda item: "=" in item or is_option(item)):
             items = list(run)
             while follows_policy and items and is_option(items[0]):
                 spellings[-1] += f",{items.pop(0)}"

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from mpjax._autocast.precision.facts import CONTENTS, VECTORS, Demand, Origin
 from mpjax._autocast.precision.precedents import Precedent
 from mpjax._jaxpr.graph import Graph, Node
@@ -72,3 +74,10 @@ def changes_no_bit(policy: PrecisionPolicy) -> bool:
     """Whether `policy` promises the very bits of the unwrapped program."""
     dtypes = policy.compute_dtype, policy.param_dtype
     return policy.is_off or not (policy.options or any(dtype.itemsize < 4 for dtype in dtypes))
+
+
+def saved_dtype(policy: PrecisionPolicy) -> np.dtype:
+    """Returns the dtype of saved activations: the narrower of the compute and the storage dtype."""
+    if policy.options.get("saved") == "wide":
+        return policy.compute_dtype
+    return min(policy.compute_dtype, policy.param_dtype, key=lambda dtype: dtype.itemsize)

@@ -7,6 +7,7 @@ from mpjax._policy.parts import Parts
 
 _INT8_MOMENT = 1 + 1 / 32  # A code, and a share of its tile's exponent.
 _OPTIONS = {
+    "budget": "Of what could be computed again for the backward pass, a share of {} is saved.",
     "fuse": "Nothing is fused.",
     "grads": "Large gradients are held in {}.",
     "rounding": "16-bit weights take their updates with {} rounding.",
@@ -39,7 +40,8 @@ def describe(parts: Parts) -> str:
         text += (
             " mpjax.optimizer turns on loss scaling, for gradients that pass through f16 arrays."
         )
-    options = (_OPTIONS[name].format(value) for name, value in parts.options)
+    words = {"wide": "the compute dtype"}
+    options = (_OPTIONS[name].format(words.get(value, value)) for name, value in parts.options)
     return " ".join([text, *options, training])
 
 

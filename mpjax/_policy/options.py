@@ -10,17 +10,23 @@ from mpjax._formats.typos import corrected
 # Those that differ from their defaults, in order of name.
 Options: TypeAlias = tuple[tuple[str, str], ...]
 
-# Each option's values, with its default first.
+# Each option's values, with its default first. A budget is a number, and has no default.
 CHOICES = types.MappingProxyType(
     {
+        "budget": ("0 to 1",),
         "fuse": ("on", "off"),
         "grads": ("wide", "bf16"),
         "rounding": ("compensated", "stochastic", "nearest"),
-        "saved": ("default", "int8"),
+        "saved": ("default", "wide", "int8"),
         "state": ("wide", "bf16", "int8"),
         "stream": ("wide", "bf16"),
     }
 )
+LEAN = "lean"
+_OF_LEAN = {
+    **{"saved": "int8", "grads": "bf16", "stream": "bf16"},
+    **{"state": "int8", "rounding": "stochastic"},
+}
 OF_THE_OPTIMIZER = frozenset({"rounding", "state"})
 OF_AN_OPTIMIZER = re.compile(r"optim|adam|lion|moment|mu_dtype")
 _SYNONYMS = {"bfloat16": "bf16"}
@@ -28,7 +34,7 @@ _SYNONYMS = {"bfloat16": "bf16"}
 _MEANT = {
     "true|yes|1": ("on",),
     "false|no|0": ("off",),
-    "(fp?|float)?32|full|none|default|wide": ("wide", "default"),
+    "(fp?|float)?32|full|none|default|wide": ("wide",),
     r"(.*\D)?8.?bits?(_.*)?|i?8": ("int8",),
     "kahan": ("compensated",),
     "sr": ("stochastic",),
@@ -37,20 +43,38 @@ _MEANT = {
 
 
 def read_options(items: Iterable[str]) -> Options:
-    """Reads `name=value` items, which are in lower case."""
+    """Reads `name=value` items and the word `lean`, which are in lower case."""
+    implied: dict[str, str] = {}
     given: dict[str, str] = {}
     for item in items:
+        if item == LEAN:
+            implied = _OF_LEAN
+            continue
         name, _, value = (word.strip() for word in item.partition("="))
         if name not in CHOICES:
             raise ValueError(f"{name!r} is not an option. {_advice(name, value)}")
         if name in given:
             raise ValueError(f"it sets {name} twice. Keep one.")
-        given[name] = _SYNONYMS.get(value, value)
-        if given[name] not in CHOICES[name]:
-            meant = value_meant(name, value)
-            hint = f" Did you mean '{name}={meant}'?" if meant else ""
-            raise ValueError(f"{name} takes {' or '.join(CHOICES[name])}, not {value!r}.{hint}")
-    return tuple(sorted(item for item in given.items() if item[1] != CHOICES[item[0]][0]))
+        given[name] = _read_budget(value) if name == "budget" else _read_choice(name, value)
+    options = (implied | given).items()
+    return tuple(sorted(item for item in options if item[1] != CHOICES[item[0]][0]))
+
+
+def _read_choice(name: str, value: str) -> str:
+    if (choice := _SYNONYMS.get(value, value)) not in CHOICES[name]:
+        meant = value_meant(name, value)
+        hint = f" Did you mean '{name}={meant}'?" if meant else ""
+        raise ValueError(f"{name} takes {' or '.join(CHOICES[name])}, not {value!r}.{hint}")
+    return choice
+
+
+def _read_budget(value: str) -> str:
+    """Returns the shortest spelling of a share, so that equal budgets make equal policies."""
+    if re.fullmatch(r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", value) and float(value) <= 1:
+        return repr(float(value)).removesuffix(".0")
+    is_size = re.fullmatch(r"[\d.]+\s*[kmgt]i?b?", value)
+    hint = " For a number of bytes, call mpjax.fit_memory." if is_size else ""
+    raise ValueError(f"budget takes a number from 0 to 1, as in 'budget=0.5', not {value!r}.{hint}")
 
 
 def spell(options: Options) -> str:
@@ -69,6 +93,10 @@ def value_meant(name: str, value: str) -> str | None:
 def _advice(name: str, value: str) -> str:
     if "loss_scal" in name:
         return "The loss scale is a keyword of mpjax.optimizer, and is dynamic under f16 by itself."
+    if name == LEAN or (not value and corrected(name, [LEAN], cutoff=0.75)):
+        return f"Did you mean the word '{LEAN}', by itself?"
+    if re.search("remat|checkpoint|memory", name) or corrected(name, ["budget"], cutoff=0.75):
+        return "Memory is traded for time by 'budget=0' to 'budget=1', or by mpjax.fit_memory."
     if "stochastic" in name and value in ("", "true", "yes", "on", "1"):
         return "Did you mean 'rounding=stochastic'?"
     words = re.sub(r"_?dtype$|(?<=grad)ients?", "", name)

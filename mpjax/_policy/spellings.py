@@ -13,7 +13,7 @@ import numpy as np
 
 from mpjax._formats.precision import Precision
 from mpjax._formats.typos import corrected, quoted
-from mpjax._policy.options import CHOICES, OF_AN_OPTIMIZER, read_options
+from mpjax._policy.options import CHOICES, LEAN, OF_AN_OPTIMIZER, read_options
 from mpjax._policy.parts import ALL_PARTS, OFF, STORABLE, Parts, make_parts
 
 MAX_LENGTH = 500
@@ -65,7 +65,7 @@ _MEANT = {
     **dict.fromkeys(("fp4", "float4", "e2m1", "float4_e2m1fn"), "mxfp4"),
 }
 _ANY_FP8 = re.compile(r"(fp?|float)8|((fp?|float)8_?)?(e4m3|e5m2)\w*")
-_AN_OPTION = rf"(?!(?:{'|'.join(_JMP_KEYS)})\b)\w++\s*+="
+_AN_OPTION = rf"{LEAN}\b|(?!(?:{'|'.join(_JMP_KEYS)})\b)\w++\s*+="
 _EXAMPLES = "Write compute/storage, such as 'bf16/f32', or 'off'."
 
 
@@ -101,7 +101,8 @@ def _normalized(text: str) -> str:
 
 def is_option(item: str) -> bool:
     """Whether an item between commas sets an option, and so belongs to the policy before it."""
-    return "=" in item and item.partition("=")[0].strip().lower() in CHOICES
+    name, has_value, _ = (word.strip() for word in item.lower().partition("="))
+    return name in CHOICES if has_value else name == LEAN
 
 
 def with_commas(text: str, others: str = ",") -> str:
@@ -112,7 +113,7 @@ def with_commas(text: str, others: str = ",") -> str:
 def _parse_with_options(text: str) -> Parts:
     text = with_commas(text, ";")
     items = [item.strip() for item in text.removesuffix(",").split(",")]
-    plain = [item for item in items if "=" not in item and item not in CHOICES]
+    plain = [item for item in items if "=" not in item and item not in (*CHOICES, LEAN)]
     has_one_policy = len(plain) == 1 or [item for item in plain if "/" in item] == items[:1]
     if has_one_policy and not any(map(_is_jmp_item, items)):
         rest, options = plain[:1], list(items)
@@ -132,7 +133,7 @@ def _is_jmp_item(item: str) -> bool:
 
 
 def _is_near_option(item: str) -> bool:
-    return (
+    return item == LEAN or (
         "=" in item and _nearest(item.partition("=")[0].strip(), [*CHOICES, *_JMP_KEYS]) in CHOICES
     )
 

@@ -50,7 +50,17 @@ def test_options_are_part_of_the_value_in_any_order_and_spelling(text):
         ("bf16/f32,state=f16", "not 'f16'.$"),
         ("bf16/f32,state=int4", "not 'int4'.$"),
         ("bf16/f32,saved=fp8", "not 'fp8'.$"),
-        ("bf16/f32,kv_cache=int8", "not an option. There is fuse="),
+        ("bf16/f32,kv_cache=int8", "not an option. There is budget="),
+        ("bf16/f32,budget=1.5", "a number from 0 to 1"),
+        ("bf16/f32,budget=-0", "a number from 0 to 1"),
+        ("bf16/f32,budget=nan", "a number from 0 to 1"),
+        ("bf16/f32,budget", "a number from 0 to 1"),
+        ("bf16/f32,budget=70GiB", "call mpjax.fit_memory"),
+        ("bf16/f32,budgt=0.5", "'budget=0' to 'budget=1'"),
+        ("bf16/f32,remat=full", "'budget=0' to 'budget=1'"),
+        ("bf16/f32,lean=true", "the word 'lean', by itself"),
+        ("bf16/f32,laen", "the word 'lean'"),
+        ("lean", "Put a policy first"),
         ("f16/f32,loss_scale=0", "a keyword of mpjax.optimizer"),
         ("bf16/f32,state=int8,state=bf16", "twice"),
         ("state=int8", "Put a policy first"),
@@ -60,6 +70,27 @@ def test_options_are_part_of_the_value_in_any_order_and_spelling(text):
 def test_a_bad_option_says_what_to_write(text, message):
     with pytest.raises(ValueError, match=message):
         get_policy(text)
+
+
+def test_equal_budgets_make_one_policy():
+    spellings = ("budget=0.50", "Budget = .5", "budget=5e-1")
+    assert {str(get_policy(f"bf16/f32,{each}")) for each in spellings} == {"bf16/f32,budget=0.5"}
+    assert [get_policy(f"bf16/f32,budget={n}.0").options["budget"] for n in (0, 1)] == ["0", "1"]
+
+
+@pytest.mark.parametrize("text", ["fp8/bf16,lean", "fp8/bf16 LEAN", "lean,p=bf16,c=fp8"])
+def test_lean_prints_as_its_five_options(text):
+    options = "grads=bf16,rounding=stochastic,saved=int8,state=int8,stream=bf16"
+    assert str(get_policy(text)).partition(",")[2] == options
+
+
+def test_an_option_beside_lean_wins():
+    policy = get_policy("bf16/bf16,state=bf16,lean,stream=wide,saved=default")
+    assert policy.options == {"grads": "bf16", "rounding": "stochastic", "state": "bf16"}
+    assert parse_policies("bf16/bf16,lean,f16/f32") == [
+        get_policy("bf16/bf16,lean"),
+        get_policy("f16/f32"),
+    ]
 
 
 def test_the_optimizer_follows_the_options_and_a_keyword_wins():

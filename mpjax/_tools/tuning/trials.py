@@ -92,7 +92,7 @@ class Trials:
         """Writes the rules, and compiles and runs the model that `wrap` makes with them."""
         states = {path: path in wide for path in self.costs}
         rules = write_rules(states, {"", *self._index.paths}, self._policy) if wide else {}
-        is_new = rules or "saved" in self._policy.options
+        is_new = rules or self._policy.options.get("saved") == "int8"
         index = self._trace(self._policy, rules) if is_new else self._index
         outcome = self._measure(jax.jit(as_function(index.graph, bind)), wide)
         narrow = sum(site.flops for site in index.sites.values() if site.is_narrow)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mpjax._optimizer.pieces import SMALLEST_LARGE
 from mpjax._optimizer.state import Tree
 from mpjax._optimizer.weights import widen
 
@@ -28,33 +29,61 @@ def any_anywhere(flags: Iterable[jax.Array], like: jax.Array, axes: Hashable) ->
     unset = jnp.zeros_like(like, bool)
     if not (flags := list(flags)):
         return unset
-    flag = functools.reduce(jnp.logical_or, flags)
+    flag = _computed_once(functools.reduce(jnp.logical_or, flags))
     return unset | (flag if axes == () else jax.lax.psum(flag.astype(jnp.int32), axes) > 0)
 
 
+def _computed_once(flag: jax.Array) -> jax.Array:
+    """Returns `flag` through a root, which XLA holds too costly to repeat.
+
+    Its CPU back end would copy all that makes the flag, some steps for each leaf, into each leaf's
+    kernels, which takes quadratic time to compile. JAX 0.10 drops a barrier before it fuses.
+    """
+    return jnp.sqrt(flag.astype(jnp.float32)) > 0.5
+
+
 def amax(tree: Tree) -> jax.Array:
-    """The sum of the leaves' largest magnitudes, which is finite if they are."""
-    sizes = [_amax(leaf) for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
+    """A bound on all magnitudes, finite if they are: at most the sum of each leaf's largest."""
+    groups: list[list[Any]] = [[]]  # The first holds the small leaves that no mesh can have cut.
+    for leaf in filter(is_inexact, jax.tree.leaves(tree)):
+        aval = jax.typeof(leaf)
+        if aval.sharding.mesh.empty and isinstance(aval.size, int) and aval.size < SMALLEST_LARGE:
+            groups[0].append(leaf)
+        else:
+            groups.append([leaf])
+    sizes = [_amax(leaves) for leaves in groups if leaves]
     return functools.reduce(jnp.add, sizes) if sizes else jnp.zeros(())
 
 
 @jax.jit
-def _amax(leaf: jax.Array) -> jax.Array:
-    leaf = widen(jax.lax.stop_gradient(leaf), jnp.float32)
-    leaf = jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf
-    return jax.lax.platform_dependent(leaf, cpu=_amax_by_extremes, default=_amax_by_bits)
+def _amax(leaves: list[jax.Array]) -> jax.Array:
+    leaves = widen(jax.lax.stop_gradient(leaves), jnp.float32)
+    leaves = [jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf for leaf in leaves]
+    return jax.lax.platform_dependent(
+        leaves,
+        cpu=_amax_by_extremes,
+        default=lambda leaves: functools.reduce(jnp.add, map(_amax_by_bits, leaves)),
+    )
 
 
+@jax.jit
 def _amax_by_bits(leaf: jax.Array) -> jax.Array:
     """One reduction. Bits sort as magnitudes do, with NaN last."""
     bits = jax.lax.bitcast_convert_type(abs(leaf), jnp.dtype(f"uint{8 * leaf.dtype.itemsize}"))
     return jax.lax.bitcast_convert_type(bits.max(initial=0), leaf.dtype)
 
 
-def _amax_by_extremes(leaf: jax.Array) -> jax.Array:
-    """A CPU would write `abs(leaf)` to memory, and its maximum may drop a NaN, unlike its sum."""
-    size = jnp.maximum(leaf.max(initial=0), -leaf.min(initial=0))
-    return jnp.where(jnp.isnan(leaf.sum()), jnp.nan, size)
+def _amax_by_extremes(leaves: list[jax.Array]) -> jax.Array:
+    """A CPU would write `abs(x)` to memory, and its maximum may drop a NaN, unlike its sum.
+
+    Each reduction of a small array takes several kernels to compile, so the leaves are joined. The
+    barrier keeps XLA from parting them again.
+    """
+    x = leaves[0]
+    if len(leaves) > 1:
+        x = jax.lax.optimization_barrier(jnp.concatenate(leaves, axis=None))
+    size = jnp.maximum(x.max(initial=0), -x.min(initial=0))
+    return jnp.where(jnp.isnan(x.sum()), jnp.nan, size)
 
 
 def cast_like(tree: Tree, like: Tree) -> Tree:

@@ -15,7 +15,7 @@ from mpjax._jaxpr.inlining import extract, free_variables, inline, is_plain_call
 from mpjax._jaxpr.matching import reached
 from mpjax._jaxpr.replay import Values, as_function, bind, evaluate, read_values, replaying
 from mpjax._optimizer import guard, moments
-from mpjax._optimizer.pieces import is_large
+from mpjax._optimizer.pieces import SMALLEST_LARGE, is_large
 from mpjax._optimizer.stand_ins import Sign, StandIn, is_elementwise, never_absorbed, stand_ins
 from mpjax._optimizer.state import Tree, structure_of
 from mpjax._policy.leaves import names_on
@@ -65,9 +65,11 @@ def judged_update(
         decisive = graph.pruned().users if is_scaled else never_absorbed(judged)
         counts = [var in decisive for var in graph.inputs[: len(leaves)]]
         amax = guard.amax(list(itertools.compress(leaves, counts)))
-        found = stand_ins(graph, values, _first_stand_ins(graph, amax, counts, state))
+        found = {}
+        if not _is_tiny(leaves):
+            found = stand_ins(graph, values, _first_stand_ins(graph, amax, counts, state))
         scalars = [
-            found.get(x) if isinstance(x, Var) and is_large(x) else None for x in graph.outputs
+            found.get(x) if isinstance(x, Var) and shape_of(x) else None for x in graph.outputs
         ]
         unknown = tuple(
             x for x, each in zip(graph.outputs, scalars, strict=True) if not each and is_large(x)
@@ -96,6 +98,12 @@ def judged_update(
             faults[id(scalar.value)] = ~jnp.isfinite(scalar.value)
     rests = structure_of(steps).unflatten(rest for rest, _ in split)
     return Judged(rests, [factor for _, factor in split], new, list(faults.values()))
+
+
+def _is_tiny(leaves: list[Any]) -> bool:
+    """Whether all of a step costs next to nothing to read, and so needs no stand-ins."""
+    size = sum(map(jnp.size, leaves))
+    return isinstance(size, int) and size < SMALLEST_LARGE
 
 
 class _InCalls(dict[Var, Any]):

@@ -84,6 +84,30 @@ def test_adamw_reads_a_large_leaf_only_for_its_gradients_range(first):
     assert not [line for line in text.splitlines() if "is_finite" in line and str(LARGE) in line]
 
 
+@pytest.mark.parametrize("policy", ["bf16/f32", "f16/f16"])
+def test_a_bad_entry_in_any_small_leaf_beside_a_large_one_is_skipped(policy):
+    tx, dtype = mpjax.optimizer(optax.adam(0.1), policy), mpjax.get_policy(policy).param_dtype
+    shapes = [(LARGE,), (3,), (), (0,), (70, 100)]
+    params = [np.ones(shape, dtype) for shape in shapes]
+    step, state = stepper(tx), init(tx, params)
+    for leaf in (1, 2, 4):
+        for value in (np.nan, np.inf, -np.inf, -1e21, 1e15):  # The last one's square is finite.
+            grads = [np.ones(shape, np.float32) for shape in shapes]
+            grads[leaf].flat[-1] = value
+            assert mpjax.stats(step(params, state, grads)[1]).skipped == (value != 1e15)
+
+
+@pytest.mark.cpu
+def test_the_check_adds_little_code_for_each_leaf():
+    def lines(tx):
+        params = [jax.ShapeDtypeStruct((size,), jnp.float32) for size in [LARGE, 64] * 16]
+        lowered = stepper(tx).lower(params, jax.eval_shape(tx.init, params), params)
+        return lowered.compile().as_text().count("\n")
+
+    inner = optax.adamw(1e-3)
+    assert lines(mpjax.optimizer(inner, "bf16/f32")) < 2.5 * lines(inner)
+
+
 @pytest.mark.parametrize("policy", ["f16/f32", "bf16/bf16"])
 def test_an_overflow_in_sams_second_gradient_is_skipped(policy):
     inner = contrib.sam(optax.adam(0.1), optax.sgd(1.0), opaque_mode=True)

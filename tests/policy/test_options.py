@@ -87,7 +87,7 @@ def test_lean_prints_as_its_five_options(text):
 def test_an_option_beside_lean_wins():
     policy = get_policy("bf16/bf16,state=bf16,lean,stream=wide,saved=default")
     assert policy.options == {"grads": "bf16", "rounding": "stochastic", "state": "bf16"}
-    assert parse_policies("bf16/bf16,lean,f16/f32") == [
+    assert list(parse_policies("bf16/bf16,lean,f16/f32")) == [
         get_policy("bf16/bf16,lean"),
         get_policy("f16/f32"),
     ]

@@ -17,6 +17,7 @@ COMPUTATION = re.compile(
 # Of a conditional, the branch that usually runs: attention's other one mends a rare fault.
 CALLED = re.compile(r"(?:calls|body|to_apply|false_computation)=%([^\s,]+)")
 COLLECTIVES = {"all-gather": "gathers", "all-reduce": "sums", "reduce-scatter": "sums"}
+SLICES = ("dynamic-slice", "gather")
 ARRAY = re.compile(r"\b(pred|[a-z]+\d\w*)\[([\d,]*)\]")
 FUSED_ATTENTION = re.compile(r'custom_call_target="__cudnn\$fmha\w*?(Backward)?"')
 LIBRARY_MATMUL = re.compile(r'custom_call_target="__(cublas|cudnn\$conv)')
@@ -93,8 +94,11 @@ def _bytes_moved(kernel: Instruction, operands: list[str], inner: dict[str, Inst
         if parameter.opcode != "parameter":
             continue
         position, users = parameter.number, list(_users(name, inner))
-        if users and all(op.opcode == "dynamic-slice" and is_first for op, is_first in users):
-            read[position] = sum(size_in_bytes(op.result) for op, _ in users)
+        if users and all(op.opcode in SLICES and is_first for op, is_first in users):
+            read[position] = min(read[position], sum(size_in_bytes(op.result) for op, _ in users))
+        elif [(op.opcode, is_first) for op, is_first in users] == [("scatter", True)]:
+            updates = size_in_bytes(inner[users[0][0].operands[-1]].result)
+            written, read[position] = written + updates - read[position], updates
         elif [(op.opcode, is_first) for op, is_first in users] == [("dynamic-update-slice", True)]:
             written += size_in_bytes(inner[users[0][0].operands[1]].result) - read[position]
             read[position] = 0

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from mpjax._autocast.attempts import Traceable
 from mpjax._autocast.context import Context
 from mpjax._autocast.passes import run_passes
-from mpjax._autocast.precision.facts import RETURNED, Origin
+from mpjax._autocast.precision.facts import RETURNED, Demand, Origin
 from mpjax._autocast.precision.matmul_rules import ambient_precision
 from mpjax._autocast.precision.requests import BoundaryCast
+from mpjax._autocast.rewrites.experts import returns_rounded_experts
 from mpjax._autocast.state import state_dtypes, trace_with_state, weakly_typed_outputs
 from mpjax._jaxpr.compat import holds_numpy_array
 from mpjax._jaxpr.graph import Graph
@@ -120,10 +121,12 @@ def _run(
         return narrow and mark(narrow)
 
     warnings: list[Warning] = []
+    is_cast = roles is not None and not carried_dtypes
+    is_rounded = is_cast and returns_rounded_experts(graph, rebuild, policy)
     context = Context(
         policy,
         origins=tuple(map(origin, range(len(arrays)))),
-        demands=(RETURNED,) * len(graph.outputs),
+        demands=(Demand.MATMUL if is_rounded else RETURNED,) * len(graph.outputs),
         passes=run_passes,
         knows_parameters=roles is None,
         is_traced=any(isinstance(x, jax.core.Tracer) for x in (*arrays, *_closed_over(graph))),

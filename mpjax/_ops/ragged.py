@@ -1,6 +1,7 @@
 """A ragged dot as batched matmuls, each of which multiplies rows of one group by its weights.
 
-On a GPU and a CPU, XLA multiplies every row by every group's weights, and masks the result.
+On a GPU and a CPU, XLA multiplies every row by every group's weights, under a mask. So does this,
+where `tiling.py` finds that to be the fastest way.
 """
 
 import dataclasses
@@ -14,27 +15,29 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from mpjax._ops import thresholds
 from mpjax._ops.dot_axes import merged
+from mpjax._ops.tiling import Problem, Tiling
 
 # (rows, inputs) by (groups, inputs, outputs), and (rows, inputs) by (rows, outputs).
 BY_WEIGHTS = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), [0], [0])
 OVER_ROWS = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
-_TILES_BY_WEIGHTS = ((2,), (1,)), ((0,), (0,))
 _TILES_OVER_ROWS = ((1,), (1,)), ((0,), (0,))
 
 Product = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
-def gains_from_tiles(
+def can_be_tiled(
     platform: str | None, operands: Sequence[Any], numbers: lax.RaggedDotDimensionNumbers
 ) -> bool:
     """A TPU has a ragged matmul of its own, and a ragged batch axis is a plain dot's."""
     is_static = all(isinstance(size, int) and size for x in operands for size in x.shape)
     _, (batch, _) = numbers.dot_dimension_numbers
-    if platform == "tpu" or not is_static or numbers.lhs_ragged_dimensions[0] in batch:
-        return False
-    return bool(operands[2].shape[-1] >= thresholds.TILED_GROUPS)
+    return platform != "tpu" and is_static and numbers.lhs_ragged_dimensions[0] not in batch
+
+
+def has_transposed_weights(rank: int, numbers: lax.RaggedDotDimensionNumbers) -> bool:
+    """Whether the right operand, of this rank, is weights whose last axis is summed over."""
+    return bool(numbers.rhs_group_dimensions) and rank - 1 in numbers.dot_dimension_numbers[0][1]
 
 
 def on_matrices(
@@ -83,55 +86,85 @@ class Tiled:
     """The two ragged products. Rows after the last group give zeros, and add nothing.
 
     Attributes:
-        dot: Multiplies two stacks of matrices, given dimension numbers and the result's dtype.
+        dot: Multiplies two arrays, given dimension numbers and the result's dtype. It rounds
+            weights that come wider than the rows.
         dtype: That of the results.
-        is_partitioned: Whether the compiler may shard the weights. Gathering those of each tile
-            would then move them between devices, so each group takes one tile at a time.
+
+    The other attributes are those of a `Problem`.
     """
 
     dot: Callable[[jax.Array, jax.Array, Any, DTypeLike], jax.Array]
     dtype: DTypeLike
+    is_transposed: bool
     is_partitioned: bool
+    platform: str | None
 
     def by_weights(self, x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
-        groups = _Groups.of(sizes, len(x))
-        owner, rank = groups.of_rows()
+        groups, outputs = _Groups.of(sizes, len(x)), weights.shape[2]
+        if not (tiling := self._tiling(x, weights, sizes, sums_rows=False)):
+            return self.dot(groups.masked(x), weights, (((1, 2), (0, 1)), ((), ())), self.dtype)
+        # Copies are made from the stack as it is stored, or XLA would transpose all of it first.
+        stored = weights.mT if self.is_transposed else weights
+        numbers = ((2,), (1 + self.is_transposed,)), ((0,), (0,))
 
-        def product(rows: jax.Array, weights: jax.Array) -> jax.Array:
-            tiles = self.dot(_rows(x, rows), weights, _TILES_BY_WEIGHTS, self.dtype)
-            return tiles.reshape(-1, tiles.shape[-1])
+        def add(total: jax.Array | None, rows: jax.Array, owners: jax.Array | None) -> jax.Array:
+            matrices = stored if owners is None else stored.at[owners].get(mode="clip")
+            tiles = self.dot(_rows(x, rows), matrices, numbers, self.dtype)
+            total = zeros if total is None else total
+            return total.at[rows].add(tiles, mode="drop", unique_indices=True)
 
-        if not self.is_partitioned:
-            owners, rows, first = groups.tiles()
-            place = jnp.where(rank < 0, rows.size, first[owner] * rows.shape[1] + rank)
-            return _rows(product(rows, _rows(weights, owners, "clip")), place)
-
-        def in_round(number: Any) -> jax.Array:
-            rows = groups.round(number)
-            place = owner * rows.shape[1] + rank % rows.shape[1]
-            is_now = rank // rows.shape[1] == number
-            return _rows(product(rows, weights), jnp.where(is_now, place, rows.size))
-
-        return groups.sum_of_rounds(in_round)
+        zeros = jnp.zeros_like(x, self.dtype, shape=(len(x), outputs))
+        return self._sum_of_tiles(add, zeros, groups, tiling)
 
     def over_rows(self, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
         groups = _Groups.of(sizes, len(lhs))
-        wide = np.float32 if np.dtype(self.dtype).itemsize < 4 else self.dtype
+        if not (tiling := self._tiling(lhs, rhs, sizes, sums_rows=True)):
+            lhs, rhs = (groups.masked(x).swapaxes(0, 1) for x in (lhs, rhs))
+            return self.dot(lhs, rhs, _TILES_OVER_ROWS, self.dtype)
+        is_one_term = tiling.starts_in_place and tiling.length == len(lhs)
+        dtype = self.dtype if is_one_term or np.dtype(self.dtype).itemsize >= 4 else np.float32
 
-        def product(rows: jax.Array) -> jax.Array:
-            return self.dot(_rows(lhs, rows), _rows(rhs, rows), _TILES_OVER_ROWS, wide)
+        def add(total: jax.Array | None, rows: jax.Array, owners: jax.Array | None) -> jax.Array:
+            terms = self.dot(_rows(lhs, rows), _rows(rhs, rows), _TILES_OVER_ROWS, dtype)
+            if total is None:
+                return terms
+            if owners is None:
+                return total + terms
+            return total.at[owners].add(terms, mode="clip", indices_are_sorted=True)
 
-        if self.is_partitioned:
-            total = groups.sum_of_rounds(lambda number: product(groups.round(number)))
-        else:
-            owners, rows, _ = groups.tiles()
-            total = jax.ops.segment_sum(product(rows), owners, len(sizes), indices_are_sorted=True)
-        return total.astype(self.dtype)
+        zeros = jnp.zeros_like(lhs, dtype, shape=(len(sizes), lhs.shape[1], rhs.shape[1]))
+        return self._sum_of_tiles(add, zeros, groups, tiling).astype(self.dtype)
+
+    def _tiling(
+        self, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, sums_rows: bool
+    ) -> Tiling | None:
+        shape = len(lhs), len(sizes), lhs.shape[1], rhs.shape[-1]
+        itemsizes = lhs.dtype.itemsize, rhs.dtype.itemsize, np.dtype(self.dtype).itemsize
+        settings = self.is_transposed, self.is_partitioned, self.platform
+        return Problem(*shape, *itemsizes, sums_rows, *settings).tiling()
+
+    def _sum_of_tiles(
+        self, add: Callable[..., jax.Array], zeros: jax.Array, groups: "_Groups", tiling: Tiling
+    ) -> jax.Array:
+        """Calls `add(total, rows, owners)` for all tiles. With no owners, each group has one."""
+        length = tiling.length
+        total = add(None, groups.round(0, length), None) if tiling.starts_in_place else zeros
+        if self.is_partitioned and length < groups.rows:
+            rounds = -(-(groups.ends - groups.starts).max() // length)
+            return lax.fori_loop(
+                np.int32(1), rounds, lambda i, y: add(y, groups.round(i, length), None), total
+            )
+        if not tiling.rounds:
+            return total
+        rows, owners = groups.tiles(tiling)
+        if tiling.rounds == 1:
+            return add(total, rows[0], owners[0])
+        return lax.scan(lambda y, tiles: (add(y, *tiles), None), total, (rows, owners))[0]
 
 
-def _rows(x: jax.Array, indices: jax.Array, mode: str = "fill") -> jax.Array:
+def _rows(x: jax.Array, indices: jax.Array) -> jax.Array:
     """An index past the end reads zeros, so that padding never meets a NaN."""
-    return x.at[indices].get(mode=mode, fill_value=0 if mode == "fill" else None)
+    return x.at[indices].get(mode="fill", fill_value=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,43 +178,30 @@ class _Groups:
         ends = jnp.cumsum(sizes, dtype=np.int32)
         return cls(jnp.clip(ends - sizes, 0, rows), jnp.clip(ends, 0, rows), rows)
 
-    def of_rows(self) -> tuple[jax.Array, jax.Array]:
-        """Each row's group, and its place in it, which is -1 after the last group."""
-        row = lax.iota(np.int32, self.rows)
-        owner = _owners(self.ends, row)
-        return owner, jnp.where(row < self.ends[-1], row - self.starts[owner], -1)
+    def masked(self, x: jax.Array) -> jax.Array:
+        """`x` as (rows, groups, columns), with zeros but for each row's own group."""
+        row = lax.iota(np.int32, self.rows)[:, None]
+        is_own = (self.starts[None] <= row) & (row < self.ends[None])
+        return jnp.where(is_own[:, :, None], x[:, None], jnp.zeros((), x.dtype))
 
-    def tiles(self) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Enough tiles for any sizes: the group of each, its rows, and each group's first tile."""
-        mean = max(self.rows // len(self.ends), 1)
-        # Longer tiles multiply more padding, and shorter ones gather more weights.
-        length = 1 << min(mean, math.isqrt(mean * thresholds.TILE_ROWS)).bit_length() - 1
-        most = (self.rows + min(len(self.ends), self.rows) * (length - 1)) // length
-        counts = (self.ends - self.starts + length - 1) // length
-        last, tile = jnp.cumsum(counts, dtype=np.int32), lax.iota(np.int32, most)
-        owners, first = _owners(last, tile), last - counts
-        starts = self.starts[owners] + (tile - first[owners]) * length
-        return owners, self._from(starts, self.ends[owners], length), first
-
-    def round(self, number: Any) -> jax.Array:
+    def round(self, number: Any, length: int) -> jax.Array:
         """The rows of one tile of every group."""
-        return self._from(self.starts + number * self._round_length, self.ends, self._round_length)
+        return self._from(self.starts + number * length, self.ends, length)
 
-    def sum_of_rounds(self, term: Callable[[Any], jax.Array]) -> jax.Array:
-        """The largest group decides how many there are."""
-        rounds = -(-(self.ends - self.starts).max() // self._round_length)
-        return lax.fori_loop(np.int32(1), rounds, lambda i, total: total + term(i), term(0))
-
-    @property
-    def _round_length(self) -> int:
-        """From one to two times the mean size, so that balanced groups take one round."""
-        return 1 << (self.rows // len(self.ends)).bit_length()
+    def tiles(self, tiling: Tiling) -> tuple[jax.Array, jax.Array]:
+        """The rows and the group of each tile that does not run in place, round by round."""
+        length, shape = tiling.length, (tiling.rounds, tiling.tiles)
+        starts = jnp.minimum(self.starts + length * tiling.starts_in_place, self.ends)
+        counts = (self.ends - starts + length - 1) // length
+        last, tile = jnp.cumsum(counts, dtype=np.int32), lax.iota(np.int32, math.prod(shape))
+        # Spare tiles go to the last group, and lie past its end.
+        owners = (tile[:, None] >= last[None, :-1]).sum(1, dtype=np.int32)
+        first_rows = starts[owners] + (tile - (last - counts)[owners]) * length
+        rows = self._from(first_rows, self.ends[owners], length)
+        return rows.reshape(*shape, length), owners.reshape(shape)
 
     def _from(self, starts: jax.Array, ends: jax.Array, length: int) -> jax.Array:
+        """Padding lies past the last row. No two indices are equal, so a scatter needs no lock."""
         rows = starts[:, None] + lax.iota(np.int32, length)[None]
-        return jnp.where(rows < ends[:, None], rows, self.rows)
-
-
-def _owners(ends: jax.Array, positions: jax.Array) -> jax.Array:
-    """The group of each position. Those after the last group count as its own."""
-    return (positions[:, None] >= ends[None, :-1]).sum(1, dtype=np.int32)
+        padding = self.rows + lax.iota(np.int32, rows.size).reshape(rows.shape)
+        return jnp.where(rows < ends[:, None], rows, padding)

@@ -19,8 +19,12 @@ OPENED_ELEMENTS = 2**22  # Of an operand or the result of an f16 layer, for `ope
 ATTENTION_LENGTH = 32  # With fewer queries or keys, the scores are no larger than the operands.
 CUDNN_BATCH = 65535  # With more examples or heads in one call, its kernels fail to launch.
 
-TILED_GROUPS = 3  # Of a ragged dot. Padding to tiles doubles the work at most.
-TILE_ROWS = 512  # Multiplying this many rows by a weight takes about as long as copying it.
+# Multiplying this many rows by a weight takes about as long as reading it.
+TILE_ROWS = 240
+CPU_TILE_ROWS = 16
+TILE_LAUNCH_BYTES = 2**25  # Moving them takes about as long as starting one round's kernels.
+TILE_ROUND_BYTES = 2**29  # The most that a round of several tiles holds.
+TILE_SPARE_BYTES = 2**25  # What tiles may take beyond the memory of XLA's own ragged dot.
 
 PICKED_LOGITS = 2**16  # From which the gradient of picking labels is a comparison.
 CHUNKED_LOGITS = 2**22

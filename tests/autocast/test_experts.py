@@ -1,11 +1,13 @@
 """`lax.ragged_dot` in tiles, against one NumPy matmul for each expert."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
 import mpjax
+from mpjax._ops.tiling import Problem, Tiling
 from tests.autocast.checks import error, normal, strict
 from tests.devices import make_mesh
 
@@ -23,6 +25,22 @@ ROUTINGS = {
 UNEVEN = np.int32(ROUTINGS["uneven"])
 # Relative error in norm: one rounding of each operand, or f32's sums.
 BUDGETS = {"bf16/f32": 5e-3, "f16/f32": 6e-4, "tf32/f32": 6e-4, "f32/f16/f32": 1e-6}
+
+
+# For 96 rows in 8 groups, with as few tiles as the worst routing needs.
+TILINGS = {
+    "one round": Tiling(8, True, 1, 11),
+    "a loop": Tiling(16, True, 3, 2),
+    "only copies": Tiling(8, False, 5, 4),
+    "only in place": Tiling(96, True),
+}
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """`force(tiling)` has every ragged dot run so. None is the dense way."""
+    yield lambda tiling: monkeypatch.setattr(Problem, "tiling", lambda _: tiling)
+    jax.clear_caches()
 
 
 def with_gradients(fn):
@@ -61,16 +79,50 @@ def assert_right_for_any_routing(run, budget):
 
 
 @pytest.mark.parametrize(
-    "policy", [p if p == "bf16/f32" else pytest.param(p, marks=slow) for p in BUDGETS]
+    ("policy", "way"),
+    [
+        ("bf16/f32", "a loop"),
+        *(pytest.param("bf16/f32", way, marks=slow) for way in TILINGS if way != "a loop"),
+        *(pytest.param(p, "one round", marks=slow) for p in BUDGETS if p != "bf16/f32"),
+    ],
 )
-def test_each_row_meets_only_its_own_expert(policy):
+def test_each_row_meets_only_its_own_expert(policy, way, force):
+    force(TILINGS[way])
     assert_right_for_any_routing(strict(experts(policy)), BUDGETS[policy])
+
+
+@pytest.mark.parametrize("policy", ["bf16/f32", pytest.param("f16/f32", marks=slow)])
+def test_the_dense_way_is_right_for_any_routing(policy, force):
+    force(None)
+    run = strict(experts(policy))
+    for sizes in ROUTINGS.values():
+        assert_right(run(X, W, G, np.int32(sizes)), X, W, G, sizes, BUDGETS[policy])
+
+
+@pytest.mark.parametrize("rows", [1, 7, 16, 97, 1000, 4096])
+@pytest.mark.parametrize("groups", [1, 3, 128])
+def test_every_tiling_has_tiles_enough(rows, groups):
+    problem = Problem(rows, groups, 64, 64, 2, 2, 2, False, False, False, "cpu")
+    for length, starts_in_place, rounds, tiles in problem._candidates(2**16):
+        for busy in range(1, min(groups, rows) + 1):  # All but one of them have a single row.
+            sizes = np.array([1] * (busy - 1) + [rows - busy + 1])
+            assert rounds * tiles >= (np.ceil(sizes / length) - starts_in_place).sum()
+
+
+@slow
+@pytest.mark.parametrize("way", [None, "a loop"])
+def test_stored_weights_get_their_gradient_rounded_once(way, force):
+    force(TILINGS.get(way))
+    x, w, g = (each.astype(jnp.bfloat16) for each in (X, W, G))
+    results = strict(experts("bf16/bf16"))(x, w, g, UNEVEN)
+    assert_right([np.float32(each) for each in results], x, w, g, UNEVEN, 2.5e-3)
 
 
 @slow
 @pytest.mark.parametrize("policy", ["bf16/f32", "int8/f32"])
 @pytest.mark.filterwarnings("ignore:.* matmuls are emulated:UserWarning")
-def test_sharded_experts_stay_on_their_devices(policy):
+def test_sharded_experts_stay_on_their_devices(policy, force):
+    force(Tiling(16, True))
     mesh = make_mesh((4,), ("experts",), axis_types=(jax.sharding.AxisType.Auto,))
     whole, cut = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("experts")))
     step = jax.jit(
@@ -84,8 +136,9 @@ def test_sharded_experts_stay_on_their_devices(policy):
 
 
 @slow
-@pytest.mark.parametrize("shape", [(4, 1), (2, 2)])
-def test_experts_inside_a_shard_map(shape):
+@pytest.mark.parametrize(("shape", "way"), [((4, 1), "only copies"), ((2, 2), "a loop")])
+def test_experts_inside_a_shard_map(shape, way, force):
+    force(TILINGS[way])
     mesh = make_mesh(shape, ("experts", "other"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
     cut = jax.P("experts")
     local = jax.shard_map(
@@ -97,7 +150,8 @@ def test_experts_inside_a_shard_map(shape):
 
 
 @slow
-def test_vmap_gives_each_example_its_own_routing():
+def test_vmap_gives_each_example_its_own_routing(force):
+    force(TILINGS["a loop"])
     examples = [(X, W, G, UNEVEN), (-X, W[::-1], G, np.int32(ROUTINGS["unused rows"]))]
     results = strict(jax.vmap(experts("bf16/f32")))(*map(np.stack, zip(*examples, strict=True)))
     for i, example in enumerate(examples):
@@ -132,6 +186,31 @@ def test_the_work_does_not_grow_with_the_experts(policy):
     sizes = jax.ShapeDtypeStruct((32,), np.int32)
     flops = jax.jit(experts(policy)).lower(*arrays, sizes).cost_analysis()["flops"]
     assert flops < 2.5 * 3 * 2 * 4096 * 512 * 512
+
+
+WRITTEN = {
+    "cast to bf16": ("f16/f32", jnp.bfloat16, None, 5e-3),
+    "cast to f16": ("bf16/f32", np.float16, None, 6e-4),
+    "cast, with a precision": ("bf16/f32", jnp.bfloat16, "highest", 5e-3),
+    "high": ("bf16/f32", np.float32, "high", 6e-4),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [n if n == "high" else pytest.param(n, marks=slow) for n in WRITTEN]
+)
+def test_a_cast_or_a_precision_keeps_the_tiles(name, force):
+    """Only tiles keep a NaN in one expert from the others' rows."""
+    policy, dtype, precision, budget = WRITTEN[name]
+
+    def dot(x, w, sizes):
+        return lax.ragged_dot(x.astype(dtype), w.astype(dtype), sizes, precision).astype(x.dtype)
+
+    force(TILINGS["one round"])
+    run = strict(with_gradients(mpjax.autocast(dot, policy)))
+    assert_right_for_any_routing(run, budget)
+    if name == "high":
+        assert run.lower(X, W, G, UNEVEN).as_text().count("precision = [HIGH, HIGH]") == 6
 
 
 @pytest.mark.parametrize(("policy", "platform"), [("bf16/f32", "tpu"), ("f32/f32", "cuda")])

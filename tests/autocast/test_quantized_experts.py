@@ -94,6 +94,17 @@ def test_thin_experts_stay_bf16_and_no_tokens_give_zeros():
     np.testing.assert_array_equal(gradient, np.zeros_like(W))
 
 
+@pytest.mark.parametrize("spelling", ["einsum", "vmap"])
+def test_stacked_experts_of_a_plain_function_are_quantized(spelling):
+    def by_vmap(x, w):
+        return jax.vmap(jax.numpy.matmul)(x, w)
+
+    dot = by_vmap if spelling == "vmap" else functools.partial(jax.numpy.einsum, "ecd,edf->ecf")
+    x, layer = X.reshape(4, 26, 48), mpjax.autocast(dot, "int8/f32")
+    each = [product(INT8, tokens, weights) for tokens, weights in zip(x, W, strict=True)]
+    assert_close(jax.jit(layer, compiler_options=EXACT)(x, W), each)
+
+
 class Experts(nn.Module):
     @nn.compact
     def __call__(self, x):

@@ -286,7 +286,8 @@ class Site:
         if self.node.op is not lax.dot_general_p or self.weight is None:
             return False
         _, batch = self.node.params["dimension_numbers"]
-        if batch[0] and not self.context.knows_parameters:
+        is_stack = len(batch[0]) == 1 and len(shape_of(self.node.inputs[self.weight])) == 3
+        if batch[0] and not (self.context.knows_parameters or is_stack):  # As of experts.
             return False
         side = self.weight if self._sides[self.weight].free else 1 - self.weight  # No vector.
         return is_wide_enough(self._terms, self._columns(side))

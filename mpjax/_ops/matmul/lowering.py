@@ -42,14 +42,14 @@ def lower(context: Any, *operands: Any, spec: MatmulSpec, platform: str | None) 
     has_scales = spec.precision.is_scaled or spec.precision is Precision.FP16
     if has_scales and is_unreduced(context.avals_out[0]):
         return mlir.lower_fun(unreduced, multiple_results=False)(context, *operands, spec=spec)
-    is_tiled = numbers and ragged.gains_from_tiles(platform, context.avals_in, numbers)
+    is_tiled = numbers and ragged.can_be_tiled(platform, context.avals_in, numbers)
     if spec.precision.is_scaled:
         warn_if_emulated(spec.precision, platform)
         kernel: Callable[..., Any] = functools.partial(_quantized, platform, context)
     else:
         kernel = _kernel(spec, platform, context)
         if is_tiled:
-            kernel = functools.partial(_tiled, kernel, _is_partitioned(context))
+            kernel = functools.partial(_tiled, kernel, _is_partitioned(context), platform)
         has_scales &= any(aval.dtype != np.float16 for aval in context.avals_in[:2])
         if has_scales:
             kernel = functools.partial(_under_scales, kernel, platform)
@@ -75,7 +75,7 @@ def _kernel(spec: MatmulSpec, platform: str | None, context: Any) -> Callable[..
     # An exported program may run on another device, and gains more there than it loses here.
     is_portable = is_export(context)
     if spec.is_wide:
-        return MatmulSpec.reference
+        return _as_written
     if _is_emulated(spec.precision, platform, is_portable):
         return _emulated
     if platform == "cpu":
@@ -103,15 +103,29 @@ def _writes_narrow_gradient(spec: MatmulSpec, platform: str | None) -> bool:
 
 
 def _tiled(
-    kernel: Callable[..., Any], is_partitioned: bool, spec: MatmulSpec, *operands: Any
+    kernel: Callable[..., Any],
+    is_partitioned: bool,
+    platform: str | None,
+    spec: MatmulSpec,
+    *operands: Any,
 ) -> Any:
     def dot(lhs: Any, rhs: Any, numbers: Any, dtype: Any) -> Any:
+        if spec.is_wide:
+            return lax.dot_general(lhs, rhs, numbers, spec.params["precision"]).astype(dtype)
         return kernel(dot_spec(lhs, rhs, numbers, spec.precision, dtype), lhs, rhs)
 
     lhs, rhs = (x.astype(spec.precision.jax_dtype) for x in operands[:2])
-    tiled = ragged.Tiled(dot, spec.out_dtype, is_partitioned)
     numbers = spec.params["ragged_dot_dimension_numbers"]
+    if numbers.rhs_group_dimensions and operands[1].dtype == _F32 and not spec.is_wide:
+        rhs = operands[1]  # Each matmul rounds only the weights that it reads.
+    is_transposed = ragged.has_transposed_weights(rhs.ndim, numbers)
+    tiled = ragged.Tiled(dot, spec.out_dtype, is_transposed, is_partitioned, platform)
     return ragged.on_matrices(tiled.by_weights, tiled.over_rows, (lhs, rhs, operands[2]), numbers)
+
+
+def _as_written(spec: MatmulSpec, lhs: Any, rhs: Any, *rest: Any) -> Any:
+    lhs, rhs = (x.astype(spec.precision.jax_dtype) for x in (lhs, rhs))
+    return spec.bind_base(lhs, rhs, *rest).astype(spec.out_dtype)
 
 
 def _native(spec: MatmulSpec, lhs: Any, rhs: Any, *rest: Any, platform: str | None) -> Any:

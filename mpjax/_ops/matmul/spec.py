@@ -130,8 +130,9 @@ class MatmulSpec:
 
 
 def spec_of(node: Node, precision: Precision, out_dtype: Any) -> MatmulSpec:
-    """Our form of `node`, a matmul of JAX's."""
-    params = {**node.params, "precision": None, "preferred_element_type": None}
+    """Our form of `node`, a matmul of JAX's. A wide one keeps the `precision` that it asks for."""
+    asked = node.params["precision"] if precision in (Precision.FP32, Precision.FP64) else None
+    params = {**node.params, "precision": asked, "preferred_element_type": None}
     return MatmulSpec(node.op, tuple(params.items()), precision, np.dtype(out_dtype))
 
 

@@ -21,7 +21,14 @@ from mpjax._ops.dot_axes import Axes, size_of
 from mpjax._ops.quantized import blocks
 from mpjax._ops.quantized.dot import INT32_TERMS, fp8_sum_precision
 from mpjax._ops.quantized.support import ACCELERATORS, carrier, quantizers_of
-from mpjax._ops.ragged import BY_WEIGHTS, OVER_ROWS, Tiled, gains_from_tiles, on_matrices
+from mpjax._ops.ragged import (
+    BY_WEIGHTS,
+    OVER_ROWS,
+    Tiled,
+    can_be_tiled,
+    has_transposed_weights,
+    on_matrices,
+)
 
 
 def quantized_ragged_dot(
@@ -44,7 +51,10 @@ def quantized_ragged_dot(
         dot = functools.partial(lax.ragged_dot_general, ragged_dot_dimension_numbers=numbers)
         shape = jax.eval_shape(dot, lhs, rhs.astype(lhs.dtype), group_sizes).shape
         return jnp.zeros_like(lhs, out_dtype, shape=shape)
-    recipe = _Recipe(quantizers_of(precision, gradient_operand, platform), platform, is_partitioned)
+    quantizers = quantizers_of(precision, gradient_operand, platform)
+    recipe = _Recipe(
+        quantizers, has_transposed_weights(rhs.ndim, numbers), is_partitioned, platform
+    )
     operands = lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16), group_sizes
     return on_matrices(recipe.by_weights, recipe.over_tokens, operands, numbers).astype(out_dtype)
 
@@ -52,8 +62,9 @@ def quantized_ragged_dot(
 @dataclasses.dataclass(frozen=True)
 class _Recipe:
     quantizers: list[Quantizer]
-    platform: str | None
+    is_transposed: bool
     is_partitioned: bool
+    platform: str | None
 
     def by_weights(self, x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
         expert, is_routed = _routing(x.shape[0], sizes)
@@ -111,8 +122,8 @@ class _Recipe:
         def dot(lhs: jax.Array, rhs: jax.Array, numbers: Any, dtype: DTypeLike) -> jax.Array:
             return lax.dot_general(lhs, rhs, numbers, precision, dtype)
 
-        if gains_from_tiles(self.platform, (lhs, rhs, sizes), numbers):
-            tiled = Tiled(dot, dtype, self.is_partitioned)
+        if can_be_tiled(self.platform, (lhs, rhs, sizes), numbers):
+            tiled = Tiled(dot, dtype, self.is_transposed, self.is_partitioned, self.platform)
             product = tiled.by_weights if numbers is BY_WEIGHTS else tiled.over_rows
             return product(lhs, rhs, sizes).astype(np.float32)
         return lax.ragged_dot_general(lhs, rhs, sizes, numbers, precision, dtype).astype(np.float32)

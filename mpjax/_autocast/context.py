@@ -57,6 +57,11 @@ class Context:
         policies = ((node, self.policy_at(node)) for node, _ in graph.walk())
         return {node: policy for node, policy in policies if policy.compute_dtype.itemsize < 4}
 
+    def rewritten_nodes(self, graph: Graph) -> dict[Node, PrecisionPolicy]:
+        """The nodes whose policy does not promise the very bits, each with that policy."""
+        policies = ((node, self.policy_at(node)) for node, _ in graph.walk())
+        return {node: policy for node, policy in policies if not changes_no_bit(policy)}
+
     def is_weight(self, origin: Origin) -> bool:
         """Whether an operand is, or in a plain function may be, the same for every batch."""
         if not self.knows_parameters:
@@ -72,8 +77,8 @@ class Context:
 
 def changes_no_bit(policy: PrecisionPolicy) -> bool:
     """Whether `policy` promises the very bits of the unwrapped program."""
-    dtypes = policy.compute_dtype, policy.param_dtype
-    return policy.is_off or not (policy.options or any(dtype.itemsize < 4 for dtype in dtypes))
+    is_wide = 4 <= policy.compute_dtype.itemsize <= policy.param_dtype.itemsize
+    return policy.is_off or (is_wide and not policy.options)
 
 
 def saved_dtype(policy: PrecisionPolicy) -> np.dtype:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax import lax
 
-from mpjax._autocast.context import Context
+from mpjax._autocast.context import Context, changes_no_bit
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import (
@@ -42,13 +42,13 @@ class Finished(Op):
 
 
 def normalize(graph: Graph, context: Context) -> Graph:
-    # A program with nothing to narrow keeps its calls, and so compiles to the very same bits.
-    opens_calls = context.policy.compute_dtype.itemsize < 4 or bool(context.narrow_nodes(graph))
+    # A program with nothing to rewrite keeps its calls, and so compiles to the very same bits.
+    opens_calls = not changes_no_bit(context.policy) or bool(context.rewritten_nodes(graph))
     graph = inline(graph, lambda node: _opened(node, opens_calls, context.is_traced)).splice(
         _closed
     )
-    narrow = context.narrow_nodes(graph)
-    return graph.splice(lambda node, graph: _respelt(node, graph) if node in narrow else None)
+    rewritten = context.rewritten_nodes(graph)
+    return graph.splice(lambda node, graph: _respelt(node, graph) if node in rewritten else None)
 
 
 def _opened(node: Node, opens_calls: bool, is_traced: bool) -> Graph | None:

@@ -14,10 +14,10 @@ PATTERNS: tuple[type[Pattern], ...] = (Softmax, Relu, Norm)
 
 def recognize(graph: Graph, context: Context) -> Graph:
     """A step of a pattern that is read elsewhere too stays beside it, and XLA merges the two."""
-    narrow = context.narrow_nodes(graph)
+    rewritten = context.rewritten_nodes(graph)
 
     def collapsed(node: Node, graph: Graph) -> list[Node] | None:
-        matches = (pattern.match(graph, node) for pattern in PATTERNS if node in narrow)
+        matches = (pattern.match(graph, node) for pattern in PATTERNS if node in rewritten)
         return next(([match] for match in matches if match is not None), None)
 
     return graph.splice(collapsed)

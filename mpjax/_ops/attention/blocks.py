@@ -67,7 +67,8 @@ class Blocks:
             attend = varying(functools.partial(_attend, self.spec, None), arrays, moving)
             return list(jax.vjp(attend, *(arrays[i] for i in moving))[1](cotangent))
         # Blocks share keys, so their gradients are summed, and wide. Each query is in one block.
-        totals = {i: jnp.zeros_like(arrays[i], _F32 if i else None) for i in moving}
+        wide = self.spec.logits_dtype
+        totals = {i: jnp.zeros_like(arrays[i], wide if i else None) for i in moving}
         for loop in list(self._loops(arrays))[::-1]:
             (totals, cotangent), arrays = _in_turn((totals, cotangent), arrays)
             add = functools.partial(self._add_gradients, loop, arrays, cotangent)
@@ -165,13 +166,13 @@ def _attend(spec: AttentionSpec, spans: tuple[Span, Span] | None, *arrays: jax.A
     batch = tuple(range(keys.ndim - 2))
     last, depth = queries.ndim - 1, keys.ndim - 1
     numbers = ((last,), (depth,)), (batch, batch)
-    scores = dot(queries, keys, numbers, spec.precision, _F32)
-    is_rounded = spans is None and not spec.is_scaled
+    scores = dot(queries, keys, numbers, spec.precision, spec.logits_dtype)
+    is_rounded = spans is None and not (spec.is_scaled or spec.is_wide)
     logits = run_steps(spec.before, scores, block)
     if is_rounded and spec.sink is None:
         weights = _softmax_from_rounded(logits, spec.dtype)
     else:
-        sink = [] if spec.sink is None else [extras[spec.sink].astype(_F32)]
+        sink = [] if spec.sink is None else [extras[spec.sink].astype(logits.dtype)]
         weights, *_ = _softmax(logits, *sink)
     weights = run_steps(spec.after, weights, block)
     weights = weights.astype(spec.dtype) if is_rounded else weights

@@ -82,7 +82,7 @@ class Shortcut:
         is_empty, (result, statistics) = self._empty_rows(arrays), saved
         if is_empty is None:
             return self.fast.backward(arrays, moving, saved, cotangent)
-        saved = jnp.where(is_empty, 0, result), statistics
+        saved = None if result is None else jnp.where(is_empty, 0, result), statistics
         gradients = self.fast.backward(arrays, moving, saved, jnp.where(is_empty, 0, cotangent))
         fill = functools.partial(self._with_empty_rows, is_empty, jnp.zeros_like(cotangent))
         _, pullback = jax.vjp(varying(fill, arrays, moving), *(arrays[i] for i in moving))

@@ -82,6 +82,8 @@ def _has_bias_gradient(spec: AttentionSpec, moving: Sequence[int]) -> bool:
 
 
 def _unsupported(spec: AttentionSpec) -> str | None:
+    if spec.is_wide:
+        return "cuDNN has only 16-bit kernels"
     if spec.changes_weights:
         return "cuDNN takes no dropout or other step after the softmax"
     for step in spec.other_steps:

@@ -16,6 +16,7 @@ from mpjax._ops.attention.checked import Checked, empty_row_logit
 from mpjax._ops.attention.coded import Coded, decoded, for_a_kernel, of_codes, shift
 from mpjax._ops.attention.partitioning import Compute, Signature, lower_plainly, partitioned
 from mpjax._ops.attention.spec import AttentionSpec, BackEnd, Band, Mask
+from mpjax._ops.xla_workarounds import EVERYWHERE, wait
 
 
 def block_count(avals: Sequence[Any], platform: str | None) -> int:
@@ -58,6 +59,8 @@ def lower(
     back_end = _in_blocks(spec, arrays, platform)
     is_cut_on_a_cpu = platform == "cpu" and block_count(arrays, platform) > 1
     compute = functools.partial(by_blocks, back_end, moving, is_contiguous=is_cut_on_a_cpu)
+    if moving is not None and spec.is_wide:
+        compute = functools.partial(_after_the_cotangent, compute)
     return lower_plainly(compute, context, *operands)
 
 
@@ -74,8 +77,13 @@ def by_blocks(
     if moving is not None:
         return back_end.backward(arrays, moving, kept, operands[-1])
     result, statistics = back_end.forward(arrays)
-    wide = map(lax.stop_gradient, (*operands[:3], result)) if spec.is_scaled else ()
-    return result, statistics, *saved.held(*map(Coded.by_rows, wide))
+    return result, statistics, *saved.encoded(spec, *operands[:3], result)
+
+
+def _after_the_cotangent(compute: Compute, *operands: jax.Array) -> Sequence[jax.Array]:
+    """Left free, a compiler computes the weights in the forward pass, and keeps them wide."""
+    waiting = (wait(x, operands[-1], on=EVERYWHERE) for x in operands[:3])
+    return compute(*waiting, *operands[3:])
 
 
 def _by_cudnn(spec: AttentionSpec, moving: Any, *operands: jax.Array) -> Sequence[jax.Array]:
@@ -113,7 +121,9 @@ def _in_blocks(spec: AttentionSpec, avals: Sequence[Any], platform: str | None) 
     band, condition = spec.band(*lengths), spec.condition
     # Padding often empties rows. With no formula for those, all would be computed twice.
     is_wasted = (condition.extras or condition.lengths) and empty_row_logit(spec) is None
-    if exact.count == 1 or band == Band.whole(*lengths) or is_wasted:
+    # What a fill absorbs, and so which keys may be skipped, is known only for logits in f32.
+    is_f64 = spec.logits_dtype.itemsize > 4
+    if exact.count == 1 or band == Band.whole(*lengths) or is_wasted or is_f64:
         return exact
     return Checked(spec, Blocks(spec, exact.count, exact.most_shapes, band))
 

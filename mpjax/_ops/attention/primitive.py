@@ -113,7 +113,7 @@ def _abstract_eval(
         return [result]
     sharding = queries.sharding.update(spec=jax.P())
     statistics = queries.update(shape=queries.shape[:-1], dtype=_F32, sharding=sharding)
-    return [result, statistics, *(saved.types(*operands, result) if spec.is_scaled else ())]
+    return [result, statistics, *saved.types(spec, *operands, result)]
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:

@@ -1,10 +1,11 @@
 """What the forward pass leaves for the derivatives, and how they read it.
 
-They take the queries, keys, values and extras, and then the result and the statistics. Under f16
-the first three and the result are codes, and their four scales follow.
+They take the queries, keys, values and extras, and then the result and the statistics. A wide
+attention leaves no result, since only cuDNN reads it. Under f16, and where a wide attention saves
+in a narrower dtype, the first three and the result are codes, and a scale for each follows.
 
-Codes are held in arrays of type bf16, as in `copies.py`. A second derivative passes through them
-in that type, which has f32's range.
+f16 codes are held in arrays of type bf16, as in `copies.py`. A second derivative passes through
+them in that type, which has f32's range.
 """
 
 from collections.abc import Sequence
@@ -17,53 +18,83 @@ from jax import lax
 
 from mpjax._ops.attention.coded import Coded
 from mpjax._ops.attention.spec import AttentionSpec
-from mpjax._ops.copies import released
 from mpjax._ops.identities import with_gradient_of
+from mpjax._ops.scaled import LARGEST_CODE
 from mpjax._ops.xla_workarounds import materialize
 
 
 def count(spec: AttentionSpec) -> int:
     """How many arrays follow the extras."""
-    return 6 if spec.is_scaled else 2
+    return (1 if spec.is_wide else 2) + _coded_count(spec)
+
+
+def _coded_count(spec: AttentionSpec) -> int:
+    return 0 if spec.code_dtype is None else 3 if spec.is_wide else 4
+
+
+def _holder(dtype: Any) -> np.dtype:
+    return np.dtype(jnp.bfloat16 if dtype == np.float16 else dtype)
+
+
+def encoded(spec: AttentionSpec, *arrays: jax.Array) -> list[jax.Array]:
+    """The forward pass's further results, from its queries, keys, values and result."""
+    wide = map(lax.stop_gradient, arrays[: _coded_count(spec)])
+    return held(*(_by_rows(x, spec.code_dtype) for x in wide))
+
+
+def _by_rows(x: jax.Array, dtype: Any) -> Coded:
+    """`Coded.by_rows`, from f32 or f64 to any narrower dtype."""
+    if (x.dtype, dtype) == (np.float32, np.float16):
+        return Coded.by_rows(x)
+    largest = jnp.where(jnp.isfinite(x), abs(x), 0).max(-1, keepdims=True, initial=0)
+    ratio = jnp.maximum(largest * (2 / LARGEST_CODE), jnp.finfo(x.dtype).tiny)
+    integer = np.dtype(f"i{x.dtype.itemsize}")
+    exponent = lax.bitcast_convert_type(ratio, integer) & np.array(np.inf, x.dtype).view(integer)
+    scale = lax.bitcast_convert_type(exponent, x.dtype)
+    return Coded((x / scale).astype(dtype), scale)
 
 
 def held(*coded: Coded) -> list[jax.Array]:
-    """The forward pass's further results, from the queries, keys, values and result under f16."""
-    codes = (lax.bitcast_convert_type(materialize(x.codes), jnp.bfloat16) for x in coded)
+    """`encoded`, for arrays that are codes already."""
+    codes = (lax.bitcast_convert_type(materialize(x.codes), _holder(x.codes.dtype)) for x in coded)
     return [*codes, *(x.scale for x in coded)]
 
 
-def types(*avals: Any) -> list[Any]:
-    """Those of what `held` gives for arrays of these types."""
+def types(spec: AttentionSpec, *avals: Any) -> list[Any]:
+    """Those of what `encoded` gives for arrays of these types."""
+    avals = avals[: _coded_count(spec)]
     scales = (
         x.update(shape=(*x.shape[:-1], 1), sharding=x.sharding.update(spec=jax.P())) for x in avals
     )
-    return [*(x.update(dtype=np.dtype(jnp.bfloat16)) for x in avals), *scales]
+    return [*(x.update(dtype=_holder(spec.code_dtype)) for x in avals), *scales]
 
 
 def for_derivatives(
     spec: AttentionSpec, arrays: Sequence[jax.Array], results: Sequence[jax.Array]
 ) -> list[jax.Array]:
     """The derivatives' first operands, from the forward pass's operands and results."""
-    result, statistics, *codes = results
-    if not spec.is_scaled:
-        return [*arrays, result.astype(spec.dtype), statistics]
+    result, statistics, *rest = results
+    if spec.code_dtype is None:
+        return [*arrays, *([] if spec.is_wide else [result.astype(spec.dtype)]), statistics]
+    codes, scales = rest[: len(rest) // 2], rest[len(rest) // 2 :]
     operands = (with_gradient_of(codes[i], arrays[i], is_opaque=True) for i in range(3))
-    return [*operands, *arrays[3:], codes[3], statistics, *codes[4:]]
+    return [*operands, *arrays[3:], *codes[3:], statistics, *scales]
 
 
 def read(
     spec: AttentionSpec, operands: Sequence[jax.Array], *, is_decoded: bool
 ) -> tuple[Sequence[Any], Sequence[Any]]:
     """The arrays, and the result and the statistics, from what `for_derivatives` gave."""
-    arrays, (result, statistics, *scales) = operands[: -count(spec)], operands[-count(spec) :]
-    if not spec.is_scaled:
-        return arrays, (result, statistics)
 
     def of_codes(held: jax.Array, scale: jax.Array) -> Any:
-        if is_decoded:
-            return released(held, scale, np.float32)
-        return Coded(lax.bitcast_convert_type(held, np.float16), scale)
+        codes = lax.bitcast_convert_type(lax.stop_gradient(held), spec.code_dtype)  # type: ignore[arg-type]
+        if not is_decoded:
+            return Coded(codes, scale)
+        return with_gradient_of(codes.astype(scale.dtype) * scale, held, is_opaque=True)
 
-    *own, result = map(of_codes, (*arrays[:3], result), scales)
-    return (*own, *arrays[3:]), (result, statistics)
+    start, end = len(operands) - count(spec), len(operands) - _coded_count(spec)
+    *result, statistics = operands[start:end]
+    own = [*operands[:3], *result]
+    if scales := operands[end:]:
+        own = list(map(of_codes, own, scales))
+    return (*own[:3], *operands[3:start]), (own[3] if result else None, statistics)

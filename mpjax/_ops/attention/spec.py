@@ -146,10 +146,11 @@ class AttentionSpec:
     """The parameter of the primitives.
 
     Attributes:
-        precision: That of both matmuls: bf16 or f16.
+        precision: That of both matmuls. It is not quantized.
         before: The steps from the scores to the softmax.
         after: Those from the softmax to the values, such as dropout.
         sink: The position of an extra that is one more logit of each row, and has no value.
+        saved_dtype: Under a wide precision, a narrower dtype in which to save the operands.
     """
 
     precision: Precision
@@ -157,6 +158,7 @@ class AttentionSpec:
     before: tuple[Step, ...] = ()
     after: tuple[Step, ...] = ()
     sink: int | None = None
+    saved_dtype: np.dtype | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -166,6 +168,20 @@ class AttentionSpec:
     def is_scaled(self) -> bool:
         """Whether it holds its operands under scales. It then takes and gives f32."""
         return self.precision is Precision.FP16
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it computes in f32, tf32 or f64."""
+        return self.dtype.itemsize >= 4
+
+    @property
+    def code_dtype(self) -> np.dtype | None:
+        """That of the codes which it saves, or None if it saves its operands as they are."""
+        return self.dtype if self.is_scaled else self.saved_dtype
+
+    @property
+    def logits_dtype(self) -> np.dtype:
+        return self.dtype if self.is_wide else np.dtype(np.float32)
 
     @property
     def operand_dtype(self) -> np.dtype:

@@ -11,14 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mpjax._autocast.context import Context
+from mpjax._autocast.context import Context, saved_dtype
 from mpjax._autocast.misses import refused
 from mpjax._autocast.precision.patterns import Softmax
 from mpjax._autocast.rewrites.attention import layouts
 from mpjax._autocast.rewrites.attention.layouts import MOVES, Layout, Rearrangement, flat
 from mpjax._autocast.rewrites.attention.positions import Scope
 from mpjax._autocast.rewrites.attention.steps import UNCHANGED, StepReader, find_sink
-from mpjax._formats import Precision
 from mpjax._formats.devices import with_auto_axes
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, Op, dtype_of, is_float, like, shape_of
@@ -58,7 +57,10 @@ class Attention(Op):
     result: Rearrangement
     sharding: Any
     name = "attention"
-    saves_its_result = True
+
+    @property
+    def saves_its_result(self) -> bool:  # type: ignore[override]
+        return not self.spec.is_wide
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
         return [with_auto_axes(self._run, self.sharding)(*map(jnp.asarray, operands))]
@@ -77,7 +79,7 @@ class Attention(Op):
 
 def fuse_attention(graph: Graph, context: Context) -> Graph:
     """Replaces each attention by one node. One that stays has the reason on its record."""
-    return _fused(Scope(graph), context.narrow_nodes(graph))
+    return _fused(Scope(graph), context.rewritten_nodes(graph))
 
 
 def _fused(scope: Scope, narrow: Mapping[Node, PrecisionPolicy]) -> Graph:
@@ -92,7 +94,7 @@ def _fused(scope: Scope, narrow: Mapping[Node, PrecisionPolicy]) -> Graph:
                     raise _NotFused("the policy has fuse=off")
                 path = [*before, *_path_to_matmul(graph, node)]
                 if any(_is_narrow_attention(path[end]) for end in (0, -1)):
-                    replaced[path[-1]] = list(_Match(scope, path).nodes())
+                    replaced[path[-1]] = list(_Match(scope, path).nodes(narrow[node]))
                 elif not all(isinstance(path[end].op, Matmul) for end in (0, -1)):
                     raise _NotFused("its matmuls are wide")
             except _NotFused as reason:
@@ -146,8 +148,8 @@ class _Match:
         specs = [kinds.matmul_spec(node) for node in (path[0], path[-1])]
         if not all(spec and spec.base.name == "dot_general" for spec in specs):
             raise _NotFused("one of its matmuls is wide")
-        if {spec.precision for spec in specs} not in ({Precision.BF16}, {Precision.FP16}):
-            raise _NotFused("its matmuls are not both bf16 or both f16")
+        if specs[0].precision is not specs[1].precision or specs[0].precision.is_scaled:
+            raise _NotFused("its matmuls differ in precision, or are quantized")
         self._precision = specs[0].precision
         self._softmax = next(node for node in path if isinstance(node.op, Softmax))
         for node, following in itertools.pairwise(path[: path.index(self._softmax) + 1]):
@@ -187,7 +189,7 @@ class _Match:
             found.append(layout)
         return found
 
-    def nodes(self) -> Iterator[Node]:
+    def nodes(self, policy: PrecisionPolicy) -> Iterator[Node]:
         first, last = self._path[0], self._path[-1]
         at_softmax = self._layouts[self._path.index(self._softmax)]
         columns = [label for axis in self._softmax.op.axes for label in at_softmax[axis]]
@@ -212,6 +214,8 @@ class _Match:
         if sink is not None and column in flat(reader.extras[sink].layout):
             raise _NotFused("its sink is not one logit for each row")
         spec = AttentionSpec(self._precision, dtype_of(last.result), scale + before, after, sink)
+        if spec.is_wide and saved_dtype(policy).itemsize < spec.dtype.itemsize:
+            spec = dataclasses.replace(spec, saved_dtype=saved_dtype(policy))
         leading = tuple((label,) for label in batch)
         rows = (*leading, *((label,) for label in own if label != row), (row,))
         pairs = [

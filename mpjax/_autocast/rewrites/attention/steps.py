@@ -291,7 +291,8 @@ def find_sink(path: Sequence[Node], softmax: Node) -> Atom | None:
             return None
         if isinstance(sink, int):
             return softmax.inputs[sink]
-        return core.Literal(np.float32(sink), jax.core.ShapedArray((), np.float32))
+        dtype = np.promote_types(dtype_of(softmax.result), np.float32)
+        return core.Literal(dtype.type(sink), jax.core.ShapedArray((), dtype))
     place = steps.index(softmax)
     join, cut = steps[place - 1], steps[place + 1]
     if resizing != [join, cut] or cut.name != "slice" or len(softmax.op.axes) != 1:

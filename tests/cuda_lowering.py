@@ -11,9 +11,13 @@ from mpjax._ops.matmul import lowering
 from mpjax._ops.matmul.primitive import matmul_p
 
 
+def lower_matmuls_for(platform):
+    mlir.register_lowering(matmul_p, functools.partial(lowering.lower, platform=platform), "cpu")
+
+
 def use_on_the_cpu():
+    lower_matmuls_for("cuda")
     rules = {
-        matmul_p: functools.partial(lowering.lower, platform="cuda"),
         chunked.chunked_p: functools.partial(chunked._lower, platform="cuda"),
         xla_workarounds._round_cotangent_p: mlir.lower_fun(
             xla_workarounds._rounded_if_cotangent, False

@@ -33,6 +33,22 @@ def runs_natively(precision: Precision, device: Any = None) -> bool:
     return precision is Precision.FP32
 
 
+def speedup_over_f32(precision: Precision, device: Any) -> int:
+    """About how many times as fast as true f32 a GPU multiplies in bf16 or f16, with f32 sums.
+
+    The ratios are those of peak rates. A device that is not at hand is taken for a data centre's.
+    """
+    if device is None:
+        return 8
+    architecture, name = _architecture(device), getattr(device, "device_kind", "")
+    has_matrix_units = re.match(r"gfx9(08|0a|[45].)|([7-9]|\d\d)\.", architecture)
+    if not has_matrix_units or not runs_natively(precision, device) or "GTX" in name:
+        return 1
+    if re.match(r"8\.[1-9]|12\.", architecture):  # These have twice the f32 units.
+        return 2 if "GeForce" in name else 4
+    return 4 if "GeForce" in name or architecture.startswith("gfx90") else 8
+
+
 def uses_fnuz(device: Any = None) -> bool:
     """Whether a device's fp8 formats are the fnuz ones, as on AMD's MI300."""
     return _architecture(_or_default(device)).startswith("gfx94")

@@ -66,5 +66,5 @@ def widen_apart(graph: Graph) -> Graph:
 def _multiplies_wide(node: Node, is_multiplied: flow.Facts[bool]) -> bool:
     if node.name in kinds.MATMULS and node.record.written_under:
         spec = kinds.matmul_spec(node)
-        return spec is None or spec.operand_dtype.itemsize >= 4
+        return spec is None or (spec.operand_dtype.itemsize >= 4 and spec.exact is None)
     return node.name in kinds.MOVES and is_multiplied.union(node.outputs)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from mpjax._autocast.memory.casts import widen_inside
 from mpjax._autocast.misses import missed_rewrites
+from mpjax._autocast.precision.splitting import mark_exact_weights
 from mpjax._autocast.rewrites.heads import checkpoint_tails, chunk_heads, has_chunks, saves_logits
 from mpjax._jaxpr.compat import split_consts
 from mpjax._jaxpr.graph import Graph, Node, Var
@@ -34,6 +35,7 @@ STEP_PASSES = (
     narrow_inside,
     unstack_weights,
     delay_decoding,
+    mark_exact_weights,
     widen_apart,
     chunk_heads,
     share_codes,

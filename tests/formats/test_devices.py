@@ -41,6 +41,25 @@ def test_accelerators(device, native):
 
 
 @pytest.mark.parametrize(
+    ("architecture", "name", "f16", "bf16"),
+    [
+        ("6.0", "Tesla P100", 1, 1),
+        ("7.5", "NVIDIA GeForce GTX 1660", 1, 1),
+        ("7.5", "Tesla T4", 8, 1),
+        ("8.6", "NVIDIA A10", 4, 4),
+        ("8.9", "NVIDIA GeForce RTX 4090", 2, 2),
+        ("10.0", "NVIDIA B200", 8, 8),
+        ("gfx942", "AMD Instinct MI300X", 8, 8),
+        ("gfx1100", "Radeon RX 7900", 1, 1),
+    ],
+)
+def test_what_16_bits_gain_over_true_f32(architecture, name, f16, bf16):
+    device = SimpleNamespace(platform="gpu", compute_capability=architecture, device_kind=name)
+    found = [devices.speedup_over_f32(each, device) for each in (Precision.FP16, Precision.BF16)]
+    assert found == [f16, bf16]
+
+
+@pytest.mark.parametrize(
     ("flags", "native"),
     [("avx2", "f64 f32"), ("avx512_vnni", "f64 f32 int8"), ("avx512_bf16", "f64 f32 bf16")],
 )

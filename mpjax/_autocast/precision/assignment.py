@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from mpjax._autocast.context import Context
+from mpjax._autocast.context import Context, changes_no_bit
 from mpjax._autocast.normalize import normalize
 from mpjax._autocast.precision import custom_rules
 from mpjax._autocast.precision.demands import find_demands
@@ -26,6 +26,7 @@ from mpjax._autocast.precision.origins import Origins
 from mpjax._autocast.precision.patterns import Pattern
 from mpjax._autocast.precision.precedents import Precedent
 from mpjax._autocast.precision.requests import find_requests
+from mpjax._autocast.precision.splitting import mark_exact_weights, splitting_of
 from mpjax._formats import Precision
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import runs_of_body
@@ -33,12 +34,12 @@ from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_float, is_na
 from mpjax._jaxpr.record import Decision, Finding, Reason, Request, Rewrite, Role
 from mpjax._ops import thresholds
 from mpjax._ops.identities import FEWEST_NARROW_GRADIENTS, WithGradientOf
-from mpjax._ops.matmul import Matmul, spec_of
+from mpjax._ops.matmul import HIGHEST, Matmul, spec_of
 from mpjax._policy import PrecisionPolicy
 
 
 def assign_precision(graph: Graph, context: Context) -> Graph:
-    return graph.splice(_Assignment(graph, context).replacement)
+    return mark_exact_weights(graph.splice(_Assignment(graph, context).replacement))
 
 
 def matmul_roles(graph: Graph, context: Context) -> dict[Node, tuple[Role, int | None]]:
@@ -199,6 +200,10 @@ class _Assignment:
             before, node, after = with_factors_last(node, self._widened.get(site.node, ()))
             for step in (*before, *self._narrowed(node, site, choice), *after):
                 yield step.noting(findings=findings) if step.name == "matmul" else step
+        elif choice.reason is Reason.POLICY_WIDE and (op := _as_ours(site)):
+            node = node.beside(op, node.inputs, node.outputs).noting(findings=findings)
+            is_cast = choice.dtype or getattr(node.result.aval, "weak_type", False)
+            yield from _run_in(node, op.spec.out_dtype) if is_cast else [node]
         elif choice.dtype is None:
             node = node.noting(findings=findings)
             yield node.replace(params={**node.params, "precision": choice.precision})
@@ -270,13 +275,24 @@ class _Assignment:
         )
 
 
+def _as_ours(site: Site) -> Matmul | None:
+    """Returns our form of a wide matmul, if it is a layer to split or attention to fuse."""
+    policy, splitting = site.policy, splitting_of(site)
+    may_be_fused = not changes_no_bit(policy) and site.is_attention and site.could_go_narrow
+    if not (splitting or may_be_fused):
+        return None
+    node = site.node.replace(params={**site.node.params, "precision": HIGHEST})
+    spec = spec_of(node, policy.compute_precision, policy.compute_dtype)
+    return Matmul(dataclasses.replace(spec, splitting=splitting))
+
+
 def _if_not_fused(site: Site, choice: Kept | Narrowed) -> tuple[Finding, ...] | None:
     """The finding for a matmul of scores. It goes with the matmul, if a fusion replaces that."""
     is_scores = site.is_attention and Demand.ATTENTION in site.demand
     is_scores |= (
         isinstance(choice, Narrowed) and not site.is_layer and Demand.WEIGHTING in site.demand
     )
-    if not is_scores or site.policy.compute_dtype.itemsize >= 4:
+    if not is_scores or changes_no_bit(site.policy):
         return None
     node, is_off = site.node, site.policy.options.get("fuse") == "off"
     refusal = "its scores pass through a step that the fusion does not know"

@@ -117,6 +117,17 @@ class Site:
         return bool(self.demand & CHOOSING) and _is_below(self._outputs, most + 1)
 
     @property
+    def could_go_narrow(self) -> bool:
+        """Whether a 16-bit policy would narrow it."""
+        return all(holds(self) for holds, _ in _CONDITIONS)
+
+    @property
+    def may_be_split(self) -> bool:
+        """Whether it is a layer that tensor cores take. cuDNN sums no 16-bit products into f32."""
+        is_dot = self.node.op is not lax.conv_general_dilated_p
+        return is_dot and self.is_layer and not (self._is_thin or self.is_router)
+
+    @property
     def widths(self) -> tuple[int, ...]:
         """The inputs and outputs of a dot's weight, or of one expert's. Empty if it has none."""
         if self.weight is None or self.node.op is lax.conv_general_dilated_p:

@@ -25,11 +25,13 @@ from mpjax._jaxpr.compat import (
 )
 from mpjax._ops import ragged
 from mpjax._ops.dot_axes import Axes, merged, operand_axes, size_of
+from mpjax._ops.matmul import split
 from mpjax._ops.matmul.f16 import scaled_product
 from mpjax._ops.matmul.spec import HIGHEST, RESULT, MatmulSpec, dot_spec
 from mpjax._ops.quantized.dot import quantized_dot
 from mpjax._ops.quantized.experts import quantized_ragged_dot
 from mpjax._ops.quantized.support import warn_if_emulated, warn_if_mx_is_unused
+from mpjax._ops.xla_workarounds import GPUS, wait
 
 _HIGH = (lax.Precision.HIGH, lax.Precision.HIGH)
 _F32 = np.dtype(np.float32)
@@ -43,18 +45,23 @@ def lower(context: Any, *operands: Any, spec: MatmulSpec, platform: str | None) 
     if has_scales and is_unreduced(context.avals_out[0]):
         return mlir.lower_fun(unreduced, multiple_results=False)(context, *operands, spec=spec)
     is_tiled = numbers and ragged.can_be_tiled(platform, context.avals_in, numbers)
+    is_split = _gains_from_parts(spec, platform, context)
     if spec.precision.is_scaled:
         warn_if_emulated(spec.precision, platform)
         kernel: Callable[..., Any] = functools.partial(_quantized, platform, context)
     else:
-        kernel = _kernel(spec, platform, context)
+        kernel = _kernel(split.of_parts(spec) if is_split else spec, platform, context)
         if is_tiled:
             kernel = functools.partial(_tiled, kernel, _is_partitioned(context), platform)
+        if is_split:
+            kernel = functools.partial(split.split_product, kernel)
+        elif spec.exact is not None:
+            kernel = functools.partial(_widened_late, kernel)
         has_scales &= any(aval.dtype != np.float16 for aval in context.avals_in[:2])
         if has_scales:
             kernel = functools.partial(_under_scales, kernel, platform)
     compute: Callable[..., Any] = functools.partial(kernel, spec)
-    if is_tiled or has_scales:
+    if is_tiled or has_scales or is_split:
         compute = with_auto_axes(compute, context.avals_out[0].sharding)
     return mlir.lower_fun(compute, multiple_results=False)(context, *operands)
 
@@ -68,6 +75,23 @@ def unreduced(lhs: Any, rhs: Any, *_: Any, spec: MatmulSpec) -> jax.Array:
         )
     lhs, rhs = (x.astype(spec.operand_dtype) for x in (lhs, rhs))
     return spec.bind_base(lhs, rhs, preferred_element_type=spec.out_dtype)
+
+
+def _gains_from_parts(spec: MatmulSpec, platform: str | None, context: Any) -> bool:
+    """Whether an f32 layer is faster as its few 16-bit matmuls. A CPU's never is."""
+    if not spec.splitting or platform not in GPUS or is_unreduced(context.avals_out[0]):
+        return False
+    device = None if is_export(context) else devices.first_device(platform)
+    count = split.count_products(spec, context.avals_in)
+    return 0 < count < devices.speedup_over_f32(spec.splitting.precision, device)
+
+
+def _widened_late(kernel: Callable[..., Any], spec: MatmulSpec, *operands: Any) -> jax.Array:
+    """Widens a 16-bit weight for this matmul alone. One copy for all would live through a step."""
+    given, (precision, *_), place = list(operands), spec.splitting or (), spec.exact or 0
+    weight = operands[place].astype(precision.jax_dtype)
+    given[place] = wait(weight, operands[1 - place], on=("cpu", *GPUS)).astype(_F32)
+    return kernel(spec, *given)
 
 
 def _kernel(spec: MatmulSpec, platform: str | None, context: Any) -> Callable[..., Any]:

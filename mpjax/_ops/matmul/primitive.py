@@ -101,7 +101,12 @@ def _jvp(primals: Any, tangents: Any, *, spec: MatmulSpec) -> tuple[jax.Array, A
     lhs, rhs = (_as_operand(jnp.asarray(x), spec) for x in primals[:2])
     (_, _, *rest), amaxes = spec.split(primals)
     terms = [
-        _bind(spec, *pair, *rest, amaxes={i: amax for i, amax in amaxes.items() if i != slot})
+        _bind(
+            spec.with_exact(None) if spec.exact == slot else spec,
+            *pair,
+            *rest,
+            amaxes={i: amax for i, amax in amaxes.items() if i != slot},
+        )
         for slot, pair in enumerate([(tangents[0], rhs), (lhs, tangents[1])])
         if not isinstance(tangents[slot], ad.Zero)
     ]
@@ -231,7 +236,8 @@ def _run_rule(
 
 
 def _wide_term(*operands: Any, spec: MatmulSpec) -> jax.Array:
-    wide = dataclasses.replace(spec, out_dtype=np.dtype(np.float32), rounded=(False,) * 3)
+    dtype = spec.out_dtype if spec.is_wide else np.dtype(np.float32)
+    wide = dataclasses.replace(spec, out_dtype=dtype, rounded=(False,) * 3, splitting=None)
     return _bind(wide, *spec.split(operands)[0])
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,26 @@ RESULT = 2  # Its place, after the operands'.
 HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
 
 
+class Splitting(NamedTuple):
+    """How an f32 layer may run as a few 16-bit matmuls. See `split.py`.
+
+    Attributes:
+        precision: That of the parts, which is the storage's.
+        weight: The place of the layer's weight among the two operands and the result.
+        rounds_gradient: Whether the weight's gradient needs only the digits of a saved activation.
+        exact: The operand whose values are known to fit `precision`, if there is one.
+    """
+
+    precision: Precision
+    weight: int
+    rounds_gradient: bool
+    exact: int | None = None
+
+    def rearranged(self, places: Sequence[int]) -> "Splitting":
+        exact = places.index(self.exact) if self.exact in places[:RESULT] else None
+        return self._replace(weight=places.index(self.weight), exact=exact)
+
+
 @dataclasses.dataclass(frozen=True)
 class MatmulSpec:
     """The one parameter of the primitive. Operands may be wide: the lowering rounds them.
@@ -39,6 +59,7 @@ class MatmulSpec:
         rounded: Under f16, whether the operands' cotangents and the result have only its digits.
             Their dtypes do not say, since they stay wide.
         weight_fits: Whether that weight is codes from `encode_weight` already.
+        splitting: Set for an f32 layer whose weight is stored in 16 bits.
     """
 
     base: core.Primitive
@@ -52,6 +73,7 @@ class MatmulSpec:
     scores: int = RESULT
     rounded: tuple[bool, ...] = (False, False, False)
     weight_fits: bool = False
+    splitting: Splitting | None = None
 
     @property
     def params(self) -> dict[str, Any]:
@@ -66,7 +88,7 @@ class MatmulSpec:
 
     @property
     def is_wide(self) -> bool:
-        """Whether it rounds nothing. Such a matmul is ours only to be lowered in tiles."""
+        """Whether it rounds nothing. Such a matmul is ours to be fused, split or tiled."""
         return self.precision in (Precision.FP32, Precision.FP64)
 
     @property
@@ -112,8 +134,23 @@ class MatmulSpec:
         scores = places.index(self.scores)
         rounded = tuple(self.rounded[place] for place in places)
         return dataclasses.replace(
-            self, weight=weight, likely_weight=likely, scores=scores, rounded=rounded
+            self,
+            weight=weight,
+            likely_weight=likely,
+            scores=scores,
+            rounded=rounded,
+            splitting=self.splitting and self.splitting.rearranged(places),
         )
+
+    @property
+    def exact(self) -> int | None:
+        """The operand of an f32 layer that is known to hold only 16-bit values."""
+        return self.splitting.exact if self.splitting else None
+
+    def with_exact(self, place: int | None) -> "MatmulSpec":
+        if not self.splitting or place == self.exact:
+            return self
+        return dataclasses.replace(self, splitting=self.splitting._replace(exact=place))
 
     def bind_base(self, *operands: Any, **changes: Any) -> jax.Array:
         return self.base.bind(*operands, **{**self.params, **changes})
@@ -137,8 +174,8 @@ def spec_of(node: Node, precision: Precision, out_dtype: Any) -> MatmulSpec:
 
 
 def dot_spec(lhs: Any, rhs: Any, numbers: Any, precision: Precision, out_dtype: Any) -> MatmulSpec:
-    """Our form of `lax.dot_general` on these arrays."""
-    dot = functools.partial(lax.dot_general, dimension_numbers=numbers)
+    """Our form of `lax.dot_general` on these arrays. In f32 it is true f32."""
+    dot = functools.partial(lax.dot_general, dimension_numbers=numbers, precision=HIGHEST)
     graph, _ = trace(dot, in_f32([jax.typeof(lhs), jax.typeof(rhs)]))
     return spec_of(graph.nodes[-1], precision, out_dtype)
 

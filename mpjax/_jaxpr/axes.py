@@ -105,6 +105,8 @@ def _labels(node: Node, shapes: Sequence[tuple[Any, ...]]) -> list[Labels] | Non
             return [tuple(axis if axis < rows else None for axis in each) for each in own]
         case "transpose":
             return [own[0], tuple(params["permutation"])]
+        case "stack":
+            return [*[tuple(a for a in own[-1] if a != params["axis"])] * len(node.inputs), own[-1]]
         case "unstack":
             return [own[0], *[tuple(a for a in own[0] if a != params["axis"])] * len(node.outputs)]
         case "reshape" if params["dimensions"] is None:

@@ -15,12 +15,20 @@ from mpjax._jaxpr.compat import CheckedPrimitive, mesh_axis_of
 
 shortcut_p = CheckedPrimitive("mpjax_shortcut")
 Body = Callable[..., Sequence[Any]]
+Shorten = Callable[[core.ClosedJaxpr], Body | None]
 
 
-def with_shortcut(whole: Body, shortcut: Body, operands: Sequence[Any]) -> list[Any]:
-    """`whole(*operands)`. Neither function may close over a traced value."""
-    bodies = [jax.make_jaxpr(fn)(*operands) for fn in (whole, shortcut)]
-    return list(shortcut_p.bind_checked(bodies[1], *operands, whole=bodies[0], shortcut=bodies[1]))
+def with_shortcut(fn: Body, shorten: Shorten, operands: Sequence[Any]) -> list[Any]:
+    """`fn(*operands)`, which may close over no traced value.
+
+    `shorten` gives the second body from the jaxpr of the first, or None. It is asked again under
+    `vmap`, which changes the sizes.
+    """
+    whole = jax.make_jaxpr(fn)(*operands)
+    short = shorten(whole)
+    shortcut = whole if short is None else jax.make_jaxpr(short)(*operands)
+    params = {"whole": whole, "shortcut": shortcut, "shorten": shorten}
+    return list(shortcut_p.bind_checked(shortcut, *operands, **params))
 
 
 def jvp_of_perturbed(fn: Body, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -40,15 +48,13 @@ def _jvp(primals: Any, tangents: Any, *, whole: Any, **_: Any) -> Any:
     return jvp_of_perturbed(core.jaxpr_as_fun(whole), primals, tangents)
 
 
-def _batch(axis: Any, operands: Any, dims: Any, **bodies: Any) -> Any:
+def _batch(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
     if all(dim is None for dim in dims):
-        results = shortcut_p.bind(*operands, **bodies)
+        results = shortcut_p.bind(*operands, **params)
         return results, [None] * len(results)
-    whole, shortcut = (
-        jax.vmap(core.jaxpr_as_fun(bodies[name]), tuple(dims), spmd_axis_name=mesh_axis_of(axis))
-        for name in ("whole", "shortcut")
-    )
-    results = with_shortcut(whole, shortcut, operands)
+    whole = core.jaxpr_as_fun(params["whole"])
+    mapped = jax.vmap(whole, tuple(dims), spmd_axis_name=mesh_axis_of(axis))
+    results = with_shortcut(mapped, params["shorten"], operands)
     return results, [0] * len(results)
 
 

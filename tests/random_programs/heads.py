@@ -41,6 +41,22 @@ def _flattened(logits, labels):
     return -picked.reshape(labels.shape)
 
 
+def _joined(logits, labels):
+    terms = _picked(jnp.concatenate([logits, -logits]), jnp.concatenate([labels, labels // 2]))
+    return terms.reshape(2, *labels.shape).mean(0)
+
+
+def _in_halves(h, w):
+    halves = jax.vmap(lambda x, w: x @ w, -2, -2)(jnp.stack([h, h], -2), w.reshape(WIDTH, 2, -1))
+    return halves.reshape(*h.shape[:-1], HIDDEN)
+
+
+def _convolved(h, w):
+    x, layouts = h.reshape(-1, *h.shape[-2:]), ("NWC", "WIO", "NWC")
+    logits = jax.lax.conv_general_dilated(x, w[None], (1,), "VALID", dimension_numbers=layouts)
+    return logits.reshape(*h.shape[:-1], HIDDEN)
+
+
 def _with_a_rule(backward):
     """A cross-entropy whose rule maps the logits' gradient for a cotangent of one, and its own."""
 
@@ -60,6 +76,11 @@ TERMS = {
     "integer labels": _cross_entropy,
     "picked": _picked,
     "smoothed": _smoothed,
+    "labels in a dot": lambda z, y: jnp.vecdot(jax.nn.one_hot(y, HIDDEN), -jax.nn.log_softmax(z)),
+    "rows of an identity": lambda z, y: optax.softmax_cross_entropy(z, jnp.eye(HIDDEN)[y - 3]),
+    "stacked": lambda z, y: _cross_entropy(jnp.stack([z, -z]), jnp.stack([y, y // 2])).mean(0),
+    "joined": _joined,
+    "codebooks": lambda z, y: sum(_picked(part, y // 4) for part in jnp.split(z, 4, -1)) / 4,
     "ignored labels": _ignoring,
     "banned classes": _with_banned_classes,
     "labels from the end": lambda z, y: _picked(z, y - HIDDEN),
@@ -83,6 +104,11 @@ TERMS = {
 WITH_A_BACKWARD_RULE = {
     "a rule that doubles": _with_a_rule(lambda slope, g: 2 * slope * g),
     "a rule with a term of its own": _with_a_rule(lambda slope, g: slope * (g + 1 / 32)),
+}
+PRODUCTS = {
+    "a matmul": jnp.matmul,
+    "a batch of weights": _in_halves,
+    "a 1x1 convolution": _convolved,
 }
 TOTALS = {
     "mean": lambda t: t.mean(),
@@ -123,8 +149,10 @@ def head(draw, is_contained):
     should_be_inside = is_contained or ("none" in draw.traits and not has_outer_loss)
     is_inside = draw.chance("terms inside the model", 0.85 if should_be_inside else 0.3)
 
+    product = draw.choice("product", PRODUCTS)
+
     def last_step(h, a):
-        logits = h @ (a[w].T if is_turned else a[w])
+        logits = product(h, a[w].T if is_turned else a[w])
         logits = logits + a[bias] if has_bias else logits
         return term(logits, a[labels]) if is_inside else logits
 

@@ -49,6 +49,7 @@ class Loop:
         of_row: Takes a row of each operand. Gives one of each result, and of each total's operands.
         base: All of the rows.
         width: The elements in a row of the logits.
+        tokens: How many tokens a row holds.
         operands: The rows of each. None is for one that all rows share.
         avals: The types of the results, and then of the totals.
     """
@@ -56,6 +57,7 @@ class Loop:
     of_row: Callable[..., Sequence[jax.Array]]
     base: View
     width: int
+    tokens: int
     operands: tuple[Rows | None, ...]
     results: tuple[Rows, ...]
     totals: tuple[Total, ...]
@@ -185,7 +187,7 @@ def chunk_count(loop: Loop, platform: str | None, devices: int = 1) -> int:
     """A power of two, which divides most batches."""
     least = thresholds.CHUNKS.get(platform or "", thresholds.CPU_CHUNK)
     rows = loop.base.numbers.size // devices
-    count = min(rows * loop.width // least.logits, rows // least.rows)
+    count = min(rows * loop.width // least.logits, rows * loop.tokens // least.rows, rows)
     return 1 << max(count.bit_length() - 1, 0)
 
 
@@ -198,6 +200,10 @@ class Chunked(Op):
         chex.assert_equal(len(operands), len(self.loop.operands))
         shardings = [aval.sharding for aval in self.loop.avals]
         return with_auto_axes(self._run, shardings)(*map(jnp.asarray, operands))
+
+    def is_whole_on(self, platform: str | None) -> bool:
+        """Whether it is too small for two chunks there."""
+        return chunk_count(self.loop, platform) == 1
 
     def _run(self, *operands: jax.Array) -> list[jax.Array]:
         steps = jax.make_jaxpr(functools.partial(_run, self.loop))(*operands)

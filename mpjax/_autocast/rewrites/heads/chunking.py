@@ -1,14 +1,17 @@
 """Choosing the heads of a whole step, and opening the calls that hide their losses."""
 
 import functools
+from collections.abc import Collection
 
 from mpjax._autocast.context import changes_no_bit
 from mpjax._autocast.precision.facts import Origin
 from mpjax._autocast.precision.origins import find_activations
 from mpjax._autocast.rewrites.heads.labels import fuse_labels
+from mpjax._autocast.rewrites.heads.leftovers import is_made, reconciled
 from mpjax._autocast.rewrites.heads.loops import in_loops, with_rounded_weights
 from mpjax._autocast.rewrites.heads.region import (
     Head,
+    Joined,
     LogitsLeave,
     NoHead,
     NotChunked,
@@ -17,8 +20,10 @@ from mpjax._autocast.rewrites.heads.region import (
     is_head,
 )
 from mpjax._autocast.rewrites.heads.row_statistics import share_statistics
+from mpjax._autocast.rewrites.heads.spellings import by_rows, convolutions_as_dots
 from mpjax._jaxpr import kinds
-from mpjax._jaxpr.graph import Graph, Node, Var, map_bodies, map_nodes, shape_of, size
+from mpjax._jaxpr.control import CONTROL
+from mpjax._jaxpr.graph import Graph, Node, Var, map_bodies, map_nodes, size
 from mpjax._jaxpr.inlining import inline, is_plain_call
 from mpjax._jaxpr.record import Finding, Rewrite
 from mpjax._ops import thresholds
@@ -38,7 +43,8 @@ def chunk_heads(graph: Graph) -> Graph:
     policy = policy_of(graph)
     if policy is None:
         return graph
-    return chunk_under(fuse_labels(graph), policy, keeps_rules=graph.uses_refs())
+    step = fuse_labels(convolutions_as_dots(graph))
+    return reconciled(chunk_under(step, policy, keeps_rules=graph.uses_refs()))
 
 
 def policy_of(graph: Graph) -> PrecisionPolicy | None:
@@ -52,12 +58,18 @@ def has_chunks(graph: Graph) -> bool:
 
 
 def chunk_under(
-    graph: Graph, policy: PrecisionPolicy, around: Node | None = None, *, keeps_rules: bool = False
+    graph: Graph,
+    policy: PrecisionPolicy,
+    around: Node | None = None,
+    made: Collection[Var] = (),
+    *,
+    keeps_rules: bool = False,
 ) -> Graph:
+    """`chunk_heads` for the body of `around`, whose inputs in `made` the step computes."""
     if not any(as_head(node) for node, _ in graph.walk()):
         return graph
     opened = inline(graph, functools.partial(_opened, keeps_rules), is_body=around is not None)
-    opened = fuse_labels(opened).splice(_split_sum)
+    opened = fuse_labels(opened).splice(by_rows)
     heads = _heads(opened)
     misses: dict[Var, tuple[Finding]] = {}
     while heads:
@@ -78,14 +90,16 @@ def chunk_under(
             misses |= {node.result: (_finding(node, refusal, is_off),) for node in reported}
             continue
         findings = tuple(_finding(head.node) for head in group if is_head(head.node))
-        opened = in_loops(with_rounded_weights(share_statistics(region), region), findings)
+        opened = in_loops(with_rounded_weights(share_statistics(region), region), findings, made)
         heads = [head for head in heads if head.node in opened.positions]
 
     def inside(node: Node) -> Node:
         if node.name not in CONTAINERS:
             return node
+        links = CONTROL[node.name].links(node).entering
+        own = {var for atom, var in links if is_made(opened, atom, made)}
         return map_bodies(
-            node, lambda body: chunk_under(body, policy, node, keeps_rules=keeps_rules)
+            node, lambda body: chunk_under(body, policy, node, own, keeps_rules=keeps_rules)
         )
 
     opened = opened.replace(nodes=tuple(map(inside, opened.nodes)), origin=None)
@@ -115,7 +129,16 @@ def _heads(graph: Graph) -> list[Head]:
 
 def _shared_region(graph: Graph, group: list[Head], others: list[Head]) -> Region:
     """Moves to `group` each head whose logits meet its own, as a teacher's meet a student's."""
-    region = Region(graph, group)
+    try:
+        region = Region(graph, group)
+    except Joined as error:  # The other axes of their tokens may still be cut.
+        if (rank := len(group[0].axes)) == 1:
+            raise
+        group[0] = first = group[0].without(error.axis)
+        for i, other in enumerate(others):
+            if len(other.axes) == rank and other.without(error.axis).shape == first.shape:
+                others[i] = other.without(error.axis)
+        return _shared_region(graph, group, others)
     for other in [head for head in others if head.shape == group[0].shape]:
         try:
             logits = filter(region.is_logits, Region(graph, [other]).rows)
@@ -140,21 +163,3 @@ def _opened(keeps_rules: bool, node: Node) -> Graph | None:
     is_needed = any(2 * size(var) >= thresholds.CHUNKED_LOGITS for var in values)
     is_by_rows = all(kinds.is_cheap(n) or n.name in ("gather", "scatter-add") for n in body.nodes)
     return body if is_needed or is_by_rows else None
-
-
-def _split_sum(node: Node, _: Graph) -> list[Node] | None:
-    """A reduction over tokens and classes at once becomes one over each."""
-    if node.name not in kinds.REDUCTIONS or 2 * size(node.inputs[0]) < thresholds.CHUNKED_LOGITS:
-        return None
-    (operand,), axes = node.inputs, tuple(node.params["axes"])
-    *leading, _ = shape = shape_of(operand)
-    aval = operand.aval
-    if len(axes) < 2 or len(leading) not in axes or aval.sharding.mesh.explicit_axes:  # type: ignore
-        return None
-    sharding = aval.sharding.update(spec=type(aval.sharding.spec)())  # type: ignore[attr-defined]
-    partial = Var(aval.update(shape=shape[:-1], sharding=sharding))  # type: ignore[attr-defined]
-    rest = tuple(axis for axis in axes if axis != len(leading))
-    return [
-        node.replace(outputs=(partial,), params={**node.params, "axes": (len(leading),)}),
-        node.replace(inputs=(partial,), params={**node.params, "axes": rest}),
-    ]

@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from mpjax._autocast.rewrites.heads.leftovers import whole_operand
 from mpjax._autocast.rewrites.heads.region import Followed, Region, follow, is_complete
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.axes import dot_numbers
@@ -55,8 +56,11 @@ _Key = tuple[int, Rows | None]  # An atom's `id`, with the rows by which it is r
 Step = Callable[..., Sequence[jax.Array]]
 
 
-def in_loops(region: Region, findings: tuple[Finding, ...]) -> Graph:
-    """The region's graph, with a loop in place of the members of each stage."""
+def in_loops(region: Region, findings: tuple[Finding, ...], made: Collection[Var]) -> Graph:
+    """The region's graph, with a loop in place of the members of each stage.
+
+    `made` has the graph's inputs that the step computes.
+    """
     graph, members, stages = region.graph, region.members, _stages(region)
     before: dict[int, list[Node]] = collections.defaultdict(list)
     wanted: dict[int, list[Var]] = collections.defaultdict(list)
@@ -67,11 +71,14 @@ def in_loops(region: Region, findings: tuple[Finding, ...]) -> Graph:
         for var in node.outputs:
             if var not in region.rows or any(user not in members for user in graph.users[var]):
                 wanted[stages[node]].append(var)
+    loops = {stage: _loop(region, results) for stage, results in wanted.items()}
+    refusal = next(filter(None, (whole_operand(region, x, made) for x in loops.values())), None)
+    findings = tuple(finding._replace(refusal=refusal) for finding in findings)
     nodes = []
     for stage in range(max(stages.values()) + 1):
         nodes += before[stage]
-        if wanted[stage]:
-            nodes.append(_loop(region, wanted[stage]).noting(findings=findings))
+        if stage in loops:
+            nodes.append(loops[stage].noting(findings=findings))
     return graph.replace(nodes=tuple(nodes)).pruned()
 
 
@@ -93,6 +100,7 @@ def _stages(region: Region) -> dict[Any, int]:
 def _loop(region: Region, wanted: Sequence[Var]) -> Node:
     """Works back from a loop's results. It computes what it can, and reads the rest."""
     known: set[_Key] = set()
+    given = region.operands_of_heads()
     operands: dict[_Key, Atom] = {}
     steps: list[tuple[Step, list[_Key], list[_Key]]] = []
 
@@ -100,7 +108,11 @@ def _loop(region: Region, wanted: Sequence[Var]) -> Node:
         if (key := (id(atom), rows)) in known:
             return key
         node = region.graph.producer(atom)
-        if node is None or (followed := _how_to_compute(region, node, atom, rows)) is None:
+        if (
+            node is None
+            or atom in given
+            or (followed := _how_to_compute(region, node, atom, rows)) is None
+        ):
             operands[key] = atom
             known.add(key)
             return key
@@ -127,6 +139,7 @@ def _loop(region: Region, wanted: Sequence[Var]) -> Node:
         functools.partial(_run, list(operands), steps, outputs),
         region.base,
         sum(head.width for head in region.heads),
+        region.heads[0].tokens,
         tuple(rows for _, rows in operands),
         tuple(results.values()),
         tuple(totals),
@@ -141,11 +154,13 @@ def _how_to_compute(
     """The rows of the values of `node`, if the loop is to compute `atom` for itself."""
     if node in region.members:
         return region.members[node] if region.rows.get(atom, ()) == rows else None
-    if not (rows and is_complete(rows)) or dot_numbers(node) or node.bodies:
+    if not (rows and is_complete(rows)) or node.bodies:
         return None
     # Such as one-hot labels, a cotangent that is spread over the classes, or a sum of those.
     followed = follow(node, len(node.inputs) + node.outputs.index(atom), rows, region.views)
-    if followed is None or region.is_large(atom, rows):
+    if followed is None or (dot_numbers(node) and not all(followed)):  # That dot has a weight.
+        return None
+    if region.is_like_logits(atom, rows):
         return followed
     for operand, own in zip(node.inputs if depth else (), followed, strict=False):
         maker = region.graph.producer(operand)

@@ -17,9 +17,10 @@ from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_float, shape_of, size,
 from mpjax._jaxpr.record import Role
 from mpjax._ops import thresholds
 from mpjax._ops.chunked.rows import Rows, View
-from mpjax._ops.dot_axes import size_of
+from mpjax._ops.dot_axes import sides_of, size_of
 
 Followed = list[Rows | None]  # For each operand and then each result. None is for no rows.
+MOST_PARTS = 64  # Into which a loss may cut the classes, as it does for a model's codebooks.
 
 
 class NotChunked(Exception):
@@ -34,12 +35,26 @@ class NoHead(NotChunked):
     """A large matmul is a layer like any other."""
 
 
+class Joined(NotChunked):
+    """Logits are concatenated along the axis of their rows that has the index `axis`."""
+
+    def __init__(self, axis: int) -> None:
+        super().__init__("its logits are concatenated along their tokens")
+        self.axis = axis
+
+
 class Head(NamedTuple):
-    """A matmul, the axes of its result that are tokens, and how many logits each token has."""
+    """A matmul, the axes of its result that are rows, and the logits and tokens in each row."""
 
     node: Node
     axes: tuple[int, ...]
     width: int
+    tokens: int = 1
+
+    def without(self, index: int) -> "Head":
+        """With one of its `axes` inside each row."""
+        axes, count = (*self.axes[:index], *self.axes[index + 1 :]), self.shape[index]
+        return Head(self.node, axes, self.width * count, self.tokens * count)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,18 +76,29 @@ def as_head(node: Node, guesses: Sequence[int] = (0, 1)) -> Head | None:
         node: Any node.
         guesses: The operands that may be its weight, if its record does not say.
     """
+    head = with_many_classes(node, guesses)
+    return head if head and head.axes and size(node.result) >= thresholds.CHUNKED_LOGITS else None
+
+
+def with_many_classes(node: Node, guesses: Sequence[int] = (0, 1)) -> Head | None:
+    """`as_head` for any number of tokens. A batch of weights counts as one wide weight."""
+    name, params = kinds.as_jaxs_own(node)
     numbers, decision = dot_numbers(node), node.record.decision
-    if numbers is None or numbers[1][0] or not is_float(node.result) or node.record.is_gradient:
+    # Only its role tells a batched dot from attention, and a convolution from any other layer.
+    is_known = node.record.is_head and (numbers or name == "conv_general_dilated")
+    if not is_known and (numbers is None or numbers[1][0]):
         return None
-    if not thresholds.CHUNKED_LOGITS <= size(node.result) < math.inf:
+    if not is_float(node.result) or node.record.is_gradient or size(node.result) == math.inf:
         return None
-    lhs, shape = shape_of(node.inputs[0]), shape_of(node.result)
-    middle, depth = len(lhs) - len(numbers[0][0]), size_of(lhs, numbers[0][0])
+    shape, operands = shape_of(node.result), [shape_of(atom) for atom in node.inputs[:2]]
+    sides = sides_of(params, *map(len, operands))
     for weight in [decision.weight] if decision and decision.weight is not None else guesses:
-        tokens = range(middle, len(shape)) if weight == 0 else range(middle)
-        axes = tuple(axis for axis in tokens if shape[axis] != 1)
-        width = math.prod(shape) // size_of(shape, axes)
-        if axes and width >= max(thresholds.CHUNKED_CLASSES, 2 * depth):
+        side, own = sides[weight], operands[weight]
+        classes = [len(shape) + place for place in side.kept.values()]
+        axes = tuple(a for a, length in enumerate(shape) if a not in classes and length != 1)
+        width = size_of(shape, classes)
+        depth = size_of(own, [axis for axis in side.summed if axis not in side.window])
+        if width >= thresholds.CHUNKED_CLASSES and size_of(own, side.free) >= 2 * depth:
             return Head(node, axes, width)
     return None
 
@@ -93,11 +119,34 @@ class Region:
         self.views = [self.base]
         self.rows: dict[Var, Rows] = {}
         self.members: dict[Node, Followed] = {}
+        self._parts: set[Var] = set()  # The logits and their slices, and what is made of those.
         self._grow()
         self._trim()
+        self._part_sizes = {_row_size(var, self.rows[var]) for var in self._parts}
+        left = [var for var in self._parts if not self.members.keys() >= {*graph.users[var]}]
+        if 2 * sum(_row_size(var, self.rows[var]) for var in left) > self.width:
+            raise NotChunked("slices of its logits are returned, or pass to steps that mix tokens")
 
     def is_large(self, atom: Atom, rows: Rows | None) -> bool:
-        return rows is not None and 2 * math.prod(rows.of_one(shape_of(atom))) > self.width
+        return rows is not None and 2 * _row_size(atom, rows) > self.width
+
+    def is_like_logits(self, atom: Atom, rows: Rows) -> bool:
+        """Whether it is as large as the logits, or as one of the parts that they are cut into."""
+        return self.is_large(atom, rows) or _row_size(atom, rows) in self._part_sizes
+
+    def operands_of_heads(self) -> set[Var]:
+        """The weights and the features that its matmuls read, which exist whole in any case."""
+        return {
+            atom
+            for node, followed in self.members.items()
+            if node.name in kinds.MATMULS and not all(followed)
+            for atom, rows in zip(node.inputs, followed, strict=False)
+            if isinstance(atom, Var) and atom not in self.rows and not self.is_large(atom, rows)
+        }
+
+    def _reads_a_part(self, node: Node) -> bool:
+        has_weight = node.name in kinds.MATMULS and not all(self.members[node])
+        return not has_weight and not self._parts.isdisjoint(variables(node.inputs))
 
     def is_logits(self, atom: Atom) -> bool:
         """Whether the region makes `atom`, and it is too large to exist whole."""
@@ -111,6 +160,8 @@ class Region:
             node = graph.nodes[heapq.heappop(pending)]
             if node in starts:
                 followed = follow(node, 2, Rows(self.base, starts[node].axes), self.views)
+                if followed is None:
+                    raise NotChunked("it is a convolution that mixes tokens or has groups")
             else:
                 followed = self._follow(node)
             if followed is None:
@@ -120,6 +171,9 @@ class Region:
                 if rows is not None:
                     self.rows[var] = rows
                     self.views += [] if rows.view in self.views else [rows.view]
+                    is_sizable = MOST_PARTS * (_row_size(var, rows) - 1) >= self.width
+                    if self.is_logits(var) or (is_sizable and self._reads_a_part(node)):
+                        self._parts.add(var)
                     # Beyond the gradient of the head's input lies the rest of the backward pass.
                     if self.is_logits(var) or not _is_gradient(node):
                         users = {graph.positions[user] for user in graph.users[var] if user}
@@ -140,21 +194,29 @@ class Region:
         is_forward_matmul = node.name in kinds.MATMULS and not node.record.is_gradient
         if is_forward_matmul and not (followed and all(followed)):
             raise NoHead
+        first = next(iter(given.values()))
+        is_join = node.name == "concatenate" and first.view is self.base
+        if is_join and node.params["dimension"] in first.axes:
+            raise Joined(first.axes.index(node.params["dimension"]))
         if followed is None:
             raise NotChunked(f"its logits pass through a `{node.name}` that may mix tokens")
         return followed
 
     def _trim(self) -> None:
-        """Keeps a node on small values only if one on large values needs it."""
+        """Keeps a node on small values only if it reads a part of the logits, or is needed."""
         needed: set[Var] = set()
         for node in reversed(list(self.members)):
             is_large = any(map(self.is_logits, (*node.inputs, *node.outputs)))
-            if is_large or not needed.isdisjoint(node.outputs):
+            if is_large or self._reads_a_part(node) or not needed.isdisjoint(node.outputs):
                 needed.update(variables(node.inputs))
             else:
                 del self.members[node]
                 for var in node.outputs:
                     del self.rows[var]
+
+
+def _row_size(atom: Atom, rows: Rows) -> int:
+    return math.prod(rows.of_one(shape_of(atom)))
 
 
 def _is_gradient(node: Node) -> bool:

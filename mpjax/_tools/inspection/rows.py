@@ -9,7 +9,7 @@ from typing import get_args
 
 from mpjax._formats.devices import local_platform
 from mpjax._jaxpr.graph import Graph
-from mpjax._jaxpr.record import Reason, Rewrite
+from mpjax._jaxpr.record import Finding, Reason, Rewrite
 from mpjax._ops.attention import attention_p, describe_back_end
 from mpjax._tools.inspection.matmul_index import OUTSIDE, Kind, MatmulIndex, dtype_name, path_of
 from mpjax._tools.inspection.ranges import Histogram, Range, combine
@@ -86,7 +86,10 @@ def static_rows(subject: Subject, index: MatmulIndex, step: Graph) -> dict[str, 
 
 def _rewrites(step: Graph) -> Iterator[tuple[str, Rewrite, str]]:
     """The path of each attention and large head of a rewritten step, and how it runs."""
+    in_one_chunk: set[Finding] = set()
     for node, _ in step.walk():
+        if node.name == "chunked" and node.op.is_whole_on(local_platform()):
+            in_one_chunk.update(node.record.findings or ())
         if node.op is attention_p:  # Its back end is chosen only when the platform is known.
             avals = [atom.aval for atom in node.inputs]
             back_end = describe_back_end(node.params["spec"], avals, local_platform())
@@ -95,6 +98,8 @@ def _rewrites(step: Graph) -> Iterator[tuple[str, Rewrite, str]]:
         if finding.refusal:
             missed = "not fused" if finding.rewrite is Rewrite.ATTENTION else "not chunked"
             yield path_of(finding), finding.rewrite, f"{missed}, as {finding.refusal}"
+        elif finding in in_one_chunk:
+            yield path_of(finding), finding.rewrite, "not chunked, as it fits one chunk here"
         elif finding.rewrite is Rewrite.HEAD:
             yield path_of(finding), finding.rewrite, "run with its loss in chunks"
 

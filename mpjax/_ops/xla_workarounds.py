@@ -87,6 +87,25 @@ _materialize_p = identity(
 )
 ad.defjvp(_materialize_p, lambda tangent, _: tangent)
 
+
+def computed_once(x: jax.Array) -> jax.Array:
+    """Returns `x`, a float array or a flag, which a CPU computes in a kernel of its own.
+
+    XLA copies a cheap value's arithmetic into every kernel that reads it, however long that is.
+    It repeats no division, so `x` is divided by ones. JAX 0.10 drops a barrier before it fuses.
+    """
+    return _computed_once_p.bind(x)
+
+
+def _over_one(x: jax.Array) -> jax.Array:
+    if x.dtype == bool:
+        return _over_one(x.astype(jnp.float32)) > 0.5
+    return x / jnp.where(jnp.isnan(x), x, 1)
+
+
+_computed_once_p = identity("mpjax_computed_once", {"cpu": _over_one})
+ad.defjvp(_computed_once_p, lambda tangent, _: tangent)
+
 _kept_narrow_p = identity(
     "mpjax_kept_narrow",
     {**dict.fromkeys(GPUS, lambda x: lax.reduce_precision(x, 8, 7)), "tpu": materialize},

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mpjax._ops.xla_workarounds import computed_once
 from mpjax._optimizer.pieces import SMALLEST_LARGE
 from mpjax._optimizer.state import Tree
 from mpjax._optimizer.weights import widen
@@ -29,17 +30,9 @@ def any_anywhere(flags: Iterable[jax.Array], like: jax.Array, axes: Hashable) ->
     unset = jnp.zeros_like(like, bool)
     if not (flags := list(flags)):
         return unset
-    flag = _computed_once(functools.reduce(jnp.logical_or, flags))
+    # Copied into each leaf's kernels, this chain would take quadratic time to compile.
+    flag = computed_once(functools.reduce(jnp.logical_or, flags))
     return unset | (flag if axes == () else jax.lax.psum(flag.astype(jnp.int32), axes) > 0)
-
-
-def _computed_once(flag: jax.Array) -> jax.Array:
-    """Returns `flag` through a root, which XLA holds too costly to repeat.
-
-    Its CPU back end would copy all that makes the flag, some steps for each leaf, into each leaf's
-    kernels, which takes quadratic time to compile. JAX 0.10 drops a barrier before it fuses.
-    """
-    return jnp.sqrt(flag.astype(jnp.float32)) > 0.5
 
 
 def amax(tree: Tree) -> jax.Array:

@@ -3,8 +3,9 @@
 Mostly that is a select, which fuses into each leaf's update. XLA's CPU back end has no kernels with
 several results and schedules breadth first, so where a step unscales or widens its arrays, it would
 hold every leaf's wide temporaries at once. For the CPU, such a step is therefore cut into one
-conditional for each large leaf, and each waits for the one before it. The TPU compiler
-likewise unpacks every 8-bit moment at once, so there such a step's leaves wait behind barriers.
+piece for each large leaf, and each waits for the one before it. Decoding narrow moments takes many
+kernels, which only a conditional holds back. The TPU compiler likewise unpacks every 8-bit moment
+at once, so there such a step's leaves wait behind barriers.
 """
 
 import functools
@@ -15,8 +16,9 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._jaxpr.control import read
-from mpjax._jaxpr.graph import Graph, Var, shape_of
+from mpjax._jaxpr.graph import Graph, Var, is_float, shape_of
 from mpjax._jaxpr.replay import bind, evaluate, read_values, replay
+from mpjax._ops.xla_workarounds import computed_once
 from mpjax._optimizer.pieces import Pieces, cut, is_large, open_calls
 from mpjax._optimizer.state import Tree, structure_of
 
@@ -34,12 +36,12 @@ def take_or_skip(
     *,
     may_trace: bool,
     in_turn: bool,
-    has_blocks: bool = False,
+    moment_kind: str | None = None,
 ) -> tuple[Tree, tuple[Tree, Tree]]:
     """`step()`: a verdict, and a pair of updates and a state like `old`.
 
     Unless `decide(verdict)`, the pair is replaced by no updates and `old`. `in_turn` cuts the
-    step for a CPU, and `has_blocks` for a TPU too.
+    step for a CPU, and an int8 `moment_kind` for a TPU too.
     """
     if not may_trace:
         verdict, new = step()
@@ -58,7 +60,7 @@ def take_or_skip(
         consts=known,
     ).pruned()
     skipped, go = _skipped(shapes[1], old), decide(verdict)
-    chosen = _stage(rest, skipped, go, has_blocks) if in_turn else _select_early(rest, skipped, go)
+    chosen = _stage(rest, skipped, go, moment_kind) if in_turn else _select_early(rest, skipped, go)
     return verdict, structure_of(shapes[1]).unflatten(chosen)
 
 
@@ -84,7 +86,7 @@ def _select_early(graph: Graph, skipped: list[Any], go: jax.Array) -> list[Any]:
     ]
 
 
-def _stage(graph: Graph, skipped: list[Any], go: jax.Array, has_blocks: bool) -> list[Any]:
+def _stage(graph: Graph, skipped: list[Any], go: jax.Array, moment_kind: str | None) -> list[Any]:
     pieces, known = cut(graph), graph.consts
     if not pieces.leaves:
         return _select(go, replay(graph, [], bind), skipped)
@@ -99,8 +101,9 @@ def _stage(graph: Graph, skipped: list[Any], go: jax.Array, has_blocks: bool) ->
     meshes = {jax.typeof(value).sharding.mesh for value in (go, *known.values())}
     ways = {}
     if all(mesh.empty for mesh in meshes):  # On a mesh, a conditional's branches differ in type.
-        ways["cpu"] = lambda: _in_turn(graph, pieces, skipped, go, _conditional)
-    if has_blocks and all(mesh.empty or mesh.are_all_axes_auto for mesh in meshes):
+        take = _conditional if moment_kind else _staggered
+        ways["cpu"] = lambda: _in_turn(graph, pieces, skipped, go, take)
+    if moment_kind == "int8" and all(mesh.empty or mesh.are_all_axes_auto for mesh in meshes):
         ways["tpu"] = lambda: _in_turn(graph, pieces, skipped, go, _between_barriers)
     return jax.lax.platform_dependent(default=whole, **ways) if ways else whole()
 
@@ -178,6 +181,22 @@ def _conditional(
         ]
 
     return jax.lax.cond(go, lambda: (True, _run(program, inputs)), skip)
+
+
+def _staggered(
+    program: Graph, go: jax.Array, operands: list[Any], wiring: _Wiring
+) -> tuple[jax.Array, list[Any]]:
+    """As `_conditional`, with selects. The `go` that it returns is ready one kernel later.
+
+    A conditional holds its operands to its end and writes out its results. Here the wide weight
+    takes its gradient's memory, and the update is never written.
+    """
+    inputs, olds = _wired(operands, wiring)
+    values = {
+        var: jnp.where(go, x, 0) if is_large(var) and is_float(var) else x  # It waits its turn.
+        for var, x in zip(program.inputs, inputs, strict=True)
+    }
+    return computed_once(go), _select_early(program.replace(inputs=(), consts=values), olds, go)
 
 
 def _between_barriers(

@@ -158,7 +158,7 @@ class Steps:
             lambda verdict: verdict[0] & may_go,
             may_trace=may_trace,
             in_turn=bool(self.scaling or self.moment_kind or _has_16_bit(weights)),
-            has_blocks=self.moment_kind == "int8",
+            moment_kind=self.moment_kind,
         )
         taken = finite & may_go
         steps = with_factors(steps, factors, taken, scaling.loss_scale)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mpjax._ops.xla_workarounds import computed_once
 from mpjax._optimizer import grid, noise
 from mpjax._optimizer.state import ABSENT, Tree, is_absent
 from mpjax._policy.leaves import is_float_array
@@ -42,6 +43,8 @@ def round_step(
 
     Returns the wide update that takes the weight there, and what it leaves out, or `ABSENT`.
     """
+    if rounding == "compensated":  # A CPU then overwrites the weight and its compensation in place.
+        target = computed_once(target)
     position = grid.position_of(target, weight.dtype)
     if rounding == "compensated":
         position, compensation = grid.split(position, compensation.dtype, key)
@@ -57,6 +60,8 @@ def round_step(
 @jax.jit
 def sparing_infinite(weight: jax.Array, update: jax.Array) -> jax.Array:
     """Keeps an infinite weight, such as a forbidden transition's, as it is under weight decay."""
+    if grid.is_16_bit(weight.dtype):
+        return jnp.where(jnp.isinf(weight), 0, update)
     # A constant zero would let a compiler move the update's last product into the choice.
     zeros = 1 / jax.lax.stop_gradient(weight).real.astype(update.dtype)
     return jnp.where(jnp.isinf(weight), zeros, update)

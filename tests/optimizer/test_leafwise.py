@@ -25,10 +25,10 @@ def tangled(a, b, c, old):
     return updates, [a + old[0], c, old[2], a.max() + c.max(), 1.0]
 
 
-@pytest.mark.parametrize("in_turn", [True, False])
+@pytest.mark.parametrize(("in_turn", "moments"), [(True, "bf16"), (True, None), (False, None)])
 @pytest.mark.parametrize("go", [True, False])
 @pytest.mark.cpu
-def test_cutting_changes_no_result(go, in_turn):
+def test_cutting_changes_no_result(go, in_turn, moments):
     leaves = [normal(seed, SIZE) for seed in range(3)]
     old = [*(normal(seed, SIZE) for seed in range(3, 6)), normal(6), normal(7)]
 
@@ -36,10 +36,12 @@ def test_cutting_changes_no_result(go, in_turn):
         def step():
             return go, tangled(*leaves, old)
 
-        return take_or_skip(step, old, lambda go: go, may_trace=True, in_turn=in_turn)[1]
+        options = {"may_trace": True, "in_turn": in_turn, "moment_kind": moments}
+        return take_or_skip(step, old, lambda go: go, **options)[1]
 
     compiled = jax.jit(staged).lower(leaves, old, go).compile()
-    assert compiled.as_text().count(" conditional(") == 2 * in_turn  # `b` is needed whole by `a`.
+    # Two and not three, since `b` is needed whole by `a`.
+    assert compiled.as_text().count(" conditional(") == (2 if moments else 0)
     updates, new = jax.jit(tangled)(*leaves, old)
     if go:
         chex.assert_trees_all_close(compiled(leaves, old, go), (updates, new), rtol=1e-6)
@@ -119,3 +121,23 @@ def test_no_wide_copy_of_all_the_weights_or_moments_is_alive(policy, options):
     step = jax.jit(lambda *arguments: apply(tx, *arguments), donate_argnums=(0, 1))
     memory = step.lower(params, jax.eval_shape(tx.init, params), grads).compile().memory_analysis()
     assert memory.temp_size_in_bytes / (12 * 512 * 512) < 2
+
+
+@pytest.mark.parametrize("policy", ["f32/f16", "f32/bf16"])
+@pytest.mark.parametrize("count", [1, 6], ids=["one stack", "six matrices"])
+@pytest.mark.cpu
+def test_a_compensated_update_needs_no_memory_but_its_gradients(policy, count):
+    if policy == "f32/f16" and jax.__version_info__ < (0, 12):
+        pytest.skip("An older XLA copies the f16 weights, to search the new ones for 65504.")
+    tx = mpjax.optimizer(optax.adamw(1e-3), policy)
+    params = [jax.ShapeDtypeStruct((512, 512), mpjax.get_policy(policy).param_dtype)] * count
+    rows = [jax.ShapeDtypeStruct((8, 512), jnp.float32)] * count
+
+    def step(params, state, rows):
+        return apply(tx, params, state, [x.T @ x for x in rows])
+
+    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(
+        params, jax.eval_shape(tx.init, params), rows
+    )
+    spare = 0.01 if jax.__version_info__ >= (0, 12) else 2.01 / count
+    assert lowered.compile().memory_analysis().temp_size_in_bytes / (count * 512 * 512) < 4 + spare

@@ -220,6 +220,11 @@ def is_known_in(trace: Any) -> Callable[[Any], bool]:
     return lambda x: not isinstance(x, jax.core.Tracer) or x._trace in traces
 
 
+def is_traced_by(trace: Any, x: Any) -> bool:
+    """Whether `x` is a value of `trace` itself, as a differentiated argument is of `jax.grad`'s."""
+    return isinstance(x, jax.core.Tracer) and x._trace is trace
+
+
 def is_pure(primitive: core.Primitive, operands: Sequence[Any], params: Mapping[str, Any]) -> bool:
     """Whether it has no effect. JAX counts the use of a mesh's axis as one, and this does not."""
     _, effects = primitive.abstract_eval(*map(jax.typeof, operands), **params)

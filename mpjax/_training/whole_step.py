@@ -12,7 +12,7 @@ from mpjax._autocast.memory.casts import widen_inside
 from mpjax._autocast.misses import missed_rewrites
 from mpjax._autocast.precision.splitting import mark_exact_weights
 from mpjax._autocast.rewrites.heads import checkpoint_tails, chunk_heads, has_chunks, saves_logits
-from mpjax._jaxpr.compat import split_consts
+from mpjax._jaxpr.compat import current_trace, is_traced_by, split_consts
 from mpjax._jaxpr.graph import Graph, Node, Var
 from mpjax._jaxpr.hoisting import hoisting
 from mpjax._jaxpr.record import Rewrite
@@ -22,6 +22,7 @@ from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
 from mpjax._modules.containers import Arguments, call_keeping_containers
 from mpjax._modules.nnx.call import Flattened
 from mpjax._training.codes import has_codes, share_codes
+from mpjax._training.loss_heads import may_have_own_head, with_own_heads
 from mpjax._training.rescaling import with_true_cotangents
 from mpjax._training.scales import open_f16_layers
 from mpjax._training.scheduling import delay_decoding, widen_apart
@@ -86,8 +87,8 @@ def run_step(
             return trace(with_gradients, [scale], keeps_ambient_precision=True)
 
         graph, rebuild = trace_with(hoisted)
-        if is_compiled and saves_logits(graph):
-            graph, rebuild = trace_with(with_checkpointed_tails(hoisted, has_nnx=has_nnx))
+        if is_compiled and has_heads_to_prepare(graph):
+            graph, rebuild = trace_with(with_prepared_heads(hoisted, has_nnx=has_nnx))
         graph, inputs = graph.pruned(), [] if scale is None else [scale]
         if scale is not None:
             graph = with_true_cotangents(graph, counts[-1])
@@ -104,21 +105,32 @@ def run_step(
     return step(loss_fn, scale, *args, **kwargs)
 
 
-def with_checkpointed_tails(loss_fn: Callable[..., Any], *, has_nnx: bool) -> Callable[..., Any]:
-    """`loss_fn`, with a checkpoint around each head and its loss in a loop or a `shard_map`."""
+def has_heads_to_prepare(step: Graph) -> bool:
+    """Whether the loss is to be traced again, through `with_prepared_heads`."""
+    return saves_logits(step) or may_have_own_head(step)
+
+
+def with_prepared_heads(loss_fn: Callable[..., Any], *, has_nnx: bool) -> Callable[..., Any]:
+    """`loss_fn`, with the changes to its heads that must come before it is differentiated.
+
+    One that it multiplies by itself goes under its model's policy. One in a loop or a `shard_map`
+    is checkpointed with its loss, and one whose logits leave a checkpoint is moved out of it.
+    """
 
     def run_traced(call: Callable[[Any], Any]) -> Any:
+        is_parameter = functools.partial(is_traced_by, current_trace())
         graph, rebuild = trace(call, [None], keeps_ambient_precision=True)
-        return rebuild(_as_arrays(replay(checkpoint_tails(graph), [], _apply)))
+        graph = checkpoint_tails(with_own_heads(graph, is_parameter))
+        return rebuild(_as_arrays(replay(graph, [], _apply)))
 
     @functools.wraps(loss_fn)
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+    def prepared(*args: Any, **kwargs: Any) -> Any:
         def method(_: None, /, *args: Any, **kwargs: Any) -> Any:
             return loss_fn(*args, **kwargs)
 
         return _on_copies(run_traced, method, (args, kwargs), has_nnx)
 
-    return checkpointed
+    return prepared
 
 
 def _on_copies(

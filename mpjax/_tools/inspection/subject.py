@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._autocast import OwnDtypeWarning, PerformanceWarning
-from mpjax._autocast.rewrites.heads import saves_logits
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import read
 from mpjax._jaxpr.graph import Graph, Node, is_ref
@@ -29,7 +28,7 @@ from mpjax._policy.frozen_trees import is_in_frozen
 from mpjax._policy.policy import PrecisionPolicy
 from mpjax._policy.roles import Fields
 from mpjax._tools.inspection.matmul_index import OUTSIDE, MatmulIndex
-from mpjax._training import with_checkpointed_tails
+from mpjax._training import has_heads_to_prepare, with_prepared_heads
 
 
 class Subject:
@@ -123,8 +122,8 @@ class Subject:
             return read(jax.make_jaxpr(both_passes, static_argnums=0)(fn, *args))
 
         with filter_warnings("ignore", OwnDtypeWarning, PerformanceWarning):  # The report has them.
-            if saves_logits(step := trace_with(loss_of)):
-                step = trace_with(with_checkpointed_tails(loss_of, has_nnx=False))
+            if has_heads_to_prepare(step := trace_with(loss_of)):
+                step = trace_with(with_prepared_heads(loss_of, has_nnx=False))
         return _on_copies_of_refs(step) if step.uses_refs() else step
 
 

@@ -66,7 +66,7 @@ def chunk_scoring(graph: Graph, context: Context) -> Graph:
     if not context.is_traced or changes_no_bit(context.policy):
         return graph
     if any(isinstance(node.op, Finished) for node, _ in graph.walk()):
-        graph = graph.splice(_reopened)
+        graph = graph.splice(reopened)
     return _wrapped(graph, context.policy, checkpoints=False)
 
 
@@ -94,7 +94,7 @@ def checkpoint_tails(loss: Graph) -> Graph:
     return loss if policy is None else _wrapped(loss, policy, checkpoints=True)
 
 
-def _reopened(node: Node, _: Graph) -> list[Node] | None:
+def reopened(node: Node, _: Graph) -> list[Node] | None:
     """The head may be that of a model which was wrapped by itself."""
     if not isinstance(node.op, Finished):
         return None

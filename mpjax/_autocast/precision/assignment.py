@@ -24,7 +24,7 @@ from mpjax._autocast.precision.matmul_roles import find_roles, find_spared
 from mpjax._autocast.precision.matmul_rules import Kept, Narrowed, Site
 from mpjax._autocast.precision.origins import Origins
 from mpjax._autocast.precision.patterns import Pattern
-from mpjax._autocast.precision.precedents import Precedent
+from mpjax._autocast.precision.precedents import Precedent, repeats_a_layer
 from mpjax._autocast.precision.requests import find_requests
 from mpjax._autocast.precision.splitting import mark_exact_weights, splitting_of
 from mpjax._formats import Precision
@@ -260,7 +260,10 @@ class _Assignment:
         inner = [each for each, _ in node.bodies[0].walk() if each.name in kinds.MATMULS]
         choices = [self._choose(self._site(each)) for each in inner]
         reasons = [choice.reason if isinstance(choice, Kept) else None for choice in choices]
-        precedents = tuple(map(Precedent.of, inner, reasons)) if node in self._narrow else ()
+        layers = [self._site(each).is_layer for each in inner]
+        precedents = (
+            tuple(map(Precedent.of, inner, reasons, layers)) if node in self._narrow else ()
+        )
         return custom_rules.under_policy(
             node,
             context.replace(
@@ -289,9 +292,8 @@ def _as_ours(site: Site) -> Matmul | None:
 def _if_not_fused(site: Site, choice: Kept | Narrowed) -> tuple[Finding, ...] | None:
     """The finding for a matmul of scores. It goes with the matmul, if a fusion replaces that."""
     is_scores = site.is_attention and Demand.ATTENTION in site.demand
-    is_scores |= (
-        isinstance(choice, Narrowed) and not site.is_layer and Demand.WEIGHTING in site.demand
-    )
+    is_layer = site.is_layer or repeats_a_layer(site.node, site.context.precedents)
+    is_scores |= isinstance(choice, Narrowed) and not is_layer and Demand.WEIGHTING in site.demand
     if not is_scores or changes_no_bit(site.policy):
         return None
     node, is_off = site.node, site.policy.options.get("fuse") == "off"

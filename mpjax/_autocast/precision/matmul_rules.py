@@ -13,7 +13,7 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.precision.facts import CHOOSING, Demand, Origin
 from mpjax._autocast.precision.forms import Form, holds_vectors
 from mpjax._autocast.precision.origins import is_long
-from mpjax._autocast.precision.precedents import wide_reason_by_precedent
+from mpjax._autocast.precision.precedents import repeats_a_layer, wide_reason_by_precedent
 from mpjax._formats import Precision
 from mpjax._jaxpr.graph import Node, dtype_of, is_float, is_inexact, is_narrow, shape_of
 from mpjax._jaxpr.record import Reason
@@ -92,7 +92,7 @@ class Site:
 
     @property
     def is_attention(self) -> bool:
-        if self.has_parameter:
+        if self.has_parameter or repeats_a_layer(self.node, self.context.precedents):
             return False
         return Demand.ATTENTION in self.demand or self._mixes_values
 

@@ -23,27 +23,43 @@ class Precedent(NamedTuple):
         calls: The calls that led to it, from the innermost out to a transformation.
         sizes: Those of its operands and its result, which its gradients share.
         wide_reason: Why it is wide, if it is.
+        is_layer: Whether it has a weight.
     """
 
     module: str | None
     calls: tuple[Any, ...]
     sizes: tuple[float, ...]
     wide_reason: Reason | None
+    is_layer: bool
 
     @classmethod
-    def of(cls, matmul: Node, wide_reason: Reason | None = None) -> "Precedent":
+    def of(
+        cls, matmul: Node, wide_reason: Reason | None = None, is_layer: bool = False
+    ) -> "Precedent":
         def is_users(frame: Any) -> bool:
             file = frame[0].co_filename
             return not (kinds.is_in_jax(file) or file.startswith(_OURS))
 
         frames = itertools.dropwhile(lambda f: not is_users(f), compat.frames_of(matmul.traceback))
-        sizes = tuple(sorted(map(size, (*matmul.inputs[:2], matmul.result))))
+        sizes = _sizes(matmul)
         calls = tuple(itertools.takewhile(is_users, frames))
-        return cls(matmul.record.module, calls, sizes, wide_reason)
+        return cls(matmul.record.module, calls, sizes, wide_reason, is_layer)
 
     def has_calls_of(self, other: "Precedent") -> bool:
         is_alike = all(a == b for a, b in zip(self.calls, other.calls, strict=False))
         return bool(self.calls and other.calls) and is_alike and other.module in (None, self.module)
+
+
+def _sizes(matmul: Node) -> tuple[float, ...]:
+    return tuple(sorted(map(size, (*matmul.inputs[:2], matmul.result))))
+
+
+def repeats_a_layer(matmul: Node, precedents: Sequence[Precedent]) -> bool:
+    """Whether it can only be a layer of the function, or a gradient of one.
+
+    A loss's rule multiplies a softmax of logits by the head's weight, which looks like attention.
+    """
+    return {each.is_layer for each in precedents if each.sizes == _sizes(matmul)} == {True}
 
 
 def wide_reason_by_precedent(matmul: Node, precedents: Sequence[Precedent]) -> Reason | None:

@@ -3,7 +3,7 @@
 from mpjax import _versions, config, fields  # noqa: F401  (It comes before Flax is imported.)
 from mpjax._autocast import PerformanceWarning
 from mpjax._formats import Format, Precision, get_format
-from mpjax._modules import autocast, wrap
+from mpjax._modules import autocast, unwrap, wrap
 from mpjax._optimizer import LossScale, loss_scaling, optimizer, stats
 from mpjax._policy import Field, Fields, PrecisionPolicy, get_policy
 from mpjax._tools import convert, inspect, master_weights, tune
@@ -30,6 +30,7 @@ __all__ = [
     "optimizer",
     "stats",
     "tune",
+    "unwrap",
     "value_and_grad",
     "wrap",
 ]

@@ -21,7 +21,7 @@ PUBLIC = {
     "mpjax": """
         Field Fields Format LossScale PerformanceWarning Precision PrecisionPolicy autocast config
         convert fields get_format get_policy grad inspect loss_scaling master_weights optimizer
-        stats tune value_and_grad wrap
+        stats tune unwrap value_and_grad wrap
     """,
     "mpjax.config": """
         DEFINE_policy load parse_bool parse_format parse_formats parse_policies parse_policy

@@ -2,6 +2,6 @@
 
 from mpjax._modules import old_pickles  # noqa: F401
 from mpjax._modules.functions import autocast
-from mpjax._modules.wrapping import wrap
+from mpjax._modules.wrapping import unwrap, wrap
 
-__all__ = ["autocast", "wrap"]
+__all__ = ["autocast", "unwrap", "wrap"]

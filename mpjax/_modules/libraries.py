@@ -37,6 +37,9 @@ class Adapter(Protocol):
     def wrap(self, model: Any, plan: Plan, /) -> Any:
         """A copy of `model` that stores its parameters and runs each call as `plan` says."""
 
+    def unwrap(self, model: Any, /) -> Any:
+        """A copy of `model` that holds nothing of mpjax's."""
+
     def placement_of(self, model: Any, /) -> Placement | None:
         """Where `model` stands in a wrapped one, if it does."""
 

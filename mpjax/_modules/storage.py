@@ -1,13 +1,15 @@
-"""Storing a model's parameters: cast or frozen, but for its heads, tied embeddings and routers."""
+"""Storing a model's parameters: its layers' weights cast or frozen, and all else cast."""
 
 import collections
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from mpjax._autocast.rewrites.dequantization import find_weight_roles
+from mpjax._autocast.rewrites.dequantization import Use, find_weight_uses
+from mpjax._formats.matrix_codes import Shape
 from mpjax._jaxpr.record import Role
 from mpjax._jaxpr.warning_filters import filter_warnings
 from mpjax._modules.rules import Path, Plan
@@ -21,11 +23,39 @@ from mpjax._policy.spared import find_spared
 Parameters = Mapping[Any, tuple[Path, Any, PrecisionPolicy]]  # Each one's path, value and policy.
 
 
+class Wiring(NamedTuple):
+    """What traces show of a model's parameters, by their keys.
+
+    Attributes:
+        uses: The layers that read each one. The name and shape of one that is absent decide.
+        seen_in_part: Those whose trace was of part of the model, which cannot show a head.
+    """
+
+    uses: dict[Any, Use]
+    seen_in_part: set[Any]
+
+
+# From all the parameters' values and the keys of those that may be frozen.
+Trace = Callable[[dict[Any, Any], Collection[Any]], Wiring]
+
+
+def tracing(model: Callable[..., Any], state: Any, *inputs: Any) -> Trace:
+    """The `Trace` of `model(parameters, state, *inputs)`."""
+
+    def trace(parameters: dict[Any, Any], _: Collection[Any]) -> Wiring:
+        try:
+            return Wiring(find_weight_uses(model, parameters, state, *inputs), set())
+        except Exception:  # `init` is not traced, so it may read values that a trace cannot.
+            return Wiring({}, set())
+
+    return trace
+
+
 def store(
     parameters: Parameters,
     plan: Plan,
     classes: Mapping[Path, Collection[type]],
-    call: tuple[Callable[..., Any], *tuple[Any, ...]] | None = None,
+    trace: Trace | None = None,
 ) -> dict[Any, Any]:
     """Freezes each parameter, or casts it, in one call for each policy.
 
@@ -33,19 +63,17 @@ def store(
         parameters: Those about to be stored, with the paths that rules see.
         plan: Their model's.
         classes: The classes of its modules and variables, by which a rule may name them.
-        call: A function of their values that runs the model, and its other arguments.
+        trace: Finds their uses, if the model can be traced.
     """
     parameters = {key: (path, _storable(x, to), to) for key, (path, x, to) in parameters.items()}
-    spared = _spared(parameters, plan, classes, call)
+    grids = _grids(parameters, plan, classes, trace)
     stored, groups = dict.fromkeys(parameters), collections.defaultdict(list)
     for key, (path, value, policy) in parameters.items():
         if frozen_trees.is_frozen(value):
             stored[key] = value
-        elif key not in spared and (
-            grid := frozen_trees.grid_for(value, path, policy.store_precision)
-        ):
+        elif key in grids:
             name = f"The parameter {'/'.join(path)!r}"
-            stored[key] = frozen_trees.freeze(value, policy.store_precision, grid, name)
+            stored[key] = frozen_trees.freeze(value, policy.store_precision, grids[key], name)
         else:
             groups[policy].append(key)
     for policy, keys in groups.items():
@@ -65,19 +93,43 @@ def unshared(tree: Any, original: Any) -> Any:
     return jax.tree.map(own, tree)
 
 
-def _spared(
-    parameters: Parameters, plan: Plan, classes: Mapping[Path, Collection[type]], call: Any
-) -> set[Any]:
-    """The keys of those that their policies would freeze, but that are to stay in bf16."""
-    matrices = {
-        key: path
-        for key, (path, value, policy) in parameters.items()
-        if frozen_trees.grid_for(value, path, policy.store_precision)
-    }
-    if not matrices:
-        return set()
-    spared = matrices.keys() & _sensitive(parameters, call)
-    others = (path for key, path in matrices.items() if key not in spared)
+def widened(tree: Any) -> Any:
+    """Parameters as a plain model takes them: none frozen, and none narrower than f32."""
+
+    def wide(leaf: Any) -> Any:
+        dtype = getattr(leaf, "dtype", None)
+        if dtype is None or not is_float_dtype(dtype) or dtype.itemsize >= 4:
+            return leaf
+        is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
+        return leaf.update(dtype=jnp.float32) if is_abstract else leaf.astype(jnp.float32)
+
+    return jax.tree.map(wide, frozen_trees.dequantize_all(tree))
+
+
+def _grids(
+    parameters: Parameters,
+    plan: Plan,
+    classes: Mapping[Path, Collection[type]],
+    trace: Trace | None,
+) -> dict[Any, Shape]:
+    """The parameters to freeze, each with the shape of its scales."""
+    large = [
+        key
+        for key, (_, x, to) in parameters.items()
+        if frozen_trees.may_freeze(x, to.store_precision)
+    ]
+    if not large:
+        return {}
+    with filter_warnings("ignore"):  # The model gives them when it runs.
+        values = {key: value for key, (_, value, _) in parameters.items()}
+        wiring = trace(values, large) if trace else Wiring({}, set())
+    grids = {}
+    for key in large:
+        (path, value, policy), axes = parameters[key], wiring.uses.get(key, Use()).axes
+        if grid := frozen_trees.grid_for(value, path, policy.store_precision, axes):
+            grids[key] = grid
+    spared = grids.keys() & _sensitive(parameters, wiring)
+    others = (parameters[key][0] for key in grids.keys() - spared)
     around_others = {path[:n] for path in others for n in range(len(path) + 1)}
 
     def is_asked_for(key: Any) -> bool:
@@ -90,31 +142,26 @@ def _spared(
                 return True
         return False
 
-    return {key for key in spared if not is_asked_for(key)}
+    return {key: grid for key, grid in grids.items() if key not in spared or is_asked_for(key)}
 
 
-def _sensitive(parameters: Parameters, call: Any) -> set[Any]:
-    """Names and shapes decide only where the model's wiring cannot."""
-    values = {key: value for key, (_, value, _) in parameters.items()}
+def _sensitive(parameters: Parameters, wiring: Wiring) -> set[Any]:
+    """Heads, routers, and what no layer reads. Names decide only where the wiring cannot."""
     shapes = {path: frozen_trees.shape_of(value) for path, value, _ in parameters.values()}
     named = find_spared(shapes)
-    by_name = {key for key, (path, _, _) in parameters.items() if path in named}
-    if call is None:
-        return by_name
-    try:
-        with filter_warnings("ignore"):  # `init` has given them.
-            roles = find_weight_roles(call[0], values, *call[1:])
-    except Exception:  # `init` is not traced, so it may read values that a trace cannot.
-        return by_name
-    found: set[Role] = set().union(*roles.values())
+    found: set[Role] = set().union(*(use.roles for use in wiring.uses.values()))
     is_trunk = bool(found) and Role.HEAD not in found  # Another method may apply its head.
 
-    def is_sensitive(key: Any, own: set[Role]) -> bool:
-        if Role.LAYER in own and len(frozen_trees.shape_of(values[key])) > 2:
+    def is_sensitive(key: Any, path: Path) -> bool:
+        use = wiring.uses.get(key)
+        if path in named and (use is None or key in wiring.seen_in_part):
+            return True
+        if use is None or (Role.LAYER in use.roles and len(shapes[path]) > 2):
             return False  # A stack of layers is no head, though its last one may lead to no other.
-        return bool(own & {Role.HEAD, Role.ROUTER}) or (is_trunk and not own and key in by_name)
+        is_tied = is_trunk and not use.roles and path in named
+        return is_tied or not use.axes or bool(use.roles & {Role.HEAD, Role.ROUTER})
 
-    return {key for key, own in roles.items() if is_sensitive(key, own)}
+    return {key for key, (path, _, _) in parameters.items() if is_sensitive(key, path)}
 
 
 def _storable(value: Any, policy: PrecisionPolicy) -> Any:

@@ -1,4 +1,4 @@
-"""`wrap`, and reading back what a model was wrapped with."""
+"""`wrap`, `unwrap`, and reading back what a model was wrapped with."""
 
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
@@ -44,6 +44,37 @@ def wrap(
     """
     adapter = libraries.adapter_for(module) or _refuse(module)
     return adapter.wrap(module, make_plan(policy, rules, adapter.FAMILY))
+
+
+def unwrap(model: Module) -> Module:
+    """Returns a wrapped model as its author's class, in a copy that needs no mpjax to run or load.
+
+    Submodules that were wrapped by themselves are unwrapped too. An NNX or Equinox model's
+    parameters come back in f32 or wider, with frozen matrices dequantized. To fold in the
+    optimizer's compensation, or to widen the parameters of linen or Haiku, `convert` them to
+    `"f32"`.
+
+    Example:
+        >>> import flax.linen as nn
+        >>> type(unwrap(wrap(nn.Dense(8), "bf16/f32"))) is nn.Dense
+        True
+
+    Args:
+        model: Anything that `wrap` takes or returns. It is left as it was.
+
+    Raises:
+        TypeError: If `model` is no model of linen, NNX, Equinox or Haiku.
+    """
+    if not (adapter := libraries.adapter_for(model)):
+        remedy = (
+            "To widen parameters, write mpjax.convert(params, 'f32')."
+            if isinstance(model, Mapping)
+            else "What autocast returns has the original function as its __wrapped__."
+        )
+        raise TypeError(
+            f"unwrap takes a model that wrap returned, and got {type(model).__name__}. {remedy}"
+        )
+    return adapter.unwrap(model)
 
 
 def plan_of(module: Any) -> Plan | None:

@@ -4,19 +4,19 @@ Each is a mapping of two arrays in the matrix's place. Their names give the form
 so that a frozen matrix is known in any container, and in a checkpoint read with no template.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from flax.core import meta
 
 from mpjax._formats import matrix_codes
 from mpjax._formats.precision import Precision
-from mpjax._formats.tiles import scale_grid
+from mpjax._formats.tiles import BLOCK, Axes, scale_grid
 from mpjax._policy.leaves import Name, is_concrete, is_float_dtype, names_of, names_on
 
 FORMAT_VERSION = 1
@@ -68,13 +68,21 @@ def shape_of(parameter: Any) -> matrix_codes.Shape:
     return getattr(unboxed(parameter), "shape", ())
 
 
-def grid_for(value: Any, path: Sequence[str], precision: Precision) -> matrix_codes.Shape | None:
+def grid_for(
+    value: Any, path: Sequence[str], precision: Precision, read_as: Sequence[Axes] = ()
+) -> matrix_codes.Shape | None:
     """The shape of the scales with which `precision` stores a parameter, if it freezes it."""
-    array = unboxed(value)
-    is_float = hasattr(array, "shape") and is_float_dtype(getattr(array, "dtype", np.int8))
-    if not is_float or precision not in matrix_codes.FROZEN:
+    if not may_freeze(value, precision):
         return None
-    return scale_grid(path, array.shape, precision)
+    return scale_grid(path, unboxed(value).shape, precision, read_as)
+
+
+def may_freeze(value: Any, precision: Precision) -> bool:
+    """Whether `precision` freezes matrices, and `value` is a floating array as large as one."""
+    shape, dtype = (getattr(unboxed(value), name, None) for name in ("shape", "dtype"))
+    if precision not in matrix_codes.FROZEN or shape is None or dtype is None:
+        return False
+    return is_float_dtype(dtype) and len(shape) > 1 and math.prod(shape) >= BLOCK**2
 
 
 def freeze(value: Any, precision: Precision, grid: matrix_codes.Shape, name: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The matrices that are not frozen where there is no model to trace, known by name and shape.
 
 Rounding errors in a head go straight into the logits, and those in a router change its choices.
-Where there is a trace, each matmul's `Role` decides instead (`_modules/storage.py`).
+Where there is a trace, the layers that read a matrix decide instead (`_modules/storage.py`).
 """
 
 import collections
@@ -20,6 +20,7 @@ class Spared(enum.StrEnum):
     HEAD = "a head"
     TIED_EMBEDDING = "an embedding that seems to be the head too"
     ROUTER = "a router"
+    RATES = "a table of decay rates"
 
 
 _MATRIX = re.compile(r"kernel|weight|w")
@@ -33,10 +34,11 @@ _HEAD_IF_ALONE = re.compile(r"(output|final)(_(layer|proj|projection|dense))?|pr
 _ROUTER = re.compile(r"(.*_)?router(_.*)?")
 _GATE = re.compile(r"gate|gating|wg|w_gate")
 _MOST_EXPERTS = 1024
+_RATES = re.compile(r"a_log|log_a|(.*_)?decays?|time_(first|faaaa)")
 
 
 def find_spared(shapes: Mapping[Name, Shape]) -> dict[Name, Spared]:
-    """Of all a checkpoint's weights, the heads, the tied embeddings and the routers."""
+    """Of all a checkpoint's weights, the heads, the tied embeddings, the routers and the rates."""
     layers = {name: _layer(name) for name, shape in shapes.items() if len(shape) > 1}
     sides = {name: tuple(sorted(shapes[name])) for name in layers}
     heads = {name for name, layer in layers.items() if _is_named_as_a_head(layer)}
@@ -52,6 +54,8 @@ def find_spared(shapes: Mapping[Name, Shape]) -> dict[Name, Spared]:
     siblings = collections.Counter((layer[:-1], sides[name]) for name, layer in layers.items())
 
     def reason(name: Name, layer: Name) -> Spared | None:
+        if _RATES.fullmatch(path_of(name)[-1].lower() if name else ""):
+            return Spared.RATES
         is_gate = _GATE.fullmatch(layer[-1]) and min(shapes[name][-2:]) <= _MOST_EXPERTS
         is_lone_gate = is_gate and siblings[layer[:-1], sides[name]] == 1
         if is_lone_gate or any(map(_ROUTER.fullmatch, layer[-2:])):

@@ -9,8 +9,9 @@ from flax import nnx
 from jax.tree_util import keystr
 
 from mpjax._formats import Precision
-from mpjax._modules.libraries import adapter_named, is_equinox
+from mpjax._modules.libraries import adapter_named, is_equinox, library_of
 from mpjax._modules.nnx.frozen import put_parameters
+from mpjax._modules.wrapping import wrap
 from mpjax._optimizer.moments import is_optax_state
 from mpjax._optimizer.sharding import place_like
 from mpjax._optimizer.state import OptimizerState, Tree, is_absent, is_ours, our_state, structure_of
@@ -36,7 +37,8 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
 
     Matrices are frozen and dequantized one at a time. A policy narrows only weights: statistics,
     rotary tables, the scales of quantized tensors and an optimizer's moments keep their dtypes. It
-    freezes nothing that has the usual name or shape of a head, a tied embedding or a router.
+    freezes nothing that has the usual name or shape of a head, a tied embedding or a router. An
+    NNX or Equinox module comes back as `wrap` would give it, and so computes by the new policy.
 
     Example:
         >>> import jax.numpy as jnp, mpjax, optax
@@ -65,6 +67,8 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
     """
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, opt_state))):
         raise TypeError("mpjax.convert checks values, so it cannot be traced. Call it outside jit.")
+    if (isinstance(params, nnx.Module) or is_equinox(params)) and not _holds_arrays(to):
+        to = _template(params, get_policy(to))
     if isinstance(params, nnx.Module):
         return _convert_nnx(params, to, tx, opt_state)
     if nodes_in(params, _is_state):
@@ -77,6 +81,15 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
     if is_equinox(params):
         params, tx = adapter_named("equinox").for_conversion(params, to, tx)
     return _convert_trees(params, to, tx, opt_state)
+
+
+def _holds_arrays(tree: Tree) -> bool:
+    return any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(tree))
+
+
+def _template(model: Any, policy: PrecisionPolicy) -> Any:
+    """The abstract model that `policy` alone gives, with no rule and no policy of a submodule's."""
+    return wrap(adapter_named(library_of(type(model))).template(model), policy)
 
 
 def _is_state(node: object) -> bool:
@@ -197,7 +210,7 @@ def _targets(params: Tree, to: Any) -> dict[Name, Any]:
     """What each parameter is to be like: an array or a frozen matrix. None leaves it as it is."""
     check_names(old := by_name(params))
     others = non_weights_in(params)
-    if not any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(to)):
+    if not _holds_arrays(to):
         return _targets_under(get_policy(to), old, others)
     new = by_name(to)
     for name in {**old, **new}:

@@ -99,7 +99,7 @@ def test_haiku_goes_by_wiring():
 
 
 @pytest.mark.parametrize("rules", [None, {"router": "bf16/nf4"}])
-def test_nnx_and_equinox_go_by_name_and_shape(rules):
+def test_nnx_and_equinox_go_by_name_and_shape_with_no_call(rules):
     class InNnx(nnx.Module):
         def __init__(self):
             self.embed = nnx.Embed(128, 64, rngs=nnx.Rngs(0))

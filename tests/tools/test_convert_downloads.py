@@ -10,7 +10,7 @@ from mpjax._policy.spared import Spared, find_spared
 from tests.frozen.reference import decode
 from tests.tools.test_convert_checkpoints import command, save_shards
 
-HEAD, TIED, ROUTER = Spared
+HEAD, TIED, ROUTER, RATES = Spared
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 
 
@@ -60,6 +60,15 @@ CHECKPOINTS = {
         "encoder.block.1.mlp.router.classifier.weight": ((128, 64), ROUTER),
         "classifier.1.weight": ((100, 64), HEAD),
     },
+    "state spaces": {
+        "layers.0.mixer.A_log": ((128, 64), RATES),
+        "layers.0.attention.time_decay": ((64, 64), RATES),
+        "layers.0.decay.weight": ((64, 64), None),
+    },
+    "named arrays": {
+        "layers.0.up.weight.array": ((64, 64), None),
+        "lm_head.weight.array": ((999, 64), HEAD),
+    },
     "multi-head attention": {
         "multi_head_attention/query/kernel": ((64, 64), None),
         "layers_0/multi_head_attention/w": ((64, 64), None),
@@ -93,7 +102,13 @@ def test_what_is_spared_is_named_and_what_is_frozen_stays_so(convert):
 
 @pytest.mark.parametrize(
     ("storage", "shape", "budget"),
-    [("int8", (64, 16, 3, 3), 0.01), ("nf4", (64, 64, 3), 0.11), ("int8", (64, 64, 1, 1), 0.01)],
+    [
+        ("int8", (64, 16, 3, 3), 0.01),
+        ("nf4", (64, 64, 3), 0.11),
+        ("int8", (64, 64, 1, 1), 0.01),
+        ("nf4", (64, 3, 16, 16), 0.11),
+        ("nf4", (64, 3, 7, 7), 0.11),
+    ],
 )
 def test_a_pytorch_convolution_keeps_its_outputs_apart(convert, storage, shape, budget):
     kernel = (normal(*shape).T * np.logspace(-3, 3, 64, dtype=np.float32)).T.copy()

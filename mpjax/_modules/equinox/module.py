@@ -9,7 +9,7 @@ All use of the undocumented names of Equinox's `State` is in `next_state`.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from mpjax._jaxpr.warning_filters import filter_warnings
-from mpjax._modules import storage
+from mpjax._modules import probing, storage
 from mpjax._modules.containers import Arguments
 from mpjax._modules.libraries import Split
 from mpjax._modules.placement import ModuleTag, Placement
@@ -115,11 +115,50 @@ def wrap(module: eqx.Module, plan: Plan) -> eqx.Module:
     tree = EquinoxTree(structure.unflatten(leaves), Placement(plan))
     parameters = {i: (path, leaves[i], policy) for i, path, policy in tree.parameters(module)}
     plan.check_all_match(tree.classes, {path: () for path, _, _ in parameters.values()})
-    stored = storage.store(parameters, plan, tree.classes)
+
+    def probe(_: Any, wanted: Collection[int]) -> storage.Wiring:
+        plain = EquinoxTree(_widened(template(module)), Placement(plan)).each(eqx.Module)
+        modules = {paths[0]: each for each, paths in plain}
+        return probing.probe(modules, _opened, {parameters[i][0]: i for i in wanted})
+
+    stored = storage.store(parameters, plan, tree.classes, probe)
     model = storage.unshared(structure.unflatten(stored.get(*x) for x in enumerate(leaves)), module)
     for submodule, own in EquinoxTree(model, Placement(plan)).modules():
         _set_tag(submodule, ModuleTag(own))
     return model
+
+
+def unwrap(module: eqx.Module) -> eqx.Module:
+    is_wrapped = any(map(tag_of, _modules_in(module)))
+    return _without_tags(storage.unshared(_widened(module) if is_wrapped else module, module))
+
+
+def template(module: eqx.Module) -> eqx.Module:
+    """A copy with abstract arrays and no policy."""
+    return _without_tags(probing.abstract(module))
+
+
+def _widened(module: eqx.Module) -> eqx.Module:
+    leaves, structure = _flatten(module)
+    wide = storage.widened({i: leaves[i] for i in _find_parameters(module)})
+    return structure.unflatten(wide.get(*leaf) for leaf in enumerate(leaves))
+
+
+def _without_tags(copy: eqx.Module) -> eqx.Module:
+    for each in _modules_in(copy):
+        _set_tag(each, None)
+    return copy
+
+
+def _opened(module: eqx.Module) -> probing.Opened:
+    (leaves, structure), paths = _flatten(module), _find_parameters(module)
+
+    def join(parameters: dict[Path, Any], others: list[Any]) -> eqx.Module:
+        return structure.unflatten(parameters.get(paths.get(i), x) for i, x in enumerate(others))
+
+    others = [None if i in paths else leaf for i, leaf in enumerate(leaves)]
+    parameters = {path: leaves[i] for i, path in paths.items()}
+    return probing.Opened(parameters, others, join, (structure, leaves))
 
 
 def split(model: eqx.Module, args: tuple[Any, ...]) -> Split:

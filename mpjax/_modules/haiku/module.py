@@ -22,15 +22,9 @@ FAMILY = hk.Module
 
 def wrap(model: Any, plan: Plan) -> Any:
     has_state = isinstance(model, hk.TransformedWithState | hk.MultiTransformedWithState)
-    if len({hasattr(fn, "_mpjax_original") for fn in jax.tree.leaves(model)}) > 1:
-        raise TypeError(
-            "This Haiku function was changed after wrap, so its policy cannot be replaced. Call "
-            "wrap last, as in mpjax.wrap(hk.without_apply_rng(hk.transform(fn)), policy)."
-        )
+    model = unwrap(model)
 
     def under_plan(fn: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
-        fn = getattr(fn, "_mpjax_original", fn)
-
         @functools.wraps(fn)  # Haiku reads the signature, and what it keeps on the function.
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return run(fn, plan, has_state, *args, **kwargs)
@@ -40,6 +34,16 @@ def wrap(model: Any, plan: Plan) -> Any:
 
     applies = jax.tree.map(lambda fn: under_plan(fn, _apply), model.apply)
     return type(model)(under_plan(model.init, _init), applies)
+
+
+def unwrap(model: Any) -> Any:
+    if len({hasattr(fn, "_mpjax_original") for fn in jax.tree.leaves(model)}) > 1:
+        raise TypeError(
+            "This Haiku function was changed after wrap, so its policy cannot be replaced or "
+            "removed. Call wrap last, as in mpjax.wrap(hk.without_apply_rng(hk.transform(fn)), "
+            "policy)."
+        )
+    return jax.tree.map(lambda fn: getattr(fn, "_mpjax_original", fn), model)
 
 
 def placement_of(model: Any) -> Placement | None:
@@ -85,8 +89,9 @@ def _init(init: Callable, plan: Plan, has_state: bool, /, *args: Any, **kwargs: 
         for (module, name), value in _by_path(params).items()
     }
     others = {name: value for name, value in kwargs.items() if name != "rng"}
-    call: Any = (rerun, state, jax.random.key(0), *values.widen((args[1:], others), plan.policy))
-    params = _filled(params, storage.store(pending, plan, recorder.classes, call))
+    inputs = values.widen((args[1:], others), plan.policy)
+    trace = storage.tracing(rerun, state, jax.random.key(0), *inputs)
+    params = _filled(params, storage.store(pending, plan, recorder.classes, trace))
     return (params, _narrow_caches(state, recorder)) if has_state else params
 
 

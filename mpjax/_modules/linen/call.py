@@ -11,7 +11,7 @@ from flax.core import Scope
 
 from mpjax._autocast import BoundaryCast, PolicyResult, run_under
 from mpjax._autocast.rewrites.dequantization import placeholder
-from mpjax._modules import kv_caches, values
+from mpjax._modules import kv_caches, storage, values
 from mpjax._modules.linen.lift import Address, Lifted, by_address, is_bound, lifted_call
 from mpjax._modules.linen.paths import PathRecorder
 from mpjax._modules.placement import Placement, call_marked
@@ -96,7 +96,8 @@ def call_under_policy(
             for a, value in written.items()
             if a in before
         }
-        written |= recorder.store(created, lifted.path_of, (rerun, lifted.state, *inputs[2:]))
+        trace = storage.tracing(rerun, lifted.state, *inputs[2:])
+        written |= recorder.store(created, lifted.path_of, trace)
         new = {a: value for a, value in written.items() if a not in state}
         return returned, written | _narrow_caches(new, lifted, recorder, next_call)
 

@@ -38,6 +38,20 @@ def wrap(module: linen.Module, plan: Plan) -> linen.Module:
     return wrapped(**fields, parent=parent)
 
 
+def unwrap(module: linen.Module) -> linen.Module:
+    # Unlike `clone`, `copy` keeps the identity by which linen ties unbound modules' weights.
+    plain = (
+        copy.copy(module) if module.scope is None else module.clone(parent=module.scope.rewound())
+    )
+    object.__setattr__(plain, "__class__", original_class(type(module)))
+    for name, value in constructor_fields(module).items():
+        leaves, structure = jax.tree.flatten(value)
+        if any(isinstance(leaf, linen.Module) for leaf in leaves):
+            inner = (unwrap(x) if isinstance(x, linen.Module) else x for x in leaves)
+            vars(plain)[name] = jax.tree.unflatten(structure, inner)
+    return plain
+
+
 def placement_of(module: Any) -> Placement | None:
     return getattr(type(module), "_mpjax_linen_placement", None)
 

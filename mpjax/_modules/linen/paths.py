@@ -117,7 +117,9 @@ class PathRecorder:
                 return self.ruled(owner) or self._placement.plan.policy
         return self._placement.policy
 
-    def store(self, parameters: dict, path_of: Callable[[Any], Path], call: Any = None) -> dict:
+    def store(
+        self, parameters: dict, path_of: Callable[[Any], Path], trace: storage.Trace | None = None
+    ) -> dict:
         """Those of the new `parameters` that are this model's, as their policies store them."""
         plan, pending = self._placement.plan, {}
         classes = {self.relative(path): own for path, own in self._classes.items()}
@@ -127,7 +129,7 @@ class PathRecorder:
                 path = self.relative(path)
                 policy = plan.storage_policy([path], None, classes, of_module)
                 pending[key] = (path, value, policy)
-        return storage.store(pending, plan, classes, call) if pending else {}
+        return storage.store(pending, plan, classes, trace) if pending else {}
 
     def check_all_rules_match(self, parameters: Iterable[Path], *, is_whole_model: bool) -> None:
         """Unless `is_whole_model`, a later call may yet run the submodules that this one left."""

@@ -17,16 +17,23 @@ from flax import nnx
 
 from mpjax._autocast import BoundaryCast
 from mpjax._formats.matrix_codes import FROZEN
-from mpjax._modules import kv_caches, storage
+from mpjax._modules import kv_caches, probing, storage
 from mpjax._modules.containers import call_keeping_containers
 from mpjax._modules.libraries import Split, owner_of
 from mpjax._modules.nnx.call import call_under_policy
-from mpjax._modules.nnx.frozen import FrozenParam, is_node, parts_of, replace_in, type_of
+from mpjax._modules.nnx.frozen import (
+    FrozenParam,
+    is_node,
+    parts_of,
+    put_parameters,
+    replace_in,
+    type_of,
+)
 from mpjax._modules.placement import ModuleTag, Placement, is_root
 from mpjax._modules.rules import Path, Plan
 from mpjax._modules.subclasses import original_class, routed_methods, same_named_subclass
 from mpjax._modules.tree import ModuleTree
-from mpjax._policy.leaves import is_float_array, names_of
+from mpjax._policy.leaves import is_float_array, is_provisional, names_of
 from mpjax._policy.policy import PrecisionPolicy, get_policy
 
 FAMILY = nnx.Module
@@ -86,9 +93,60 @@ def wrap(module: nnx.Module, plan: Plan) -> nnx.Module:
     plan.check_all_match(tree.classes, tree.parameter_types)
     for submodule, tag in list(tree.tags()):
         _set_tag(submodule, tag)
-    _store(tree, tree.objects.keys())
+    _store(tree, tree.objects.keys(), functools.partial(_probe, model, tree))
     nnx.update(model, storage.unshared(*(nnx.state(m, graph=True) for m in (model, module))))
     return model
+
+
+def unwrap(module: nnx.Module) -> nnx.Module:
+    model = nnx.clone(module, graph=True)
+    if _remove_tags(model):
+        parameters, others = nnx.state(model, nnx.Param, ..., graph=True)
+        put_parameters(model, storage.widened(parameters))
+        others = jax.tree.map(lambda x: x.astype(jnp.float32) if is_provisional(x) else x, others)
+        nnx.update(model, others)
+    nnx.update(model, storage.unshared(*(nnx.state(m, graph=True) for m in (model, module))))
+    return model
+
+
+def template(module: nnx.Module) -> nnx.Module:
+    """A copy with abstract arrays and no policy."""
+    graph, state = nnx.split(module, graph=True)
+    _remove_tags(model := nnx.merge(graph, probing.abstract(state)))
+    return model
+
+
+def _remove_tags(model: nnx.Module) -> bool:
+    """Returns whether there were any."""
+    tagged = [node for _, node in nnx.iter_graph(model, graph=True) if tag_of(node)]
+    for node in tagged:
+        del vars(node)[TAG]
+        object.__setattr__(node, "__class__", original_class(type(node)))
+    return bool(tagged)
+
+
+def _probe(model: nnx.Module, tree: NnxTree, _: Any, wanted: Collection[int]) -> storage.Wiring:
+    plain = template(model)
+    put_parameters(plain, storage.widened(nnx.state(plain, nnx.Param, graph=True)))
+    modules = {paths[0]: m for m, paths in NnxTree(plain, Placement(tree.plan)).each(nnx.Module)}
+    parameters = tree.each(nnx.Param, FrozenParam)
+    keys = {path: id(p) for p, paths in parameters for path in paths if id(p) in wanted}
+    return probing.probe(modules, _opened, keys)
+
+
+def _opened(module: nnx.Module) -> probing.Opened:
+    graph, state = nnx.flatten(module, graph=True)
+    raw = [x.get_raw_value() if isinstance(x, nnx.Variable) else x for x in state.leaves]
+    paths = [tuple(map(str, path)) for path in state.paths]
+    parameters, others = {}, {}
+    for path, leaf, value in zip(paths, state.leaves, raw, strict=True):
+        (parameters if isinstance(leaf, nnx.Param) else others)[path] = value
+
+    def join(parameters: dict[Path, Any], others: dict[Path, Any]) -> nnx.Module:
+        values = parameters | others
+        return nnx.unflatten(graph, [values[path] for path in paths])
+
+    return probing.Opened(parameters, others, join, (graph, raw))
 
 
 def split(model: nnx.Module, args: tuple[Any, ...]) -> Split:
@@ -185,14 +243,14 @@ def _enter(
                 _set_tag(node, tag_type(placement, tag.prefix, is_traced=True, boundary=boundary))
 
 
-def _store(tree: NnxTree, ids: Collection[int]) -> None:
+def _store(tree: NnxTree, ids: Collection[int], trace: storage.Trace | None = None) -> None:
     """Gives the parameters and caches with these ids the form in which they are kept."""
     chosen = {
         id(p): (path, parts_of(p) if isinstance(p, FrozenParam) else p, policy)
         for path, p, policy in tree.parameters()
         if id(p) in ids
     }
-    stored = storage.store(chosen, tree.plan, tree.classes | tree.parameter_types)
+    stored = storage.store(chosen, tree.plan, tree.classes | tree.parameter_types, trace)
     replace_in(tree.objects.values(), stored)
 
     # A cache is made apart from any call that reads it, so those calls must confirm its dtype.

@@ -181,13 +181,16 @@ class Conversion:
         if self.storage not in FROZEN:
             return None
         name, shape = parameter.name, parameter.like.shape
-        taps_last = tiles.is_torch_convolution(name, shape)
-        grid = tiles.scale_grid(name, shape, self.storage, taps_last=taps_last)
+        read_as = list(filter(None, [tiles.torch_convolution(name, shape)]))
+        grid = tiles.scale_grid(name, shape, self.storage, read_as)
         if grid and spared and not parameter.is_frozen:
             self._note(f"Not frozen, being {spared} (--all freezes it)", name)
             return None
-        if not grid and taps_last and tiles.scale_grid(name, shape, Precision.INT8, taps_last=True):
-            self._note("Not frozen, since nf4 cannot pack a kernel of width 1 (int8 can)", name)
+        if not grid and tiles.scale_grid(name, shape, Precision.INT8, read_as):
+            self._note(
+                "Not frozen, since nf4 cannot pack a thin kernel, or one of width 1 (int8 can)",
+                name,
+            )
         elif not grid:
             self._note("Not frozen, being a vector, a small matrix or an adapter", name)
         return grid

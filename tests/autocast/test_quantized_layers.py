@@ -87,6 +87,15 @@ def test_the_wiring_decides(case):
     assert of_model(body) == expected
 
 
+@pytest.mark.parametrize("bias", [normal(128), 0.5, None], ids=["vector", "scalar", "argument"])
+def test_a_function_s_adapter_may_have_any_bias(bias):
+    def layer(x, w, a, b, shift):
+        return jnp.tanh(x @ w + (x @ a @ b + (shift if bias is None else bias))) @ w @ w
+
+    args = X, normal(128, 128), normal(128, 64), normal(64, 128), np.float32(1)
+    assert precisions(mpjax.autocast(layer, "int8/f32"), *args)[:3] == [Q, B, B]
+
+
 def classifier(net, x):
     top = Model(lambda x: dense(nn.relu(dense(x, name="hidden")), name="head"), name="top")
     return top(x)

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Iterator, Mapping
 
 from mpjax._autocast.context import Context
-from mpjax._autocast.precision.facts import Demand, Origin
+from mpjax._autocast.precision.facts import CONTENTS, Demand, Origin
 from mpjax._autocast.precision.matmul_rules import Site
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, is_inexact, shape_of
@@ -94,7 +94,10 @@ def _adapters(
         joined = sources.union(node.inputs)
         if node.name in kinds.MATMULS:
             return frozenset([node])
-        is_bias = any(context.is_weight(origin) for origin in origins.of(node.inputs))
+        is_bias = any(
+            context.is_weight(origin) or not origin & (CONTENTS | Origin.MATMUL)  # Or a constant.
+            for origin in origins.of(node.inputs)
+        )
         is_passed_on = node.name in _BETWEEN_FACTORS and (node.name != "add" or is_bias)
         # Any other step is a second source, so that what follows it has no single one.
         return joined if is_passed_on or not joined else joined | {node}

@@ -39,6 +39,11 @@ MODELS = {
     "linear attention": (linear_attention, 3),
     "linear attention among defaults": (lambda x: linear_attention(x, dtype=F32), 3),
     "a default": (lambda x: trunk(x, dtype=F32), 0),
+    "a default before many classes": (lambda x: nn.Dense(1024)(trunk(x, dtype=F32)), 0),
+    "small layers before a large one": (
+        lambda x: nn.Dense(32)(nn.Dense(1024)(trunk(trunk(x, dtype=F32), dtype=F32))),
+        4,
+    ),
     "a default in attention": (lambda x: nn.MultiHeadAttention(2, dtype=F32)(x), 0),
     "a table": (lambda x: own_matmul(trunk(x) * TABLE / np.sqrt(2.0)), 0),
     "a norm in f32": (lambda x: nn.Dense(32)(nn.LayerNorm(dtype=F32)(trunk(x))), 0),

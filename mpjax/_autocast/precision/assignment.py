@@ -168,9 +168,14 @@ class _Assignment:
         return Request.RESULT
 
     def _is_default(self, layers: list[Site], requests: dict[Node, Request]) -> bool:
-        """Whether most layers, by number and by size, ask for f32. A lone matmul is no model."""
+        """Whether most layers, by number and by size, ask for f32. A lone matmul is no model.
+
+        The size of a last layer with many classes does not count, as it may outweigh all the rest.
+        """
         runs = [math.prod(map(runs_of_body, self._around[site.node])) for site in layers]
         sizes = [n * size(s.node.inputs[s.weight or 0]) for n, s in zip(runs, layers, strict=True)]
+        inner = [0 if _has_many_classes(s) else n for n, s in zip(sizes, layers, strict=True)]
+        sizes = inner if any(inner) else sizes
         asks = [requests.get(site.node) is Request.OPERANDS for site in layers]
 
         def is_most(amounts: list[Any]) -> bool:
@@ -287,6 +292,11 @@ def _as_ours(site: Site) -> Matmul | None:
     node = site.node.replace(params={**site.node.params, "precision": HIGHEST})
     spec = spec_of(node, policy.compute_precision, policy.compute_dtype)
     return Matmul(dataclasses.replace(spec, splitting=splitting))
+
+
+def _has_many_classes(layer: Site) -> bool:
+    is_last = not layer.demand & (Demand.MATMUL | Demand.WIDE_MATMUL)
+    return is_last and bool(layer.widths) and layer.widths[1] >= thresholds.CHUNKED_CLASSES
 
 
 def _if_not_fused(site: Site, choice: Kept | Narrowed) -> tuple[Finding, ...] | None:

@@ -68,5 +68,7 @@ def wide_reason_by_precedent(matmul: Node, precedents: Sequence[Precedent]) -> R
         return None
     own = Precedent.of(matmul)
     by_size = [each for each in precedents if each.sizes == own.sizes]
-    found = [each for each in precedents if each.has_calls_of(own)] or by_size or precedents
+    by_calls = [each for each in precedents if each.has_calls_of(own)]
+    # A library's jitted helper gives all its matmuls the same calls.
+    found = [each for each in by_calls if each in by_size] or by_calls or by_size or precedents
     return next((each.wide_reason for each in found if each.wide_reason), None)

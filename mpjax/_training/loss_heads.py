@@ -18,9 +18,9 @@ from mpjax._autocast.precision.facts import RETURNED, Origin
 from mpjax._autocast.rewrites.heads.tails import reopened
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.graph import Graph, Node, Var, is_float, map_bodies, map_nodes, shape_of, size
-from mpjax._jaxpr.record import Role
+from mpjax._jaxpr.record import Reason, Role
 from mpjax._ops import thresholds
-from mpjax._policy import PrecisionPolicy, get_policy
+from mpjax._policy import PrecisionPolicy
 
 Policies = frozenset[PrecisionPolicy]
 
@@ -123,17 +123,17 @@ def _narrowed(loss: Graph, candidates: Collection[Var], context: Context) -> Gra
     heads = {n.result for n, (role, _) in roles if role is Role.HEAD and n.result in candidates}
     if not heads:
         return loss
-    off, originals = get_policy("off"), {node.outputs: node for node, _ in graph.walk()}
+    originals = {node.outputs: node for node, _ in graph.walk()}
 
     def marked(node: Node) -> Node:
         if not (node.name in kinds.MATMULS or custom_rules.may_multiply(node)):
             return node
         if _holds(node, heads):
             return node.noting(written_under=context.policy)
-        return node.noting(rule=off)
+        return node.noting(wide_reason=Reason.OUTSIDE)
 
     def restored(node: Node, around: Graph) -> list[Node] | None:
-        is_marked = node.record.rule is off and not node.record.written_under
+        is_marked = node.record.wide_reason is Reason.OUTSIDE
         return [originals[node.outputs]] if is_marked else reopened(node, around)
 
     graph = graph.replace(nodes=tuple(map_nodes(node, marked) for node in graph.nodes))

@@ -55,17 +55,20 @@ def by_tokens(h, w, y, around=lambda fn: fn):
     return lax.map(around(lambda xs: integer_loss(xs[0] @ w, xs[1])), chunks).mean()
 
 
+_einsum = jax.jit(lambda spec, *xs: jnp.einsum(spec, *xs), static_argnums=0)  # As Haliax has it.
+
+
 def _block(h, w, y, i):
     start = i * (size := CLASSES // BLOCKS)
     part = lax.dynamic_slice_in_dim(w, start, size, 1)
-    return h @ part, jax.nn.one_hot(y - start, size), part
+    return _einsum("td,dv->tv", h, part), jax.nn.one_hot(y - start, size), part
 
 
 def _totals(h, w, y):
     def step(i, sums):
         logits, targets, _ = _block(h, w, y, i)
         total = jnp.logaddexp(sums[0], jax.nn.logsumexp(logits, -1))
-        return total, sums[1] + jnp.einsum("tv,tv->t", logits, targets)
+        return total, sums[1] + _einsum("tv,tv->t", logits, targets)
 
     return lax.fori_loop(0, BLOCKS, step, (jnp.full(TOKENS, -1e9), jnp.zeros(TOKENS)))
 
@@ -80,7 +83,7 @@ def _backward(saved, g):
     def step(dh, i):
         logits, targets, part = _block(h, w, y, i)
         slope = g / TOKENS * (jnp.exp(logits - total[:, None]) - targets)
-        return dh + slope @ part.T, slope.T @ h
+        return dh + _einsum("tv,dv->td", slope, part), _einsum("tv,td->vd", slope, h)
 
     dh, dw = lax.scan(step, jnp.zeros_like(h), np.arange(BLOCKS))
     return dh, dw.reshape(CLASSES, WIDTH).T, None

@@ -18,7 +18,8 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._jaxpr import compat, flow, kinds
-from mpjax._jaxpr.graph import Graph, Node, is_float, is_narrow, shape_of
+from mpjax._jaxpr.graph import Atom, Graph, Node, is_float, is_narrow, shape_of
+from mpjax._jaxpr.matching import reached
 from mpjax._jaxpr.name_stacks import recording
 from mpjax._jaxpr.record import Boundary, Record, Request
 
@@ -93,7 +94,12 @@ def find_requests(wide: Graph, narrow: Graph) -> tuple[dict[Node, Request], set[
         blocks = matcher.get_matching_blocks()
         pairs = ((left[i + k], right[j + k]) for i, j, n in blocks for k in range(n))  # type: ignore
     twins = dict(pairs)
-    requests = {node: asked for node, twin in twins.items() if (asked := _request(twin, states))}
+    cast_back = set(_casts_back(narrow, states))
+    requests = {
+        node: asked
+        for node, twin in twins.items()
+        if twin not in cast_back and (asked := _request(twin, states))
+    }
     doubtful = {_State.CAST, _State.PROMOTED}
     return requests, {
         node
@@ -116,6 +122,35 @@ def _request(matmul: Node, states: flow.Facts[_State]) -> Request | None:
         return Request.OPERANDS
     is_widened = all(map(is_narrow, matmul.inputs[:2])) and not is_narrow(matmul.result)
     return Request.RESULT if is_widened else None
+
+
+def _casts_back(graph: Graph, states: flow.Facts[_State]) -> Iterator[Node]:
+    """The matmuls of attention's weights that are cast back to a dtype that a table gave.
+
+    A table promoted the queries, their author narrowed them, and then wrote
+    `weights.astype(queries.dtype) @ values`. The values are not cast, so no digit is gained.
+    """
+
+    def since_matmuls(atom: Atom) -> list[Node]:
+        def before(node: Node) -> Iterator[Node | None]:
+            return map(graph.producer, () if node.name in kinds.MATMULS else node.inputs)
+
+        return list(reached([graph.producer(atom)], before))
+
+    def narrows_promoted(node: Node) -> bool:
+        return kinds.is_narrowing(node) and _highest(states[node.inputs[0]]) is _State.PROMOTED
+
+    for node in graph.nodes:
+        for body in node.bodies:
+            yield from _casts_back(body, states)
+        operands = node.inputs[:2] if node.name == "dot_general" else ()
+        by_state = {_highest(states[atom]): atom for atom in operands}
+        if by_state.keys() == {_State.CAST, _State.NARROW}:
+            steps = since_matmuls(by_state[_State.CAST])
+            scores = (x for step in steps if step.name == "dot_general" for x in step.inputs)
+            is_softmax = any(step.name == "exp" for step in steps)
+            if is_softmax and any(any(map(narrows_promoted, since_matmuls(x))) for x in scores):
+                yield node
 
 
 def _state_of_result(node: Node, states: flow.Facts[_State], is_promotion: bool) -> _State:

@@ -14,6 +14,7 @@ from mpjax._autocast.normalize import normalize
 from mpjax._autocast.precision.assignment import assign_precision
 from mpjax._autocast.precision.patterns import recognize
 from mpjax._autocast.rewrites.attention.fusion import fuse_attention
+from mpjax._autocast.rewrites.attention.spellings import respell_attention
 from mpjax._autocast.rewrites.dequantization import defer_dequantization
 from mpjax._autocast.rewrites.experts import tile_wide_experts
 from mpjax._autocast.rewrites.heads import chunk_scoring
@@ -31,6 +32,7 @@ def plan_saved(graph: Graph, context: Context) -> Graph:
 
 PASSES = (
     normalize,
+    respell_attention,
     recognize,
     assign_precision,
     warn_of_matmuls,

@@ -1,5 +1,7 @@
 """Attention as people write it. Each form takes q, k and v as (batch, length, heads, depth)."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -119,6 +121,50 @@ def packed_window(q, k, v, bias, is_real):
     return jax.nn.dot_product_attention(q, k, v, mask=same, local_window_size=(7, 0))
 
 
+def exponentials(logits):
+    return jnp.exp(logits - logits.max(-1, keepdims=True))
+
+
+def weighted(e, v):
+    return jnp.einsum("bhqk,bkhd->bqhd", e, v)
+
+
+def divided_last(q, k, v, bias, is_real, has_sink=False):
+    """Grouped heads are merged for the exponentials, and split again for the values."""
+    (batch, rows, heads, _), columns = q.shape, k.shape[1]
+    q = jnp.concatenate([q, q[..., ::-1]], 2).reshape(batch, rows, heads, 2, -1)
+    logits = jnp.einsum("bqhgd,bkhd->bhgqk", q, k) / 4
+    logits = jnp.where(distances(q, k) >= 0, logits, -1e30).reshape(batch, -1, rows, columns)
+    if has_sink:
+        sinks = jnp.broadcast_to(bias[:, :2, :1].reshape(-1, 1, 1), (*logits.shape[:-1], 1))
+        logits = jnp.concatenate([logits, sinks], -1)
+    e = exponentials(logits)
+    sums = e.sum(-1, keepdims=True).swapaxes(1, 2)
+    e = e[..., :columns].reshape(batch, heads, 2, rows, columns)
+    return jnp.einsum("bhgqk,bkhd->bqhgd", e, v).reshape(batch, rows, 2 * heads, -1) / sums
+
+
+def times_the_reciprocal_after_dropout(q, k, v, bias, is_real):
+    e = exponentials(scores(q, k))
+    kept = jnp.where(jax.random.bernoulli(KEY, 0.75, e.shape), e / 0.75, 0)
+    return (1 / e.sum(-1)).mT[..., None] * weighted(kept, v)
+
+
+def divided_last_with_heads_in_the_batch(q, k, v, bias, is_real):
+    logits, sinks = scores(q, k), bias[:, :1, :1]
+    peak = jnp.maximum(logits.max(-1, keepdims=True), sinks)
+    e, v = jnp.exp(logits - peak), v.swapaxes(1, 2)
+    sums = e.sum(-1, keepdims=True) + jnp.exp(sinks - peak)
+    mixed = e.reshape(-1, *e.shape[2:]) @ v.reshape(-1, *v.shape[2:])
+    return mixed.reshape(*e.shape[:3], -1) / sums
+
+
+def cast_back_after_rotation(q, k, v, bias, is_real):
+    q, k = (x * np.cos(np.arange(16, dtype=np.float32)) for x in (q, k))
+    weights = jax.nn.softmax(scores(q.astype(v.dtype), k.astype(v.dtype)))
+    return weighted(weights.astype(q.dtype), v)
+
+
 def jaxs(**options):
     return lambda q, k, v, *_: jax.nn.dot_product_attention(q, k, v, **options)
 
@@ -176,6 +222,15 @@ FORMS = {
     "narrow values": (lambda q, k, v, *_: mix(causal_scores(q, k), v[..., :12]), "causal"),
     "named scores": (lambda q, k, v, *_: mix(checkpoint_name(scores(q, k), "scores"), v), "all"),
     "causal with a bias": (lambda q, k, v, bias, _: mix(causal_scores(q, k) + bias, v), "causal"),
+    "divided last": (divided_last, "causal"),
+    "divided last, with a sink": (functools.partial(divided_last, has_sink=True), "causal"),
+    "divided last, in the batch": (divided_last_with_heads_in_the_batch, "all"),
+    "a reciprocal after dropout": (times_the_reciprocal_after_dropout, "all"),
+    "a log-softmax": (
+        lambda q, k, v, *_: weighted(jnp.exp(jax.nn.log_softmax(causal_scores(q, k))), v),
+        "causal",
+    ),
+    "cast back": (cast_back_after_rotation, "all"),
     "in a scan": (in_a_scan, "causal"),
     "mapped": (mapped, "causal"),
 }

@@ -15,10 +15,12 @@ from tests.attention.forms import (
     FORMS,
     KEY,
     assert_same,
+    exponentials,
     fused,
     mix,
     operands,
     scores,
+    weighted,
     with_gradients,
 )
 from tests.autocast.checks import error, matmuls, strict
@@ -27,6 +29,7 @@ from tests.marks import slow_but
 
 CAUSAL = FORMS["causal"][0]
 QUICK_IN_BLOCKS = ("gemma", "keys first", "flax, padded", "t5", "dropout", "a sink as a column")
+QUICK_IN_BLOCKS += ("divided last",)
 QUICK_FOR_CUDNN = ("grouped", "hugging face", "t5", "a sink in the denominator", "lengths")
 
 
@@ -75,6 +78,7 @@ def test_one_block_other_lengths_and_other_policies(name, lengths, policy):
 
 # cuDNN's limits leave these to the blocks, and the scan is no operation of its own.
 NOT_FOR_CUDNN = {"gemma", "temperature", "dropout", "a mild fill", "a cap after the mask"}
+NOT_FOR_CUDNN |= {"a reciprocal after dropout"}
 
 
 @pytest.mark.parametrize("name", slow_but(QUICK_FOR_CUDNN, FORMS))
@@ -99,7 +103,25 @@ def returning_weights(q, k, v):
     return jnp.einsum("bhqk,bkhd->bqhd", weights, v) + weights[..., :16].swapaxes(1, 2)
 
 
+def divided_last_by(sums, after=lambda mixed: mixed):
+    def fn(q, k, v):
+        e = exponentials(scores(q, k))
+        return after(weighted(e, v)) / sums(e).mT[..., None]
+
+    return fn
+
+
 NEAR_MISSES = {
+    "the sums over the queries": divided_last_by(lambda e: e.sum(2)),
+    "the sums of other examples": divided_last_by(lambda e: e.sum(3).swapaxes(0, 1)),
+    "the sums of other rows": divided_last_by(lambda e: e.sum(3).reshape(2, 48, 2).mT),
+    "the sums of squares": divided_last_by(lambda e: (e * e).sum(3)),
+    "the sums plus one": divided_last_by(lambda e: e.sum(3) + 1),
+    "the sums' reciprocals": divided_last_by(lambda e: 1 / e.sum(3)),
+    "a term before the division": divided_last_by(lambda e: e.sum(3), lambda mixed: mixed + 1),
+    "a fill before the division": divided_last_by(
+        lambda e: e.sum(3), lambda mixed: jnp.where(np.arange(16) < 8, mixed, 1)
+    ),
     "a softmax over the queries": lambda q, k, v: jnp.einsum(
         "bhqk,bkhd->bqhd", jax.nn.softmax(scores(q, k), 2), v
     ),
@@ -127,6 +149,18 @@ def test_what_only_looks_like_attention_is_left_alone(name):
     fn, args = NEAR_MISSES[name], operands()[:3]
     assert fused(fn, *args) == []
     assert error(jax.jit(mpjax.autocast(fn, "bf16/f32"))(*args), jax.jit(fn)(*args)) < 0.01
+
+
+def test_a_cast_of_the_weights_to_f32_is_still_a_request():
+    def both_cast(q, k, v):
+        q = (q * np.cos(np.arange(16, dtype=np.float32))).astype(v.dtype)
+        return weighted(jax.nn.softmax(scores(q, k)).astype(np.float32), v.astype(np.float32))
+
+    def no_table(q, k, v):
+        return mix(scores(q, k), v, lambda weights: weights.astype(np.float32))
+
+    for fn in (both_cast, no_table):
+        assert matmuls(mpjax.autocast(fn, "bf16/f32"), *operands()[:3]) == {"bf16": 1, "f32": 1}
 
 
 def total(fn):

@@ -71,7 +71,7 @@ def _kept(length):
 
 
 def _written_softmax(s):
-    e = jnp.exp(s - s.max(-1, keepdims=True))
+    e = _exponentials(s)
     return e / e.sum(-1, keepdims=True)
 
 
@@ -95,12 +95,26 @@ def _with_one_more_in_the_sum(s, _):
 SOFTMAXES = {
     None: lambda s, sink: jax.nn.softmax(s),
     "written": lambda s, sink: _written_softmax(s),
+    "by its logarithm": lambda s, sink: jnp.exp(jax.nn.log_softmax(s)),
     "with a sink": _with_a_sink,
     "with a sink in the sum": _with_a_sink_in_the_sum,
     "with one more in the sum": _with_one_more_in_the_sum,
     "with a zero in front": lambda s, sink: jax.nn.softmax(
         jnp.pad(s, [*[(0, 0)] * (s.ndim - 1), (1, 0)])
     )[..., 1:],
+}
+
+
+def _exponentials(s):
+    return jnp.exp(s - s.max(-1, keepdims=True))
+
+
+# The weights, and what their sum with the values is then divided by. The last two are no softmax.
+DIVIDED_LAST = {
+    "by the sums": lambda e: (e, e.sum(-1)),
+    "after dropout": lambda e: (jnp.where(_kept(e.shape[-1]), e / 0.75, 0), e.sum(-1)),
+    "by the columns' sums": lambda e: (e, e.sum(-2) + 1),
+    "by the other head's": lambda e: (e, e.sum(-1)[..., ::-1, :]),
 }
 
 
@@ -196,6 +210,20 @@ def attention(draw):
         else:
             p = softmax(between(masking(s, mask(a), fill) if mask else s, a[learned]), a[sink])
         return join(jnp.einsum("...hqk,...khd->...qhd", after(p, a[learned]), v), a)
+
+    return Step(run)
+
+
+def attention_divided_last(draw):
+    split, join = _projections(draw)
+    mask, fill = _mask(draw), draw.choice("fill", FILLS)
+    parts = draw.choice("divided", DIVIDED_LAST, ["by the sums"])
+
+    def run(h, a):
+        q, k, v = (jnp.repeat(x, HEADS // x.shape[-2], -2) for x in split(h, a))
+        s = jnp.where(mask(a), jnp.einsum("...qhd,...khd->...hqk", q, k) / 8, fill)
+        e, sums = parts(_exponentials(s))
+        return join(jnp.einsum("...hqk,...khd->...qhd", e, v) / sums.mT[..., None], a)
 
     return Step(run)
 

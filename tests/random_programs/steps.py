@@ -446,6 +446,7 @@ _NEEDS_EVERY_DIGIT = ("stream=bf16",), ("checkpoint", "checkpoint of dots")
 
 STEPS = {
     "attention": Row(attention.attention, 10),
+    "attention, divided last": Row(attention.attention_divided_last, 2),
     "JAX's attention": Row(attention.jaxs_attention, 1),
     "cached attention": Row(attention.cached_attention, 1, ("f32/bf16",)),
     "MLP": Row(mlp, 2),

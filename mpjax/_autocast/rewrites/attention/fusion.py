@@ -276,11 +276,9 @@ class _Match:
     ) -> tuple[Layout, tuple[int, ...]]:
         """The layout of an operand or result, and the labels of its axes that `known` lack."""
         layout, start = layouts.of_value(matmul, position, known), len(self._sizes)
-        for axis, size in enumerate(shape_of((*matmul.inputs, matmul.result)[position])):
-            if layout[axis] is None:
-                layout[axis] = (len(self._sizes),)
-                self._sizes[len(self._sizes)] = size
-        return tuple(layout), tuple(range(start, len(self._sizes)))
+        shape = shape_of((*matmul.inputs, matmul.result)[position])
+        labelled = layouts.with_new_labels(layout, shape, self._sizes)
+        return labelled, tuple(range(start, len(self._sizes)))
 
     def _steps(self, reader: StepReader) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
         """Those before the softmax, and those after it."""

@@ -6,14 +6,14 @@ merges, in order. An axis of size 1 has none.
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.axes import regrouping, same_axes
-from mpjax._jaxpr.graph import Node, dtype_of, shape_of
+from mpjax._jaxpr.graph import Atom, Node, dtype_of, shape_of
 
 Layout = tuple[tuple[int, ...], ...]
 Sizes = Mapping[int, Any]
@@ -33,6 +33,22 @@ def of_value(node: Node, position: int, known: Mapping[int, Layout]) -> list[Any
         found = (known[i][places[i][axis]] for i in known if places[i][axis] is not None)
         layout.append(next(found, () if size == 1 else None))
     return layout
+
+
+def with_new_labels(layout: Sequence[Any], shape: Sequence[Any], sizes: dict[int, Any]) -> Layout:
+    """`layout` with a new label for each axis that is None, whose size is added to `sizes`."""
+    found = list(layout)
+    for axis, size in enumerate(shape):
+        if found[axis] is None:
+            found[axis] = () if size == 1 else (len(sizes),)
+            sizes.update(dict.fromkeys(found[axis], size))
+    return tuple(found)
+
+
+def of_operand(atom: Atom, layout: Layout) -> Layout:
+    """The layout of an operand of an elementwise step whose result has `layout`."""
+    pairs = zip(layout, shape_of(atom), strict=False)
+    return tuple(() if size == 1 else axis for axis, size in pairs)
 
 
 def moved(node: Node, layout: Layout, sizes: Sizes, position: int) -> Layout | None:

@@ -268,8 +268,7 @@ class StepReader:
 
 def _term(atom: Atom, layout: Layout, is_true_at_zero: bool | None = None) -> Extra:
     """An operand of an elementwise step whose result has `layout`."""
-    own = (() if size == 1 else axis for axis, size in zip(layout, shape_of(atom), strict=False))
-    return Extra(atom, tuple(own), is_true_at_zero)
+    return Extra(atom, layouts.of_operand(atom, layout), is_true_at_zero)
 
 
 def _seen_inside(terms: list[_Term], whole: Extra) -> list[_Term]:

@@ -162,6 +162,17 @@ def test_the_running_transformations_can_be_listed_up_to_a_jit():
     assert seen == [[False, True], []]
 
 
+def test_the_sizes_of_the_running_vmaps_are_known_inside_a_jit():
+    seen = []
+
+    def fn(x):
+        seen.append(compat.mapped_examples())
+        return x
+
+    jax.make_jaxpr(jax.vmap(jax.jit(jax.vmap(jax.grad(fn)))))(np.ones((2, 5), np.float32))
+    assert (seen, compat.mapped_examples()) == ([10], 1)
+
+
 def test_a_batching_rule_is_told_the_mesh_axis_of_its_vmap():
     seen, primitive = [], jax.extend.core.Primitive("probe")
 

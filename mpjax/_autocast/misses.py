@@ -8,6 +8,7 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.precision.facts import Origin
 from mpjax._formats import get_format
 from mpjax._jaxpr import kinds
+from mpjax._jaxpr.compat import mapped_examples
 from mpjax._jaxpr.control import runs_of_body
 from mpjax._jaxpr.graph import Graph, Node, dtype_of, is_narrow, size
 from mpjax._jaxpr.record import Reason, Rewrite
@@ -59,7 +60,9 @@ def refused(node: Node, refusal: str) -> Node:
 
 
 def missed_rewrites(graph: Graph, rewrite: Rewrite) -> Iterator[Warning]:
-    for kind, module, count, refusal, is_turned_off in graph.findings():
+    """A size counts all the examples of any `vmap` that `graph` is being run under."""
+    for kind, module, elements, refusal, is_turned_off in graph.findings():
+        count = elements * mapped_examples()
         is_large = kind is rewrite and _MANY_ELEMENTS[kind] <= count < math.inf
         if is_large and refusal and not is_turned_off:
             memory = f"{count / 2**18:,.0f} MiB"

@@ -6,6 +6,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
@@ -246,6 +247,12 @@ def traced_so_far(arrays: Sequence[Any]) -> Iterator[tuple[list[int], core.Close
 
 def is_vmap(trace: Any) -> bool:
     return type(trace).__name__ == "BatchTrace"
+
+
+def mapped_examples() -> int:
+    """The product of the sizes of the `vmap`s that are running, around a `jit` or a loop too."""
+    sizes = (trace.axis_data.size for trace in _outwards(current_trace()) if is_vmap(trace))
+    return math.prod(size for size in sizes if isinstance(size, int))
 
 
 def mesh_axis_of(axis: Any) -> Any:

@@ -85,6 +85,20 @@ def test_a_small_attention_or_the_users_own_choice_gives_no_warning(length, poli
     assert warnings_of(model, floats(1, length, 32), policy, rules=rules) == []
 
 
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.jit, jax.vmap])
+def test_the_examples_of_an_outer_vmap_count(around):
+    module = Attention(summed_scores)
+    params = shapes_of(module, floats(1024, 32))
+
+    def run(params, xs):
+        model = mpjax.wrap(module, "bf16/f32")
+        return jax.vmap(around(lambda x: model.apply(params, x)))(xs)
+
+    jax.eval_shape(run, params, floats(3, 5, 1024, 32))
+    with pytest.warns(mpjax.PerformanceWarning, match="16,777,216 scores"):
+        jax.eval_shape(run, params, floats(4, 4, 1024, 32))
+
+
 CLASSIFIER = nn.Sequential([nn.Dense(4096), nn.gelu, nn.Dense(32), nn.gelu, nn.Dense(2**14)])
 
 

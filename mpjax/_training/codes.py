@@ -4,16 +4,72 @@ The forward matmuls and the gradients' then read one 8-bit copy. So that is what
 is gathered across devices.
 """
 
+import collections
+import math
+from collections.abc import Iterator
 from typing import Any
 
+from mpjax._autocast.misses import PerformanceWarning
 from mpjax._jaxpr import kinds
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, like, map_bodies
+from mpjax._jaxpr.control import runs_of_body
+from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_ref, like, map_bodies, size
+from mpjax._jaxpr.matching import reached
 from mpjax._ops.quantized.steps import Encode, has_one_scale
+
+_MANY_ELEMENTS = 2**26
 
 
 def share_codes(graph: Graph) -> Graph:
     """Codes have no derivative, and a step with refs cannot borrow that of its original."""
     return graph if graph.uses_refs() else _with_codes(graph)
+
+
+def apart_from_refs(graph: Graph) -> tuple[list[Node], list[Node], list[Node]] | None:
+    """The nodes of a step as three parts: those with refs come before or after all that have codes.
+
+    Returns None if it has no refs or no codes, or if a ref lies between two matmuls with codes.
+    """
+    if not graph.uses_refs() or not (coded := list(filter(_may_share, graph.nodes))):
+        return None
+    earlier: dict[Node, list[Node | None]] = {}
+    later: dict[Node | None, list[Node]] = collections.defaultdict(list)
+    last_effect: dict[bool, Node] = {}  # Refs keep their order, and so do the other effects.
+    for node in graph.nodes:
+        earlier[node] = list(map(graph.producer, node.inputs))
+        if node.has_effects or _has_refs(node):
+            earlier[node].append(last_effect.get(_has_refs(node)))
+            last_effect[_has_refs(node)] = node
+        for each in earlier[node]:
+            later[each].append(node)
+    with_refs = set(filter(_has_refs, graph.nodes))
+    late = with_refs.intersection(reached(coded, later.__getitem__))
+    before = set(reached(with_refs - late, earlier.__getitem__))
+    after = set(reached(late, later.__getitem__))
+    if not after.isdisjoint(coded):
+        return None
+    return (
+        [node for node in graph.nodes if node in before],
+        [node for node in graph.nodes if node not in before and node not in after],
+        [node for node in graph.nodes if node in after],
+    )
+
+
+def missed_codes(graph: Graph) -> Iterator[Warning]:
+    """A warning if refs keep many values of a rewritten step from being quantized once."""
+    if not graph.uses_refs():
+        return
+    count = sum(
+        size(node.inputs[slot]) * math.prod(map(runs_of_body, around))
+        for node, around in graph.walk()
+        if not node.record.is_backward
+        for slot in _amaxes(node)
+    )
+    if _MANY_ELEMENTS <= count < math.inf:
+        yield PerformanceWarning(
+            f"The step quantizes {count:,} operand values more than once, and saves them in 16 "
+            "bits, as a ref is read or written between its fp8 matmuls, or carries a gradient. "
+            "Pass that value in and return it, or use the ref before or after the model."
+        )
 
 
 def has_codes(graph: Graph) -> bool:
@@ -25,6 +81,18 @@ def unrounded(graph: Graph, atom: Atom) -> Atom:
     cast = graph.producer(atom)
     is_copy = cast is not None and kinds.is_narrowing(cast) and dtype_of(atom).name == "bfloat16"
     return cast.inputs[0] if cast and is_copy and isinstance(cast.inputs[0], Var) else atom
+
+
+def _within(node: Node) -> list[Node]:
+    return [node, *(inner for body in node.bodies for inner, _ in body.walk())]
+
+
+def _may_share(node: Node) -> bool:
+    return any(map(_amaxes, _within(node)))
+
+
+def _has_refs(node: Node) -> bool:
+    return any(is_ref(atom) for each in _within(node) for atom in (*each.inputs, *each.outputs))
 
 
 def _with_codes(graph: Graph) -> Graph:

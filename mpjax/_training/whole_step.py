@@ -13,15 +13,16 @@ from mpjax._autocast.misses import missed_rewrites
 from mpjax._autocast.precision.splitting import mark_exact_weights
 from mpjax._autocast.rewrites.heads import checkpoint_tails, chunk_heads, has_chunks, saves_logits
 from mpjax._jaxpr.compat import current_trace, is_traced_by, split_consts
-from mpjax._jaxpr.graph import Graph, Node, Var
+from mpjax._jaxpr.graph import Graph, Node, Var, variables
 from mpjax._jaxpr.hoisting import hoisting
+from mpjax._jaxpr.inlining import free_variables
 from mpjax._jaxpr.record import Rewrite
 from mpjax._jaxpr.replay import apply, as_function, bind, replay
 from mpjax._jaxpr.shortcut import jvp_of_perturbed
 from mpjax._jaxpr.tracing import NEEDS_A_VALUE, trace
 from mpjax._modules.containers import Arguments, call_keeping_containers
 from mpjax._modules.nnx.call import Flattened
-from mpjax._training.codes import has_codes, share_codes
+from mpjax._training.codes import apart_from_refs, has_codes, missed_codes, share_codes
 from mpjax._training.loss_heads import may_have_own_head, with_own_heads
 from mpjax._training.rescaling import with_true_cotangents
 from mpjax._training.scales import open_f16_layers
@@ -153,8 +154,10 @@ def _as_arrays(outputs: list[Any]) -> list[jax.Array]:
 
 
 def _run_rewritten(graph: Graph, inputs: list[Any]) -> list[Any]:
+    if parts := apart_from_refs(graph):
+        return _run_in_parts(graph, inputs, parts)
     rewritten = rewrite_step(graph)
-    for warning in missed_rewrites(rewritten, Rewrite.HEAD):
+    for warning in (*missed_rewrites(rewritten, Rewrite.HEAD), *missed_codes(rewritten)):
         warnings.warn(warning, stacklevel=2)
     if graph.uses_refs():  # JAX cannot compile a `custom_jvp` that does.
         return replay(rewritten, inputs, _apply)
@@ -168,6 +171,17 @@ def _run_rewritten(graph: Graph, inputs: list[Any]) -> list[Any]:
     call = jax.custom_jvp(run)
     call.defjvp(functools.partial(jvp_of_perturbed, original), symbolic_zeros=True)
     return call(*traced.values(), *inputs)
+
+
+def _run_in_parts(graph: Graph, inputs: list[Any], parts: Sequence[list[Node]]) -> list[Any]:
+    """Runs each part as a step of its own, so that one with no refs gets every rewrite."""
+    values = {**graph.consts, **dict(zip(graph.inputs, inputs, strict=True))}
+    read = {var for nodes in parts for var in free_variables(nodes)} | {*variables(graph.outputs)}
+    for nodes in parts:
+        outputs = tuple(var for node in nodes for var in node.outputs if var in read)
+        part = Graph((), tuple(nodes), outputs, {var: values[var] for var in free_variables(nodes)})
+        values.update(zip(outputs, _run_rewritten(part, []), strict=True))
+    return replay(Graph((), (), graph.outputs, values), [])
 
 
 def _taking(graph: Graph, names: Collection[Var]) -> Graph:

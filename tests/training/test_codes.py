@@ -100,6 +100,48 @@ def test_a_scan_saves_its_activations_as_codes():
     assert codes == [(TOKENS, WIDTH), (TOKENS, HIDDEN)]
 
 
+def with_a_ref(loss, ref):
+    """It reads the ref before the model and in the loss, and writes the loss to it."""
+
+    def counted(weights, x):
+        ref[...] += 1.0
+        value = loss(weights, x * ref[...]) * ref[...]
+        ref[...] += lax.stop_gradient(value)
+        return value
+
+    return counted
+
+
+def test_a_ref_in_the_loss_leaves_the_codes_and_keeps_its_order():
+    plain, ref = loss_of("scan", "fp8/f32"), jax.new_ref(jnp.float32(1))
+    step = gradient(with_a_ref(plain, ref))
+    assert sorted(saved_stacks(step)) == sorted(saved_stacks(gradient(plain)))
+    value, expected = strict(jax.value_and_grad(lambda w: 2 * plain(w, 2 * X)))(WEIGHTS)
+    assert error(strict(step)(WEIGHTS, X), expected) < 1e-6
+    np.testing.assert_allclose(ref[...], 2 + value, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_step_with_a_ref_and_codes_can_be_differentiated():
+    def second(differentiate):
+        first = differentiate(with_a_ref(loss_of("scan", "fp8/f32"), jax.new_ref(jnp.float32(1))))
+        return strict(jax.grad(lambda x: jnp.square(first(WEIGHTS, x)[0]).sum()))(X)
+
+    assert error(second(gradient), second(jax.grad)) < 1e-5
+
+
+def test_a_ref_between_large_layers_warns():
+    def model(w, x):
+        h = jnp.tanh(x @ w[0])
+        ref[...] = lax.stop_gradient(h.max())
+        return x + jnp.tanh(h * ref[...]) @ w[1]
+
+    ref, narrow = jax.new_ref(jnp.float32(0)), mpjax.autocast(model, "fp8/f32")
+    args = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(2, 512, 512), (2**16, 512)])
+    with pytest.warns(mpjax.PerformanceWarning, match="a ref is read or written between"):
+        jax.eval_shape(gradient(lambda w, x: narrow(w, x).sum()), *args)
+
+
 @pytest.mark.parametrize("kind", ["bf16", "fp8", "int8"])
 def test_a_scan_saves_no_copy_of_its_weights(kind):
     shapes = {shape for shape, _ in saved_stacks(step_of("scan", f"{kind}/f32"))}

@@ -44,13 +44,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def gpu_matmuls(pytestconfig):
-    """A CPU runs the matmuls that mpjax gives a GPU, as under `--cuda-lowering`."""
-    if is_a_cpu_run(pytestconfig):
-        cuda_lowering.lower_matmuls_for("cuda")
-    yield
-    if is_a_cpu_run(pytestconfig):
-        cuda_lowering.lower_matmuls_for("cpu")
+def gpu_matmuls():
+    with cuda_lowering.gpu_matmuls():
+        yield
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """For `pytest --cuda-lowering`: the CPU runs the programs that our operations give a GPU."""
 
+import contextlib
 import functools
 
 from jax.interpreters import mlir
@@ -10,13 +11,29 @@ from mpjax._ops.chunked import primitive as chunked
 from mpjax._ops.matmul import lowering
 from mpjax._ops.matmul.primitive import matmul_p
 
+_platforms = ["cpu"]
 
-def lower_matmuls_for(platform):
-    mlir.register_lowering(matmul_p, functools.partial(lowering.lower, platform=platform), "cpu")
+
+def _lower_matmuls():
+    rule = functools.partial(lowering.lower, platform=_platforms[-1])
+    mlir.register_lowering(matmul_p, rule, platform="cpu")
+
+
+@contextlib.contextmanager
+def gpu_matmuls():
+    """The same for the matmuls alone, and for a while."""
+    _platforms.append("cuda")
+    _lower_matmuls()
+    try:
+        yield
+    finally:
+        _platforms.pop()
+        _lower_matmuls()
 
 
 def use_on_the_cpu():
-    lower_matmuls_for("cuda")
+    _platforms.append("cuda")
+    _lower_matmuls()
     rules = {
         chunked.chunked_p: functools.partial(chunked._lower, platform="cuda"),
         xla_workarounds._round_cotangent_p: mlir.lower_fun(

@@ -12,6 +12,7 @@ import pytest
 import mpjax
 from mpjax._formats import tiles
 from mpjax._ops import thresholds
+from tests import cuda_lowering
 from tests.attention import kernel
 from tests.frozen.reference import decoded, is_frozen
 from tests.random_programs import containers, effects, reference, subject
@@ -78,7 +79,10 @@ def faults(program):
         )
         with effects.logging(everywhere) as log:
             step, stored, first_state = subject.under_mpjax(program)
-            with kernel.on_the_cpu() if program.takes_cudnn else contextlib.nullcontext():
+            with (
+                kernel.on_the_cpu() if program.takes_cudnn else contextlib.nullcontext(),
+                cuda_lowering.gpu_matmuls() if program.splits_layers else contextlib.nullcontext(),
+            ):
                 actual = run(step, stored, first_state)
             if found := list(_of_respelling(program, step, (stored, x, first_state, inputs))):
                 return found

@@ -16,7 +16,7 @@ QUANTIZED = dict.fromkeys(
     ["fp8/f32", "fp8-row/bf16", "int8/f32", "mxfp8/f32", "mxfp4/f32", "nvfp4/f32"], 0.7
 )
 POLICIES = {
-    **{"bf16/f32": 14, "bf16/bf16": 5, "f16/f32": 10, "f16/f16": 2},
+    **{"bf16/f32": 14, "bf16/bf16": 5, "f16/f32": 8, "f32/f16": 2, "f16/f16": 2},
     **{"f32/f32": 2, "f32/bf16": 1, "tf32/f32": 1, "f64/f64": 1},
     **QUANTIZED,
     **dict.fromkeys(FROZEN, 0.7),
@@ -93,6 +93,11 @@ class Program:
         return self.seed % 3 == 0
 
     @property
+    def splits_layers(self):
+        """Whether its f32 layers run as on a GPU, in 16-bit parts."""
+        return self.policy.startswith(("f32/f16", "f32/bf16")) and self.seed % 3 != 1
+
+    @property
     def containers(self):
         return {self.around, *(name for layer in self.layers for name in layer.containers)}
 
@@ -107,8 +112,8 @@ class Program:
         lines = [
             f"seed {self.seed}: {self.policy!r} by {self.entry}, derivative: {self.derivative}, "
             f"around: {self.around}, length: {self.x.shape[1]}, blocks: {self.blocks}"
-            + ", with cuDNN"
-            * self.takes_cudnn
+            + ", with cuDNN" * self.takes_cudnn
+            + ", split" * self.splits_layers
         ]
         for i, layer in enumerate(self.layers):
             inside = "".join(f" in {name}" for name in layer.containers)

@@ -62,7 +62,8 @@ def roundings(program):
     policy = mpjax.get_policy(program.policy)
     output = OF_DTYPE[policy.output_dtype.name]
     plain = OF_DTYPE[policy.compute_dtype.name]
-    saved = SAVED_IN_INT8 if "saved" in policy.options and plain != F32 else plain
+    stored = min(plain, OF_DTYPE[policy.param_dtype.name]) if plain == F32 else plain
+    saved = SAVED_IN_INT8 if "saved" in policy.options and plain != F32 else stored
     return {
         "operand": OPERANDS[str(policy).split("/")[0]],
         "product": plain,

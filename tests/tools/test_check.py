@@ -1,11 +1,13 @@
 """`mpjax check` passes here, and sees each kind of wrong back end."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 from mpjax._ops.attention import blocks
-from mpjax._ops.matmul import f16, lowering
+from mpjax._ops.matmul import f16, lowering, split
 from mpjax._tools import cli
 from mpjax._tools.check import command
 
@@ -77,6 +79,13 @@ def test_a_sound_back_end_passes(run_only, name):
     status, output = run_only(name)
     assert status == 0
     assert f"jax {jax.__version__}" in output and "All checks passed" in output
+
+
+def test_a_split_layer_is_measured_against_f64(run_only, gpu_matmuls, monkeypatch):
+    status, output = run_only("f32/f16 layer")
+    assert status == 0 and float(re.search(r"\| f16, (.*)x f32's error", output)[1]) < 2
+    monkeypatch.setattr(split, "_remainder", lambda x, _: jnp.zeros_like(x))
+    assert "- f32/f16 layer: WRONG" in run_only("f32/f16 layer")[1]
 
 
 @pytest.mark.slow

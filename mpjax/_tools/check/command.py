@@ -41,6 +41,7 @@ def checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
         yield f"{precision} long sum", bound(numerics.long_sum, precision)
     yield "f16 matmul, beyond its range", bound(numerics.matmul, Precision.FP16, far=1)
     for half in _HALVES:
+        yield f"f32/{half} layer", bound(numerics.split_layer, half)
         yield f"{half} convolution", bound(numerics.convolution, half)
         for name, form in fused.forms():
             yield f"{half} attention, {name}", bound(fused.attention, form, half)

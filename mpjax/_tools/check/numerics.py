@@ -1,6 +1,7 @@
 """The checks of matmuls and storage: a computation under a policy against the same in f32."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -93,6 +94,35 @@ def matmul(precision: Precision, far: int = 0) -> Outcome:
     values = error(result / sizes, x @ w / sizes)
     gradients = error((of_x * sizes, of_w), (cotangent @ w.T * sizes, x.T @ cotangent))
     return _outcome(precision, (values, gradients))
+
+
+def split_layer(storage: Precision) -> Outcome:
+    """Checks an f32 layer with a 16-bit weight against f64, on tokens that differ by 1e6.
+
+    Tensor cores may truncate their sums, so it also says how true f32 compares on this device.
+    """
+    x, w, cotangent = normal((1024, 1024), (1024, 256), (1024, 256))
+    sizes = np.logspace(-3, 3, len(x), dtype=np.float32)[:, None]
+    x, w, cotangent = x * sizes, w.astype(storage.jax_dtype), cotangent / sizes
+    policy, exact = f"f32/{storage}/f32", w.astype(np.float64)
+    state = optimizer(optax.sgd(1.0), policy, loss_scale=False).init(w)
+
+    def measured(layer: Callable[..., jax.Array]) -> tuple[tuple[float, float], str]:
+        def loss_fn(x: jax.Array, w: jax.Array, cotangent: jax.Array) -> Any:
+            return ((result := layer(x, w)) * cotangent).sum(), result
+
+        lowered = jax.jit(grad(loss_fn, state, (0, 1), has_aux=True)).lower(x, w, cotangent)
+        (of_x, of_w), result = lowered.compile()(x, w, cotangent)
+        wanted = cotangent @ exact.T * sizes, x.T.astype(np.float64) @ cotangent
+        found = error(result / sizes, x @ exact / sizes), error((of_x * sizes, of_w), wanted)
+        return found, lowered.as_text()
+
+    ours, program = measured(autocast(jnp.matmul, policy))
+    plain, _ = measured(functools.partial(jnp.matmul, precision="highest"))
+    is_split = re.search(rf"dot_general.*x{storage}>", program)
+    ratio = max(np.divide(ours, plain))
+    back_end = f"{storage if is_split else 'f32'}, {ratio:.1f}x f32's error"
+    return Outcome(back_end, *ours, BUDGETS[Precision.FP32][1])
 
 
 def convolution(precision: Precision) -> Outcome:

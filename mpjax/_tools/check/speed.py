@@ -15,6 +15,7 @@ from mpjax._formats import Precision
 from mpjax._formats.devices import runs_natively
 from mpjax._modules import wrap
 from mpjax._optimizer import optimizer
+from mpjax._policy import get_policy
 from mpjax._tools.check.numerics import BUDGETS
 from mpjax._training import value_and_grad
 
@@ -46,12 +47,13 @@ def sizes() -> tuple[int, int, int]:
 def time_steps() -> dict[str, tuple[float, int]]:
     """Returns the median seconds of a step, and the bytes of its temporary buffers.
 
-    It times f32, hand-tuned 16 bits, and each narrow precision that can gain speed here.
+    It times f32, hand-tuned 16 bits, `f32/f16`, and each narrow precision that can gain speed here.
     """
     native = [each for each in BUDGETS if each is not Precision.FP32 and runs_natively(each)]
     is_older = Precision.FP16 in native and Precision.BF16 not in native
     half = Precision.FP16 if is_older else Precision.BF16
     steps = {"f32": _compiled(), f"hand-tuned {half}": _compiled(dtype=half.jax_dtype)}
+    steps["f32/f16"] = _compiled("f32/f16")
     steps |= {f"{each}/f32": _compiled(f"{each}/f32") for each in dict.fromkeys([half, *native])}
     rounds = [[timeit.timeit(f, number=1) for f, _ in steps.values()] for _ in range(1 + _ROUNDS)]
     medians = map(statistics.median, zip(*rounds[1:], strict=True))
@@ -65,6 +67,7 @@ def _compiled(policy: str | None = None, dtype: Any = None) -> tuple[Callable[[]
     params, tx = _initial_params(width), optax.adamw(1e-3)
     if policy:
         model, tx = wrap(model, policy), optimizer(tx, policy)
+        params = get_policy(policy).cast_to_param(params)
 
     def loss_fn(params: Any, tokens: jax.Array) -> jax.Array:
         logits = model.apply(params, tokens)

@@ -1,15 +1,18 @@
 """Attention under f32, tf32 and f64: it keeps its digits, and saves no scores."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import mpjax
-from tests.attention.forms import FORMS, assert_same, fused, operands, with_gradients
+from tests.attention.forms import FORMS, KEY, assert_same, flaxs, fused, operands, with_gradients
 from tests.attention.test_fusion import AROUND, CAUSAL
 from tests.autocast.checks import error, strict
 from tests.marks import slow_but
+from tests.reading import is_chunked, is_fused
 
 
 @pytest.mark.parametrize(
@@ -22,6 +25,27 @@ from tests.marks import slow_but
 def test_it_is_fused_where_bits_may_change(policy, is_fused):
     with jax.enable_x64(policy.startswith("f64")):
         assert len(fused(FORMS["t5"][0], *operands(), policy=policy)) == is_fused
+
+
+@pytest.mark.parametrize(("policy", "count"), [("f32/f16", 1), ("tf32/f16", 0), ("bf16/f16", 0)])
+def test_asking_for_true_f32_stops_it_only_under_less(policy, count):
+    assert len(fused(flaxs(precision="highest"), *operands(), policy=policy)) == count
+
+
+@pytest.mark.parametrize("policy", ["f32/f16", "tf32/bf16", "f64/f32", "f32/f32,saved=int8"])
+def test_inspect_finds_neither_scores_nor_logits_kept(policy):
+    layers = [nn.Embed(4096, 32), nn.MultiHeadAttention(2), nn.Dense(4096)]
+    tokens = np.zeros((16, 128), np.int32)
+
+    def loss(model, variables, tokens):
+        logits = model.apply(variables, tokens)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens).mean()
+
+    with jax.enable_x64(policy.startswith("f64")):
+        model = mpjax.wrap(nn.Sequential(layers), policy)
+        shapes = jax.eval_shape(lambda: (model.init(KEY, tokens), tokens))
+        report = mpjax.inspect(loss, model, *shapes)
+    assert is_fused(report) and is_chunked(report)
 
 
 def test_a_gpu_is_asked_for_true_f32():

@@ -286,8 +286,7 @@ class _Assignment:
 def _as_ours(site: Site) -> Matmul | None:
     """Returns our form of a wide matmul, if it is a layer to split or attention to fuse."""
     policy, splitting = site.policy, splitting_of(site)
-    may_be_fused = not changes_no_bit(policy) and site.is_attention and site.could_go_narrow
-    if not (splitting or may_be_fused):
+    if not (splitting or site.may_be_fused_wide):
         return None
     node = site.node.replace(params={**site.node.params, "precision": HIGHEST})
     spec = spec_of(node, policy.compute_precision, policy.compute_dtype)

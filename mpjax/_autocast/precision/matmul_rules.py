@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mpjax._autocast.context import Context
+from mpjax._autocast.context import Context, changes_no_bit
 from mpjax._autocast.precision.facts import CHOOSING, Demand, Origin
 from mpjax._autocast.precision.forms import Form, holds_vectors
 from mpjax._autocast.precision.origins import is_long
@@ -28,6 +28,7 @@ FEWEST_CHANNELS = 8  # That a convolution writes from each group, or that attent
 MOST_CHOICES = 1024  # Of a router. A language model's head has more.
 MOST_CODES = 16384  # Of a codebook.
 
+_WIDE = (Precision.FP32, Precision.FP64)
 _CANCELLED_OR_SHIFTED = Demand.CANCELLED | Demand.SHIFTED
 
 DEFAULTS = (None, (lax.Precision.DEFAULT,) * 2, lax.DotAlgorithmPreset.DEFAULT)
@@ -117,9 +118,10 @@ class Site:
         return bool(self.demand & CHOOSING) and _is_below(self._outputs, most + 1)
 
     @property
-    def could_go_narrow(self) -> bool:
-        """Whether a 16-bit policy would narrow it."""
-        return all(holds(self) for holds, _ in _CONDITIONS)
+    def may_be_fused_wide(self) -> bool:
+        """Whether it is attention under f32 or f64 that a 16-bit policy would narrow."""
+        is_wide = self.policy.compute_precision in _WIDE and not changes_no_bit(self.policy)
+        return is_wide and self.is_attention and all(holds(self) for holds, _ in _CONDITIONS)
 
     @property
     def may_be_split(self) -> bool:
@@ -145,7 +147,8 @@ class Site:
     def choose(self, is_requested_wide: bool = False) -> Kept | Narrowed:
         node, policy, asked = self.node, self.policy, self.node.params["precision"]
         operands = node.inputs[:2]
-        if asked not in (*DEFAULTS, _ALGORITHMS.get(policy.compute_dtype.name)):
+        is_moot = asked == HIGHEST and self.may_be_fused_wide and self._is_in_compute_dtype
+        if asked not in (*DEFAULTS, _ALGORITHMS.get(policy.compute_dtype.name)) and not is_moot:
             return Kept(Reason.ASKED_PRECISION, asked)
         if node.params.get("reduction_order") is not None:
             return Kept(Reason.ASKED_ORDER, HIGHEST)
@@ -160,9 +163,8 @@ class Site:
             return Kept(reason, asked if self.is_cast else HIGHEST)
 
         precision = policy.compute_precision
-        if precision in (Precision.FP32, Precision.FP64):
-            dtypes = set(map(dtype_of, (*operands, node.result)))
-            dtype = None if dtypes == {policy.compute_dtype} else policy.compute_dtype
+        if precision in _WIDE:
+            dtype = None if self._is_in_compute_dtype else policy.compute_dtype
             return Kept(Reason.POLICY_WIDE, HIGHEST, dtype)
         if is_requested_wide and not self.is_cast:
             return Kept(Reason.WRITTEN_IN_F32, HIGHEST)
@@ -224,6 +226,11 @@ class Site:
         bears_offset = self.has_parameter or self.is_attention or self.form is Form.MIXING
         bears_offset |= self._is_on_features and Demand.MATMUL in self.demand
         return not self.demand & (Demand.CANCELLED if bears_offset else _CANCELLED_OR_SHIFTED)
+
+    @property
+    def _is_in_compute_dtype(self) -> bool:
+        atoms = (*self.node.inputs[:2], self.node.result)
+        return set(map(dtype_of, atoms)) == {self.policy.compute_dtype}
 
     @property
     def _is_fed(self) -> bool:

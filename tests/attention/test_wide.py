@@ -32,7 +32,9 @@ def test_asking_for_true_f32_stops_it_only_under_less(policy, count):
     assert len(fused(flaxs(precision="highest"), *operands(), policy=policy)) == count
 
 
-@pytest.mark.parametrize("policy", ["f32/f16", "tf32/bf16", "f64/f32", "f32/f32,saved=int8"])
+@pytest.mark.parametrize(
+    "policy", slow_but(["f64/f32"], ["f32/f16", "tf32/bf16", "f64/f32", "f32/f32,saved=int8"])
+)
 def test_inspect_finds_neither_scores_nor_logits_kept(policy):
     layers = [nn.Embed(4096, 32), nn.MultiHeadAttention(2), nn.Dense(4096)]
     tokens = np.zeros((16, 128), np.int32)
@@ -59,7 +61,7 @@ def test_a_gpu_is_asked_for_true_f32():
     assert len(dots) > 8 and all("HIGHEST, HIGHEST" in line for line in dots)
 
 
-@pytest.mark.parametrize("name", slow_but(["flax, padded", "a sink as a column"], FORMS))
+@pytest.mark.parametrize("name", slow_but(["flax, padded"], FORMS))
 def test_blocks_give_f32s_values_and_gradients(name, in_blocks):
     fn, args = FORMS[name][0], operands(47)
     assert len(fused(fn, *args, policy="f32/f16")) == 1
@@ -106,7 +108,7 @@ def test_it_saves_only_its_operands_in_the_storage_dtype(policy, saved, of_value
     assert max(gradients) < of_gradients
 
 
-@pytest.mark.parametrize("name", ["bert", "a sink in the denominator"])
+@pytest.mark.parametrize("name", slow_but(["bert"], ["bert", "a sink in the denominator"]))
 def test_f64_keeps_its_digits_in_blocks(name, in_blocks, x64):
     *floats, is_real = operands(47)
     args = *(x.astype(float) for x in floats), is_real & np.array([[True], [False]])
@@ -119,7 +121,7 @@ def test_f64_keeps_its_digits_in_blocks(name, in_blocks, x64):
     assert error(both(mpjax.autocast(fn, policy)), both(fn)) < (1e-7 if name == "bert" else 1e-13)
 
 
-@pytest.mark.parametrize("name", slow_but(["vmap of grad", "jvp of grad"], AROUND))
+@pytest.mark.parametrize("name", slow_but(["vmap of grad"], AROUND))
 def test_transformations(name):
     args = operands()[:3]
     ours, exact = (

@@ -97,7 +97,7 @@ def mlp(x, weights):
         ("f32/f16", 10, 1e-4, 6e-4),
         ("f32/f16,saved=wide", 12, 0, 1e-6),
         ("f32/bf16", 16, 1e-3, 5e-3),
-        ("f32/bf16,saved=wide", 21, 0, 1e-6),
+        pytest.param("f32/bf16,saved=wide", 21, 0, 1e-6, marks=pytest.mark.slow),
     ],
 )
 def test_a_weights_gradient_has_the_digits_of_what_is_saved(policy, count, least, most):
@@ -151,7 +151,7 @@ def in_a_step(fn, change=lambda w: w):
     return lambda x, w: gradients(loss, "f32/f16", w, x)[0][1]
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("name", slow_but(["sliced and joined", "mapped", "scan"], EXACT))
 def test_a_weight_that_is_only_moved_is_split(name):
     fn, w = EXACT[name], weight()
     assert matmuls(in_a_step(fn), X, w) == {"f16": 2}
@@ -216,7 +216,8 @@ def test_only_a_device_that_gains_splits(monkeypatch):
     assert lowered("tpu") == 1
 
 
-@pytest.mark.parametrize("storage", slow_but(["f16"], DTYPES))
+@pytest.mark.slow
+@pytest.mark.parametrize("storage", DTYPES)
 def test_experts(storage):
     policy, w = f"f32/{storage}", weight(storage, (4, 128, 64))
 

@@ -34,6 +34,15 @@ def test_fp8_gathers_each_weight_once_in_each_pass():
     assert 2 * weights <= hlo.collectives(text)["gathers"] < 2.4 * weights
 
 
+@pytest.mark.parametrize("storage", ["f16", "bf16"])
+def test_only_attention_is_left_in_f32_under_16_bit_storage(storage):
+    text = at_scale.compile_step(DECODER, f"f32/{storage}", cards=4).as_text()
+    dtypes = hlo.matmul_dtypes(text)
+    assert dtypes.keys() == {"f32", storage}
+    assert dtypes["f32"] <= 2 + 2 + 5  # Forward, under the checkpoint, and backward.
+    assert "reduce-precision" in text  # Without it, the low parts would be zero.
+
+
 def test_widened_weights_are_not_held_until_the_update():
     workload = Workload(MLP(1024, 16, 1024), (8, 1024), clips=True)
     wide, narrow = (

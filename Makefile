@@ -19,8 +19,10 @@ packages-cuda := -e '.[test]' 'jax[$(CUDA)]$(PIN)'
 # Later releases of cuDNN refuse XLA's description of a card that is not there.
 packages-h100 := --no-compile -e '.[test]' 'jax[cuda13]$(PIN)' nvidia-cudnn-cu13==9.24.1.1
 packages-tpu := -e '.[test]' 'jax[tpu]$(PIN)'
+# It has no mpjax, and loads what `mpjax convert` wrote.
+packages-loader := --no-compile torch==2.13.0 transformers compressed-tensors accelerate
 
-.PHONY: help demo test test-env test-all random-programs lint docs bench h100-env test-h100 attention-sweep compilers tpu-compiler gpu gpu-as-installed gpu-in-a-venv clean
+.PHONY: help demo test test-env test-all random-programs lint docs bench export-check h100-env test-h100 attention-sweep compilers tpu-compiler gpu gpu-as-installed gpu-in-a-venv clean
 
 help: ## List the targets.
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -52,6 +54,9 @@ docs: $(ENVS)/lint/installed ## Build the manual into site/.
 
 bench: $(ENVS)/test/installed ## Time train steps against f32, hand-tuned Flax and jmp.
 	$(<D)/bin/python -m benchmarks.steps $(ARGS)
+
+export-check: $(ENVS)/test/installed $(ENVS)/loader/installed ## Fine-tune SmolLM2, and load its exports in transformers.
+	$(<D)/bin/python -m benchmarks.export $(ENVS)/loader/bin/python $(ARGS)
 
 # cuDNN compiles only with a driver to load. This stand-in is for these commands alone.
 H100 := LD_LIBRARY_PATH=$(abspath $(ENVS)/driver) $(ENVS)/h100/bin/python

@@ -1,4 +1,4 @@
-"""Llama in plain Flax, with scan and remat and no mpjax, and a reader for its checkpoints."""
+"""Llama in plain Flax, with scan and remat and no mpjax, and a reader and writer of its files."""
 
 import dataclasses
 import functools
@@ -98,3 +98,19 @@ def load(folder):
         "layers": layers,
         "norm": {"scale": tensors["model.norm.weight"]},
     }
+
+
+def save(params, folder):
+    """Writes `model.safetensors`, with the names and layout that `load` read."""
+    from safetensors.numpy import save_file
+
+    tensors = {
+        "model.embed_tokens.weight": params["embed_tokens"]["embedding"],
+        "model.norm.weight": params["norm"]["scale"],
+    }
+    for name, layer in params["layers"].items():
+        (stack,) = layer.values()
+        block = "" if "norm" in name else "self_attn." if name[1:] == "_proj" else "mlp."
+        for i, value in enumerate(stack):
+            tensors[f"model.layers.{i}.{block}{name}.weight"] = np.ascontiguousarray(value.T)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -1,6 +1,7 @@
 """Telling weights from what is saved beside them, which stalls or underflows in 16 bits."""
 
 import collections
+import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -37,6 +38,7 @@ _NOT_LEARNT = re.compile(
     r"|(running|moving)_.*|average|summed_variance|(.*_)?cluster_size|embed_avg|weight_u"
     r"|cached_(key|value)|(max_)?exp_(avg_sq|inf)|(square|grad)_avg|acc_delta"
 )
+_PROGRESS = re.compile(r"(.*_)?(steps?|epoch|rngs?)|(p?rng_)?key|iteration")
 _HOLDS_STATE = re.compile(r"hyper_?param(eter)?s|param_groups|(mean|var)_ema|acc_grads")
 _STATE = re.compile(r"((model|net|network|bn)_)?states?|buffers|stats")
 _SCALE = re.compile(r"(.*_)?(scales?|scb|absmax|zeros?|zero_point)(_.*)?")
@@ -164,6 +166,28 @@ def find_non_weights(dtypes: Mapping[Name, Any], declared: Collection[Name] = ()
     return found | _equinox_state({name: paths[name] for name in paths.keys() - found})
 
 
+def find_training_state(dtypes: Mapping[Name, Any]) -> set[Name]:
+    """Those that only training reads: optimizers' states, counts of steps, and random keys."""
+    paths = {name: path_of(name) for name in dtypes}
+    children = _children(paths.values())
+    # Haiku's statistics are moving averages, which the model needs.
+    roots = {node for node, keys in children.items() if _is_state(keys) and "hidden" not in keys}
+    roots.update(optimizers_among(set(paths.values())))
+
+    def is_for_training(name: Name) -> bool:
+        path = paths[name]
+        outer = list(itertools.takewhile(lambda word: word != "params", path))
+        if any(word == "rngs" or re.fullmatch(_OPTIMIZER, word.lower()) for word in outer):
+            return True
+        if any(path[:depth] in roots for depth in range(len(outer))):
+            return True
+        # A float may be learned, as the `log_step` of a state space is.
+        is_count = dtypes[name].kind in "iu" and len(outer) == len(path)
+        return is_count and any(map(_PROGRESS.fullmatch, outer[-1:]))
+
+    return set(filter(is_for_training, find_non_weights(dtypes)))
+
+
 def _children(paths: Iterable[Name]) -> dict[Name, set[str]]:
     children = collections.defaultdict(set)
     for path in paths:
@@ -225,9 +249,10 @@ def find_quantized(dtypes: Mapping[Name, Any]) -> dict[Name, str]:
         is_codes = dtype.kind in "iu" or dtype.itemsize == 1
         return "8-bit or 4-bit codes" if is_weight and is_codes else None
 
+    state = find_training_state(dtypes)  # Our own compensation and moments may be integers.
     formats = {
         name: format_of(path, dtypes[name])
         for name, path in paths.items()
-        if path and not is_part(path[-1])
+        if path and not is_part(path[-1]) and name not in state
     }
     return {name: each for name, each in formats.items() if each}

@@ -53,12 +53,17 @@ def _build_parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "source", type=pathlib.Path, metavar="IN", help="a file, an index or a model's folder"
     )
-    sub.add_argument("target", type=pathlib.Path, metavar="OUT", help="the file or folder to write")
+    sub.add_argument(
+        "target",
+        type=pathlib.Path,
+        metavar="OUT",
+        help="a .safetensors or .msgpack file, or else a checkpoint of IN's kind",
+    )
     sub.add_argument(
         "--precision",
         required=True,
         type=_parse_storage,
-        help="f64, f32, bf16, f16, int8 or nf4; or a policy, whose second part is its storage",
+        help="f64, f32, bf16, f16, fp8, int8 or nf4; or a policy, whose second part is its storage",
     )
     sub.add_argument(
         "--keep",
@@ -79,7 +84,8 @@ def _build_parser() -> argparse.ArgumentParser:
 
 def _parse_storage(text: str) -> Precision:
     # A bare "bf16" is no policy, but a file has only storage, so here it has one meaning.
-    storage = storage_named(text) or {each.value: each for each in FROZEN}.get(text.strip().lower())
+    quantized = {each.value: each for each in (*FROZEN, Precision.FP8)}
+    storage = storage_named(text) or quantized.get(text.strip().lower())
     return storage or config.parse_policy(text).store_precision
 
 

@@ -7,7 +7,17 @@ import sys
 import jax
 import pytest
 
-from benchmarks import accelerators, compile_time, convergence, digits, flags, gpu, steps, timing
+from benchmarks import (
+    accelerators,
+    compile_time,
+    convergence,
+    conversion,
+    digits,
+    flags,
+    gpu,
+    steps,
+    timing,
+)
 from benchmarks.compilers import Figures
 
 TINY_MLP = ["--size", "tiny", "--models", "mlp", "--rounds", "2"]
@@ -164,3 +174,8 @@ def test_the_gpu_command_refuses_a_cpu(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         gpu.main([])
     assert "no GPU" in capsys.readouterr().err
+
+
+def test_the_conversion_benchmark_runs_and_judges_each_way(capsys):
+    conversion.main(["--tensors", "2", "--width", "4", "--rounds", "1"])
+    assert capsys.readouterr().out.count("target at most 2x") == 2

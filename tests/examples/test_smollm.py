@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.special
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from benchmarks import pretrained
 from examples import llama, smollm
@@ -82,6 +82,11 @@ def test_a_loaded_checkpoint_computes_what_numpy_does(tensors, folder):
     with jax.default_matmul_precision("highest"):
         logits = jax.jit(model.apply)({"params": params}, np.array([tokens]))[0]
     np.testing.assert_allclose(logits, logits_in_numpy(tensors, tokens), atol=1e-4)
+
+
+def test_what_is_saved_is_what_was_loaded(folder, tmp_path):
+    llama.save(llama.load(folder)[1], tmp_path)
+    np.testing.assert_equal(*(load_file(each / "model.safetensors") for each in (folder, tmp_path)))
 
 
 @pytest.mark.parametrize(

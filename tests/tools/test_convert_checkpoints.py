@@ -199,7 +199,7 @@ def test_a_managers_step_restores_into_an_nnx_model(tmp_path, capsys):
     assert "not empty" in capsys.readouterr().err
 
 
-def test_orbax_is_converted_a_tensor_at_a_time_from_any_mesh(tmp_path):
+def test_orbax_is_converted_in_small_batches_from_any_mesh(tmp_path):
     mesh = jax.make_mesh((4,), ("x",))
     tree = [
         jax.device_put(normal(i, 2**19), jax.NamedSharding(mesh, jax.P("x"))) for i in range(16)
@@ -233,7 +233,6 @@ def test_a_fault_in_an_orbax_folder_leaves_nothing(tmp_path, capsys):
         ({"a": "absent.safetensors"}, "out", "its shard absent.safetensors: No such file"),
         ({"a": "model-1.safetensors"}, "out", "disagree on whether that holds 'a'"),
         ({"a": "../model-0.safetensors"}, "out", "not the name of a file beside it"),
-        ({}, "out.safetensors", "Name a folder"),
         ({}, "in", "never overwritten"),
         ({}, "in/other.index.json", "never overwritten"),
     ],

@@ -264,7 +264,7 @@ def test_the_input_is_never_the_output(folder, link):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [(".", "not a regular file"), ("no/out", "No such file"), ("o.msgpack", "in .safetensors")],
+    [(".", "not a regular file"), ("no/out", "No such file")],
 )
 def test_a_bad_output_path_is_named(folder, name, cause):
     folder.target = folder.path / name

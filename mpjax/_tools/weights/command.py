@@ -1,6 +1,7 @@
 """`mpjax convert`: writing a conversion whole or not at all, and saying what it did."""
 
 import contextlib
+import json
 import os
 import pathlib
 import signal
@@ -13,20 +14,18 @@ from rich import filesize, progress
 from rich.console import Console
 
 from mpjax._formats.matrix_codes import FROZEN
-from mpjax._tools.weights import msgpack_file, safetensors_file
+from mpjax._formats.precision import Precision
+from mpjax._tools.weights import model_config, msgpack_file, safetensors_file
 from mpjax._tools.weights.conversion import Conversion
 from mpjax._tools.weights.destination import Destination
+from mpjax._tools.weights.export import export
 from mpjax._tools.weights.source import ORBAX_MARKS, Source
 from mpjax._tools.weights.staging import Access, flush, move_into_place, staging
 from mpjax._tools.weights.tensors import WeightFileError, blaming
 
 LOG_INTERVAL_SECONDS = 5.0
 NAMES_SHOWN = 4
-_REWRITERS = {
-    ".safetensors": safetensors_file.rewrite,
-    ".json": safetensors_file.rewrite_shards,
-    ".msgpack": msgpack_file.rewrite,
-}
+_FILES = {".safetensors": safetensors_file, ".json": safetensors_file, ".msgpack": msgpack_file}
 
 
 def run(source: pathlib.Path, target: pathlib.Path, conversion: Conversion, force: bool) -> None:
@@ -37,8 +36,8 @@ def run(source: pathlib.Path, target: pathlib.Path, conversion: Conversion, forc
     """
     with _terminate_as_interrupt(), _show_progress() as conversion.on_progress:
         old = Source(source)
-        after, fates = _write(old, target, conversion, force)
-    frozen = f"{conversion.storage} or " if conversion.storage in FROZEN else ""
+        after, fates, has_config = _write(old, target, conversion, force)
+    frozen = f"{conversion.storage} or " if conversion.storage in (*FROZEN, Precision.FP8) else ""
     print(
         f"{target}: converted {conversion.converted} of {len(conversion.specs)} tensors "
         f"to {frozen}{conversion.dtype}, from {_size(old.parts)} to {after}."
@@ -50,6 +49,9 @@ def run(source: pathlib.Path, target: pathlib.Path, conversion: Conversion, forc
     for reason, names in (conversion.notes | fates).items():
         if names:
             print(f"{reason}: {_some(names)}.")
+    if conversion.storage is Precision.FP8 and not has_config:
+        entry = json.dumps(model_config.quantization_of(conversion))
+        print(f"Loaders need this in the model's config.json: {entry}")
     if conversion.flushed:
         print(f"Values too small for {conversion.dtype}, now zero: {conversion.flushed:,}.")
     if conversion.non_finite:
@@ -60,28 +62,33 @@ def run(source: pathlib.Path, target: pathlib.Path, conversion: Conversion, forc
 
 def _write(
     old: Source, target: pathlib.Path, conversion: Conversion, force: bool
-) -> tuple[str, dict[str, list[Any]]]:
-    """Returns the size of the new weights, and the other files by their fate."""
-    with blaming(target):
-        place = Destination(old, target)
-    place.check([*(file.name for file in old.parts[:-1]), place.main] if place.main else [], force)
+) -> tuple[str, dict[str, list[Any]], bool]:
+    """Returns the size of the new weights, the other files by their fate, and whether a config
+    describes the weights.
+    """
+    place = Destination(old, target)
+    if conversion.storage is Precision.FP8 and place.kind not in (".safetensors", ".json"):
+        raise WeightFileError(f"{target}: fp8 is for safetensors. End the name in .safetensors.")
+    shards = [file.name for file in old.parts[:-1]] if place.kind == ".json" else []
+    place.check([*shards, place.main] if place.main else [], force)
+    config = model_config.read(old, conversion.storage) if place.is_folder else None
     # From here an OSError is far more likely to be a full disk than an unreadable input.
     beside = target if place.is_folder and target.exists() else target.parent
     with blaming(target, (OSError,)), staging(beside, target.name) as folder:
         new = folder / "checkpoint"
-        of_the_input = blaming(old.weights, (WeightFileError, MemoryError))
-        if old.kind == "orbax":
-            from mpjax._tools.weights import orbax_folder  # Orbax takes a second to import.
-
-            # TensorStore reports a full disk as a ValueError.
-            with blaming(target, (ValueError,)), of_the_input:
-                orbax_folder.rewrite(old.path, new, conversion)
-        else:
-            new.mkdir()
-            with of_the_input:
-                _REWRITERS[old.kind](old.weights, new / place.main, conversion)
+        # TensorStore reports a full disk as a ValueError.
+        of_the_output = blaming(target, (ValueError,) if place.kind == "orbax" else ())
+        with of_the_output, blaming(old.weights, (WeightFileError, MemoryError)):
+            _write_weights(old, place, new, conversion)
         size = _size(new.rglob("*"))
         copied, left_out = (old.copy_others(new), old.left_out) if place.is_folder else ([], [])
+        edited = []
+        if (
+            config is not None
+            and (described := model_config.converted(config, conversion)) != config
+        ):
+            (new / model_config.NAME).write_text(json.dumps(described, indent=2) + "\n")
+            edited = [model_config.NAME]
         flush(new)
         # Loaders go by these, so a folder that has them is complete.
         names = sorted(os.listdir(new), key=lambda name: name in (place.main, *ORBAX_MARKS))
@@ -92,12 +99,32 @@ def _write(
             move_into_place({new / name: place.home / name for name in names}, replaced)
         else:
             move_into_place({new: target}, [])
-    return size, {
-        "Other files, copied unchanged": copied,
+    fates: dict[str, list[Any]] = {
+        "Changed to name the new storage": edited,
+        "Other files, copied unchanged": [path for path in copied if path not in edited],
         "Not copied, being hidden folders or no regular files": left_out,
         "Removed, being of the old checkpoint": [p.name for p in replaced if p.name not in names],
         "There already, and kept": [path.name for path in set(present) - set(replaced)],
     }
+    return size, fates, config is not None
+
+
+def _write_weights(
+    old: Source, place: Destination, new: pathlib.Path, conversion: Conversion
+) -> None:
+    """Makes the folder `new`, with the converted weights in it."""
+    if old.kind == "orbax":
+        from mpjax._tools.weights import orbax_folder  # Orbax takes a second to import.
+    reader: Any = _FILES.get(old.kind) or orbax_folder
+    if place.kind == "orbax":
+        return reader.rewrite(old.path, new, conversion)
+    new.mkdir()
+    writer = _FILES[place.kind]
+    if writer is not reader:
+        is_flat = writer is safetensors_file
+        return export(reader.read(old.weights), new / place.main, writer.save, conversion, is_flat)
+    rewrite = writer.rewrite_shards if place.kind == ".json" else writer.rewrite
+    return rewrite(old.weights, new / place.main, conversion)
 
 
 def _size(paths: Iterable[pathlib.Path]) -> str:

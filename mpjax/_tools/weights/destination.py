@@ -25,22 +25,16 @@ class Destination:
 
     Attributes:
         target: OUT, as the user named it.
+        kind: What is written, as `recognise` would call it.
         is_folder: Whether that is to be a folder, and not the weights file or index itself.
         main: The name of the weights file or index. Empty for an Orbax checkpoint.
         home: The folder that gets the files.
     """
 
     def __init__(self, source: Source, target: pathlib.Path) -> None:
-        """A folder or an index gives a folder, unless `target` names a file of that kind."""
-        suffix, kind = target.suffix.lower(), source.kind
-        if suffix in SUFFIXES and suffix != kind:
-            if kind == ".json":
-                raise WeightFileError("the input has shards, and keeps them. Name a folder.")
-            if kind == "orbax":
-                raise WeightFileError("an Orbax checkpoint stays one. Name a folder.")
-            raise WeightFileError(
-                f"the input is a {kind} file and stays one. End the name in {kind}."
-            )
+        """A file's suffix chooses the kind. With none it is the input's, and a folder stays one."""
+        suffix = target.suffix.lower()
+        self.kind = kind = suffix if suffix in SUFFIXES else source.kind
         self._source, self.target = source, target
         self.is_folder = suffix != kind and (source.path.is_dir() or kind == ".json")
         self.home = target if self.is_folder else target.parent
@@ -94,7 +88,7 @@ class Destination:
         """Nothing gets more than its original has, or than what it replaces."""
         old = self._source
         root = old.path if old.path.is_dir() else old.path.parent
-        # Orbax's new files have no one original, so each goes by the strictest of the old.
+        # An export and Orbax's new files have no one original, so they go by the strictest.
         of_files = {Access.of(file) for file in old.parts}
         of_folders = {Access.of(root / p) for p in old.folders if old.is_rewritten(p)}
         # The folders around the input keep readers from it, and only some are around the output.
@@ -109,7 +103,8 @@ class Destination:
             name = path.relative_to(new)
             if path.is_symlink():
                 continue
-            if old.kind == "orbax" and (old.is_rewritten(name) or not (root / name).exists()):
+            is_new = old.kind == "orbax" and (old.is_rewritten(name) or not (root / name).exists())
+            if is_new or self.kind != old.kind:
                 limits = set(of_folders if path.is_dir() else of_files)
             else:
                 limits = {Access.of(old.weights if str(name) == self.main else root / name)}

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +43,22 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class Tensors(NamedTuple):
+    """A checkpoint that is open for reading.
+
+    Attributes:
+        specs: Its tensors.
+        fetch: Reads some of them together, and returns a function that gives each.
+        others: Its leaves that are no tensors.
+        separator: What stands between the parts of a name.
+    """
+
+    specs: Mapping[Name, Spec]
+    fetch: Callable[[Collection[Name]], Read]
+    others: Sequence[Name] = ()
+    separator: str = "/"
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Change:
     """Tensors that take the place of all those at or beneath one name.
@@ -53,6 +69,7 @@ class Change:
         outputs: The tensors that come.
         compute: Gives the outputs' values, in their order.
         is_piecewise: Whether it only casts or copies one tensor, and so can take it in pieces.
+        also_reads: The tensors beside its inputs that `compute` reads.
     """
 
     name: Name
@@ -60,6 +77,7 @@ class Change:
     outputs: Mapping[Name, Spec]
     compute: Callable[[Read], Sequence[np.ndarray]]
     is_piecewise: bool = False
+    also_reads: Sequence[Name] = ()
 
     def subtree(self, values: Sequence[Any]) -> Any:
         """The outputs' `values`, nested as they stand beneath `name`."""

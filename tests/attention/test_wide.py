@@ -8,9 +8,19 @@ import optax
 import pytest
 
 import mpjax
-from tests.attention.forms import FORMS, KEY, assert_same, flaxs, fused, operands, with_gradients
+from tests.attention.forms import (
+    FORMS,
+    KEY,
+    assert_same,
+    flaxs,
+    fused,
+    mix,
+    operands,
+    scores,
+    with_gradients,
+)
 from tests.attention.test_fusion import AROUND, CAUSAL
-from tests.autocast.checks import error, strict
+from tests.autocast.checks import error, normal, strict
 from tests.marks import slow_but
 from tests.reading import is_chunked, is_fused
 
@@ -106,6 +116,19 @@ def test_it_saves_only_its_operands_in_the_storage_dtype(policy, saved, of_value
         values, *gradients = map(error, both(fn), both(plain))
     assert values < of_values
     assert max(gradients) < of_gradients
+
+
+def test_a_large_bias_of_the_keys_and_values_costs_the_gradient_no_digits():
+    q, k, v, bias, is_real = operands()
+    k, v = k + 300 * normal(16), v + 300 * normal(16)
+    k[1, :5] *= 1e6  # Padding, which no query sees.
+
+    def plain(q, k, v, bias, is_real):
+        return mix(jnp.where(is_real[:, None, None], scores(q, k), -jnp.inf), v)
+
+    fns = mpjax.autocast(plain, "f32/f16/f32"), plain
+    ours, exact = (strict(with_gradients(f))(q, k, v, bias, is_real)[1][1:3] for f in fns)
+    assert max(map(error, ours, exact)) < 1e-3
 
 
 @pytest.mark.parametrize("name", slow_but(["bert"], ["bert", "a sink in the denominator"]))

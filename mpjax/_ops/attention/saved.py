@@ -3,6 +3,7 @@
 They take the queries, keys, values and extras, and then the result and the statistics. A wide
 attention leaves no result, since only cuDNN reads it. Under f16, and where a wide attention saves
 in a narrower dtype, the first three and the result are codes, and a scale for each follows.
+A wide attention takes an offset off each operand first, and those come last.
 
 f16 codes are held in arrays of type bf16, as in `copies.py`. A second derivative passes through
 them in that type, which has f32's range.
@@ -25,7 +26,7 @@ from mpjax._ops.xla_workarounds import materialize
 
 def count(spec: AttentionSpec) -> int:
     """How many arrays follow the extras."""
-    return (1 if spec.is_wide else 2) + _coded_count(spec)
+    return 1 + 2 * _coded_count(spec) if spec.is_wide else 2 + _coded_count(spec)
 
 
 def _coded_count(spec: AttentionSpec) -> int:
@@ -38,8 +39,23 @@ def _holder(dtype: Any) -> np.dtype:
 
 def encoded(spec: AttentionSpec, *arrays: jax.Array) -> list[jax.Array]:
     """The forward pass's further results, from its queries, keys, values and result."""
-    wide = map(lax.stop_gradient, arrays[: _coded_count(spec)])
-    return held(*(_by_rows(x, spec.code_dtype) for x in wide))
+    wide = [lax.stop_gradient(x) for x in arrays[: _coded_count(spec)]]
+    if not spec.is_wide:
+        return held(*map(Coded.by_rows, wide))
+    offsets = list(map(_offset, wide))
+    coded = (_by_rows(x - offset, spec.code_dtype) for x, offset in zip(wide, offsets, strict=True))
+    return [*held(*coded), *offsets]
+
+
+def _offset(x: jax.Array) -> jax.Array:
+    """The part of each feature that all tokens share, such as a large bias of the keys.
+
+    It cancels in the softmax, and its rounding error would not. Unlike a mean, this one makes no
+    value larger, whatever a masked token holds.
+    """
+    least, most = x.min(-2, keepdims=True), x.max(-2, keepdims=True)
+    shared = jnp.maximum(least, 0) + jnp.minimum(most, 0)
+    return jnp.where(jnp.isfinite(shared), shared, 0)
 
 
 def _by_rows(x: jax.Array, dtype: Any) -> Coded:
@@ -62,11 +78,16 @@ def held(*coded: Coded) -> list[jax.Array]:
 
 def types(spec: AttentionSpec, *avals: Any) -> list[Any]:
     """Those of what `encoded` gives for arrays of these types."""
+
+    def small(x: Any, *shape: Any) -> Any:
+        return x.update(shape=shape, sharding=x.sharding.update(spec=jax.P()))
+
     avals = avals[: _coded_count(spec)]
-    scales = (
-        x.update(shape=(*x.shape[:-1], 1), sharding=x.sharding.update(spec=jax.P())) for x in avals
-    )
-    return [*(x.update(dtype=_holder(spec.code_dtype)) for x in avals), *scales]
+    return [
+        *(x.update(dtype=_holder(spec.code_dtype)) for x in avals),
+        *(small(x, *x.shape[:-1], 1) for x in avals),
+        *(small(x, *x.shape[:-2], 1, x.shape[-1]) for x in avals if spec.is_wide),
+    ]
 
 
 def for_derivatives(
@@ -76,7 +97,7 @@ def for_derivatives(
     result, statistics, *rest = results
     if spec.code_dtype is None:
         return [*arrays, *([] if spec.is_wide else [result.astype(spec.dtype)]), statistics]
-    codes, scales = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+    codes, scales = rest[: _coded_count(spec)], rest[_coded_count(spec) :]
     operands = (with_gradient_of(codes[i], arrays[i], is_opaque=True) for i in range(3))
     return [*operands, *arrays[3:], *codes[3:], statistics, *scales]
 
@@ -92,9 +113,12 @@ def read(
             return Coded(codes, scale)
         return with_gradient_of(codes.astype(scale.dtype) * scale, held, is_opaque=True)
 
-    start, end = len(operands) - count(spec), len(operands) - _coded_count(spec)
-    *result, statistics = operands[start:end]
-    own = [*operands[:3], *result]
-    if scales := operands[end:]:
-        own = list(map(of_codes, own, scales))
-    return (*own[:3], *operands[3:start]), (own[3] if result else None, statistics)
+    own, extras, rest = operands[:3], operands[3 : -count(spec)], operands[-count(spec) :]
+    if spec.is_wide:
+        statistics, scales, offsets = rest[0], rest[1:4], rest[4:]
+        own = list(map(jnp.add, map(of_codes, own, scales), offsets)) if scales else own
+        return (*own, *extras), (None, statistics)
+    result, statistics, *scales = rest
+    if scales:
+        *own, result = map(of_codes, (*own, result), scales)
+    return (*own, *extras), (result, statistics)

@@ -159,6 +159,15 @@ def divided_last_with_heads_in_the_batch(q, k, v, bias, is_real):
     return mixed.reshape(*e.shape[:3], -1) / sums
 
 
+def compared_bias(q, k, v, bias, is_real, is_negated=False):
+    """The mask is made a bias, and then told from that again."""
+    same = is_real[:, None, :, None] == is_real[:, None, None, :]
+    mask = jnp.where(same & (distances(q, k) >= 0), 0.0, 0.7 * LOWEST)
+    if is_negated:
+        return mix(jnp.where(mask < -1.0, LOWEST, scores(q, k)), v)
+    return mix(jnp.where(mask >= 0.35 * LOWEST, scores(q, k), 0.7 * LOWEST), v)
+
+
 def cast_back_after_rotation(q, k, v, bias, is_real):
     q, k = (x * np.cos(np.arange(16, dtype=np.float32)) for x in (q, k))
     weights = jax.nn.softmax(scores(q.astype(v.dtype), k.astype(v.dtype)))
@@ -228,6 +237,11 @@ FORMS = {
     "a reciprocal after dropout": (times_the_reciprocal_after_dropout, "all"),
     "a log-softmax": (
         lambda q, k, v, *_: weighted(jnp.exp(jax.nn.log_softmax(causal_scores(q, k))), v),
+        "causal",
+    ),
+    "a bias that is compared": (compared_bias, "causal"),
+    "a bias that is compared, negated": (
+        functools.partial(compared_bias, is_negated=True),
         "causal",
     ),
     "cast back": (cast_back_after_rotation, "all"),

@@ -53,7 +53,7 @@ def test_each_form_is_fused_with_its_band(name):
     assert node.params["spec"].band(48, 48) == {"all": (-47, 47), "causal": (-47, 0)}.get(
         band, band
     )
-    if band != "all" and name not in ("packed window", "causal with a bias"):
+    if band != "all" and name != "packed window" and "a bias" not in name:
         assert all(atom.aval.shape[-2:] != (48, 48) for atom in node.inputs), "a dense mask"
 
 

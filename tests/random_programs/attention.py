@@ -31,6 +31,8 @@ FILLS = [-np.inf, float(np.finfo(np.float32).min), -1e30, -1e9, -1e4, -30.0, -1.
 MASKINGS = {
     "where": lambda s, mask, fill: jnp.where(mask, s, fill),
     "where not": lambda s, mask, fill: jnp.where(~mask, fill, s),
+    "by a bias": lambda s, mask, fill: jnp.where(jnp.where(mask, 0.0, -9.0) >= -4, s, fill),
+    "by a bias, negated": lambda s, mask, fill: jnp.where(jnp.where(mask, 0.0, 1.0) > 0.5, fill, s),
     "added": lambda s, mask, fill: s + jnp.where(mask, 0.0, np.float32(fill)),
     "times the fill": lambda s, mask, fill: s + (1 - mask.astype(s.dtype)) * max(fill, -1e30),
     "subtracted": lambda s, mask, fill: s - jnp.where(mask, 0.0, np.float32(-fill)),

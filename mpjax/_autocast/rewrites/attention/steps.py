@@ -1,6 +1,7 @@
 """Reading the steps around attention's softmax: scales, caps, biases, masks and sinks."""
 
 import functools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -183,6 +184,8 @@ class StepReader:
                 yield from _seen_inside([*self._conjuncts(outer, term._replace(atom=given))], term)
             elif node and (lengths := self._lengths(scope, node, term)):
                 yield lengths
+            elif node and (choice := self._tested_choice(scope, node, term)):
+                pending.append(choice)
             elif node and (operands := self._operands_of_mask(scope, node, bool(is_negated))):
                 pending += (_term(x, layout, at_zero) for x, at_zero in reversed(operands))
             else:
@@ -199,6 +202,23 @@ class StepReader:
             return None
         is_column = self._diagonals.is_column(scope, positions.atom, self._index(positions))
         return lengths if is_column else None
+
+    def _tested_choice(self, scope: Scope, node: Node, term: Extra) -> Extra | None:
+        """`term` by its `mask`, if `node` tells the two numbers of a `where(mask, a, b)` apart."""
+        if node.name not in kinds.COMPARISONS - {"is_finite"}:
+            return None
+        tested = self._peeled(_term(node.inputs[0], term.layout), scope)
+        choice = scope.graph.producer(tested.atom, "select_n")
+        if choice is None or dtype_of(choice.inputs[0]) != np.bool_ or len(choice.inputs) != 3:
+            return None
+        *cases, limit = (
+            self._diagonals.number(scope, x) for x in (*choice.inputs[1:], node.inputs[1])
+        )
+        if None in (*cases, limit) or not is_float(tested.atom):
+            return None
+        if_false, if_true = (getattr(operator, node.name)(case, limit) for case in cases)
+        is_negated = bool(term.is_true_at_zero) ^ if_false
+        return None if if_false == if_true else _term(choice.inputs[0], tested.layout, is_negated)
 
     def _operands_of_mask(
         self, scope: Scope, node: Node, is_negated: bool

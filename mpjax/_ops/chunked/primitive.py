@@ -21,6 +21,7 @@ from mpjax._jaxpr.compat import CheckedPrimitive, varying_axes
 from mpjax._jaxpr.graph import Op
 from mpjax._ops import primitives, thresholds
 from mpjax._ops.chunked.rows import Rows, View
+from mpjax._ops.xla_workarounds import GPUS
 
 # A total so far, and perhaps a scale that it is yet to be multiplied by, which is zero at first.
 _Sum = tuple[jax.Array, jax.Array | None]
@@ -66,7 +67,9 @@ class Loop:
     def __repr__(self) -> str:
         return f"{self.base.numbers.size}x{self.width}"
 
-    def run(self, count: int, *operands: jax.Array, is_lowered: bool) -> list[jax.Array]:
+    def run(
+        self, count: int, *operands: jax.Array, is_lowered: bool, unroll: bool = False
+    ) -> list[jax.Array]:
         """The results and the totals, from `count` chunks.
 
         `is_lowered` says that no transformation follows. The rows that are not real can then be
@@ -118,7 +121,7 @@ class Loop:
                 (_zeros(a, a.shape), _zeros(a, ()) if is_lowered and total.in_f16 else None)
                 for total, a in zip(self.totals, summed, strict=True)
             ]
-            sums, results = lax.scan(step, sums, np.arange(count, dtype="i"))
+            sums, results = lax.scan(step, sums, np.arange(count, dtype="i"), unroll=unroll)
             totals = [value if scale is None else value * scale for value, scale in sums]
         results = [rows.unstack(cut.join(x)) for x, rows in zip(results, self.results, strict=True)]
         return [x.astype(a.dtype) for x, a in zip((*results, *totals), self.avals, strict=True)]
@@ -224,7 +227,11 @@ def _run(loop: Loop, *operands: jax.Array) -> list[jax.Array]:
 
 def _lower(context: Any, *operands: Any, platform: str | None, loop: Loop, **_: Any) -> Any:
     devices = getattr(context.module_context.axis_context, "num_devices", 1)
-    run = functools.partial(loop.run, chunk_count(loop, platform, devices), is_lowered=True)
+    count = chunk_count(loop, platform, devices)
+    # In a loop XLA gathers a sharded weight, and sums its gradient, once for each chunk. Out of it
+    # the chunks share both, but more than two would each keep a gradient of their own.
+    unroll = count == 2 and devices > 1 and platform in GPUS and bool(loop.totals)
+    run = functools.partial(loop.run, count, is_lowered=True, unroll=unroll)
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
 

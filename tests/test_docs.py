@@ -26,7 +26,9 @@ PAGES = [README, *sorted(MANUAL.glob("*.md"))]
 SLOW_PAGES = ("recipes", "libraries", "inspect", "storage")
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 SHELLS = ("sh", "bash", "console")
-OPTIONAL = re.compile(r"^(?:from|import) (transformers|diffrax|keras)\b", re.MULTILINE)
+OPTIONAL = re.compile(
+    r"^(?:from|import) (transformers|diffrax|keras|levanter|big_vision)\b", re.MULTILINE
+)
 
 
 def blocks(page, *languages):

@@ -37,6 +37,10 @@ def _may_mean(word: str, name: str) -> bool:
     bits, layout, kind = (
         [re.findall(part, text)[:1] for text in (word, name)] for part in (r"\d+", r"e\dm\d", "int")
     )
-    keeps_bits = bits[0] == bits[1] or _WIDTHS.isdisjoint(bits[0])
+    # A slip keeps a digit, as 61 does of 16, or drops the last. The 3 of "int3" is meant.
+    own, other = ("".join(each) for each in bits)
+    is_near = not set(own).isdisjoint(other) if own[1:] else name.startswith(word)
+    is_slip = is_near or not (own and other)
+    keeps_bits = bits[0] == bits[1] or (is_slip and _WIDTHS.isdisjoint(bits[0]))
     keeps_kind = kind[0] == kind[1] or not (kind[0] or re.match(r"b?f(p|loat)?\d", word))
     return keeps_bits and keeps_kind and layout[0] == layout[1]

@@ -149,6 +149,7 @@ def test_a_misspelling_raises_with_the_nearest_spelling(wrong, nearest):
     [
         *("bfloat16/float8_e4m3fn", "mxfp6/f32", "fp6/f32", "f32/int16", "int32/f32", "f128/f64"),
         *("mixed_float32", "8-mixed", "bf16/fp4", "bf16/f32/f16/f32", "p=e4m3,c=bf16"),
+        *("bf16/uint3", "bf16/int5", "bf16/nf3", "fp7/f32"),
     ],
 )
 def test_no_policy_of_other_bits_is_suggested(foreign):

@@ -87,7 +87,7 @@ def probe(
                 wiring.uses[key] = use
             elif key not in wiring.uses:
                 # A submodule's last layer leads to no other only because the rest is not there.
-                roles = {Role.LAYER if role is Role.HEAD else role for role in use.roles}
+                roles: set[Role] = {Role.LAYER if role is Role.HEAD else role for role in use.roles}
                 wiring.uses[key] = Use(roles, use.axes)
                 wiring.seen_in_part.add(key)
     return wiring

@@ -1,6 +1,7 @@
 """Storing a model's parameters: its layers' weights cast or frozen, and all else cast."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -41,14 +42,7 @@ Trace = Callable[[dict[Any, Any], Collection[Any]], Wiring]
 
 def tracing(model: Callable[..., Any], state: Any, *inputs: Any) -> Trace:
     """The `Trace` of `model(parameters, state, *inputs)`."""
-
-    def trace(parameters: dict[Any, Any], _: Collection[Any]) -> Wiring:
-        try:
-            return Wiring(find_weight_uses(model, parameters, state, *inputs), set())
-        except Exception:  # `init` is not traced, so it may read values that a trace cannot.
-            return Wiring({}, set())
-
-    return trace
+    return lambda values, _: Wiring(find_weight_uses(model, values, state, *inputs), set())
 
 
 def store(
@@ -120,9 +114,11 @@ def _grids(
     ]
     if not large:
         return {}
-    with filter_warnings("ignore"):  # The model gives them when it runs.
-        values = {key: value for key, (_, value, _) in parameters.items()}
-        wiring = trace(values, large) if trace else Wiring({}, set())
+    wiring = Wiring({}, set())
+    # `init` is not traced, so it may read values that a trace cannot. It gives the warnings, too.
+    with contextlib.suppress(Exception), filter_warnings("ignore"):
+        if trace:
+            wiring = trace({key: value for key, (_, value, _) in parameters.items()}, large)
     grids = {}
     for key in large:
         (path, value, policy), axes = parameters[key], wiring.uses.get(key, Use()).axes

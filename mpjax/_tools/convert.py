@@ -9,7 +9,7 @@ from flax import nnx
 from jax.tree_util import keystr
 
 from mpjax._formats import Precision
-from mpjax._modules.libraries import adapter_named, is_equinox, library_of
+from mpjax._modules.libraries import adapter_named, is_equinox
 from mpjax._modules.nnx.frozen import put_parameters
 from mpjax._modules.wrapping import wrap
 from mpjax._optimizer.moments import is_optax_state
@@ -89,7 +89,8 @@ def _holds_arrays(tree: Tree) -> bool:
 
 def _template(model: Any, policy: PrecisionPolicy) -> Any:
     """The abstract model that `policy` alone gives, with no rule and no policy of a submodule's."""
-    return wrap(adapter_named(library_of(type(model))).template(model), policy)
+    adapter = adapter_named("equinox" if is_equinox(model) else "nnx")
+    return wrap(adapter.template(model), policy)
 
 
 def _is_state(node: object) -> bool:

@@ -12,6 +12,7 @@ import pytest
 from flax import nnx
 
 import mpjax
+from tests.devices import make_mesh
 from tests.frozen.reference import decoded, is_frozen
 from tests.modules.helpers import KEY, assert_close, dtypes, init, matmuls
 from tests.pickles import objects
@@ -111,3 +112,17 @@ def test_a_part_that_was_wrapped_by_itself_is_converted_too():
     part = mpjax.wrap(objects.NnxLayer(0, 64), "bf16/f32")
     wide, _ = mpjax.convert(mpjax.wrap(nnx.Sequential(part), "f16/f32"), "f32")
     assert matmuls(lambda x: wide(x), X) == ["f32"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_sharded_model_stays_sharded(kind):
+    mesh = make_mesh((4,), ("x",), axis_types=(getattr(jax.sharding.AxisType, kind),))
+    draw = nnx.with_partitioning(nn.initializers.normal(), (None, "x"))
+    with jax.set_mesh(mesh):
+        plain = nnx.Linear(64, 64, use_bias=False, kernel_init=draw, rngs=nnx.Rngs(0))
+        frozen, _ = mpjax.convert(plain, "bf16/int8")
+        narrow, _ = mpjax.convert(frozen, "bf16/bf16")
+        for model in (frozen, narrow, mpjax.unwrap(frozen), mpjax.unwrap(narrow)):
+            assert all(leaf.sharding.spec[1] == "x" for leaf in jax.tree.leaves(nnx.state(model)))
+            assert_close(model(X), plain(X), 0.02)

@@ -154,7 +154,9 @@ def _opened(module: eqx.Module) -> probing.Opened:
     (leaves, structure), paths = _flatten(module), _find_parameters(module)
 
     def join(parameters: dict[Path, Any], others: list[Any]) -> eqx.Module:
-        return structure.unflatten(parameters.get(paths.get(i), x) for i, x in enumerate(others))
+        return structure.unflatten(
+            parameters[paths[i]] if i in paths else x for i, x in enumerate(others)
+        )
 
     others = [None if i in paths else leaf for i, leaf in enumerate(leaves)]
     parameters = {path: leaves[i] for i, path in paths.items()}

@@ -138,7 +138,7 @@ def _opened(module: nnx.Module) -> probing.Opened:
     graph, state = nnx.flatten(module, graph=True)
     raw = [x.get_raw_value() if isinstance(x, nnx.Variable) else x for x in state.leaves]
     paths = [tuple(map(str, path)) for path in state.paths]
-    parameters, others = {}, {}
+    parameters, others = dict[Path, Any](), dict[Path, Any]()
     for path, leaf, value in zip(paths, state.leaves, raw, strict=True):
         (parameters if isinstance(leaf, nnx.Param) else others)[path] = value
 

@@ -85,7 +85,7 @@ class _Writer(ocp.type_handlers.NumpyHandler):
     async def serialize(self, values: Any, infos: Any, args: Any = None) -> Sequence[Any]:
         places = dict(zip(values, infos, strict=True))
         batches = self._in_batches(list(dict.fromkeys(each.change for each in values)))
-        while batch := await asyncio.to_thread(next, batches, {}):
+        while batch := await asyncio.to_thread(lambda: next(batches, None)):
             arrays = [np.asarray(array) for outputs in batch.values() for array in outputs]
             own = [places[_Output(each, i)] for each in batch for i in range(len(each.outputs))]
             options = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)] * len(own)
@@ -136,7 +136,7 @@ class _Item:
 
         def how(name: Name) -> Any:
             if leaves[name].name in keys:
-                host = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+                host = jax.device_put(0, jax.local_devices()[0]).sharding
                 return ocp.ArrayRestoreArgs(sharding=host)
             return ocp.RestoreArgs(restore_type=np.ndarray if name in self.specs else None)
 

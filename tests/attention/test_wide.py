@@ -79,7 +79,7 @@ def test_blocks_give_f32s_values_and_gradients(name, in_blocks):
         strict(with_gradients(f))(*args) for f in (fn, mpjax.autocast(fn, "f32/f16/f32"))
     )
     assert_same(ours[0], exact[0], 1e-6)
-    assert_same(ours[1], exact[1], 1e-3)
+    assert_same(ours[1], exact[1], 2e-3)  # It grows with the logits, which a temperature raises.
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def mark_exact_weights(graph: Graph) -> Graph:
         return graph
     seeds = [frozenset([dtype_of(var)]) for var in graph.inputs]
     sources = flow.forward(graph, seeds, frozenset(), _sources, _of_constant)
-    ops = {}
+    ops: dict[Node, Matmul] = {}
     for node in layers:
         spec = node.op.spec
         dtype, first = spec.splitting.precision.jax_dtype, int(spec.splitting.weight == 1)

@@ -88,8 +88,8 @@ def _gains_from_parts(spec: MatmulSpec, platform: str | None, context: Any) -> b
 
 def _widened_late(kernel: Callable[..., Any], spec: MatmulSpec, *operands: Any) -> jax.Array:
     """Widens a 16-bit weight for this matmul alone. One copy for all would live through a step."""
-    given, (precision, *_), place = list(operands), spec.splitting or (), spec.exact or 0
-    weight = operands[place].astype(precision.jax_dtype)
+    given, place = list(operands), spec.exact or 0
+    weight = operands[place].astype(split.of_parts(spec).precision.jax_dtype)
     given[place] = wait(weight, operands[1 - place], on=("cpu", *GPUS)).astype(_F32)
     return kernel(spec, *given)
 

@@ -6,7 +6,7 @@ from mpjax._formats import Format, Precision, get_format
 from mpjax._modules import autocast, unwrap, wrap
 from mpjax._optimizer import LossScale, loss_scaling, optimizer, stats
 from mpjax._policy import Field, Fields, PrecisionPolicy, get_policy
-from mpjax._tools import convert, inspect, master_weights, tune
+from mpjax._tools import convert, fit_memory, inspect, master_weights, tune
 from mpjax._training import grad, value_and_grad
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "config",
     "convert",
     "fields",
+    "fit_memory",
     "get_format",
     "get_policy",
     "grad",

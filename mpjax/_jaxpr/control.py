@@ -89,6 +89,7 @@ CONTROL: Mapping[str, Control] = {
     "eval_jaxpr": Control(("call_jaxpr",), _call),
     "composite": Control(("jaxpr", "call_jaxpr"), _call),  # JAX 0.10 has the first name.
     "remat2": Control(("jaxpr",), _call),
+    "chunks": Control((), _call),  # Ours, and never in a jaxpr.
     "remat_opt": Control(("fwd_jaxpr",), _call),
     "shard_map": Control(("jaxpr",), _call),
     "cond": Control(("branches",), _call),

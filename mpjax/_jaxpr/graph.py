@@ -29,7 +29,6 @@ class Op(abc.ABC):
     """An operation that is a Python function of arrays, and not a primitive. It is a dataclass."""
 
     name: ClassVar[str]
-    saves_its_result: ClassVar[bool] = False  # For the backward pass, so that no reader need.
 
     @abc.abstractmethod
     def __call__(self, *operands: Any) -> Sequence[Any]:

@@ -74,6 +74,7 @@ class Decision(NamedTuple):
         request: What its author asked for.
         is_overridden: Whether that was taken for the whole model's default.
         are_requests_unread: Whether the code takes no 16-bit arrays, which hides its casts.
+        could_go_narrow: Whether it is narrow, or a 16-bit policy would make it so.
     """
 
     role: Role
@@ -82,6 +83,7 @@ class Decision(NamedTuple):
     request: Request | None = None
     is_overridden: bool = False
     are_requests_unread: bool = False
+    could_go_narrow: bool = False
 
 
 class Rewrite(enum.Enum):

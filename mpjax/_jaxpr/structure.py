@@ -38,8 +38,8 @@ class Structure:
         holds_objects: Whether the key keeps something of the user's alive.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.holds_objects = False
+    def __init__(self, graph: Graph, *, has_records: bool = True) -> None:
+        self.holds_objects, self._has_records = False, has_records
         self.key = self._graph(graph)
 
     def _graph(self, graph: Graph) -> Hashable:
@@ -60,7 +60,8 @@ class Structure:
     def _node(self, node: Node) -> Hashable:
         replaced = body_params(node.name, node.params) if node.bodies and not has_rule(node) else {}
         params = tuple(item for item in node.params.items() if item[0] not in replaced)
-        return self._value((node.op, params, node.bodies)), node.record, node.context
+        record = self._has_records and node.record
+        return self._value((node.op, params, node.bodies)), record, node.context
 
     def _literal(self, atom: Any) -> Hashable:
         if atom.aval.shape:

@@ -13,7 +13,7 @@ from flax import nnx
 from mpjax._autocast import PolicyResult, run_under
 from mpjax._modules.globs import Glob
 from mpjax._policy.non_weights import is_table
-from mpjax._policy.options import OF_THE_OPTIMIZER
+from mpjax._policy.options import OF_THE_WHOLE_MODEL
 from mpjax._policy.policy import PolicyLike, PrecisionPolicy, get_policy
 
 Path: TypeAlias = tuple[str, ...]
@@ -180,7 +180,7 @@ def _read_rule(key: Any, spelling: Any, family: type | None) -> Rule:
     try:
         policy = get_policy(spelling)
         policy.check_usable()
-        for name in OF_THE_OPTIMIZER & policy.options.keys():
+        for name in OF_THE_WHOLE_MODEL & policy.options.keys():
             raise ValueError(f"{name}= is for the whole model. Move it to the model's policy.")
     except ValueError as error:
         raise ValueError(f"In the rule for {key!r}: {error}") from None

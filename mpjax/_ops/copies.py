@@ -1,6 +1,7 @@
 """The forms in which an activation is saved for the backward pass."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +12,13 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from mpjax._formats.rounding import OCTAVE, bits_of, from_bits
-from mpjax._jaxpr.graph import Node, Op, dtype_of
+from mpjax._jaxpr.graph import Node, Op, Var
+from mpjax._jaxpr.tracing import trace_in_place_of
 from mpjax._ops import scaled
 from mpjax._ops.identities import with_gradient_of
 from mpjax._ops.xla_workarounds import materialize
 
-INT8, F16 = np.dtype(np.int8), np.dtype(np.float16)
+INT8, F16, BITS = np.dtype(np.int8), np.dtype(np.float16), np.dtype(np.bool_)
 # The levels start at the code 1, so that what rounds to zero keeps the sign that a ReLU reads.
 _LEVELS, _INFINITY, _NAN = 125, 127, -128
 _LARGEST = np.float32(2.0**126)
@@ -28,6 +30,7 @@ class Copy:
     """A value in `dtype`. A norm's operand is normalized first, but for a factor.
 
     Rounding that costs no more than rounding the norm's result, which the next matmul does.
+    A mask's copy, in `BITS`, has eight values in a byte.
 
     Attributes:
         shape: The value's shape where the norm sums it.
@@ -39,8 +42,22 @@ class Copy:
     is_centred: bool
     dtype: Any
 
-    def save(self, x: jax.Array) -> tuple[Any, Any, Any]:
-        x, mean, scale = x.reshape(self.shape), None, None
+    def is_a_cast(self, wide: Any) -> bool:
+        """Whether a plain cast makes it from a value of this dtype."""
+        return self.dtype == jnp.bfloat16 and wide == np.float32 and not self.is_centred
+
+    @functools.partial(
+        jax.jit, static_argnums=(0, 2)
+    )  # A transposition skips a call that it cannot use.
+    def save(self, x: jax.Array, is_in_derivative: bool = False) -> tuple[Any, Any, Any, Any]:
+        """Returns the codes, and the mean, the scale and the unit that they are under, if any."""
+        if self.dtype == BITS:
+            return materialize(jnp.packbits(x, -1)), None, None, None
+        x, mean, scale, unit = x.reshape(self.shape), None, None, None
+        if x.dtype == np.float64:  # It is brought into f32's range.
+            unit = jnp.where(jnp.isfinite(x), abs(x), 0).max(self.axes, keepdims=True, initial=0)
+            unit = lax.stop_gradient(jnp.where(unit > 0, unit, 1))
+            x = x / unit
         fixed = lax.stop_gradient(x)
         if self.is_centred:
             mean = fixed.mean(self.axes, keepdims=True)
@@ -48,46 +65,41 @@ class Copy:
         if self.dtype == F16:
             # Centring doubles a magnitude at most, so both reductions read `x` in one pass.
             scale = scaled.scale_for(scaled.amax(fixed, self.axes) * (1 + self.is_centred))
-            return _held(x, scale), mean, scale
-        if self._needs_scale(x.dtype):
+            return _held(x, scale), mean, scale, unit
+        if self.dtype != INT8:
+            return materialize(x.astype(self.dtype)), mean, None, unit
+        if self.axes != (len(self.shape) - 1,):  # A batch norm needs a scale for each column.
             power = jnp.square(fixed).mean(self.axes, keepdims=True)
-            if mean is not None and self.dtype == INT8:
+            if mean is not None:
                 power = jnp.maximum(power - jnp.square(mean), 1e-6 * power)
             scale = jnp.sqrt(jnp.where(power > 0, power, 1))
             x = x * (1 / scale)
-        return _encode(x) if self.dtype == INT8 else materialize(x.astype(self.dtype)), mean, scale
+        return (_encode_for_good if is_in_derivative else _encode)(x), mean, scale, unit
 
     def restore(self, saved: Sequence[Any], aval: Any) -> jax.Array:
-        values, mean, scale = saved
+        values, mean, scale, unit = saved
+        if self.dtype == BITS:
+            return jnp.unpackbits(values, -1).astype(bool)
         tiny = np.float32(max(_SMALLEST, np.float32(jnp.finfo(aval.dtype).smallest_subnormal)))
         if self.dtype == F16:
-            x = released(values, scale, aval.dtype)
+            x = _released(values, scale, aval.dtype)
         else:
             x = (_decode(tiny, *values) if self.dtype == INT8 else values).astype(aval.dtype)
             x = x if scale is None else x * scale
-        return (x if mean is None else x + mean).reshape(aval.shape)
-
-    def _needs_scale(self, wide: Any) -> bool:
-        # Codes have a scale for each row, and a batch norm needs one for each column.
-        if self.dtype == INT8:
-            return self.axes != (len(self.shape) - 1,)
-        return bool(jnp.finfo(self.dtype).nexp < jnp.finfo(wide).nexp)
+        x = x if mean is None else x + mean
+        return (x if unit is None else x * unit).reshape(aval.shape)
 
 
 @dataclasses.dataclass(frozen=True)
 class Save(Op):
-    """Gives the arrays of a copy."""
+    """Gives the arrays of a copy. `is_in_derivative` says that a derivative rule makes it."""
 
     copy: Copy
+    is_in_derivative: bool = False
     name = "save"
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
-        save = _save_in_a_call if self.copy.dtype == F16 else Copy.save
-        return jax.tree.leaves(save(self.copy, jnp.asarray(operands[0])))
-
-
-# A linear function's operand is saved too. Transposing skips a call that has no cotangent.
-_save_in_a_call = jax.jit(Copy.save, static_argnums=0)
+        return jax.tree.leaves(self.copy.save(jnp.asarray(operands[0]), self.is_in_derivative))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +115,22 @@ class Restore(Op):
         return [self.copy.restore(jax.tree.unflatten(self.structure, operands), self.aval)]
 
 
+def saved_as(var: Var, copy: Copy, near: Any) -> tuple[Node, Node]:
+    """Returns the node that makes a copy of `var`, and one that gives `var` back from it."""
+    found = []
+
+    def save(x: jax.Array) -> None:
+        found.append(jax.tree.map(jax.typeof, copy.save(x, False)))
+
+    node = near.beside(Save(copy), [var], [])
+    trace_in_place_of(node, save)
+    avals, structure = jax.tree.flatten(found[0])
+    parts = tuple(map(Var, avals))
+    return node.replace(outputs=parts), near.beside(
+        Restore(copy, structure, var.aval), parts, [var]
+    )
+
+
 def _held(x: jax.Array, scale: jax.Array) -> jax.Array:
     """The f16 codes of `x`, in an array whose dtype is bf16.
 
@@ -113,16 +141,10 @@ def _held(x: jax.Array, scale: jax.Array) -> jax.Array:
     return with_gradient_of(materialize(codes), x, is_opaque=True)
 
 
-def released(held: jax.Array, scale: jax.Array, dtype: Any) -> jax.Array:
+def _released(held: jax.Array, scale: jax.Array, dtype: Any) -> jax.Array:
     """The values of f16 codes that are held in a bf16 array, with the derivative of that."""
     codes = lax.bitcast_convert_type(lax.stop_gradient(held), F16)
     return with_gradient_of((codes.astype(np.float32) * scale).astype(dtype), held, is_opaque=True)
-
-
-def is_encoding(node: Node) -> bool:
-    """Whether `node`, in a differentiated step, makes codes and then their scales."""
-    is_ours = node.name == "custom_jvp_call" and node.record.written_under is not None
-    return is_ours and list(map(dtype_of, node.outputs)) == [INT8, np.int16, np.int16]
 
 
 def _range(typical: jax.Array, largest: jax.Array) -> tuple[jax.Array, jax.Array]:

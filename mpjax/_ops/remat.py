@@ -1,19 +1,26 @@
-"""How our operations are split between the two passes of a checkpoint."""
+"""Our checkpoints, and how our operations are split between the two passes of any."""
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import ad_checkpoint, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
-from mpjax._jaxpr.graph import Op
+from mpjax._jaxpr import compat, kinds
+from mpjax._jaxpr.graph import Graph, Node, Op
+from mpjax._jaxpr.tracing import varying
 from mpjax._ops.copies import Copy
+from mpjax._ops.delayed import delayed
 from mpjax._ops.identities import identity_of_twins
+from mpjax._ops.recomputed import find_differentiated, or_zeros
 
 _SPACES = {"device": jax.memory.Space.Device, "pinned_host": jax.memory.Space.Host}
 
@@ -23,6 +30,104 @@ StandIn = Callable[[core.JaxprEqn], tuple[core.Primitive, Sequence[Any], dict[st
 
 # Gives the copy in which an equation's result is saved, if it has one.
 CopyOf = Callable[[core.JaxprEqn], Copy | None]
+
+
+class Mark(NamedTuple):
+    """The name of a value that a checkpoint saves, or offloads.
+
+    Attributes:
+        level: How many checkpoints that one holds, which tells it from those around it.
+    """
+
+    level: int
+    verdict: Any = ad_checkpoint.Saveable
+
+
+@functools.lru_cache(maxsize=256)  # JAX tells policies apart by their identity.
+def with_marks(policy: Callable[..., Any] | None, level: int) -> Callable[..., Any]:
+    """Returns a checkpoint's `policy`, which follows the marks of this level too."""
+
+    def marks_or_policy(primitive: core.Primitive, *avals: Any, **params: Any) -> Any:
+        if isinstance(mark := params.get("name"), Mark):
+            return mark.level == level and mark.verdict
+        return policy is not None and policy(primitive, *avals, **params)
+
+    return marks_or_policy
+
+
+def verdict_on(node: Node, policy: Callable[..., Any] | None) -> Any:
+    """Returns how `policy` saves a name's, a matmul's or an attention's result, or else None."""
+    if policy is None or node.name not in (*kinds.MATMULS, "name", "attention"):
+        return None
+    spec, avals = kinds.matmul_spec(node), [atom.aval for atom in node.inputs]
+    if node.name == "attention":
+        primitive, avals, params = as_scores(*avals[:2])
+    elif spec:
+        primitive, avals, params = spec.base, spec.split(avals)[0], spec.params
+    else:
+        primitive, params = node.op, dict(node.params)
+    verdict = policy(primitive, *avals, **params)
+    if verdict is ad_checkpoint.Recompute or not verdict:
+        return None
+    return ad_checkpoint.Saveable if verdict is True else verdict
+
+
+def as_scores(queries: Any, keys: Any) -> tuple[core.Primitive, Any, dict[str, Any]]:
+    """A policy saves attention if it would save the matmul of queries and keys."""
+    batch = tuple(range(keys.ndim - 2))
+    numbers = ((queries.ndim - 1,), (keys.ndim - 1,)), (batch, batch)
+    params = {"precision": None, "preferred_element_type": None, "out_sharding": None}
+    return lax.dot_general_p, (queries, keys), {"dimension_numbers": numbers, **params}
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint(Op):
+    """A checkpoint that a budget adds, and that saves what is marked.
+
+    Attributes:
+        is_apart: Whether a compiler could merge its two passes, as it cannot those of a loop.
+        delayed: Its body, if a CPU is to wait for the cotangent before it runs that again.
+        is_weight: For each operand, whether that need not wait, since it is no activation.
+    """
+
+    level: int
+    is_apart: bool
+    delayed: Graph | None = None
+    is_weight: tuple[bool, ...] = ()
+    name = "remat2"
+
+    @property
+    def params(self) -> dict[str, Any]:
+        policy = with_marks(None, self.level)
+        return {"prevent_cse": self.is_apart, "differentiated": False, "policy": policy}
+
+    def __call__(self, body: Any, *operands: Any) -> Sequence[Any]:  # type: ignore[override]
+        def run(*operands: Any) -> Any:
+            return compat.bind_checkpoint(lambda: body(*operands), **self.params)
+
+        if self.delayed is None:
+            return run(*operands)
+        call = jax.custom_jvp(run)
+        call.defjvp(functools.partial(self._jvp, run, self.delayed), symbolic_zeros=True)
+        return call(*operands)
+
+    def _jvp(self, run: Callable, body: Graph, primals: Sequence[Any], tangents: Any) -> Any:
+        given = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+        moves = find_differentiated(body, [i in given for i in range(len(primals))])
+
+        def of_moving(*moved: Any) -> tuple[list[Any], Any]:
+            results = varying(run, primals, given)(*moved)
+            pairs = zip(results, body.outputs, strict=True)
+            return [x if moves[var] else None for x, var in pairs], results
+
+        def derivative(saved: list[Any], moved: list[Any]) -> Any:
+            return structure.unflatten(saved)(*moved)
+
+        _, linear, results = jax.linearize(of_moving, *(primals[i] for i in given), has_aux=True)
+        saved, structure = jax.tree.flatten(linear)
+        weights = list(itertools.compress(primals, self.is_weight))
+        is_late = [jnp.ndim(x) > 1 and not any(x is each for each in weights) for x in saved]
+        return results, or_zeros(results, delayed(derivative, saved, [*given.values()], is_late))
 
 
 def split_like(stand_in: StandIn, copy_of: CopyOf = lambda _: None) -> Callable[..., tuple]:

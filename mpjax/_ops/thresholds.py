@@ -54,6 +54,15 @@ class Chunk(NamedTuple):
     rows: int
 
 
+class LayerChunk(NamedTuple):
+    """The fewest tokens that a device has in a chunk of a wide layer. Each reads all weights."""
+
+    tokens: int
+    for_each_output: int
+
+
+LAYER_CHUNK = LayerChunk(512, 1)
+
 # On a GPU, blocks add traffic, so they are only for scores of a gibibyte or more in f32.
 BLOCKING: Mapping[str, Blocking] = {
     **dict.fromkeys(("cuda", "rocm"), Blocking(2**28, 256, 8, 2)),

@@ -51,7 +51,7 @@ def _waiting(platform: str, x: jax.Array, *awaited: jax.Array, on: tuple[str, ..
         return lax.optimization_barrier((x, *awaited))[0]
     # A CPU drops barriers before it schedules. It does not know that no NaN is negative.
     for first in (array[(0,) * array.ndim] for array in awaited):
-        x = jnp.where(jnp.isnan(first) & (first < 0), 0, x)
+        x = jnp.where(jnp.isnan(first) & (first < 0), jnp.zeros_like(x), x)
     return x
 
 

@@ -27,7 +27,7 @@ _OF_LEAN = {
     **{"saved": "int8", "grads": "bf16", "stream": "bf16"},
     **{"state": "int8", "rounding": "stochastic"},
 }
-OF_THE_OPTIMIZER = frozenset({"rounding", "state"})
+OF_THE_WHOLE_MODEL = frozenset({"budget", "rounding", "state"})
 OF_AN_OPTIMIZER = re.compile(r"optim|adam|lion|moment|mu_dtype")
 _SYNONYMS = {"bfloat16": "bf16"}
 # What other tools write for a value, and those of ours that may mean the same.

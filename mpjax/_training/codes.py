@@ -13,6 +13,7 @@ from mpjax._autocast.misses import PerformanceWarning
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.control import runs_of_body
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, is_ref, like, map_bodies, size
+from mpjax._jaxpr.inlining import inline
 from mpjax._jaxpr.matching import reached
 from mpjax._ops.quantized.steps import Encode, has_one_scale
 
@@ -98,6 +99,7 @@ def _has_refs(node: Node) -> bool:
 def _with_codes(graph: Graph) -> Graph:
     if not any(_amaxes(node) for node, _ in graph.walk()):
         return graph
+    graph = inline(graph, _of_one_matmul, is_body=True)
     nodes: list[Node] = []
     codes: dict[tuple[Atom, Var], Var] = {}
     read_later = {
@@ -117,6 +119,13 @@ def _with_codes(graph: Graph) -> Graph:
             operands[slot] = codes[key]
         nodes.append(map_bodies(node.replace(inputs=tuple(operands)), _with_codes))
     return graph.replace(nodes=tuple(nodes), origin=None).pruned()
+
+
+def _of_one_matmul(node: Node) -> Graph | None:
+    """Returns the body of a call in which a layer's gradients round its weight again."""
+    is_open = node.name == "remat2" and node.params["prevent_cse"] is False
+    is_layers = node.record.decision is not None and node.record.is_backward
+    return node.bodies[0] if is_open and is_layers else None
 
 
 def _keys(graph: Graph, node: Node) -> dict[int, tuple[Atom, Var]]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mpjax._autocast.memory.casts import widen_inside
+from mpjax._autocast.memory.casts import narrow_inside, widen_inside, widen_outside
 from mpjax._autocast.misses import missed_rewrites
 from mpjax._autocast.precision.splitting import mark_exact_weights
 from mpjax._autocast.rewrites.heads import checkpoint_tails, chunk_heads, has_chunks, saves_logits
@@ -26,8 +26,8 @@ from mpjax._training.codes import apart_from_refs, has_codes, missed_codes, shar
 from mpjax._training.loss_heads import may_have_own_head, with_own_heads
 from mpjax._training.rescaling import with_true_cotangents
 from mpjax._training.scales import open_f16_layers
-from mpjax._training.scheduling import delay_decoding, widen_apart
-from mpjax._training.stacks import narrow_inside, stack_codes, unstack_weights, widen_outside
+from mpjax._training.scheduling import widen_apart
+from mpjax._training.stacks import stack_codes
 
 # Each takes the graph of a differentiated step, and returns one like it.
 STEP_PASSES = (
@@ -35,8 +35,6 @@ STEP_PASSES = (
     functools.partial(widen_inside, has_gradients_to_come=False),
     widen_outside,
     narrow_inside,
-    unstack_weights,
-    delay_decoding,
     mark_exact_weights,
     widen_apart,
     chunk_heads,

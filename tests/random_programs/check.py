@@ -32,6 +32,7 @@ def small_thresholds(blocks, shapes):
     lowered = {
         "RECOMPUTED_ELEMENTS": 128,
         "INT8_ELEMENTS": 128,
+        "LAYER_CHUNK": thresholds.LayerChunk(1, 0),
         "TABLE_ELEMENTS": 1024,
         **dict.fromkeys(["BOUNDED_FEATURES", "BOUNDED_CHANNELS"], WIDTH if blocks % 2 else 2**20),
         "OPENED_ELEMENTS": 1024,

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -68,7 +69,18 @@ def _sharded(fn):
     return lambda carry, *arrays: fn(split(carry), *arrays)
 
 
+def _checkpoint_of_names(fn):
+    """It saves the layer's input and its result by name."""
+
+    def run(carry, weights, inputs):
+        h, state = fn((checkpoint_name(carry[0], "saved"), carry[1]), weights, inputs)
+        return checkpoint_name(h, "saved"), state
+
+    return jax.checkpoint(run, policy=jax.checkpoint_policies.save_only_these_names("saved"))
+
+
 CONTAINERS = {
+    "checkpoint of names": _checkpoint_of_names,
     "jit": jax.jit,
     "checkpoint": jax.checkpoint,
     "checkpoint of dots": lambda fn: jax.checkpoint(

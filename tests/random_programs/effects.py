@@ -122,10 +122,18 @@ LOGGED = CONTAINERS.keys() - {"its own refs"}
 _CLASHES = [
     ({"callbacks in a rule", "an outer ref in a rule"}, {"jvp"}),
     ({"an outer ref", "an outer ref in a rule"}, {"vmap", "shard_map", "a mesh"}),
-    ({"an outer ref"}, {"cond"}, {"checkpoint", "checkpoint of dots"}),
+    ({"an outer ref"}, {"cond"}, {"checkpoint", "checkpoint of dots", "checkpoint of names"}),
     (
         {"an outer ref in a rule"},
-        {"cond", "scan", "scan over weights", "map", "checkpoint", "checkpoint of dots"},
+        {
+            "cond",
+            "scan",
+            "scan over weights",
+            "map",
+            "checkpoint",
+            "checkpoint of dots",
+            "checkpoint of names",
+        },
     ),
     *([({"its own refs"}, {"a gradient penalty"})] if jax.__version_info__ < (0, 12) else []),
 ]

@@ -17,11 +17,12 @@ QUANTIZED = dict.fromkeys(
 )
 POLICIES = {
     **{"bf16/f32": 14, "bf16/bf16": 5, "f16/f32": 8, "f32/f16": 2, "f16/f16": 2},
-    **{"f32/f32": 2, "f32/bf16": 1, "tf32/f32": 1, "f64/f64": 1},
+    **{"f32/f32": 2, "f32/bf16": 1, "tf32/f32": 1, "f64/f64": 1, "f64/f16": 0.5},
     **QUANTIZED,
     **dict.fromkeys(FROZEN, 0.7),
 }
 OPTIONS = {"saved=int8": 0.3, "fuse=off": 0.1, "grads=bf16": 0.1, "stream=bf16": 0.15}
+BUDGETS = {None: 6, "budget=0": 2, "budget=0.3": 1, "budget=0.7": 1, "budget=1": 1}
 ENTRIES = {"autocast": 8, "linen": 4, "nnx": 4, "equinox": 1, "haiku": 1}
 OF_FROZEN_WEIGHTS = {"mpjax.value_and_grad": 10, "none": 3}
 DERIVATIVES = {**OF_FROZEN_WEIGHTS, "jax.value_and_grad": 6, "jvp": 1, "a gradient penalty": 1}
@@ -135,6 +136,7 @@ def generate(seed, spelling=0):
     around, length = _pick(rng, _allowed(AROUND, set())), _pick(rng, {12: 3, 17: 1, WIDTH: 1})
     options = [option for option, chance in OPTIONS.items() if rng.random() < chance]
     options = [] if policy == "f32/f32" else options
+    options += filter(None, [_pick(rng, BUDGETS)])
     if derivative == "a gradient penalty" and "saved=int8" in options:  # It is refused.
         options.remove("saved=int8")
     is_quantized = policy in (*QUANTIZED, "int8/int8")

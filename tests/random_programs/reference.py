@@ -63,7 +63,7 @@ def roundings(program):
     output = OF_DTYPE[policy.output_dtype.name]
     plain = OF_DTYPE[policy.compute_dtype.name]
     stored = min(plain, OF_DTYPE[policy.param_dtype.name]) if plain == F32 else plain
-    saved = SAVED_IN_INT8 if "saved" in policy.options and plain != F32 else stored
+    saved = SAVED_IN_INT8 if policy.options.get("saved") == "int8" else stored
     return {
         "operand": OPERANDS[str(policy).split("/")[0]],
         "product": plain,

@@ -442,14 +442,14 @@ class Row(NamedTuple):
 
 
 # A stream that is rounded on request loses a marker, crosses a jump, and cancels to nothing.
-_NEEDS_EVERY_DIGIT = ("stream=bf16",), ("checkpoint", "checkpoint of dots")
+_NEEDS_EVERY_DIGIT = ("stream=bf16",), ("checkpoint", "checkpoint of dots", "checkpoint of names")
 
 STEPS = {
     "attention": Row(attention.attention, 10),
     "attention, divided last": Row(attention.attention_divided_last, 2),
     "JAX's attention": Row(attention.jaxs_attention, 1),
     "cached attention": Row(attention.cached_attention, 1, ("f32/bf16",)),
-    "MLP": Row(mlp, 2),
+    "MLP": Row(mlp, 2, often_with=("budget=0", "budget=0.3")),
     "smooth": Row(smooth, 3),
     "pattern": Row(pattern, 2),
     "marker": Row(marker, 1, *_NEEDS_EVERY_DIGIT),

@@ -1,5 +1,7 @@
 """What `inspect` says of memory, attention and heads."""
 
+from unittest import mock
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -59,6 +61,23 @@ def test_saved_activations_go_to_the_module_that_makes_them(name, policy):
     block = "ScanBlock_0" if name == "scanned" else "Block_1"
     assert hidden <= saved[f"{block}/Dense_0"] < 2 * hidden
     assert saved["(loss)"] == pytest.approx(8 * 128 * 16 * 4, abs=16)
+
+
+@pytest.mark.parametrize("name", ["gelu", "scanned and checkpointed"])
+def test_each_budget_saves_and_costs_what_the_report_says(name):
+    def work(report):
+        return sum(sum(module.work.values()) for module in report.modules.values())
+
+    report = report_of(MODELS[name], "bf16/f32")[0]
+    assert bool(report.memory.recomputed) == (name != "gelu")
+    assert sum(report.memory.saved_by_bits.values()) == report.memory.saved
+    with mock.patch("mpjax._tools.inspection.memory._LEANER", ()):
+        for option, (saving, added) in report.memory.budgets.items():
+            other = report_of(MODELS[name], f"bf16/f32,{option}")[0]
+            assert other.memory.total == report.memory.total - saving
+            assert work(other) / work(report) - 1 == pytest.approx(added)
+            assert bool(other.memory.recomputed) == (option != "budget=1")
+    assert len(report.memory.budgets) == 3 and "budget=0 would " in str(report)
 
 
 def test_an_nnx_model_is_counted_too():

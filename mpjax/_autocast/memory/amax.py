@@ -66,6 +66,8 @@ def may_be_cut(matmul: Node) -> bool:
 
 def find_frozen(graph: Graph) -> flow.Facts[bool]:
     """Which values are made from a frozen matrix, with no matmul on the way."""
+    if not any(node.op is placeholder_p for node in graph.nodes):
+        return flow.Facts(False)
     return flow.forward(graph, [False] * len(graph.inputs), False, _is_frozen)
 
 

@@ -1,20 +1,39 @@
 """Passes that move casts, so that each value is rounded once and is held in 16 bits for longer.
 
-They change no value.
+They change no forward value.
 """
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from mpjax._autocast.context import Context
-from mpjax._autocast.precision.patterns import FromResult
-from mpjax._jaxpr import kinds
+from mpjax._jaxpr import flow, kinds
+from mpjax._jaxpr.compat import scan_layout
 from mpjax._jaxpr.control import CONTROL
-from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, like, map_bodies, renamed, shape_of
+from mpjax._jaxpr.graph import (
+    Atom,
+    Graph,
+    Node,
+    Var,
+    dtype_of,
+    is_narrow,
+    like,
+    map_bodies,
+    renamed,
+    shape_of,
+    size,
+)
+from mpjax._jaxpr.matching import operand_orders, source
 from mpjax._jaxpr.retype import retypable, retype, unwidened, widening_steps
 from mpjax._ops.identities import WithGradientOf
+from mpjax._ops.recomputed import FromResult
+from mpjax._ops.xla_workarounds import RoundCotangent
+
+_PASS_COTANGENTS_ON = kinds.MOVES | {"add"}
+_UNROUNDED = frozenset(["unrounded"])  # In place of a dtype.
 
 
 def widen_inside(graph: Graph, *, has_gradients_to_come: bool) -> Graph:
@@ -35,6 +54,46 @@ def widen_inside(graph: Graph, *, has_gradients_to_come: bool) -> Graph:
         return graph
     # The new casts may move on, into bodies that are one level deeper.
     return widen_inside(retype(graph, dtypes), has_gradients_to_come=has_gradients_to_come)
+
+
+def widen_outside(graph: Graph) -> Graph:
+    """Moves the cast that widens a result of a call, or a stack of a scan, out of its body."""
+    dtypes = {
+        result: dtype_of(steps[0].inputs[0])
+        for node, _ in retypable(graph)
+        if node.name not in ("while", "cond", "shard_map")
+        for atom, result in _uncarried(node)
+        if (steps := widening_steps(node.bodies[0], atom))
+    }
+    return widen_outside(retype(graph, dtypes)) if dtypes else graph  # Out of the next level.
+
+
+def narrow_inside(graph: Graph) -> Graph:
+    """Rounds what a scan stacks inside it, where all that read the stack round it anyway."""
+    roundings, dtypes = functools.cache(_find_roundings), {}
+    for node, around in retypable(graph):
+        for _, stack in _uncarried(node) if node.name == "scan" else ():
+            if len(found := roundings(around)[stack]) == 1 and found != _UNROUNDED:
+                (dtypes[stack],) = found
+    return retype(graph, dtypes)
+
+
+def _uncarried(node: Node) -> list[tuple[Atom, Var]]:
+    """Pairs the outputs of a node's one body with its results, but for a scan's carry."""
+    first = scan_layout(node.params, node.inputs)[1] if node.name == "scan" else 0
+    return list(zip(node.bodies[0].outputs, node.outputs, strict=True))[first:]
+
+
+def _find_roundings(graph: Graph) -> flow.Facts[frozenset]:
+    """Finds the dtypes to which the readers of each value round it."""
+
+    def step(node: Node, roundings: flow.Facts[frozenset]) -> frozenset:
+        if node.name in kinds.MOVES:
+            return roundings.union(node.outputs)
+        return frozenset([dtype_of(node.result)]) if kinds.is_narrowing(node) else _UNROUNDED
+
+    outputs = [_UNROUNDED] * len(graph.outputs)
+    return flow.backward(graph, outputs, frozenset(), step, enters_bodies=False)
 
 
 def unwiden_operands(graph: Graph) -> Graph:
@@ -58,6 +117,42 @@ def unwiden_operands(graph: Graph) -> Graph:
 
 def _is_shared(graph: Graph, steps: list[Node]) -> bool:
     return any(len(graph.users[var]) > 1 for step in steps for var in step.outputs)
+
+
+def round_bias_gradients(graph: Graph) -> Graph:
+    """Makes a bias's gradient read the cotangent that its matmul takes, and not a wide copy."""
+    is_read_wide = functools.cache(_find_wide_readings)
+
+    def replacement(node: Node, around: Graph) -> list[Node] | None:
+        is_wide_sum = node.name == "add" and not is_narrow(node.result)
+        for term, bias in operand_orders(node) if is_wide_sum else ():
+            matmul = around.producer(source(around, term, ["convert_element_type"]), "matmul")
+            if not matmul or kinds.scales_to_f16(matmul) or not _is_bias(around, bias, node.result):
+                continue
+            if is_read_wide(around)[node.result]:
+                total = Var(node.result.aval)
+                op = RoundCotangent(matmul.op.spec.operand_dtype, None in around.users[node.result])
+                return [node.replace(outputs=(total,)), node.beside(op, [total], node.outputs)]
+        return None
+
+    return graph.splice(replacement)
+
+
+def _find_wide_readings(graph: Graph) -> flow.Facts[bool]:
+    """Finds the values that are not just rounded. The others' cotangents come in 16 bits anyway."""
+
+    def step(node: Node, is_read_wide: flow.Facts[bool]) -> bool:
+        if node.name in _PASS_COTANGENTS_ON:
+            return is_read_wide.union(node.outputs)
+        return not kinds.is_narrowing(node)
+
+    return flow.backward(graph, [True] * len(graph.outputs), False, step, enters_bodies=False)
+
+
+def _is_bias(graph: Graph, term: Atom, total: Atom) -> bool:
+    spread = graph.producer(term, "reshape", "broadcast_in_dim")
+    rank = len(shape_of(spread.inputs[0] if spread else term))
+    return 0 < rank < len(shape_of(total)) and (size(term) < size(total) or rank == 1)
 
 
 def share_casts(graph: Graph, context: Context) -> Graph:
@@ -111,8 +206,9 @@ class _Copies:
                 return False
             if kinds.is_widening(node) and dtype_of(node.inputs[0]) == dtype:
                 self._copies[var, dtype] = renamed(node.inputs, self._names)[0]
-            elif isinstance(node.op, FromResult) and dtype_of(node.outputs[-1]) == dtype:
-                self._copies[var, dtype] = node.outputs[-1]
+            elif isinstance(node.op, FromResult):  # Its derivative reads this copy too.
+                self._copies[var, dtype] = like(var, dtype)
+                self._add(node.cast(var, self._copies[var, dtype]))
             elif node.name in kinds.MOVES and isinstance(var := node.inputs[0], Var):
                 moves.append(node)
             else:

@@ -1,6 +1,6 @@
-"""Under `saved=int8`, max pooling saves which value each window chose, in a byte.
+"""Where copies are narrower than its operand, max pooling saves each window's choice, in a byte.
 
-Its operand's codes would not do: they tie, and the gradient would go to another value.
+A copy would not do: its values tie, and the gradient would go to another value.
 """
 
 import dataclasses
@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._autocast.context import Context
-from mpjax._autocast.memory.copying import saves_int8
+from mpjax._autocast.context import Context, saved_dtype
 from mpjax._jaxpr.graph import Graph, Node, Op, is_narrow, size
 from mpjax._ops import thresholds
 from mpjax._ops.identities import with_gradient_of
@@ -56,13 +55,17 @@ class _MaxPool(Op):
 
 def with_saved_choices(graph: Graph, context: Context) -> Graph:
     def replacement(node: Node, _: Graph) -> list[Node] | None:
-        if node.name != "reduce_window_max" or not saves_int8(context.policy_at(node)):
+        if node.name != "reduce_window_max":
+            return None
+        policy = context.policy_at(node)
+        is_int8 = policy.options.get("saved") == "int8" and is_narrow(node.result)
+        if not (is_int8 or saved_dtype(policy).itemsize < policy.compute_dtype.itemsize):
             return None
         window, params = tuple(node.params["window_dimensions"]), node.params
         is_plain = {*params["base_dilation"], *params["window_dilation"]} == {1}
         is_large = thresholds.INT8_ELEMENTS <= size(node.inputs[0]) < math.inf and size(node.result)
         is_small_window = 1 < math.prod(window) <= _LARGEST_WINDOW
-        if not (is_plain and is_large and is_small_window and is_narrow(node.result)):
+        if not (is_plain and is_large and is_small_window):
             return None
         op = _MaxPool(window, tuple(params["window_strides"]), tuple(params["padding"]))
         return [node.beside(op, node.inputs, node.outputs)]

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpjax._autocast.context import Context
-from mpjax._autocast.precision.facts import Origin
+from mpjax._autocast.precision.demands import written_demands
+from mpjax._autocast.precision.facts import RETURNED, Origin
 from mpjax._autocast.precision.origins import Origins, find_activations
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import CONTROL
@@ -127,6 +128,7 @@ class _Skips:
         may_round: Callable[[Var], bool],
     ) -> None:
         self._policies, self._is_activation, self._may_round = policies, is_activation, may_round
+        self._demands = written_demands(graph, [RETURNED] * len(graph.outputs), kinds.scales_to_f16)
         self.found: set[Var] = set()
         # For each copy of a value, such as a body's input, the variable that first held it.
         self._sources: dict[Var, Var] = {}
@@ -202,7 +204,8 @@ class _Skips:
             direct, through = 0, through | (direct if is_layer else 0)
         elif node.name == "norm" and _has_option(self._policies[node]):
             operand: Any = node.inputs[0]
-            is_between_layers = self._through[operand] and node.op.dtype is not None
+            is_fed = node.op.can_save_narrow(graph, node, self._demands[node.result])
+            is_between_layers = self._through[operand] and is_fed
             if is_between_layers and not _is_16_bit(graph, operand):
                 self._hold(self._source(operand))
         elif node.name in ("add", "concatenate") and _has_option(self._policies[node]):

@@ -23,7 +23,6 @@ from mpjax._autocast.precision.forms import Form
 from mpjax._autocast.precision.matmul_roles import find_roles, find_spared
 from mpjax._autocast.precision.matmul_rules import Kept, Narrowed, Site
 from mpjax._autocast.precision.origins import Origins
-from mpjax._autocast.precision.patterns import Pattern
 from mpjax._autocast.precision.precedents import Precedent, repeats_a_layer
 from mpjax._autocast.precision.requests import find_requests
 from mpjax._autocast.precision.splitting import mark_exact_weights, splitting_of
@@ -85,8 +84,6 @@ class _Assignment:
         demand, dtype = self._demands[node.result], self._narrow[node].compute_dtype
         if not is_float(node.result) or is_narrow(node.result):
             return None
-        if isinstance(node.op, Pattern) and node.op.can_save_narrow(graph, node, demand):
-            return [node.op.saving(node, dtype)]
         if dtype == np.float16:
             return None
         if self._looks_up_a_large_table(node, demand):
@@ -198,6 +195,8 @@ class _Assignment:
             Request.PRECISION if choice.reason is Reason.ASKED_PRECISION else request,
             is_overridden=node in self._overridden,
             are_requests_unread=self._is_unread and isinstance(choice, Narrowed),
+            could_go_narrow=isinstance(choice, Narrowed)
+            or (choice.reason is Reason.POLICY_WIDE and site.could_go_narrow),
         )
         node = node.noting(decision=decision)
         findings = _if_not_fused(site, choice)

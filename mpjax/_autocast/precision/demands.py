@@ -1,6 +1,6 @@
 """What is asked of each value of a program, by all that reads it up to the next matmul."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jax.extend import core
@@ -99,12 +99,16 @@ def _sampling(graph: Graph) -> set[Node]:
     return {node for node in found if not steers[node.result]}
 
 
-def demands_within(body: Graph) -> flow.Facts[Demand]:
-    """What a body asks of its values, once its roundings are written out, but for its results."""
+def written_demands(
+    graph: Graph, outputs: Sequence[Demand], bears_rounding: Callable[[Node], bool]
+) -> flow.Facts[Demand]:
+    """Returns each value's demand, once the matmuls have their precisions and casts."""
 
     def step(node: Node, demands: flow.Facts[Demand]) -> Demand:
         if node.name in (*kinds.MATMULS, "attention"):
-            return Demand.MATMUL if kinds.scales_to_f16(node) else RETURNED  # It is still wide.
+            return Demand.MATMUL if bears_rounding(node) else RETURNED
+        if node.name == "amax":
+            return Demand.NONE
         wide = [var for var in node.outputs if is_inexact(var) and not is_narrow(var)]
         rounding = Demand.MATMUL if any(map(is_narrow, node.outputs)) else Demand.NONE
         if rounding and not wide:
@@ -114,7 +118,7 @@ def demands_within(body: Graph) -> flow.Facts[Demand]:
             node.op.demand(demand) if isinstance(node.op, Pattern) else _of_operands(node, demand)
         )
 
-    return flow.backward(body, [Demand.NONE] * len(body.outputs), Demand.NONE, step)
+    return flow.backward(graph, outputs, Demand.NONE, step)
 
 
 def _of_operands(node: Node, demand: Demand) -> Demand:

@@ -118,10 +118,14 @@ class Site:
         return bool(self.demand & CHOOSING) and _is_below(self._outputs, most + 1)
 
     @property
+    def could_go_narrow(self) -> bool:
+        return all(holds(self) for holds, _ in _CONDITIONS)
+
+    @property
     def may_be_fused_wide(self) -> bool:
         """Whether it is attention under f32 or f64 that a 16-bit policy would narrow."""
         is_wide = self.policy.compute_precision in _WIDE and not changes_no_bit(self.policy)
-        return is_wide and self.is_attention and all(holds(self) for holds, _ in _CONDITIONS)
+        return is_wide and self.is_attention and self.could_go_narrow
 
     @property
     def may_be_split(self) -> bool:

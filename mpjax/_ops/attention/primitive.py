@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
+from jax.extend.core.primitives import name_p
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
@@ -30,7 +31,7 @@ from mpjax._ops.attention.blocks import Blocks
 from mpjax._ops.attention.partitioning import lower_plainly
 from mpjax._ops.attention.spec import AttentionSpec
 from mpjax._ops.matmul import checkable
-from mpjax._ops.remat import split_like
+from mpjax._ops.remat import as_scores, split_like
 
 attention_p = core.Primitive("mpjax_attention")
 _tangent_p = core.Primitive("mpjax_attention_tangent")
@@ -166,12 +167,10 @@ def _batch(primitive: core.Primitive, axis: Any, operands: Any, dims: Any, **par
 
 
 def _as_a_dot(eqn: core.JaxprEqn) -> tuple[core.Primitive, Sequence[Any], dict[str, Any]]:
-    """A checkpoint's policy saves attention if it would save the matmul of queries and keys."""
-    queries, keys = (atom.aval for atom in eqn.invars[:2])
-    batch = tuple(range(keys.ndim - 2))  # type: ignore[attr-defined]
-    numbers = ((queries.ndim - 1,), (keys.ndim - 1,)), (batch, batch)  # type: ignore[attr-defined]
-    params = {"precision": None, "preferred_element_type": None, "out_sharding": None}
-    return lax.dot_general_p, (queries, keys), {"dimension_numbers": numbers, **params}
+    """What a checkpoint's policy is shown in place of attention."""
+    if (mark := eqn.params["spec"].mark) is not None:
+        return name_p, (), {"name": mark}
+    return as_scores(*(atom.aval for atom in eqn.invars[:2]))
 
 
 for _primitive in (attention_p, _tangent_p, _gradient_p):

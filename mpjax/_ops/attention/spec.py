@@ -151,6 +151,7 @@ class AttentionSpec:
         after: Those from the softmax to the values, such as dropout.
         sink: The position of an extra that is one more logit of each row, and has no value.
         saved_dtype: Under a wide precision, a narrower dtype in which to save the operands.
+        mark: That under which a budget's checkpoint saves it.
     """
 
     precision: Precision
@@ -159,6 +160,7 @@ class AttentionSpec:
     after: tuple[Step, ...] = ()
     sink: int | None = None
     saved_dtype: np.dtype | None = None
+    mark: Any = None
 
     @property
     def dtype(self) -> np.dtype:

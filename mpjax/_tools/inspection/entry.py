@@ -87,10 +87,10 @@ def inspect(
     rows = static_rows(subject, index, step)
     # The first trace has given them, and the user has not asked for the options that are tried.
     with filter_warnings("ignore"):
-        memory = count_memory(subject, plan.policy, step, trace_under)
+        memory = count_memory(subject, plan.policy, fused, step, trace_under)
         if subject.is_abstract:
             return Report(plan.policy, rows, advise_statically(rows, index), memory=memory)
-        if "saved" in plan.policy.options:  # The reference cannot undo 8-bit codes.
+        if plan.policy.options.get("saved") == "int8":  # The reference cannot undo 8-bit codes.
             unsaved = subject.index(trace_under(variant_of(plan.policy, saved=None)))
 
     reference = Reference.run(subject, unsaved, scaling)

@@ -1,26 +1,32 @@
-"""Where a step's memory goes, and what each option would save."""
+"""Where a step's memory goes, and what each option and a few budgets would change."""
 
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
 
 from mpjax._jaxpr import flow, kinds
-from mpjax._jaxpr.control import CONTROL
+from mpjax._jaxpr.control import CONTROL, runs_of_body
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, dtype_of, size, variables
 from mpjax._jaxpr.inlining import inline, is_plain_call
+from mpjax._ops.attention import unfused
+from mpjax._ops.matmul import flops
 from mpjax._optimizer import optimizer
 from mpjax._policy.policy import PrecisionPolicy, variant_of
 from mpjax._tools.inspection.matmul_index import path_of
 from mpjax._tools.inspection.subject import Subject
 from mpjax._training import gradient_dtype, rewrite_step
 
-_LEANER = ("fuse=on", "saved=int8", "grads=bf16", "state=int8", "rounding=stochastic")
-_OF_THE_MODEL = ("fuse", "saved")
+_LEANER = (
+    *("fuse=on", "saved=int8", "grads=bf16", "state=int8", "rounding=stochastic"),
+    *("budget=0", "budget=0.5", "budget=1"),
+)
+_OF_THE_MODEL = ("budget", "fuse", "saved")
 # A compiler keeps the operand of these, and not their result too.
 _VIEWS = kinds.ANNOTATIONS | kinds.names(
     "reshape transpose squeeze broadcast_in_dim mpjax_materialize with_gradient_of"
@@ -37,14 +43,22 @@ class Memory:
         gradients: What `value_and_grad` returns.
         saved_by_module: The activations that wait for the backward pass, by the path of the module
             that makes them, largest first.
+        saved_by_bits: The same bytes, by the width of their values, widest first.
+        recomputed: For each module whose matmuls or attention run again in the backward pass, the
+            share of the step's work that that is.
         savings: For each option that would lower the total, such as `"saved=int8"`, by how much.
+        budgets: For a few, such as `"budget=0"`, the bytes that it would save and the share of the
+            work that it would add. Either may be negative.
     """
 
     weights: int
     state: int
     gradients: int
     saved_by_module: dict[str, int]
+    saved_by_bits: dict[int, int]
+    recomputed: dict[str, float]
     savings: dict[str, int] = dataclasses.field(default_factory=dict)
+    budgets: dict[str, tuple[int, float]] = dataclasses.field(default_factory=dict)
 
     @property
     def saved(self) -> int:
@@ -57,40 +71,70 @@ class Memory:
         return self.weights + self.state + self.gradients + self.saved
 
 
-def _saved_by_module(step: Graph) -> dict[str, int]:
-    """The bytes that each module saves, in a step as `rewrite_step` gives it."""
+class _Plan(NamedTuple):
+    """What a step saves and recomputes, and all its work."""
+
+    saved_by_module: dict[str, int]
+    saved_by_bits: dict[int, int]
+    recomputed: dict[str, float]
+    work: float
+
+
+def _read_plan(traced: Graph, step: Graph) -> _Plan:
+    """`step` is what `rewrite_step` makes of `traced`."""
     graph = inline(step, lambda node: node.bodies[0] if is_plain_call(node) else None)
-    totals: collections.Counter[str] = collections.Counter()
+    by_module: collections.Counter[str] = collections.Counter()
+    by_bits: collections.Counter[int] = collections.Counter()
     for var in _saved_values(graph):
-        totals[_owner(graph, var)] += int(size(var)) * dtype_of(var).itemsize
-    return dict(totals.most_common())
+        width = dtype_of(var).itemsize
+        by_module[_owner(graph, var)] += int(size(var)) * width
+        by_bits[8 * width] += int(size(var)) * width
+    work: collections.Counter[str | None] = collections.Counter()
+    for node, around in traced.walk():
+        steps = (unfused(node) or Graph((), (node,), ())).walk()
+        own = sum(
+            flops(each) for each, _ in steps if each.name in kinds.MATMULS and not node.bodies
+        )
+        path = path_of(node.record) if node.record.is_recomputed else None
+        work[path] += own * math.prod(map(runs_of_body, around))
+    total = work.total() or 1
+    again = {path: n / total for path, n in work.most_common() if path is not None and n}
+    return _Plan(dict(by_module.most_common()), dict(sorted(by_bits.items())[::-1]), again, total)
 
 
 def count_memory(
-    subject: Subject, policy: PrecisionPolicy, step: Graph, trace_under: Callable[..., Graph]
+    subject: Subject,
+    policy: PrecisionPolicy,
+    traced: Graph,
+    step: Graph,
+    trace_under: Callable[..., Graph],
 ) -> Memory:
     """An option of the model's is judged by a trace of the model with it."""
-    memory = _count(subject, policy, _saved_by_module(step))
+    plan = _read_plan(traced, step)
+    memory = _count(subject, policy, plan)
     for option in _LEANER:
         name, value = option.split("=")
-        if policy.is_off or (leaner := variant_of(policy, **{name: value})) == policy:
+        if policy.is_off or (other := variant_of(policy, **{name: value})) == policy:
             continue
-        held = memory.saved_by_module
-        if name in _OF_THE_MODEL and policy.compute_dtype.itemsize < 4:
+        own = plan
+        if name in _OF_THE_MODEL:
             try:
-                held = _saved_by_module(rewrite_step(trace_under(leaner)))
+                own = _read_plan(graph := trace_under(other), rewrite_step(graph))
             except NotImplementedError:  # saved=int8, of a loss that holds a gradient.
                 continue
-        if (saving := memory.total - _count(subject, leaner, held).total) > 0:
+        saving = memory.total - _count(subject, other, own).total
+        if name == "budget":
+            memory.budgets[option] = saving, own.work / plan.work - 1
+        elif saving > 0:
             memory.savings[option] = saving
     return memory
 
 
-def _count(subject: Subject, policy: PrecisionPolicy, saved: dict[str, int]) -> Memory:
+def _count(subject: Subject, policy: PrecisionPolicy, plan: _Plan) -> Memory:
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in subject.parameters]
     state = jax.eval_shape(optimizer(optax.adam(1e-3), policy).init, shapes)
     gradients = [x.update(dtype=gradient_dtype(x, state.scaling.wide.dtype)) for x in shapes]
-    return Memory(_bytes(subject.weights), _bytes(state), _bytes(gradients), saved)
+    return Memory(_bytes(subject.weights), _bytes(state), _bytes(gradients), *plan[:3])
 
 
 def _bytes(tree: Any) -> int:

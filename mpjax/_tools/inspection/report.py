@@ -20,6 +20,13 @@ from mpjax._tools.inspection.rows import KINDS, ModuleReport, amount, label, per
 from mpjax._tools.inspection.rule_writing import any_number
 
 _MOST_SAVERS = 5
+_COSTS = {
+    "fuse=on": "at no cost",
+    "saved=int8": "for a little of the gradients' accuracy",
+    "grads=bf16": "for the gradients' last 16 bits",
+    "state=int8": "for some noise in each update",
+    "rounding=stochastic": "for some noise in each update",
+}
 _HTML = '<pre style="line-height:1.25;overflow-x:auto;font-family:monospace">{code}</pre>'
 
 
@@ -42,6 +49,8 @@ class Report:
         advice: What to change, as `.rules` for `wrap`, `.loss_scale` for `optimizer` and `.text`.
         memory: The bytes of `.weights`, Adam's `.state`, `.gradients` and `.saved` activations,
             their `.total`, `.saved_by_module`, and the `.savings` that each option would make.
+            The plan is in `.saved_by_bits` and `.recomputed`, and what a few would change in
+            `.budgets`.
     """
 
     policy: PrecisionPolicy
@@ -65,8 +74,10 @@ class Report:
         flat["advice"] = "\n".join(self.advice.text)
         for name in ("weights", "state", "gradients", "saved", "total"):
             flat[f"memory/{name}"] = getattr(self.memory, name)
-        for name in ("saved_by_module", "savings"):
+        for name in ("saved_by_module", "recomputed", "savings"):
             flat |= {f"memory/{name}/{label(k)}": n for k, n in getattr(self.memory, name).items()}
+        for option, (saving, work) in self.memory.budgets.items():
+            flat |= {f"memory/{option}/saving": saving, f"memory/{option}/work": work}
         for path, module in self.modules.items():
             own: dict[str, Any] = {f"bytes/{key}": n for key, n in module.storage.items()}
             own |= {f"flops/{key}": n for key, n in module.work.items()}
@@ -146,8 +157,18 @@ def _memory(report: Report) -> Iterator[Text]:
     if savers:
         most = [(label(pattern), n) for pattern, n in savers.items()][:_MOST_SAVERS]
         yield Text(f"Saved activations, the largest by module: {_in_bytes(most)}.", table.QUIET)
-    if memory.savings:
-        yield Text(f"Each option would save: {_in_bytes(memory.savings.items())}.")
+    widths = [f"{amount(n, 'B')} in {bits} bits" for bits, n in memory.saved_by_bits.items()]
+    again = list(dict.fromkeys(label(any_number(path)) for path in memory.recomputed))
+    names = ", ".join(again[:_MOST_SAVERS]) + " and others" * (len(again) > _MOST_SAVERS)
+    share = percent(sum(memory.recomputed.values()))
+    matmuls = f"matmuls that are {share} of the work, in {names}" if again else "no matmul"
+    yield Text(f"The plan keeps {', '.join(widths) or 'nothing'}, and recomputes {matmuls}.")
+    for option, saving in memory.savings.items():
+        yield Text(f"{option} would save {amount(saving, 'B')}, {_COSTS[option]}.")
+    for option, (saving, work) in memory.budgets.items():
+        size = f"{'save' if saving >= 0 else 'add'} {amount(abs(saving), 'B')}"
+        change = f"{percent(abs(work))} {'more' if work > 0 else 'less'}" if work else "the same"
+        yield Text(f"{option} would {size}, for {change} work.")
 
 
 def _in_bytes(amounts: Iterable[tuple[str, int]]) -> str:

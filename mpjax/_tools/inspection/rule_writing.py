@@ -10,7 +10,7 @@ from typing import Any
 from mpjax._modules.globs import escape_path
 from mpjax._modules.placement import Placements
 from mpjax._modules.rules import Path, make_plan
-from mpjax._policy.options import OF_THE_OPTIMIZER
+from mpjax._policy.options import OF_THE_WHOLE_MODEL
 from mpjax._policy.policy import PrecisionPolicy, variant_of
 
 
@@ -41,7 +41,7 @@ def write_rules(
             merged = {key: state for key, state in rules.items() if key not in keys} | {glob: wide}
             if len(keys) > 1 and _gives(merged, wanted, modules):
                 rules = merged
-    narrow = str(variant_of(policy, **dict.fromkeys(OF_THE_OPTIMIZER)))
+    narrow = str(variant_of(policy, **dict.fromkeys(OF_THE_WHOLE_MODEL)))
     return {key: wide_policy(policy) if rules[key] else narrow for key in sorted(rules)}
 
 

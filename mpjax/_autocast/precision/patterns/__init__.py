@@ -1,13 +1,13 @@
 """The second pass: collapses each pattern into one node, by what it computes."""
 
 from mpjax._autocast.context import Context
-from mpjax._autocast.precision.patterns.base import FromResult, Pattern
+from mpjax._autocast.precision.patterns.base import Pattern
 from mpjax._autocast.precision.patterns.norm import Norm
 from mpjax._autocast.precision.patterns.relu import Relu
 from mpjax._autocast.precision.patterns.softmax import Softmax
 from mpjax._jaxpr.graph import Graph, Node
 
-__all__ = ["FromResult", "Norm", "Pattern", "Relu", "Softmax", "recognize"]
+__all__ = ["Norm", "Pattern", "Relu", "Softmax", "recognize"]
 
 PATTERNS: tuple[type[Pattern], ...] = (Softmax, Relu, Norm)
 

@@ -1,21 +1,30 @@
 """JAX's ReLU."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from mpjax._autocast.precision.facts import Demand
-from mpjax._autocast.precision.patterns.base import FromResult
+from mpjax._autocast.precision.patterns.base import Pattern
 from mpjax._autocast.precision.patterns.norm import Norm
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, shape_of
 from mpjax._jaxpr.matching import reached
+from mpjax._ops.recomputed import FromResult
 from mpjax._ops.xla_workarounds import wait
+
+_ON_THE_WAY = (
+    kinds.MOVES
+    | kinds.CASTS
+    | kinds.names("reduce_window_max max_pool with_gradient_of kept_narrow")
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class Relu(FromResult):
+class Relu(Pattern, FromResult):
     """A ReLU.
 
     Attributes:
@@ -24,6 +33,7 @@ class Relu(FromResult):
             costs a TPU 4% of the ResNet's cycles.
     """
 
+    steps: Graph = dataclasses.field(compare=False)  # All are alike, and so can share a trace.
     ends_block: bool
     name = "relu"
 
@@ -41,17 +51,15 @@ class Relu(FromResult):
         ends_block = total is not None and any(_is_normalized(graph, term) for term in total.inputs)
         return cls.collapse(operand, [last], ends_block)
 
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        return [jax.nn.relu(*operands)]
+
     def can_save_narrow(self, graph: Graph, node: Node, demand: Demand) -> bool:
-        users = graph.users[node.result]
-        if _is_normalized(graph, node.inputs[0]) and all(
-            u and u.name in kinds.MATMULS for u in users
-        ):
-            return False  # The norm saves its operand anyway, and the sign follows from that.
         return Demand.MATMUL in demand and _is_multiplied(graph, node.result)
 
     def derivative(self, result: jax.Array, tangent: jax.Array) -> jax.Array:
-        if self.ends_block and result.dtype != tangent.dtype:
-            tangent = wait(tangent.astype(result.dtype)).astype(tangent.dtype)
+        if self.ends_block:
+            tangent = wait(tangent.astype(jnp.bfloat16)).astype(tangent.dtype)
         return jnp.where(result > 0, tangent, 0)
 
 
@@ -73,7 +81,7 @@ def _is_multiplied(graph: Graph, var: Var) -> bool:
     """Whether a matmul reads `var`, wherever it has moved."""
 
     def onward(node: Node) -> list[Node | None]:
-        is_moved = node.name in kinds.MOVES or node.name == "reduce_window_max"
+        is_moved = node.name in _ON_THE_WAY
         return [user for result in node.outputs for user in graph.users[result]] if is_moved else []
 
     return any(node.name in kinds.MATMULS for node in reached(graph.users[var], onward))

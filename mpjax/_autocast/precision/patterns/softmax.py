@@ -6,7 +6,7 @@ import math
 import jax
 
 from mpjax._autocast.precision.facts import VECTORS, Demand, Origin
-from mpjax._autocast.precision.patterns.base import FromResult
+from mpjax._autocast.precision.patterns.base import Pattern
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Atom, Graph, Node, Var, is_narrow, shape_of
 from mpjax._jaxpr.matching import (
@@ -18,10 +18,11 @@ from mpjax._jaxpr.matching import (
     spread_reduction,
 )
 from mpjax._ops.attention.blocks import softmax_derivative
+from mpjax._ops.recomputed import FromResult
 
 
 @dataclasses.dataclass(frozen=True)
-class Softmax(FromResult):
+class Softmax(Pattern, FromResult):
     """A softmax over `axes`.
 
     Attributes:

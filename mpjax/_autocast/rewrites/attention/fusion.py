@@ -58,10 +58,6 @@ class Attention(Op):
     sharding: Any
     name = "attention"
 
-    @property
-    def saves_its_result(self) -> bool:  # type: ignore[override]
-        return not self.spec.is_wide
-
     def __call__(self, *operands: Any) -> Sequence[Any]:
         return [with_auto_axes(self._run, self.sharding)(*map(jnp.asarray, operands))]
 

@@ -6,14 +6,15 @@ forward pass saw. So must all that reads a wide value with an offset taken from 
 """
 
 import enum
-import functools
+from collections.abc import Collection
 
 import numpy as np
 
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import has_rule
-from mpjax._jaxpr.graph import Graph, Node, Var, dtype_of, is_float, is_narrow
+from mpjax._jaxpr.graph import Graph, Node, Var, dtype_of, is_float
 from mpjax._jaxpr.matching import constant
+from mpjax._ops.copies import INT8, Copy
 
 
 class _Error(enum.Flag):
@@ -28,7 +29,8 @@ class _Error(enum.Flag):
 
 # The rows of the table of primitives, by what they do to an error.
 _SCALING = (kinds.COPIES | kinds.CASTS | kinds.FACTORS | kinds.POWERS - {"one_minus_square"}) | {
-    *("select_n", "tanh", "erf", "and", "or", "not", "with_gradient_of", "round_cotangent")
+    *("select_n", "tanh", "erf", "and", "or", "not", "with_gradient_of", "round_cotangent"),
+    *("kept_narrow", "amax"),
 }
 _LAYERS = kinds.MATMULS | {"norm", "attention"}
 _MIXING = _LAYERS | kinds.SUMS | kinds.SCATTERED_SUMS
@@ -39,15 +41,25 @@ _CONTINUOUS = kinds.EXPONENTIALS | {"expm1", "log1p", "softmax", "clamp", "is_fi
 
 
 def tolerates_copy(
-    graph: Graph, var: Var, *, is_centred: bool, is_int8: bool, is_rounded: bool = False
+    graph: Graph,
+    var: Var,
+    copy: Copy,
+    is_rounded: bool,
+    exact: Collection[Var] = (),
+    needs_exact: Collection[Var] = (),
 ) -> bool:
-    """Whether all that `graph` computes from its input `var` bears a copy of this kind.
+    """Whether all that `graph` computes from `var` bears this copy of it.
 
-    `is_rounded` says that `var` has only 16 bits' digits, whatever its dtype.
+    `is_rounded` says that `var` is worth only 16 bits' digits, whatever its dtype. The `exact`
+    values are not computed from the copy, and those that are `needs_exact` must not be.
     """
-    first = _Error.ABSOLUTE if is_centred else _Error.RELATIVE
+    first, is_int8 = _Error.ABSOLUTE if copy.is_centred else _Error.RELATIVE, copy.dtype == INT8
+
+    def step(node: Node, errors: flow.Facts[_Error]) -> list[_Error]:
+        error = _error_of_result(not is_rounded, node, errors)
+        return [first if x is var else _Error.NONE if x in exact else error for x in node.outputs]
+
     seeds = [first if each is var else _Error.NONE for each in graph.inputs]
-    step = functools.partial(_error_of_result, not (is_rounded or is_narrow(var)))
     errors = flow.forward(graph, seeds, _Error.NONE, step)
 
     def bears(graph: Graph) -> bool:
@@ -64,11 +76,11 @@ def tolerates_copy(
                 return False
         return True
 
-    return bears(graph)
+    return not errors.union(needs_exact) and bears(graph)
 
 
 def _error_of_result(is_of_wide: bool, node: Node, errors: flow.Facts[_Error]) -> _Error:
-    error = errors.union(node.inputs)
+    error = _Error.NONE if node.name == "amax" else errors.union(node.inputs)  # It is saved.
     if not error or _Error.CANCELLED in error:
         return error
     # A layer's result that cancels the value has an error of the copy's size already.
@@ -90,8 +102,8 @@ def _is_safe(graph: Graph, node: Node, errors: flow.Facts[_Error], is_int8: bool
         return error == _Error.RELATIVE
     if _Error.CANCELLED in error:
         return name in kinds.LINEAR
-    if name == "attention":  # It may compare a mask with zero.
-        return errors.union(node.inputs[3:]) in _Error.MIXED
+    if name == "attention":  # It may compare a mask with zero, and its scores need 16 bits.
+        return errors.union(node.inputs[0 if is_int8 else 3 :]) in _Error.MIXED
     divisors = node.inputs[1:] if name == "div" else node.inputs * (node.params.get("y", 0) < 0)
     if near_zero := error if name in kinds.STEEP_AT_ZERO else errors.union(divisors):
         return near_zero in (_Error.MIXED if is_int8 else _Error.MIXED | _Error.RELATIVE)

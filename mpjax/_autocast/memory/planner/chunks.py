@@ -1,0 +1,204 @@
+"""Running a wide layer a chunk of tokens at a time, so that its hidden values never exist whole."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mpjax._autocast.memory.planner.survey import Survey, elements
+from mpjax._jaxpr import compat, kinds
+from mpjax._jaxpr.axes import dot_numbers, same_axes
+from mpjax._jaxpr.graph import (
+    Graph,
+    Node,
+    Op,
+    Var,
+    dtype_of,
+    is_float,
+    renamed,
+    shape_of,
+    variables,
+)
+from mpjax._jaxpr.inlining import free_variables
+from mpjax._jaxpr.record import BLANK
+from mpjax._ops import thresholds
+from mpjax._ops.identities import with_gradient_of
+
+_ELEMENTWISE = kinds.names("relu kept_narrow")
+_STEPS = (
+    kinds.ELEMENTWISE
+    | _ELEMENTWISE
+    | kinds.names(
+        "broadcast_in_dim reshape split slice squeeze sharding_constraint round_cotangent "
+        "with_gradient_of"
+    )
+)
+_SIZES = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "slice": "limit_indices"}
+_FEWEST, _MOST = 4, 8  # Fewer chunks save less than the sums of their weights' gradients take.
+
+
+@dataclasses.dataclass(frozen=True)
+class _InChunks(Op):
+    """Runs its body, under a checkpoint, on `count` parts of each operand that has an axis.
+
+    Attributes:
+        dtypes: For each operand with no axis, the dtype in which the body takes it, and that to
+            which it is rounded before the loop. Its gradient is summed wide.
+    """
+
+    count: int
+    axes: tuple[int | None, ...]
+    dtypes: tuple[Any, ...]
+    result_axis: int
+    name = "chunks"
+
+    def __call__(self, body: Any, *operands: Any) -> Sequence[Any]:  # type: ignore[override]
+        parts, wholes = {}, {}
+        for i, (x, axis) in enumerate(zip(map(jnp.asarray, operands), self.axes, strict=True)):
+            if axis is not None:
+                shape = (*x.shape[:axis], self.count, -1, *x.shape[axis + 1 :])
+                parts[i] = jnp.moveaxis(x.reshape(shape), axis, 0)
+            elif self.dtypes[i]:
+                wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+                wholes[i] = lax.stop_gradient(x).astype(self.dtypes[i][1]), wide
+
+        def one(parts: dict[int, Any]) -> jax.Array:
+            for i, (rounded, wide) in wholes.items():
+                parts[i] = with_gradient_of(rounded.astype(self.dtypes[i][0]), wide)
+            return body(*(parts.get(i, x) for i, x in enumerate(operands)))[0]
+
+        y = jnp.moveaxis(
+            lax.map(compat.checkpoint(one, prevent_cse=False), parts), 0, self.result_axis
+        )
+        return [y.reshape(*y.shape[: self.result_axis], -1, *y.shape[self.result_axis + 2 :])]
+
+
+def with_chunks(body: Graph, saved: Collection[Var], survey: Survey) -> Graph:
+    """Returns a segment's `body`, with each wide layer in chunks if none of its values is saved."""
+    for last in [node for node in body.nodes if _is_layer(node, survey)]:
+        if last in body.positions and (found := _wide_layer(body, last, survey)):
+            nodes, axes = found
+            is_saved = any(var in saved for node in nodes[:-1] for var in node.outputs)
+            if not is_saved and (count := _count(last, axes[last.result])):
+                new, dropped = _in_chunks(nodes, axes, count), set(nodes[:-1])
+                kept = (new if node is last else node for node in body.nodes if node not in dropped)
+                body = body.replace(nodes=tuple(kept))
+    return body
+
+
+def _is_layer(node: Node, survey: Survey) -> bool:
+    """A quantized one is not cut: a chunk could get another scale, and so other values."""
+    if (
+        node.name not in kinds.MATMULS
+        or survey.weight_of(node) is None
+        or survey.is_left_alone(node)
+    ):
+        return False
+    spec = kinds.matmul_spec(node)
+    return kinds.as_jaxs_own(node)[0] == "dot_general" and not (spec and spec.precision.is_scaled)
+
+
+def _places(node: Node, axis: int) -> list[int | None] | None:
+    """Returns where each operand of `node` has this axis of its result."""
+    if node.name in _ELEMENTWISE:
+        return [axis]
+    factors = node.replace(inputs=node.inputs[:2]) if node.name in kinds.MATMULS else node
+    found = same_axes(factors, len(factors.inputs))
+    if found is None or any(each[axis] is None for each in found[len(factors.inputs) :]):
+        return None
+    places = [each[axis] for each in found[: len(factors.inputs)]]
+    return places + [None] * (len(node.inputs) - len(places))
+
+
+def _wide_layer(
+    body: Graph, last: Node, survey: Survey
+) -> tuple[list[Node], dict[Var, Any]] | None:
+    """Returns the steps from the layers that widen the tokens to `last`, and each value's axis."""
+    weight = int(survey.weight_of(last) is last.inputs[1])
+    places = [(_places(last, axis), axis) for axis in range(len(shape_of(last.result)))]
+    tokens = [axis for found, axis in places if found and found[weight] is None]
+    if not tokens or not all(isinstance(n, int) for n in shape_of(last.result)):
+        return None
+    axes = {last.result: max(tokens, key=shape_of(last.result).__getitem__)}
+    hidden, nodes = {last.result}, []
+    for node in reversed(body.nodes[: body.positions[last] + 1]):
+        made = hidden.intersection(node.outputs)
+        if not (made and survey.is_differentiated.union(node.outputs)):
+            continue  # A mask is cut as it is.
+        is_first = node is not last and node.name in kinds.MATMULS
+        is_known = _is_layer(node, survey) if node.name in kinds.MATMULS else node.name in _STEPS
+        is_private = all(user in nodes for user in body.readers(node)) or node is last
+        if not (is_known and is_private and (found := _places(node, axis := axes[made.pop()]))):
+            return None
+        if all(place is None for place in found) and node.name != "broadcast_in_dim":
+            return None
+        axes |= dict.fromkeys(node.outputs, axis)
+        for atom, place in zip(node.inputs, found, strict=True):
+            if isinstance(atom, Var) and axes.setdefault(atom, place) != place:
+                return None
+            hidden.update(
+                [atom] if isinstance(atom, Var) and place is not None and not is_first else []
+            )
+        nodes.insert(0, node)
+    is_wide = elements(last.inputs[1 - weight]) >= 2 * elements(last.result)
+    has_first = any(node.name in kinds.MATMULS for node in nodes[:-1])
+    return (nodes, axes) if is_wide and has_first else None
+
+
+def _count(last: Node, axis: int) -> int | None:
+    """Returns the most chunks in which a device has as many tokens as the layer has outputs."""
+    aval: Any = last.result.aval
+    operand = int(last.record.decision.weight == 0)  # type: ignore[union-attr]
+    summed = dot_numbers(last.replace(inputs=last.inputs[:2]))[0][operand]
+    tokens = elements(last.inputs[operand])
+    for each in summed:
+        tokens //= shape_of(last.inputs[operand])[each]
+    mesh, fewest = (
+        aval.sharding.mesh,
+        max(
+            aval.size // max(tokens, 1) * thresholds.LAYER_CHUNK.for_each_output,
+            thresholds.LAYER_CHUNK.tokens,
+        ),
+    )
+    devices = 1 if mesh.empty or mesh.manual_axes else mesh.size
+    counts = range(min(tokens // (devices * fewest), _MOST), _FEWEST - 1, -1)
+    is_sharded = aval.sharding.spec[axis] is not None
+    return next((n for n in counts if aval.shape[axis] % n == 0 and not is_sharded), None)
+
+
+def _in_chunks(nodes: list[Node], axes: dict[Var, Any], count: int) -> Node:
+    last, inputs = nodes[-1], free_variables(nodes)
+    dtypes = [
+        _dtypes(var, nodes) if axes[var] is None and is_float(var) else None for var in inputs
+    ]
+
+    def part(var: Var) -> Var:
+        aval: Any = var.aval
+        shape = tuple(n // count if axis == axes[var] else n for axis, n in enumerate(aval.shape))
+        own = dtypes[inputs.index(var)] if var in inputs else None
+        return Var(aval.update(shape=shape, dtype=own[0] if own else aval.dtype))
+
+    names = {var: part(var) for var in (*inputs, *(v for node in nodes for v in node.outputs))}
+
+    def on_a_part(node: Node) -> Node:
+        params = dict(node.params)
+        if name := _SIZES.get(node.name):
+            axis = axes[node.inputs[0] if node.name == "slice" else node.result]  # type: ignore[index]
+            params[name] = tuple(n // count if i == axis else n for i, n in enumerate(params[name]))
+        inputs, outputs = (renamed(each, names) for each in (node.inputs, node.outputs))
+        return node.replace(inputs=inputs, outputs=outputs, params=params)
+
+    body = Graph(renamed(inputs, names), tuple(map(on_a_part, nodes)), (names[last.result],))
+    op = _InChunks(count, tuple(axes[var] for var in inputs), tuple(dtypes), axes[last.result])
+    return last.beside(op, inputs, last.outputs).replace(record=BLANK, bodies=(body,))
+
+
+def _dtypes(var: Var, nodes: list[Node]) -> tuple[Any, Any]:
+    """A matmul takes its weight wide, so that the gradient is added in its own kernel."""
+    specs = [kinds.matmul_spec(node) for node in nodes if var in variables(node.inputs)]
+    if all(spec and spec.operand_dtype == jnp.bfloat16 for spec in specs):
+        return jnp.promote_types(dtype_of(var), jnp.float32), jnp.dtype(jnp.bfloat16)
+    return dtype_of(var), dtype_of(var)

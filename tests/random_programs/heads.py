@@ -41,6 +41,12 @@ def _flattened(logits, labels):
     return -picked.reshape(labels.shape)
 
 
+def _with_set_labels(logits, labels):
+    targets = jnp.zeros_like(logits).at[*np.indices(labels.shape), labels - 3].set(1)
+    total = jnp.einsum("...tv,...tv->...", targets, jax.nn.log_softmax(logits))
+    return jnp.broadcast_to(-total[..., None] / labels.shape[-1], labels.shape)
+
+
 def _joined(logits, labels):
     terms = _picked(jnp.concatenate([logits, -logits]), jnp.concatenate([labels, labels // 2]))
     return terms.reshape(2, *labels.shape).mean(0)
@@ -80,6 +86,7 @@ TERMS = {
     "rows of an identity": lambda z, y: optax.softmax_cross_entropy(z, jnp.eye(HIDDEN)[y - 3]),
     "stacked": lambda z, y: _cross_entropy(jnp.stack([z, -z]), jnp.stack([y, y // 2])).mean(0),
     "joined": _joined,
+    "labels that are set": _with_set_labels,
     "codebooks": lambda z, y: sum(_picked(part, y // 4) for part in jnp.split(z, 4, -1)) / 4,
     "ignored labels": _ignoring,
     "banned classes": _with_banned_classes,

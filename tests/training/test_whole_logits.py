@@ -14,6 +14,7 @@ import mpjax
 from mpjax._ops import thresholds
 from mpjax._ops.chunked import primitive
 from tests.autocast.checks import error, strict
+from tests.devices import make_mesh
 from tests.marks import slow_but
 
 HEADS, BATCH, LENGTH, WIDTH, CLASSES = 4, 4, 72, 16, 128
@@ -61,6 +62,15 @@ def by_a_dot(z):
     return jnp.einsum("btv,btv->bt", jax.nn.one_hot(Y, CLASSES), -jax.nn.log_softmax(z))
 
 
+def summed_by_a_dot(z):
+    targets, surprise = jax.nn.one_hot(Y, CLASSES), -jax.nn.log_softmax(z)
+    return jnp.einsum("btv,btv->b", targets, surprise) + jnp.einsum("btv,btv", targets, surprise**2)
+
+
+def written(y):
+    return jnp.full((*y.shape, CLASSES), 1e-3).at[*np.indices(y.shape), y]
+
+
 def contrastive(h, w):
     return h.reshape(-1, WIDTH) @ jnp.tanh(jnp.flip(h, 1).reshape(-1, WIDTH) @ w[0, :, :WIDTH]).T
 
@@ -68,6 +78,8 @@ def contrastive(h, w):
 # Each has a head, and the terms of its loss.
 FORMS = {
     "labels in a dot": (dense, by_a_dot),
+    "a dot over tokens too": (dense, summed_by_a_dot),
+    "labels that are set": (dense, with_targets(lambda y: written(y - 9).set(0.9))),
     "rows of an identity": (dense, with_targets(lambda y: jnp.eye(CLASSES)[y])),
     "rows of a smoothed identity": (
         dense,
@@ -163,6 +175,16 @@ def test_a_scoring_pass_counts_the_tokens_of_a_vmap_around_it(depth):
     assert error(strict(mapped)(PARAMS, X, Y), jax.jit(score)(PARAMS, X, Y)) < 0.01
 
 
+@pytest.mark.parametrize("name", slow_but(["a 1x1 convolution"], ["a 1x1 convolution", "stacked"]))
+def test_an_explicit_mesh(name):
+    step = step_of(*FORMS[name], "bf16/f32")
+    exact = jax.jit(step)(PARAMS, X)
+    with jax.set_mesh(make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        x = jax.device_put(X, jax.P("data"))
+        assert largest(step, PARAMS, x) < 0.6 * ONE_HEAD
+        assert error(jax.jit(step)(PARAMS, x)[1], exact[1]) < 5e-3
+
+
 def test_a_checkpoint_around_the_wrapped_model_holds_no_whole_logits():
     model = jax.checkpoint(mpjax.autocast(model_of(dense), "bf16/f32"))
     state = mpjax.optimizer(optax.sgd(1.0), "bf16/f32").init(PARAMS)
@@ -171,14 +193,13 @@ def test_a_checkpoint_around_the_wrapped_model_holds_no_whole_logits():
     assert "prevent_cse=True" in str(jax.make_jaxpr(step)(PARAMS, X))  # That of the trunk stays.
 
 
-def scattered(y):
-    flat = jnp.zeros((y.size, CLASSES)).at[jnp.arange(y.size), y.ravel()].max(1.0)
-    return flat.reshape(*y.shape, CLASSES)
-
-
 # Each with what the report must name.
 WHOLE = {
-    "scattered labels": (dense, with_targets(scattered), "reads an array as large"),
+    "scattered labels": (
+        dense,
+        with_targets(lambda y: written(y).max(1.0)),
+        "reads an array as large",
+    ),
     "labels from a matmul": (
         dense,
         with_targets(lambda y: jnp.ones((*y.shape, CLASSES)) @ jnp.tri(CLASSES)),

@@ -23,7 +23,7 @@ from mpjax._ops import thresholds
 
 
 def fuse_labels(step: Graph) -> Graph:
-    """Rewrites the picks of a differentiated step. Each then takes one index for each row."""
+    """Rewrites picks, their gradients and writes of labels to take one index for each row."""
     step = inline(step, _opened)
     makers = {var: node for node in step.nodes for var in node.outputs}
 
@@ -72,12 +72,15 @@ def _scatter(
     labels = _labels(node, operand, indices)
     is_label = lax.broadcasted_iota(labels.dtype, operand.shape, operand.ndim - 1) == labels
     updates = jnp.broadcast_to(updates.reshape(labels.shape), operand.shape)
+    if node.name == "scatter":  # As in labels that are made one-hot by `at[...].set`.
+        return lax.select(is_label, updates, operand)
     spread = lax.select(is_label, updates, jnp.zeros_like(updates))
     return spread if is_from_zeros else operand + spread
 
 
 def _picks_one_from_each_row(graph: Graph, node: Node) -> bool:
-    if node.name not in ("gather", "scatter-add") or not is_float(node.result):
+    is_write = node.name == "scatter" and kinds.is_copy(node)
+    if not (is_write or node.name in ("gather", "scatter-add")) or not is_float(node.result):
         return False
     logits, indices, *updates = node.inputs
     aval: Any = indices.aval

@@ -158,7 +158,8 @@ def _how_to_compute(
         return None
     # Such as one-hot labels, a cotangent that is spread over the classes, or a sum of those.
     followed = follow(node, len(node.inputs) + node.outputs.index(atom), rows, region.views)
-    if followed is None or (dot_numbers(node) and not all(followed)):  # That dot has a weight.
+    numbers = dot_numbers(node)
+    if followed is None or (numbers and numbers[0][0] and not all(followed)):  # It has a weight.
         return None
     if region.is_like_logits(atom, rows):
         return followed

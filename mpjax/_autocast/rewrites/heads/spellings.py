@@ -10,13 +10,13 @@ from jax import lax
 
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.compat import varying_axes
-from mpjax._jaxpr.graph import Graph, Node, Var, dtype_of, is_float, shape_of, size
+from mpjax._jaxpr.graph import Graph, Node, Var, dtype_of, is_float, is_narrow, shape_of, size
 from mpjax._jaxpr.inlining import free_variables, inline
 from mpjax._jaxpr.matching import reached
 from mpjax._jaxpr.replay import bind, evaluate
-from mpjax._jaxpr.tracing import trace_in_place_of
+from mpjax._jaxpr.tracing import trace, trace_in_place_of
 from mpjax._ops import thresholds
-from mpjax._ops.matmul.spec import dot_spec
+from mpjax._ops.matmul.spec import in_f32, spec_of
 
 
 def convolutions_as_dots(graph: Graph) -> Graph:
@@ -34,7 +34,7 @@ def _is_dot(node: Node) -> bool:
     if name != "conv_general_dilated" or not node.record.is_head or len(node.inputs) != 2:
         return False
     atoms: list[Any] = [*node.inputs, node.result]
-    if max(map(size, atoms)) < thresholds.CHUNKED_LOGITS or params["out_sharding"] is not None:
+    if max(map(size, atoms)) < thresholds.CHUNKED_LOGITS:
         return False
     lhs, rhs, result = (
         [shape_of(atom)[axis] for axis in spec]
@@ -61,14 +61,21 @@ def _dot(node: Node, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     rhs = lax.squeeze(rhs, [right[i] for i in kept])
     remaining = sorted(right[i] for i in (0, *summed))
     pairs = [left[i] for i in summed], [remaining.index(right[i]) for i in summed]
-    numbers, dtype = (tuple(map(tuple, pairs)), ((), ())), dtype_of(node.result)
+    places = [*(out[i] for i in sorted((0, *kept), key=left.__getitem__)), out[1]]
+    aval: Any = node.result.aval
+    sharding = aval.sharding.update(spec=jax.P(*(aval.sharding.spec[i] for i in places)))
+    dot = functools.partial(
+        lax.dot_general,
+        dimension_numbers=(pairs, ((), ())),
+        out_sharding=sharding if sharding.mesh.explicit_axes else None,
+    )
     if spec := kinds.matmul_spec(node):
-        dot = dot_spec(lhs, rhs, numbers, spec.precision, dtype)
-        spec = dataclasses.replace(spec, base=dot.base, base_params=dot.base_params)
+        plain, _ = trace(dot, in_f32([jax.typeof(lhs), jax.typeof(rhs)]))
+        own = spec_of(plain.nodes[-1], spec.precision, spec.out_dtype)
+        spec = dataclasses.replace(spec, base=own.base, base_params=own.base_params)
         (result,) = bind(node, [lhs, rhs], spec=spec)
     else:
-        result = lax.dot_general(lhs, rhs, numbers, params["precision"], dtype)
-    places = [*(out[i] for i in sorted((0, *kept), key=left.__getitem__)), out[1]]
+        result = dot(lhs, rhs, precision=params["precision"], preferred_element_type=aval.dtype)
     order = sorted(range(len(places)), key=places.__getitem__)
     return result.transpose(order).reshape(shape_of(node.result))
 
@@ -77,6 +84,8 @@ def by_rows(node: Node, graph: Graph) -> list[Node] | None:
     """For `Graph.splice`: a step that spans tokens and classes, as steps that keep them apart."""
     if node.name in kinds.REDUCTIONS:
         return _split_sum(node)
+    if node.name == "dot_general":
+        return _split_dot(node)
     if node.name == "iota":
         return _split_iota(node)
     return _rows_of_table(node, graph) if node.name == "gather" else None
@@ -105,6 +114,26 @@ def _split_sum(node: Node) -> list[Node] | None:
         node.replace(outputs=(partial,), params={**node.params, "axes": (len(leading),)}),
         node.replace(inputs=(partial,), params={**node.params, "axes": rest}),
     ]
+
+
+def _split_dot(node: Node) -> list[Node] | None:
+    """A dot with labels that sums over tokens too becomes one for each token, and a sum."""
+    (left, right), batch = node.params["dimension_numbers"]
+    lhs, rhs = map(shape_of, node.inputs)
+    aval: Any = node.result.aval
+    has_free_axes = len(lhs) + len(rhs) > 2 * (len(left) + len(batch[0]))
+    if has_free_axes or len(left) < 2 or 2 * size(node.inputs[0]) < thresholds.CHUNKED_LOGITS:
+        return None
+    if is_narrow(node.result) or aval.sharding.mesh.explicit_axes:
+        return None
+    *others, last = sorted(zip(left, right, strict=True))
+    batch = tuple((*own, *(pair[side] for pair in others)) for side, own in enumerate(batch))
+    partial = _unsharded(aval, tuple(lhs[axis] for axis in batch[0]))
+    params = {**node.params, "dimension_numbers": ((last[:1], last[1:]), batch)}
+    total = node.beside(lax.reduce_sum_p, [partial], node.outputs)
+    axes = tuple(range(aval.ndim, len(batch[0])))
+    summed = trace_in_place_of(total, functools.partial(lax.reduce_sum, axes=axes)).nodes[-1]
+    return [node.replace(outputs=(partial,), params=params), total.replace(params=summed.params)]
 
 
 def _split_iota(node: Node) -> list[Node] | None:

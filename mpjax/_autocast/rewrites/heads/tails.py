@@ -12,6 +12,7 @@ from typing import Any
 from mpjax._autocast.context import Context, changes_no_bit
 from mpjax._autocast.normalize import Finished
 from mpjax._autocast.rewrites.heads.chunking import CONTAINERS, chunk_under, has_chunks, policy_of
+from mpjax._autocast.rewrites.heads.labels import fuse_labels
 from mpjax._autocast.rewrites.heads.region import MOST_PARTS, as_head, is_head, with_many_classes
 from mpjax._autocast.rewrites.heads.spellings import convolutions_as_dots
 from mpjax._jaxpr import compat, kinds
@@ -159,7 +160,8 @@ def _wrapped(
 
     if not holds_a_head(graph):
         return graph
-    new = inline(graph, opened, is_body=around is not None)
+    # A tail cannot tell that indices which are made before it count its rows.
+    new = fuse_labels(inline(graph, opened, is_body=around is not None))
     new = new.replace(nodes=tuple(map(inside, new.nodes)), origin=None)
     is_wanted = not checkpoints or (around and _splits_passes(around))
     for head in [node for node in new.nodes if is_wanted and gives_logits(node)]:

@@ -185,7 +185,7 @@ def _is_by_element(node: Node, shape: tuple[int, ...]) -> bool:
 
 
 def _look_up(gather: Node, steps: list[Node], axis: int, indices: jax.Array) -> jax.Array:
-    table, shape = gather.inputs[0], shape_of(gather.result)
+    table, shape = steps[-1].result, shape_of(gather.result)
     numbers = lax.broadcasted_iota(jnp.int32, (shape_of(table)[0], 1), 0)
     mode = gather.params["mode"]
     rows = lax.gather(

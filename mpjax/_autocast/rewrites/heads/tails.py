@@ -51,7 +51,7 @@ class _InChunks:
 
     def __call__(self, whole: Any) -> Callable[..., Any] | None:
         chunked = _in_chunks(read(whole), self.policy)
-        return chunked and as_function(chunked)
+        return None if chunked is None else as_function(chunked)
 
     def __repr__(self) -> str:
         return "in_chunks"

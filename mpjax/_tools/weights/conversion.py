@@ -1,13 +1,11 @@
 """Which tensors of a file change, how, and the account of what it cost."""
 
-import collections
 import dataclasses
 import fnmatch
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import ml_dtypes
 import numpy as np
 
@@ -24,43 +22,17 @@ from mpjax._policy.non_weights import (
     find_training_state,
     path_of,
 )
-from mpjax._policy.parts import STORABLE, Parts
+from mpjax._policy.parts import Parts
 from mpjax._policy.spared import find_spared
 from mpjax._tools.master import find_compensation, stored_anew
 from mpjax._tools.weights import compressed_tensors
+from mpjax._tools.weights.parameters import Parameter, find_parameters
 from mpjax._tools.weights.tensors import Change, Name, Read, Spec, WeightFileError
 
-_STORAGE_DTYPES = tuple(precision.jax_dtype for precision in STORABLE)
 _STATE = "Left alone, being state, tables, scales or scalars and not weights (--all converts them)"
 _TRAINING = "Left out, being the state of training (--keep writes it)"
 _BATCHES, _FEWEST_BATCH_BYTES, _MOST_BATCH_BYTES = 16, 1 << 20, 1 << 28
 _QUANTIZED = "Left alone, being quantized already ({}; start from the unquantized checkpoint)"
-
-
-@dataclasses.dataclass(frozen=True)
-class _Parameter:
-    """One floating tensor, or a frozen matrix's two. `box` is what Flax adds to their names."""
-
-    name: Name
-    box: Name
-    parts: dict[str, jax.ShapeDtypeStruct]
-
-    @property
-    def is_frozen(self) -> bool:
-        return frozen_trees.is_frozen(self.parts)
-
-    @property
-    def inputs(self) -> list[Name]:
-        keys = [(key,) for key in self.parts] if self.is_frozen else [()]
-        return [(*self.name, *key, *self.box) for key in keys]
-
-    @property
-    def like(self) -> jax.ShapeDtypeStruct:
-        return frozen_trees.dequantize(self.parts) if self.is_frozen else self.parts[""]
-
-    def load(self, read: Read) -> np.ndarray:
-        values = dict(zip(self.parts, map(read, self.inputs), strict=True))
-        return np.asarray(frozen_trees.dequantize(values)) if self.is_frozen else values[""]
 
 
 @dataclasses.dataclass
@@ -201,7 +173,7 @@ class Conversion:
 
     def _changing(
         self, specs: Mapping[Name, Spec], left_out: Collection[Name]
-    ) -> Iterator[tuple[_Parameter, Any]]:
+    ) -> Iterator[tuple[Parameter, Any]]:
         """Each parameter to store anew, with the shape of its scales if it is to be frozen."""
         dtypes = {name: spec.dtype for name, spec in specs.items()}
         kept, quantized = self._kept(specs), find_quantized(dtypes)
@@ -212,7 +184,7 @@ class Conversion:
         others = find_non_weights(dtypes)
         parameters = [
             each
-            for each in _parameters(specs)
+            for each in find_parameters(specs)
             if each.inputs[0] not in quantized and each.inputs[0] not in left_out
         ]
         others.update(each.inputs[0] for each in parameters if self._would_round_a_scalar(each))
@@ -233,12 +205,12 @@ class Conversion:
             else:
                 self._note(_STATE, name)
 
-    def _would_round_a_scalar(self, parameter: _Parameter) -> bool:
+    def _would_round_a_scalar(self, parameter: Parameter) -> bool:
         """A lone number outside `params` may be a setting, and rounding it saves nothing."""
         is_lone = parameter.like.shape == () and "params" not in path_of(parameter.name)
         return is_lone and narrows(parameter.like.dtype, self.dtype)
 
-    def _grid(self, parameter: _Parameter, spared: str | None) -> Any:
+    def _grid(self, parameter: Parameter, spared: str | None) -> Any:
         name, shape = parameter.name, parameter.like.shape
         if self.storage is Precision.FP8 and compressed_tensors.is_linear(name, shape):
             if not spared:
@@ -279,12 +251,12 @@ class Conversion:
         for name in specs.keys() - taken:
             yield Change(name, [name], {name: specs[name]}, functools.partial(_copy, name), True)
 
-    def _is_stored(self, parameter: _Parameter, grid: Any) -> bool:
+    def _is_stored(self, parameter: Parameter, grid: Any) -> bool:
         if parameter.is_frozen:
             return frozen_trees.precision_of(parameter.parts) is self.storage
         return not grid and parameter.like.dtype == self.dtype
 
-    def _change(self, parameter: _Parameter, grid: Any, load: Any = None) -> Change:
+    def _change(self, parameter: Parameter, grid: Any, load: Any = None) -> Change:
         name, box, shape = parameter.name, parameter.box, parameter.like.shape
         is_cast, load = not (load or grid or parameter.is_frozen), load or parameter.load
         if not grid:
@@ -319,7 +291,7 @@ class Conversion:
         return [np.asarray(part) for part in parts.values()]
 
     def _with_compensation(
-        self, parameter: _Parameter, grid: Any, compensation: Name
+        self, parameter: Parameter, grid: Any, compensation: Name
     ) -> Iterator[Change]:
         """The two may stand in different files, so each is a change of its own."""
 
@@ -356,23 +328,3 @@ def _check_for_fp8(specs: Mapping[Name, Spec], quantized: Mapping[Name, str]) ->
 
 def _copy(name: Name, read: Read) -> list[np.ndarray]:
     return [read(name)]
-
-
-def _parameters(specs: Mapping[Name, Spec]) -> Iterator[_Parameter]:
-    """Other 8-bit and 4-bit tensors are none: they mean nothing without the scales beside them."""
-    beneath = collections.Counter(name[:n] for name in specs for n in range(len(name)))
-    matrices: dict[tuple[Name, Name], dict[str, Any]] = collections.defaultdict(dict)
-    for name, spec in specs.items():
-        is_boxed = name[1:][-1:] == ("value",) and beneath[name[:-1]] == 1
-        stem, box = (name[:-1], name[-1:]) if is_boxed else (name, ())
-        if stem and frozen_trees.is_part(stem[-1]):
-            matrices[stem[:-1], box][stem[-1]] = jax.ShapeDtypeStruct(*spec)
-        elif spec.dtype in _STORAGE_DTYPES:
-            yield _Parameter(stem, box, {"": jax.ShapeDtypeStruct(*spec)})
-    for (name, box), parts in matrices.items():
-        if not frozen_trees.is_frozen(parts) or beneath[name] != 2:
-            raise ValueError(
-                f"{'/'.join(name)!r} is not the codes and the scales of one frozen matrix. If the "
-                "checkpoint has several files, name their index."
-            )
-        yield _Parameter(name, box, parts)

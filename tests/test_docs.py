@@ -27,7 +27,7 @@ SLOW_PAGES = ("recipes", "libraries", "inspect", "storage")
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 SHELLS = ("sh", "bash", "console")
 OPTIONAL = re.compile(
-    r"^(?:from|import) (transformers|diffrax|keras|levanter|big_vision)\b", re.MULTILINE
+    r"^(?:from|import) (transformers|diffrax|keras|maxtext|levanter|big_vision)\b", re.MULTILINE
 )
 
 

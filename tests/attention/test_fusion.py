@@ -163,6 +163,19 @@ def test_a_cast_of_the_weights_to_f32_is_still_a_request():
         assert matmuls(mpjax.autocast(fn, "bf16/f32"), *operands()[:3]) == {"bf16": 1, "f32": 1}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["explicit", "shard_map"])
+def test_a_division_after_the_values_is_moved_on_a_mesh_too(how):
+    fn, args = divided_last_by(lambda e: e.sum(3)), operands()[:3]
+    exact = jax.jit(jax.grad(total(fn), (0, 1, 2)))(*args)
+    with jax.set_mesh(make_mesh((2,), ("data",), axis_types=(AxisType.Explicit,))):
+        args = jax.device_put(args, P("data"))
+        fn = fn if how == "explicit" else jax.shard_map(fn, out_specs=P("data"))
+        assert len(fused(fn, *args)) == 1
+        found = strict(jax.grad(total(mpjax.autocast(fn, "bf16/f32")), (0, 1, 2)))(*args)
+    assert error(found, exact) < 0.02
+
+
 def total(fn):
     return lambda q, k, v: jnp.sin(fn(q, k, v)).sum()
 

@@ -50,7 +50,8 @@ def _paths(graph: Graph, exp: Node) -> Iterator[list[Node]]:
     A factor for each row may come before those nodes or after them.
     """
     for first in graph.users[exp.result]:
-        path, value, users = [], exp.result, [first]
+        path: list[Node] = []
+        value, users = exp.result, [first]
         while len(users) == 1 and (node := users[0]) and len(path) < _LONGEST_PATH:
             if not _is_linear(graph, node, value) or not _has_range(node.result):
                 break

@@ -12,7 +12,8 @@ from typing import Any
 from benchmarks import hlo
 
 # Assumed: about 70% of the data sheet's dense peaks, and 87% of its bandwidth.
-FLOPS_BY_BITS = {8: 1300e12, 16: 700e12, 32: 350e12}
+FLOPS_BY_BITS = {8: 1300e12, 16: 700e12, 32: 350e12}  # On the tensor cores, where 32 is tf32.
+TRUE_F32_FLOPS = 47e12
 ATTENTION_FLOPS = 450e12
 BYTES_A_SECOND = 2.9e12
 KINDS = ("matmuls", "attention", "other")
@@ -32,11 +33,19 @@ def seconds(text: str) -> dict[str, float]:
 
 
 def _of_matmul(kernel: hlo.Kernel) -> float:
-    numbers = _config(kernel, "gemm_backend_config")["dot_dimension_numbers"]
+    config = _config(kernel, "gemm_backend_config")
+    numbers = config["dot_dimension_numbers"]
     lhs, result = _shape(kernel.operands[0]), _shape(kernel.op.result)
     terms = math.prod(lhs[int(axis)] for axis in numbers["lhs_contracting_dimensions"])
     bits = 8 * hlo.size_in_bytes(kernel.operands[0]) // math.prod(lhs)
-    return 2 * terms * math.prod(result) / FLOPS_BY_BITS[bits]
+    rate = TRUE_F32_FLOPS if bits == 32 and _forbids_tf32(config) else FLOPS_BY_BITS[bits]
+    return 2 * terms * math.prod(result) / rate
+
+
+def _forbids_tf32(config: Any) -> bool:
+    precision = config.get("precision_config", {})
+    is_highest = "HIGHEST" in precision.get("operand_precision", ())
+    return is_highest or precision.get("algorithm") == "ALG_DOT_F32_F32_F32"
 
 
 def _of_attention(kernel: hlo.Kernel, is_backward: bool) -> float:

@@ -50,6 +50,21 @@ def test_a_kernel_takes_the_longer_of_its_arithmetic_and_its_traffic():
     assert seconds["other"] == pytest.approx(3 * 4 * 4096**2 / roofline.BYTES_A_SECOND)
 
 
+@pytest.mark.parametrize(
+    ("precision", "rate"),
+    [
+        ('{"operand_precision":["DEFAULT","DEFAULT"]}', 350e12),
+        ('{"operand_precision":["HIGH","HIGH"]}', 350e12),
+        ('{"operand_precision":["HIGHEST","HIGHEST"]}', 47e12),
+        ('{"algorithm":"ALG_DOT_F32_F32_F32"}', 47e12),
+    ],
+)
+def test_true_f32_runs_outside_the_tensor_cores(precision, rate):
+    key = '"dot_dimension_numbers"'
+    text = LOOP.replace("bf16", "f32").replace(key, f'"precision_config":{precision},{key}')
+    assert roofline.seconds(text)["matmuls"] == pytest.approx(3 * 2 * 4096**3 / rate)
+
+
 def test_cycles_are_summed():
     assert hlo.cycles(PROGRAM) == 42
 

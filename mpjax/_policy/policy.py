@@ -235,6 +235,18 @@ class PrecisionPolicy(metaclass=_Constants):
         """
         return description.describe(self._parts)
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        """Lets a pydantic field read any spelling of a policy, and write it as its string."""
+        from pydantic_core import core_schema
+
+        written = core_schema.plain_serializer_function_ser_schema(str)
+        return core_schema.no_info_plain_validator_function(get_policy, serialization=written)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> dict[str, Any]:
+        return {"type": "string", "examples": ["bf16/f32"]}
+
     def __str__(self) -> str:
         return str(self._parts)
 

@@ -1,4 +1,6 @@
 import argparse
+import dataclasses
+import io
 import json
 
 import flax.linen as nn
@@ -164,6 +166,55 @@ def test_hydra_overrides_and_omegaconf(tmp_path):
         experiment = hydra.compose("experiment", ["precision=bf16/f32"])
     saved = OmegaConf.create(OmegaConf.to_yaml(experiment))
     assert_is_the_experiment(saved.precision, saved.rules)
+
+
+TYPED = {"f32/f16": "f32/f16", "off": "off", "32": "f32/f32", "bf16/bf16,state=int8": None}
+each_typed = pytest.mark.parametrize(("text", "meant"), [(k, v or k) for k, v in TYPED.items()])
+
+
+@each_typed
+def test_a_pydantic_field_reads_and_writes_a_policy(text, meant):
+    pydantic = pytest.importorskip("pydantic")
+
+    class Run(pydantic.BaseModel):
+        precision: PrecisionPolicy = PrecisionPolicy.BF16FP32
+        head: PrecisionPolicy | None = None
+        rules: dict[str, PrecisionPolicy]
+
+    run = Run.model_validate(yaml.safe_load(f"precision: {text}\nrules: {{a: FP16FP32}}"))
+    assert run.precision is get_policy(meant)
+    assert run.model_dump() == {"precision": meant, "head": None, "rules": {"a": "f16/f32"}}
+    assert Run.model_validate_json(run.model_dump_json()) == run == run.model_copy(deep=True)
+    for mode in ("validation", "serialization"):
+        field = Run.model_json_schema(mode=mode)["properties"]["precision"]
+        assert (field["type"], field["default"]) == ("string", "bf16/f32")
+    for bad in ("bf61/f32", 1.5, None, ["f32"]):
+        with pytest.raises(pydantic.ValidationError, match="precision"):
+            Run(precision=bad, rules={})
+
+
+@dataclasses.dataclass
+class TypedRun:
+    precision: PrecisionPolicy = PrecisionPolicy.BF16FP32
+
+
+@each_typed
+def test_a_draccus_field_does_so_once_it_is_registered(text, meant):
+    draccus = pytest.importorskip("draccus")
+    draccus.decode.register(PrecisionPolicy, get_policy)
+    run = draccus.parse(TypedRun, args=["--precision", text])
+    assert run.precision is get_policy(meant)
+    draccus.encode.register(PrecisionPolicy, str)
+    assert draccus.load(TypedRun, io.StringIO(draccus.dump(run))) == run
+    with pytest.raises(draccus.utils.DecodingError, match="bf16/f32"):
+        draccus.decode(TypedRun, {"precision": "bf61/f32"})
+
+
+@each_typed
+def test_a_structured_omegaconf_holds_a_policy_as_a_string(text, meant):
+    schema = OmegaConf.structured(dataclasses.make_dataclass("Run", [("precision", str, "f32")]))
+    run = OmegaConf.merge(schema, OmegaConf.create(f"precision: {text}"))
+    assert get_policy(run.precision) is get_policy(meant)
 
 
 @pytest.mark.parametrize(

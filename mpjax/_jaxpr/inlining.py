@@ -36,6 +36,19 @@ def inline(graph: Graph, opened: Callable[[Node], Graph | None], *, is_body: boo
     return graph.replace(nodes=tuple(nodes), outputs=renamed(graph.outputs, names), consts=consts)
 
 
+def in_place(graph: Graph, operands: Sequence[Atom], node: Node) -> list[Node]:
+    """Returns the nodes of `graph` on `operands`, with the results and the record of `node`."""
+    names = dict(zip((*graph.inputs, *graph.outputs), (*operands, *node.outputs), strict=True))
+    return [
+        step.replace(
+            inputs=renamed(step.inputs, names),  # type: ignore[arg-type]
+            outputs=renamed(step.outputs, names),  # type: ignore[arg-type]
+            record=node.record,
+        )
+        for step in graph.nodes
+    ]
+
+
 def is_plain_call(node: Node) -> bool:
     """Whether running the body is all that `node` does."""
     if node.name != "jit" or not node.bodies:

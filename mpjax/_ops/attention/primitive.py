@@ -40,7 +40,7 @@ _gradient_p = core.Primitive("mpjax_attention_gradient")
 _F32 = np.dtype(np.float32)
 
 
-def attention(spec: AttentionSpec, *arrays: jax.Array) -> jax.Array:
+def attention(spec: AttentionSpec, *arrays: jax.Array, is_checked: bool = True) -> jax.Array:
     """The attention `spec` of queries, keys, values and extras."""
     arrays = _varying_alike(arrays)
     queries, keys, values, *extras = avals = [jax.typeof(x) for x in arrays]
@@ -51,7 +51,7 @@ def attention(spec: AttentionSpec, *arrays: jax.Array) -> jax.Array:
     chex.assert_equal_rank([queries, *extras])
     own = dataclasses.replace(spec, out_dtype=_F32) if spec.is_scaled else spec
     result, *_ = attention_p.bind(*arrays, spec=own)
-    return checkable(result).astype(spec.out_dtype)
+    return (checkable(result) if is_checked else result).astype(spec.out_dtype)
 
 
 def _varying_alike(arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:

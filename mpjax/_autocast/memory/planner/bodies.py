@@ -8,7 +8,8 @@ from mpjax._autocast.memory.planner.cut import Cut, Plan, cast_for
 from mpjax._autocast.memory.planner.survey import COPYING, PASSING, Survey, elements
 from mpjax._autocast.precision.patterns import Pattern, Relu
 from mpjax._jaxpr import kinds
-from mpjax._jaxpr.graph import Graph, Node, Var, is_narrow, renamed, variables
+from mpjax._jaxpr.graph import Graph, Node, Var, is_narrow, variables
+from mpjax._jaxpr.inlining import in_place
 from mpjax._jaxpr.matching import source
 from mpjax._ops.copies import saved_as
 from mpjax._ops.matmul import flops
@@ -136,7 +137,11 @@ def _written_out(graph: Graph, survey: Survey, reads: dict[Node, list[Var]], pla
         if isinstance(node.op, Pattern) and not (
             node.result in saved and node.result in reads.get(node, ())
         ):
-            steps = [node] if isinstance(node.op, Relu) or node not in reads else _opened(node)
+            steps = (
+                [node]
+                if isinstance(node.op, Relu) or node not in reads
+                else in_place(node.op.steps, node.inputs, node)
+            )
             reads.update(
                 (step, survey.reads(node) if step is node else _operands(step)) for step in steps
             )
@@ -154,20 +159,6 @@ def _written_out(graph: Graph, survey: Survey, reads: dict[Node, list[Var]], pla
                     makers[var] = _as_maker(step, var)
         add_copies(node.outputs)
     return Body(graph.replace(nodes=tuple(nodes)), reads, saved, makers)
-
-
-def _opened(pattern: Node) -> list[Node]:
-    steps = pattern.op.steps
-    outer = (*pattern.inputs, pattern.result)
-    names = dict(zip((*steps.inputs, *steps.outputs), outer, strict=True))
-    return [
-        step.replace(
-            inputs=renamed(step.inputs, names),
-            outputs=renamed(step.outputs, names),
-            record=pattern.record,
-        )
-        for step in steps.nodes
-    ]
 
 
 def _operands(step: Node) -> list[Var]:

@@ -23,6 +23,7 @@ from mpjax._jaxpr.graph import (
     variables,
 )
 from mpjax._jaxpr.inlining import free_variables
+from mpjax._jaxpr.matching import source
 from mpjax._jaxpr.record import BLANK
 from mpjax._ops import thresholds
 from mpjax._ops.identities import with_gradient_of
@@ -83,7 +84,7 @@ def with_chunks(body: Graph, saved: Collection[Var], survey: Survey) -> Graph:
             nodes, axes = found
             is_saved = any(var in saved for node in nodes[:-1] for var in node.outputs)
             if not is_saved and (count := _count(last, axes[last.result])):
-                new, dropped = _in_chunks(nodes, axes, count), set(nodes[:-1])
+                new, dropped = _in_chunks(_on_one_copy(body, nodes), axes, count), set(nodes[:-1])
                 kept = (new if node is last else node for node in body.nodes if node not in dropped)
                 body = body.replace(nodes=tuple(kept))
     return body
@@ -167,6 +168,16 @@ def _count(last: Node, axis: int) -> int | None:
     counts = range(min(tokens // (devices * fewest), _MOST), _FEWEST - 1, -1)
     is_sharded = aval.sharding.spec[axis] is not None
     return next((n for n in counts if aval.shape[axis] % n == 0 and not is_sharded), None)
+
+
+def _on_one_copy(body: Graph, nodes: list[Node]) -> list[Node]:
+    """Makes the halves of a gated unit read one operand, so that one cotangent leaves the loop."""
+    first: dict[Any, Var] = {}
+    names = {
+        var: first.setdefault(source(body, var, ["with_gradient_of"]), var)
+        for var in free_variables(nodes)
+    }
+    return [node.replace(inputs=renamed(node.inputs, names)) for node in nodes]
 
 
 def _in_chunks(nodes: list[Node], axes: dict[Var, Any], count: int) -> Node:

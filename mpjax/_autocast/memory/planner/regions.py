@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from mpjax._autocast.context import Context
 from mpjax._autocast.memory.planner.bodies import is_grouped, plan_body
-from mpjax._autocast.memory.planner.survey import COPYING, Survey, is_large
+from mpjax._autocast.memory.planner.survey import COPYING, Survey, is_large, saving_at
+from mpjax._autocast.rewrites.attention.fusion import apart_from_layout
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.compat import scan_layout
 from mpjax._jaxpr.graph import Graph, Node, Var, is_narrow, map_bodies, variables
@@ -56,6 +57,15 @@ def is_a_loop(node: Node) -> bool:
 
 
 def in_regions(graph: Graph, context: Context) -> Graph:
+    stacked = {
+        node
+        for node, around in graph.walk()
+        if node.name == "attention" and any(map(is_a_loop, around))
+    }
+    if lean := {
+        node for node in stacked if (saving := saving_at(node, context)) and saving.is_lean
+    }:
+        graph = graph.splice(lambda node, _: apart_from_layout(node) if node in lean else None)
     return _Writer(graph, Survey(graph, context), _Place(), {}).written()
 
 
@@ -157,8 +167,12 @@ class _Writer:
         inputs = list(dict.fromkeys([*free_variables(group), *(v for v in saved if v not in own)]))
         # A checkpoint runs its steps and their gradient back to back, at best in one kernel.
         has_sums = any(node.name in kinds.REDUCTIONS for node in group)
-        is_apart = has_sums if place.in_checkpoint else not place.in_loop
-        waits = [last.beside(Wait(GPUS), [x], [x]) for x in saved if is_apart and is_large(x)]
+        is_apart = has_sums or not place.in_checkpoint
+        # A barrier on a slice of a stack of weights would make a copy of it.
+        apart = (
+            x for x in saved if is_large(x) and (self._is_of_activation(x) or not place.in_loop)
+        )
+        waits = [last.beside(Wait(GPUS), [x], [x]) for x in apart if is_apart]
         saving: Any = self._survey.saving(last)
         is_late = saving.is_lean and not (place.in_loop or place.in_checkpoint)
         is_late &= not self._survey.follows_head.union(own)  # Their cotangent is needed at once.

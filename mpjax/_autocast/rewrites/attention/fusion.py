@@ -20,13 +20,15 @@ from mpjax._autocast.rewrites.attention.positions import Scope
 from mpjax._autocast.rewrites.attention.steps import UNCHANGED, StepReader, find_sink
 from mpjax._formats.devices import with_auto_axes
 from mpjax._jaxpr import kinds
-from mpjax._jaxpr.graph import Atom, Graph, Node, Op, dtype_of, is_float, like, shape_of
+from mpjax._jaxpr.graph import Atom, Graph, Node, Op, Var, dtype_of, is_float, like, shape_of
+from mpjax._jaxpr.inlining import in_place
 from mpjax._jaxpr.matching import reached
 from mpjax._jaxpr.record import Role
+from mpjax._jaxpr.tracing import trace_in_place_of
 from mpjax._ops import thresholds
 from mpjax._ops.attention import attention
 from mpjax._ops.attention.spec import AttentionSpec, Scale, Step
-from mpjax._ops.matmul import Matmul
+from mpjax._ops.matmul import Matmul, checkable
 from mpjax._policy import PrecisionPolicy
 
 _SINK_COLUMN = kinds.names("concatenate pad")
@@ -47,6 +49,7 @@ class Attention(Op):
         operands: What brings each operand into the layout of `attention`.
         batch: The sizes of the axes that the keys and values must have in full.
         tests: For each mask, whether it is true where it is zero. None for any other operand.
+        result: What brings the result into its author's. With none, it is the array that is saved.
         sharding: That of the result.
     """
 
@@ -54,7 +57,7 @@ class Attention(Op):
     operands: tuple[Rearrangement, ...]
     batch: tuple[Any, ...]
     tests: tuple[bool | None, ...]
-    result: Rearrangement
+    result: Rearrangement | None
     sharding: Any
     name = "attention"
 
@@ -67,10 +70,27 @@ class Attention(Op):
             for x, arrange, test in zip(operands, self.operands, self.tests, strict=True)
         ]
         arrays[1:3] = (jnp.broadcast_to(x, (*self.batch, *x.shape[-2:])) for x in arrays[1:3])
+        if self.result is None:
+            return attention(self.spec, *arrays, is_checked=False)
         return self.result(attention(self.spec, *arrays))
 
     def __str__(self) -> str:
         return f"attention[{self.spec!r}]"
+
+
+def apart_from_layout(node: Node) -> list[Node] | None:
+    """Returns a bf16 attention as one that gives the array which it saves, and the steps after it.
+
+    A scan then stacks that array once, and not a second time for the layer that reads it.
+    """
+    op = node.op
+    is_saved = isinstance(op, Attention) and op.spec.out_dtype == op.spec.dtype == jnp.bfloat16
+    if not is_saved or op.sharding.mesh.explicit_axes:
+        return None
+    bare = node.replace(op=dataclasses.replace(op, result=None))
+    bare = bare.replace(outputs=(Var(trace_in_place_of(bare, bare.op).outputs[0].aval),))
+    after = trace_in_place_of(node.replace(inputs=bare.outputs), lambda x: op.result(checkable(x)))
+    return [bare, *in_place(after, bare.outputs, node.beside(None, (), node.outputs))]
 
 
 def fuse_attention(graph: Graph, context: Context) -> Graph:

@@ -23,7 +23,7 @@ class Context:
         passes: What puts it under the policy, for a rule that JAX traces only later.
         knows_parameters: True under `wrap`. A plain function's weights could be anywhere.
         is_traced: Whether a transformation may yet differentiate or batch it.
-        is_rule: Whether it is an author's derivative or batching rule.
+        is_planned: Whether to plan what it saves. A rule's author has, and `jet` saves nothing.
         ambient_precision: What JAX would give a matmul here, which `off` restores.
         wide_reason: Set where all matmuls stay wide.
         precedents: For a derivative rule, the matmuls of its function.
@@ -39,7 +39,7 @@ class Context:
     passes: Callable[[Graph, "Context"], Graph]
     knows_parameters: bool = False
     is_traced: bool = True
-    is_rule: bool = False
+    is_planned: bool = True
     ambient_precision: Any = None
     wide_reason: Reason | None = None
     precedents: tuple[Precedent, ...] = ()

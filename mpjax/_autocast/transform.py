@@ -121,6 +121,7 @@ def _run(
         return narrow and mark(narrow)
 
     warnings: list[Warning] = []
+    is_for_jet = taylor.is_for_jet(graph)
     is_cast = roles is not None and not carried_dtypes
     is_rounded = is_cast and returns_rounded_experts(graph, rebuild, policy)
     context = Context(
@@ -130,11 +131,11 @@ def _run(
         passes=run_passes,
         knows_parameters=roles is None,
         is_traced=any(isinstance(x, jax.core.Tracer) for x in (*arrays, *_closed_over(graph))),
+        is_planned=not is_for_jet,
         ambient_precision=ambient_precision(),
         trace_narrow=trace_narrow,
         warn=warnings.append,
     )
-    is_for_jet = taylor.is_for_jet(graph)
     graph = run_passes(mark(graph), context)
     with recording(Record(written_under=policy)):
         run = as_function(graph)

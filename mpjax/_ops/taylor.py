@@ -42,7 +42,7 @@ def run_opened(fn: Callable[..., Any], args: Sequence[Any]) -> Any:
         return node.bodies[0] if has_rule(node) or node.name == "remat2" else None
 
     graph, rebuild = trace(fn, args, keeps_ambient_precision=True)
-    return rebuild(replay(inline(graph, opened).pruned(), args))
+    return rebuild(replay(inline(graph, opened), args))
 
 
 def _define(primitive: core.Primitive, rule: Any) -> None:

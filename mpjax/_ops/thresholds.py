@@ -55,13 +55,18 @@ class Chunk(NamedTuple):
 
 
 class LayerChunk(NamedTuple):
-    """The fewest tokens that a device has in a chunk of a wide layer. Each reads all weights."""
+    """The fewest tokens on a device for which a wide layer runs in chunks.
+
+    Attributes:
+        tokens: In each chunk, which reads all the weights.
+        for_each_output: In all. Fewer save less than the wide sums of the weights' gradients take.
+    """
 
     tokens: int
     for_each_output: int
 
 
-LAYER_CHUNK = LayerChunk(512, 1)
+LAYER_CHUNK = LayerChunk(2048, 4)
 
 # On a GPU, blocks add traffic, so they are only for scores of a gibibyte or more in f32.
 BLOCKING: Mapping[str, Blocking] = {

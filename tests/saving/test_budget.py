@@ -142,9 +142,9 @@ def test_a_callback_runs_once(kind):
 
 @pytest.mark.parametrize("options", ["bf16/f32,grads=bf16", "f16/f32", "f32/f32"])
 def test_at_zero_a_wide_layer_runs_in_chunks_of_tokens(options):
-    x, plain = normal(2, 2048, 32, seed=1), network(layer)
+    x, plain = normal(2, 4096, 32, seed=1), network(layer)
     loss = mpjax.autocast(plain, f"{options},budget=0")
-    assert [eqn.params["length"] for eqn in loops(loss, LAYERS[:1], x)] == [8]
+    assert [eqn.params["length"] for eqn in loops(loss, LAYERS[:1], x)] == [4]
     value, gradient = strict(jax.value_and_grad(loss))(LAYERS[:1], x)
     assert abs(value / strict(mpjax.autocast(plain, options))(LAYERS[:1], x) - 1) < 1e-6
     assert error(gradient, jax.grad(plain)(LAYERS[:1], x)) < (0.01 if "bf16" in options else 1e-3)
@@ -153,7 +153,7 @@ def test_at_zero_a_wide_layer_runs_in_chunks_of_tokens(options):
 @pytest.mark.filterwarnings("ignore:.* matmuls are emulated:UserWarning")
 def test_a_layer_with_one_scale_for_all_its_tokens_is_not_cut():
     loss = mpjax.autocast(network(layer), "fp8/f32,budget=0")
-    assert not loops(loss, LAYERS, normal(2, 2048, 32))
+    assert not loops(loss, LAYERS, normal(2, 4096, 32))
 
 
 @pytest.mark.cpu
@@ -191,7 +191,7 @@ def test_forward_mode_and_a_second_derivative():
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_batch_is_not_gathered(axis_type):
-    x, plain = normal(4, 2048, 32, seed=1), network(layer)
+    x, plain = normal(4, 4096, 32, seed=1), network(layer)
     gradient = strict(jax.grad(mpjax.autocast(plain, "bf16/f32,budget=0")))
     expected = jax.grad(plain)(LAYERS[:1], x)
     with jax.set_mesh(make_mesh((4,), ("data",), axis_types=(axis_type,))):

@@ -52,7 +52,7 @@ class _Ruled(Op):
             graph, rebuild = trace(on_arrays, arrays)
         demands = [*demands, *[Demand.NONE] * len(graph.outputs)][: len(graph.outputs)]
         context = self.context.replace(
-            origins=tuple(origins[i] for i in traced), demands=tuple(demands), is_rule=True
+            origins=tuple(origins[i] for i in traced), demands=tuple(demands), is_planned=False
         )
         return rebuild(replay(context.passes(graph, context), arrays))
 

@@ -21,8 +21,8 @@ __all__ = ["plan_memory"]
 
 
 def plan_memory(graph: Graph, context: Context) -> Graph:
-    """Plans what the backward pass keeps. A derivative rule's author has chosen that already."""
-    is_planned = context.is_traced and not context.is_rule
+    """Plans what the backward pass keeps."""
+    is_planned = context.is_traced and context.is_planned
     if is_planned:
         graph = in_segments(graph, context)
     graph = unwiden_operands(widen_inside(graph, has_gradients_to_come=context.is_traced))

@@ -1,6 +1,7 @@
 """Running a wide layer a chunk of tokens at a time, so that its hidden values never exist whole."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from jax import lax
 
 from mpjax._autocast.memory.planner.survey import Survey, elements
 from mpjax._jaxpr import compat, kinds
-from mpjax._jaxpr.axes import dot_numbers, same_axes
+from mpjax._jaxpr.axes import same_axes
 from mpjax._jaxpr.graph import (
     Graph,
     Node,
@@ -38,7 +39,7 @@ _STEPS = (
     )
 )
 _SIZES = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "slice": "limit_indices"}
-_FEWEST, _MOST = 4, 8  # Fewer chunks save less than the sums of their weights' gradients take.
+_MOST_CHUNKS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,12 @@ class _InChunks(Op):
 
     def __call__(self, body: Any, *operands: Any) -> Sequence[Any]:  # type: ignore[override]
         parts, wholes = {}, {}
-        for i, (x, axis) in enumerate(zip(map(jnp.asarray, operands), self.axes, strict=True)):
+        arrays = dict(enumerate(map(jnp.asarray, operands)))
+        # Its transpose makes a GPU round the weights' gradients at once, and free their wide sums.
+        arrays |= lax.optimization_barrier(
+            {i: x for i, x in arrays.items() if x.dtype == jnp.bfloat16}
+        )
+        for (i, x), axis in zip(arrays.items(), self.axes, strict=True):
             if axis is not None:
                 shape = (*x.shape[:axis], self.count, -1, *x.shape[axis + 1 :])
                 parts[i] = jnp.moveaxis(x.reshape(shape), axis, 0)
@@ -81,9 +87,9 @@ def with_chunks(body: Graph, saved: Collection[Var], survey: Survey) -> Graph:
     """Returns a segment's `body`, with each wide layer in chunks if none of its values is saved."""
     for last in [node for node in body.nodes if _is_layer(node, survey)]:
         if last in body.positions and (found := _wide_layer(body, last, survey)):
-            nodes, axes = found
+            nodes, axes, tokens = found
             is_saved = any(var in saved for node in nodes[:-1] for var in node.outputs)
-            if not is_saved and (count := _count(last, axes[last.result])):
+            if not is_saved and (count := _count(last, axes[last.result], tokens)):
                 new, dropped = _in_chunks(_on_one_copy(body, nodes), axes, count), set(nodes[:-1])
                 kept = (new if node is last else node for node in body.nodes if node not in dropped)
                 body = body.replace(nodes=tuple(kept))
@@ -116,8 +122,8 @@ def _places(node: Node, axis: int) -> list[int | None] | None:
 
 def _wide_layer(
     body: Graph, last: Node, survey: Survey
-) -> tuple[list[Node], dict[Var, Any]] | None:
-    """Returns the steps from the layers that widen the tokens to `last`, and each value's axis."""
+) -> tuple[list[Node], dict[Var, Any], int] | None:
+    """Returns the steps from the layers that widen the tokens to `last`, their axes and tokens."""
     weight = int(survey.weight_of(last) is last.inputs[1])
     places = [(_places(last, axis), axis) for axis in range(len(shape_of(last.result)))]
     tokens = [axis for found, axis in places if found and found[weight] is None]
@@ -146,28 +152,19 @@ def _wide_layer(
         nodes.insert(0, node)
     is_wide = elements(last.inputs[1 - weight]) >= 2 * elements(last.result)
     has_first = any(node.name in kinds.MATMULS for node in nodes[:-1])
-    return (nodes, axes) if is_wide and has_first else None
+    count = math.prod(shape_of(last.result)[axis] for axis in tokens)
+    return (nodes, axes, count) if is_wide and has_first else None
 
 
-def _count(last: Node, axis: int) -> int | None:
-    """Returns the most chunks in which a device has as many tokens as the layer has outputs."""
+def _count(last: Node, axis: int, tokens: int) -> int | None:
+    """Returns how many chunks to make, if a device has enough tokens to gain by them."""
     aval: Any = last.result.aval
-    operand = int(last.record.decision.weight == 0)  # type: ignore[union-attr]
-    summed = dot_numbers(last.replace(inputs=last.inputs[:2]))[0][operand]
-    tokens = elements(last.inputs[operand])
-    for each in summed:
-        tokens //= shape_of(last.inputs[operand])[each]
-    mesh, fewest = (
-        aval.sharding.mesh,
-        max(
-            aval.size // max(tokens, 1) * thresholds.LAYER_CHUNK.for_each_output,
-            thresholds.LAYER_CHUNK.tokens,
-        ),
-    )
-    devices = 1 if mesh.empty or mesh.manual_axes else mesh.size
-    counts = range(min(tokens // (devices * fewest), _MOST), _FEWEST - 1, -1)
-    is_sharded = aval.sharding.spec[axis] is not None
-    return next((n for n in counts if aval.shape[axis] % n == 0 and not is_sharded), None)
+    mesh, fewest = aval.sharding.mesh, thresholds.LAYER_CHUNK
+    own = tokens // (1 if mesh.empty or mesh.manual_axes else mesh.size)
+    if own < fewest.for_each_output * aval.size // tokens or aval.sharding.spec[axis] is not None:
+        return None
+    counts = range(min(own // fewest.tokens, _MOST_CHUNKS), 1, -1)
+    return next((count for count in counts if aval.shape[axis] % count == 0), None)
 
 
 def _on_one_copy(body: Graph, nodes: list[Node]) -> list[Node]:

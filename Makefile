@@ -79,7 +79,8 @@ compilers: h100-env ## Test and estimate for an H100 and, if its library install
 	$(H100) -m pytest -q -n 2 --compile-only tests/compilers -k "not test_the_sweep"
 	@status=0; \
 	$(H100) -m benchmarks.accelerators --targets h100 $(ARGS) || status=1; \
-	for name in attention sharded at_scale; do $(H100) -m benchmarks.$$name || status=1; done; \
+	for name in attention sharded at_scale "budgets fitted" "budgets sweeps"; do \
+		$(H100) -m benchmarks.$$name || status=1; done; \
 	$(MAKE) --no-print-directory tpu-compiler && exit $$status
 
 tpu-compiler:

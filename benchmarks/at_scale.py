@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from benchmarks import compilers, flags, hlo, report, roofline
+from benchmarks import compilers, flags, hlo, models, report, roofline
 from benchmarks.models import ScannedDecoder, Workload
 from benchmarks.variants import build
 
@@ -27,6 +27,13 @@ def _workload(shape: tuple[int, int] = (4, 4096), **changes: Any) -> Workload:
 WORKLOADS = {
     "checkpointed": _workload(),
     "no checkpoint": _workload(is_checkpointed=False),
+    "matmuls saved": _workload(policy=jax.checkpoint_policies.dots_with_no_batch_dims_saveable),
+    "long": _workload((1, 32768)),
+    "long, no checkpoint": _workload((1, 32768), is_checkpointed=False),
+    "width 1024": _workload(
+        (16, 512), width=1024, hidden=4096, heads=16, key_heads=4, is_checkpointed=False
+    ),
+    **{name: models.WORKLOADS["accelerator"][name] for name in ("transformer", "resnet")},
     "64 experts": _workload(
         (2, 4096), width=2048, heads=16, key_heads=4, depth=4, hidden=768, experts=64
     ),
@@ -68,10 +75,8 @@ STUDIES = {
     "bf16": Study(Step("expert"), Step(f"bf16/f32,{LEAN}"), {"time": 0.99, "temporary": 0.78}),
     "f16": Study(Step("bf16/f32"), Step("f16/f32"), {"time": 1.06, "temporary": 1.03}),
     "fp8": Study(Step("expert-fp8"), Step(f"fp8/f32,{LEAN}"), {"time": 1.0, "temporary": 0.62}),
-    "leanest": Study(
-        Step("expert"),
-        Step(f"fp8/bf16,saved=int8,state=int8,rounding=stochastic,{LEAN}", "no checkpoint"),
-        {"time": 0.64, "peak": 0.72},
+    "f32": Study(
+        Step("f32/f32", "width 1024"), Step("f32/f16", "width 1024"), {"time": 0.40, "peak": 0.45}
     ),
     "experts": Study(
         Step("expert", "64 experts"),

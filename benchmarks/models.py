@@ -251,11 +251,13 @@ class ScannedDecoder(Decoder):
     """The decoder as large models are written: one checkpointed layer, scanned over a stack."""
 
     is_checkpointed: bool = True
+    policy: Any = None  # The checkpoint's.
 
     @nn.nowrap
     def layers(self, x: jax.Array, mask: jax.Array) -> jax.Array:
+        checkpointed = nn.remat(DecoderLayer, prevent_cse=False, policy=self.policy)
         stack = nn.scan(
-            nn.remat(DecoderLayer, prevent_cse=False) if self.is_checkpointed else DecoderLayer,
+            checkpointed if self.is_checkpointed else DecoderLayer,
             variable_axes={True: 0},
             split_rngs={"params": True},
             in_axes=nn.broadcast,

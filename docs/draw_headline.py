@@ -1,4 +1,4 @@
-"""Draws the README's table as `images/headline.png`: run `python docs/draw_headline.py`."""
+"""Draws the benchmarks' table of budgets as `images/headline.png`: `python docs/draw_headline.py`."""
 
 import re
 from pathlib import Path
@@ -6,21 +6,24 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 MANUAL = Path(__file__).parent
+EXPERT = "expert"
+CELL = re.compile(r"(\d+), (\d+)")
 
-table = re.search(r"^\|.*?(?=\n\n)", (MANUAL.parent / "README.md").read_text(), re.M | re.S)
-header, _, *rows = (
-    [cell.strip() for cell in line[1:-1].split("|")] for line in table[0].split("\n")
-)
-names = [row[0].replace("`", "").replace('"', "") for row in rows]
-colours = ["#2a6fbb" if "mpjax" in name else "#b4b4b4" for name in names]
-
-figure = Figure(figsize=(11, 2.1), layout="constrained")
-for column, axes in enumerate(figure.subplots(1, len(header) - 1, sharey=True), 1):
-    bars = axes.barh(names, [float(row[column]) for row in rows], color=colours)
-    axes.bar_label(bars, padding=3, fontsize=9)
-    axes.set_title(header[column], fontsize=10, loc="left")
-    axes.set(xticks=[], xmargin=0.25)
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.tick_params(length=0)
-axes.invert_yaxis()
+text = (MANUAL / "benchmarks.md").read_text()
+figure = Figure(figsize=(8, 4.2), layout="constrained")
+axes = figure.subplots()
+for name, cells in re.findall(
+    r"^\| `(.+?)` ((?:\| \d+, \d+ )+)\|$", text.split("| Budget")[1], re.M
+):
+    times, peaks = zip(*(map(int, cell) for cell in CELL.findall(cells)), strict=True)
+    axes.plot([peak / 1024 for peak in peaks], times, "o-", label=f"mpjax {name}")
+experts = re.findall(rf"^\| {EXPERT}, (.+?) \| (\d+) \| \d+ \| (\d+) \|$", text, re.M)
+for number, (name, time, peak) in enumerate(experts):
+    place = int(peak) / 1024, int(time)
+    axes.plot(*place, "ks", label=None if number else "expert, by hand")
+    axes.annotate(name, place, (6, 5), textcoords="offset points", fontsize=8)
+axes.set(xlabel="peak memory, GiB", ylabel="estimated step time, ms", xmargin=0.12)
+axes.set_title("One unedited decoder on an H100's compiler, from budget=0 to budget=1", loc="left")
+axes.spines[["top", "right"]].set_visible(False)
+axes.legend(frameon=False, fontsize=9)
 figure.savefig(MANUAL / "images" / "headline.png", dpi=110)

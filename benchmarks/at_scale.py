@@ -75,6 +75,7 @@ STUDIES = {
     "bf16": Study(Step("expert"), Step(f"bf16/f32,{LEAN}"), {"time": 0.99, "temporary": 0.78}),
     "f16": Study(Step("bf16/f32"), Step("f16/f32"), {"time": 1.06, "temporary": 1.03}),
     "fp8": Study(Step("expert-fp8"), Step(f"fp8/f32,{LEAN}"), {"time": 1.0, "temporary": 0.62}),
+    "lean": Study(Step("expert"), Step("fp8/bf16,lean,budget=1"), {"time": 0.64, "peak": 0.72}),
     "f32": Study(
         Step("f32/f32", "width 1024"), Step("f32/f16", "width 1024"), {"time": 0.40, "peak": 0.45}
     ),

@@ -34,9 +34,9 @@ PART_SECONDS = 540
 LARGE = {
     name: list(dict.fromkeys(step for study in studies for step in at_scale.STUDIES[study][:2]))
     for name, studies in {
-        "large": ["bf16", "fp8", "leanest"],
+        "large": ["bf16", "fp8", "lean"],
         "large-experts": ["experts"],
-        "large-storage": ["storage"],
+        "large-storage": ["f32", "storage"],
     }.items()
 }
 

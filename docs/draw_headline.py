@@ -1,4 +1,4 @@
-"""Draws the benchmarks' table of budgets as `images/headline.png`: `python docs/draw_headline.py`."""
+"""Draws the benchmarks' budgets as `images/headline.png`: run `python docs/draw_headline.py`."""
 
 import re
 from pathlib import Path

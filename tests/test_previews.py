@@ -63,6 +63,7 @@ def reference():
 def test_a_transformer_trains_narrow_fused_and_chunked(reference, flag, monkeypatch):
     monkeypatch.setattr(thresholds, "CHUNKED_LOGITS", 2**13)
     monkeypatch.setattr(thresholds, "CHUNKED_CLASSES", 128)
+    monkeypatch.setattr(thresholds, "CPU_CHUNK", thresholds.Chunk(2**12, 16))
     params, expected = reference
     state = mpjax.optimizer(optax.sgd(1.0), "f16/f32").init(params)
     model = mpjax.wrap(Transformer(), "f16/f32")

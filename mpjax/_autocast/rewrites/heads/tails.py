@@ -200,11 +200,17 @@ def _tail_wrapped(graph: Graph, head: Node, policy: PrecisionPolicy, checkpoints
     return graph.replace(nodes=(*graph.nodes[:start], *before, call, *after))
 
 
+def _is_inner_product(matmul: Node) -> bool:
+    """Whether it may sum logits against labels of their size."""
+    return size(matmul.inputs[0]) == size(matmul.inputs[1]) > size(matmul.result)
+
+
 def _on_logits(graph: Graph, head: Node, elements: float) -> set[Node]:
     """The nodes that values of about this size link to `head`, one-hot labels among them."""
 
     def neighbours(node: Node) -> Iterable[Node | None]:
-        operands = () if node is head or node.name in kinds.MATMULS else variables(node.inputs)
+        is_layer = node is head or (node.name in kinds.MATMULS and not _is_inner_product(node))
+        operands = () if is_layer else variables(node.inputs)
         for var in (*operands, *node.outputs):
             if 2 * size(var) >= elements and (maker := graph.producer(var)):
                 yield from (maker, *graph.users[var])

@@ -1,10 +1,5 @@
 import functools
-import os
 import re
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 import mpjax
 from tests.devices import make_mesh
 from tests.optimizer.helpers import apply, assert_same_bits, full, init, normal, stepper, wide
+from tests.processes import in_two_processes
 
 COLLECTIVE = re.compile(
     r" = (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
@@ -201,28 +197,8 @@ def test_restored_scales_that_differ_are_joined_before_a_step_is_taken(check_vma
 
 @pytest.mark.slow
 def test_two_processes_agree():
-    if not socket.gethostbyname(socket.gethostname()).startswith("127."):
-        pytest.skip("Gloo listens where the host's name resolves, and that is not loopback here")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    workers = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.optimizer.worker", str(port), str(rank)],
-            cwd=Path(__file__).parents[2],
-            env={**os.environ, "no_proxy": "127.0.0.1"},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for rank in range(2)
-    ]
-    try:
-        reports = [worker.communicate(timeout=300)[0].splitlines()[-1:] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
-    assert [worker.returncode for worker in workers] == [0, 0]
+    reports = in_two_processes("tests.optimizer.worker")
     assert reports[0] == reports[1]
-    scale, skipped, replicated_mean, sharded_mean, _ = reports[0][0].split()
+    scale, skipped, replicated_mean, sharded_mean, _ = reports[0].split()
     assert (float(scale), int(skipped)) == (2**14, 1)
     np.testing.assert_allclose([float(replicated_mean), float(sharded_mean)], 0.9991, atol=5e-5)

@@ -9,15 +9,11 @@ import optax
 from jax.sharding import AxisType, NamedSharding
 
 import mpjax
+from tests.processes import join
 
 
 def main(port, rank):
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 1)
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
-    )
+    join(port, rank)
     mesh = jax.make_mesh((2,), ("x",), axis_types=(AxisType.Auto,))
 
     def spread(value, *spec):

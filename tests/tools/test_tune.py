@@ -1,4 +1,5 @@
 import functools
+import json
 import math
 
 import flax.linen as nn
@@ -16,6 +17,8 @@ from benchmarks.inspection import compilations, planted
 from mpjax._modules.rules import make_plan
 from mpjax._tools.inspection.rule_writing import write_rules
 from mpjax._tools.tuning.entry import choose_wide
+from tests.processes import in_two_processes
+from tests.tools import tuner
 from tests.tools.test_inspect import X, mean_square, variables_of, with_raw_feature
 
 quiet_tune = functools.partial(mpjax.tune, progress=False)
@@ -132,6 +135,16 @@ def test_says_when_the_tolerance_cannot_be_met(dtype, warning):
         )
     assert tuned.rules == {"**": "f32/f32"}
     assert tuned.met == (dtype is None) == ("NOT" not in str(tuned))
+
+
+@pytest.mark.slow
+def test_two_processes_find_what_one_does():
+    first, second = map(json.loads, in_two_processes("tests.tools.tuner"))
+    *expected, error = tuner.findings(jnp.asarray)
+    assert first == second
+    assert first[:-1] == expected and first[-1] == pytest.approx(error, abs=1e-3)
+    rules, scale, counts = expected
+    assert rules == {"layers_0": "f32/f32"} and scale < 2**15 and counts
 
 
 def test_explains_bad_input():

@@ -76,6 +76,15 @@ class Histogram:
         self.flushed += min(flushed, int(counts[1:].sum()))  # It may be an estimate.
         self._calls += 1
 
+    def as_array(self) -> np.ndarray:
+        return np.concatenate([self._counts, self._first_call, [self.flushed]], dtype=np.int64)
+
+    def pool(self, arrays: np.ndarray) -> None:
+        """Becomes the sum of the histograms whose `as_array` are the rows of `arrays`."""
+        counts, first_calls, flushed = np.split(arrays, [BINS, 2 * BINS], axis=1)
+        self._counts, self.flushed = counts.sum(0), int(flushed.sum())
+        self._first_call = first_calls.min(0, where=counts > 0, initial=first_calls.max())
+
     def by_exponent(self, shift: int = 0) -> dict[int, int]:
         offset = (shift if self.probe.kind == "gradients" else 0) - BIAS
         filled = np.flatnonzero(self._counts[1:-1]) + 1
@@ -191,6 +200,8 @@ def _count_flushed_in_f16(
         is_flushed = (values != 0) & (jnp.abs(values) < amax(values, axes) * 2.0**-_OCTAVES)
         return jnp.round(is_flushed.mean(dtype=np.float32) * float(x.size)).astype(np.uint32)
 
+    if jax.process_count() > 1:  # On CPUs, a branch with collectives can deadlock beside callbacks.
+        return count(x)
     # The branch also keeps XLA from fusing the sample with what made `x`, and holding that longer.
     is_filled = counts[1:-1] > 0
     span = len(is_filled) - 1 - is_filled[::-1].argmax() - is_filled.argmax()

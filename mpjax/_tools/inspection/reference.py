@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -51,12 +51,21 @@ class Reference:
     scaling: Scaling
 
     @classmethod
-    def run(cls, subject: Subject, index: MatmulIndex, scaling: Scaling) -> "Reference":
-        program, histograms = probed(index)
+    def run(
+        cls, subject: Subject, index: MatmulIndex, scaling: Scaling, *, counts: bool = True
+    ) -> "Reference":
+        """Without `counts` it has no ranges, and `measure` finds a scale by trial alone."""
+        program, histograms = probed(index) if counts else (_unprobed(index), [])
         scale = np.float32(first_scale(scaling))
         results = program(*subject.parameters, *subject.inputs, scale)
         loss, *gradients = jax.block_until_ready(results)
         jax.effects_barrier()
+        if histograms and not loss.is_fully_addressable:
+            # Callbacks run in only some processes, and all must go on to choose the same scale.
+            own = np.stack([each.as_array() for each in histograms])
+            gathered = _of_each_process(own, loss.sharding.device_set)
+            for histogram, arrays in zip(histograms, gathered.swapaxes(0, 1), strict=True):
+                histogram.pool(arrays)
         return cls(float(loss), gradients, [*_of_storage(subject), *histograms], scaling)
 
     def scale(self, shift: int) -> float:
@@ -106,6 +115,20 @@ def probed(index: MatmulIndex) -> tuple[Any, list[Histogram]]:
 
     program = jax.jit(lambda *args: unrounded.run(index.graph, args, evaluate, index.probes))
     return program, [histogram for group in histograms.values() for histogram in group]
+
+
+def _unprobed(index: MatmulIndex) -> Any:
+    return jax.jit(lambda *args: unrounded.run(index.graph, args, unrounded.exact, index.probes))
+
+
+def _of_each_process(own: np.ndarray, devices: Collection[Any]) -> np.ndarray:
+    """Stacks the int64 array `own` of each process that holds one of `devices`."""
+    firsts = {each.process_index: each for each in sorted(devices, key=lambda each: each.id)}
+    mesh = jax.sharding.Mesh(np.array(list(firsts.values())), "processes")
+    with jax.set_mesh(mesh):
+        cut = jax.NamedSharding(mesh, jax.P("processes"))
+        stack = jax.make_array_from_process_local_data(cut, own.view(np.uint32)[None])
+        return np.asarray(jax.jit(lambda x: x, out_shardings=jax.P())(stack)).view(np.int64)
 
 
 def _of_storage(subject: Subject) -> Iterator[Histogram]:

@@ -9,7 +9,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
+import jax
+import jax.numpy as jnp
 from rich.console import Console
 from rich.status import Status
 
@@ -38,7 +39,8 @@ def tune(
 
     The search runs the batch many times, but compiles only a few programs, however many modules
     there are. It warns if the tolerance cannot be met, or only with every module wide, and raises
-    if no rules make the gradient finite.
+    if no rules make the gradient finite. On arrays that span several processes, call it in all of
+    them: they get the same rules.
 
     Example:
         >>> import flax.linen as nn, jax, jax.numpy as jnp, mpjax
@@ -88,7 +90,7 @@ def tune(
     with console.status("tune") as status:
         console.print("tune: running in f32")
         trials = Trials(subject, resolved, scaling)
-        if not all(np.isfinite(np.asarray(each)).all() for each in trials.reference.gradients):
+        if not _are_finite(trials.reference.gradients):
             raise ValueError(
                 "The gradient is not finite in f32 either, so no rule can help. mpjax.inspect "
                 "shows where that starts."
@@ -114,6 +116,12 @@ def tune(
             stacklevel=2,
         )
     return result
+
+
+@jax.jit
+def _are_finite(arrays: list[jax.Array]) -> jax.Array:
+    """Checks them on their devices, since no process may hold all of one."""
+    return jnp.stack([jnp.isfinite(each).all() for each in arrays]).all()
 
 
 def _search(trials: Trials, tolerance: float, status: Status) -> tuple[frozenset[str], Tuning]:

@@ -80,7 +80,10 @@ class Trials:
         self._owners = list(map(self._module_around, subject.owners[: len(subject.parameters)]))
         self.costs = self._costs()
         self._positions = {path: position for position, path in enumerate(self.costs)}
-        self.reference = Reference.run(subject, self._index, scaling)
+        # Across processes, counting ranges would add collectives and callbacks for every matmul.
+        arrays = (*subject.parameters, *subject.inputs)
+        is_local = all(getattr(x, "is_fully_addressable", True) for x in arrays)
+        self.reference = Reference.run(subject, self._index, scaling, counts=is_local)
         self._switchable = jax.jit(self._run_switched)
         self._store = jax.jit(self._stored)
 

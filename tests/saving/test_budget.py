@@ -99,6 +99,31 @@ def test_one_opens_the_authors_checkpoints_and_zero_adds_its_own():
     assert matmuls(with_policy, ",budget=1") == checkpointed
 
 
+def test_an_authors_checkpoint_stands_if_no_segment_could_cover_it():
+    def noting(x, up, down):
+        hidden = jax.nn.standardize(x) @ up
+        jax.debug.callback(lambda _: None, hidden[0, 0])
+        return x + jax.nn.gelu(hidden) @ down
+
+    plain = network(jax.checkpoint(noting))
+    least, default = (
+        total(kept(mpjax.autocast(plain, f"bf16/f32{option}"), LAYERS, TOKENS))
+        for option in (",budget=0", "")
+    )
+    assert least <= default
+
+
+def test_frozen_matrices_stay_codes_inside_a_segment():
+    plain = nn.Sequential([nn.Dense(64), nn.gelu] * 6)
+    x, frozen = normal(512, 64), mpjax.wrap(plain, "bf16/int8")
+    variables = jax.jit(frozen.init)(KEY, x)
+    found, expected = (
+        strict(jax.grad(lambda x, model=model: model.apply(variables, x).sum()))(x)
+        for model in (mpjax.wrap(plain, "bf16/int8,budget=0"), frozen)
+    )
+    assert error(found, expected) < 0.02
+
+
 def test_under_f32_it_rounds_nothing():
     loss = network(layer)
     found = strict(jax.grad(mpjax.autocast(loss, "f32/f32,budget=0")))(LAYERS, TOKENS)

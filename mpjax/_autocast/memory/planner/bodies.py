@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from mpjax._autocast.memory.planner.cut import Cut, Plan, cast_for
+from mpjax._autocast.memory.planner.offers import Value
 from mpjax._autocast.memory.planner.survey import COPYING, PASSING, Survey, elements
 from mpjax._autocast.precision.patterns import Pattern, Relu
 from mpjax._jaxpr import kinds
@@ -68,7 +69,7 @@ def plan_body(graph: Graph, survey: Survey, is_transient: bool) -> Body:
         return var in held or var in weights or survey.is_free(var)
 
     def offers(var: Var) -> Any:
-        return survey.offers(graph, var, False, survey.demands, is_transient)
+        return Value(survey, graph, var, survey.demands).offers(is_transient=is_transient)
 
     plan = Cut(graph, reads, is_free, cheap.__contains__, offers).plan()
     return _written_out(graph, survey, reads, plan._replace(saved=dict.fromkeys(held) | plan.saved))

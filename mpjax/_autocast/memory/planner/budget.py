@@ -14,11 +14,11 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.memory.planner.checkpoints import marked, operands_of_scores
 from mpjax._autocast.memory.planner.chunks import with_chunks
 from mpjax._autocast.memory.planner.cut import Cut, Plan
-from mpjax._autocast.memory.planner.segments import HEAVY, residuals
+from mpjax._autocast.memory.planner.offers import Value
+from mpjax._autocast.memory.planner.segments import HEAVY, is_unread, residuals, rounds
 from mpjax._autocast.memory.planner.survey import RANDOM, Survey, elements
 from mpjax._jaxpr import kinds
-from mpjax._jaxpr.control import has_rule, runs_of_body
-from mpjax._jaxpr.graph import Graph, Node, Var, shape_of
+from mpjax._jaxpr.graph import Graph, Node, Var
 from mpjax._jaxpr.inlining import inline
 from mpjax._jaxpr.structure import Structure
 from mpjax._ops.matmul import flops
@@ -44,7 +44,7 @@ def within_budget(graph: Graph, context: Context) -> Graph:
     prices: dict[Hashable, list[tuple[int, float, float]]] = {}
     items = []
     for node, around in segments.items():
-        repeats = math.prod(runs_of_body(each) for each in around if each.name == "scan")
+        repeats = math.prod(map(rounds, around))
         if (key := Structure(node.bodies[0], has_records=False).key) not in prices:
             prices[key] = list(_prices(node.bodies[0], survey))
         items += (_Item(node, at, work * repeats, size * repeats) for at, work, size in prices[key])
@@ -92,9 +92,7 @@ def _prices(body: Graph, survey: Survey) -> Iterator[tuple[int, float, float]]:
 def _work(node: Node) -> float:
     """Returns its operations, where those in 8 bits or fewer count as half."""
     if node.name == "attention":
-        keys = jax.eval_shape(
-            node.op.operands[1], jax.ShapeDtypeStruct(shape_of(node.inputs[1]), "f4")
-        )
+        keys = jax.eval_shape(node.op.operands[1], node.inputs[1].aval)
         return 4 * elements(node.inputs[0]) * _known(keys.shape[-2])
     spec = kinds.matmul_spec(node)
     return _known(flops(node)) / (2 if spec and spec.precision.is_scaled else 1)
@@ -114,7 +112,7 @@ def _cut(body: Graph, kept: Collection[Node], survey: Survey) -> Plan:
         return node not in kept and node.name != "amax" and not kinds.holds(node, RANDOM)
 
     def offers(var: Var) -> Any:
-        return survey.offers(body, var, True, demands)
+        return Value(survey, body, var, demands).offers(for_checkpoint=True)
 
     return Cut(
         body,
@@ -136,7 +134,7 @@ def _planned(segment: Node, positions: set[int], survey: Survey) -> Any:
         var: (copy, mark) for var, copy in plan.saved.items() if copy or var not in body.inputs
     }
     # An author's rule may hold a `custom_vjp`, whose linear form JAX cannot batch.
-    has_rules = any(has_rule(node) and not any(kinds.jax_function(node)) for node, _ in body.walk())
+    has_rules = any(is_unread(node) for node, _ in body.walk())
     is_delayed = segment.op.is_apart and not (has_rules or segment.has_effects)
     is_weight = tuple(not survey.is_activation(var) for var in body.inputs)
     op = dataclasses.replace(segment.op, delayed=body if is_delayed else None, is_weight=is_weight)

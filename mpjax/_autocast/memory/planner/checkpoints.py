@@ -9,6 +9,7 @@ from typing import Any
 from jax.extend.core import primitives
 
 from mpjax._autocast.context import Context
+from mpjax._autocast.memory.planner.offers import Value
 from mpjax._autocast.memory.planner.survey import Survey
 from mpjax._autocast.memory.planner.tolerance import tolerates_copy
 from mpjax._autocast.normalize import Finished
@@ -64,7 +65,8 @@ def _copies(
                 saved[inner.result] = graph, Mark(level, verdict)
     demands = survey.demands_within(body)
     for var, (graph, mark) in saved.items():
-        for offer in survey.offers(graph, var, True, demands) if survey.is_activation(var) else ():
+        offers = Value(survey, graph, var, demands).offers(for_checkpoint=True)
+        for offer in offers if survey.is_activation(var) else ():
             bounds = offer.is_rounded, saved.keys() - {var}, needs_exact
             if offer.is_exact or tolerates_copy(body, var, offer.copy, *bounds):  # type: ignore[arg-type]
                 yield from [(var, (offer.copy, mark))] * bool(offer.copy or var not in body.inputs)

@@ -12,7 +12,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from mpjax._autocast.memory.planner.survey import Offer, elements
+from mpjax._autocast.memory.planner.offers import Offer
+from mpjax._autocast.memory.planner.survey import elements
 from mpjax._autocast.memory.planner.tolerance import tolerates_copy
 from mpjax._jaxpr.graph import Graph, Node, Var, dtype_of, variables
 from mpjax._jaxpr.inlining import free_variables

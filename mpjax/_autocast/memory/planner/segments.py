@@ -16,9 +16,10 @@ from mpjax._autocast.memory.planner.checkpoints import level_of
 from mpjax._autocast.memory.planner.regions import CALLS_AND_LOOPS, is_a_loop
 from mpjax._autocast.memory.planner.survey import LARGE_HEAD, RANDOM, Survey, elements, is_large
 from mpjax._autocast.precision.patterns import Pattern
+from mpjax._autocast.rewrites.dequantization.deferral import placeholder_p
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.compat import scan_layout
-from mpjax._jaxpr.control import has_rule, runs_of_body
+from mpjax._jaxpr.control import CONTROL, has_rule, runs_of_body
 from mpjax._jaxpr.graph import Graph, Node, Var, is_float, is_ref
 from mpjax._jaxpr.inlining import extract, free_variables, inline
 from mpjax._jaxpr.record import BLANK
@@ -32,23 +33,46 @@ _LONGEST_SKIP = 16  # In layers. What lives longer, such as a mask, is saved whe
 def in_segments(graph: Graph, context: Context) -> Graph:
     if (budget := context.policy.options.get("budget")) is None:
         return graph
-    plain = {node.result: node for node in _plain_checkpoints(graph)}
-    inside = {var for node in plain.values() for n, _ in node.bodies[0].walk() for var in n.outputs}
+    plain = {node.result: node for node in _plain_checkpoints(graph, float(budget) == 1)}
+    inside = {var for node in plain.values() for each in _within(node) for var in each.outputs}
     graph = inline(graph, lambda node: node.bodies[0] if plain.keys() & node.outputs else None)
     if float(budget) == 1:
         return graph
     return _Segments(Survey(graph, context), inside).around(graph, 1, False)
 
 
-def _plain_checkpoints(graph: Graph) -> Iterator[Node]:
-    """Yields those with no policy. One around a large head stands, as it keeps the logits out."""
+def _plain_checkpoints(graph: Graph, opens_all: bool) -> Iterator[Node]:
+    """Yields those with no policy, if segments can cover all that they do.
+
+    One around a large head always stands, since it keeps the logits out of memory.
+    """
     for node in graph.nodes:
-        is_plain = node.name == "remat2" and node.outputs and not node.params["differentiated"]
-        if is_plain and node.params["policy"] in (None, jax.checkpoint_policies.nothing_saveable):
-            if not _holds_a_head(node):
-                yield from (node, *_plain_checkpoints(node.bodies[0]))
+        if _is_plain(node):
+            bounds = (each for each in _within(node) if _is_a_bound(each) and not _is_plain(each))
+            if not _holds_a_head(node) and (opens_all or next(bounds, None) is None):
+                yield from (node, *_plain_checkpoints(node.bodies[0], opens_all))
         elif node.name in CALLS_AND_LOOPS:
-            yield from (each for body in node.bodies for each in _plain_checkpoints(body))
+            yield from (n for body in node.bodies for n in _plain_checkpoints(body, opens_all))
+
+
+def _is_plain(node: Node) -> bool:
+    if node.name != "remat2" or not node.outputs or node.params["differentiated"]:
+        return False
+    return node.params["policy"] in (None, jax.checkpoint_policies.nothing_saveable)
+
+
+def _is_a_bound(node: Node) -> bool:
+    """Whether `node` must run only once, or has a plan of its own that no segment may override."""
+    if node.name in ("scan", "while", "cond") and kinds.holds(node, RANDOM):
+        return True
+    has_effects = node.has_effects and not node.bodies and node.name not in _COLLECTIVES
+    is_closed = node.name in ("finished", "remat2") or node.op is placeholder_p
+    return has_effects or is_closed or any(map(is_ref, node.inputs))
+
+
+def is_unread(node: Node) -> bool:
+    """Whether it runs code that no graph shows: a kernel, or a rule that is not JAX's own."""
+    return kinds.is_kernel(node) or (has_rule(node) and not any(kinds.jax_function(node)))
 
 
 def _within(node: Node) -> list[Node]:
@@ -59,18 +83,16 @@ def _holds_a_head(node: Node) -> bool:
     return any(each.name in kinds.MATMULS and may_be_cut(each) for each in _within(node))
 
 
+def rounds(node: Node) -> int:
+    return runs_of_body(node) if node.name == "scan" else 1
+
+
 def residuals(node: Node, survey: Survey) -> int:
     """Returns a guess at how many values `node` saves, unless a region can recompute it."""
     if node.name in CALLS_AND_LOOPS:
         inside = sum(residuals(each, survey) for body in node.bodies for each in body.nodes)
-        carried = (
-            node.inputs[slice(*np.cumsum(scan_layout(node.params, node.inputs)))]
-            if node.name == "scan"
-            else ()
-        )
-        return (inside + sum(map(elements, carried))) * (
-            runs_of_body(node) if node.name == "scan" else 1
-        )
+        carried = sum(elements(var) for _, var in CONTROL[node.name].links(node).repeating)
+        return (inside + carried) * rounds(node)
     is_cheap = isinstance(node.op, Pattern) or kinds.is_cheap(node) or not survey.reads(node)
     is_read = any(is_float(x) and is_large(x) and survey.is_activation(x) for x in node.inputs)
     is_saving = node.name in HEAVY or (is_read and not is_cheap and not kinds.is_copy(node))
@@ -92,7 +114,7 @@ class _Segments:
         def inside(node: Node) -> Node:
             if node.name not in CALLS_AND_LOOPS:
                 return node
-            times = repeats * (runs_of_body(node) if node.name == "scan" else 1)
+            times = repeats * rounds(node)
             bodies = (self.around(body, times, in_loop or is_a_loop(node)) for body in node.bodies)
             return node.replace(bodies=tuple(bodies))
 
@@ -118,16 +140,11 @@ class _Segments:
         """Code that cannot be read may have effects, unless its author put it in a checkpoint."""
         if _holds_a_head(node) or self._survey.follows_head.union(node.outputs) & LARGE_HEAD:
             return False
-        for each in _within(node):
-            is_unread = kinds.is_kernel(each) or (
-                has_rule(each) and not any(kinds.jax_function(each))
-            )
-            is_known = not is_unread or not self._were_checkpointed.isdisjoint(each.outputs)
-            has_effects = each.has_effects and not each.bodies and each.name not in _COLLECTIVES
-            if has_effects or not is_known or each.name in ("finished", "remat2"):
-                return False
-        is_random = node.name in ("scan", "while", "cond") and kinds.holds(node, RANDOM)
-        return not (is_random or any(map(is_ref, node.inputs)))
+        known = self._were_checkpointed
+        return not any(
+            _is_a_bound(each) or (is_unread(each) and known.isdisjoint(each.outputs))
+            for each in _within(node)
+        )
 
     def _boundaries(
         self, graph: Graph, run: Sequence[Node], weights: dict[Node, int], repeats: int

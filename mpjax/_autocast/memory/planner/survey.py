@@ -1,19 +1,15 @@
-"""What each step's derivative reads, and the copies in which each value may be saved."""
+"""What a plan rests on: what the policy asks, and what each step's derivative reads."""
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
-
-import jax.numpy as jnp
-import numpy as np
 
 from mpjax._autocast.context import Context, saved_dtype
 from mpjax._autocast.memory.amax import find_frozen, may_be_cut
 from mpjax._autocast.precision.demands import written_demands
-from mpjax._autocast.precision.facts import Demand, may_be_rounded
+from mpjax._autocast.precision.facts import Demand
 from mpjax._autocast.precision.origins import find_activations
-from mpjax._autocast.precision.patterns import Norm, Pattern, Softmax
+from mpjax._autocast.precision.patterns import Pattern
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import CONTROL
 from mpjax._jaxpr.graph import (
@@ -22,17 +18,15 @@ from mpjax._jaxpr.graph import (
     Node,
     Var,
     dtype_of,
-    is_float,
-    is_inexact,
     is_narrow,
     shape_of,
     size,
     variables,
 )
-from mpjax._jaxpr.matching import reached, source
+from mpjax._jaxpr.matching import source
 from mpjax._jaxpr.retype import retypable, widening_steps
 from mpjax._ops import thresholds
-from mpjax._ops.copies import BITS, F16, INT8, Copy
+from mpjax._ops.copies import F16
 from mpjax._ops.matmul import RESULT
 from mpjax._ops.recomputed import FromResult, find_differentiated
 from mpjax._policy import PrecisionPolicy
@@ -42,7 +36,6 @@ RANDOM = kinds.names(
 )
 PASSING = kinds.PLACEMENTS - {"name"} | kinds.names("with_gradient_of kept_narrow")
 COPYING = kinds.MOVES | kinds.CASTS | kinds.BROADCASTS | PASSING
-_SHORTEST_ROW = 16  # The scales of a shorter one take a good part of what its codes save.
 HEAD, LARGE_HEAD = 1, 2
 Demands = flow.Facts[Demand]
 
@@ -60,19 +53,6 @@ class Saving(NamedTuple):
     by_storage: bool
     is_int8: bool
     is_lean: bool
-
-
-class Offer(NamedTuple):
-    """A way to save a value: as `copy`, or else as it is.
-
-    Attributes:
-        is_exact: Whether it loses nothing.
-        is_rounded: Whether the value is worth only 16 bits' digits, whatever its dtype.
-    """
-
-    copy: Copy | None
-    is_exact: bool = True
-    is_rounded: bool = False
 
 
 def saving_at(node: Node, context: Context) -> Saving | None:
@@ -99,7 +79,7 @@ def is_large(atom: Atom) -> bool:
 
 
 class Survey:
-    """The facts of a whole program that a plan rests on."""
+    """The facts of a whole program."""
 
     def __init__(self, graph: Graph, context: Context) -> None:
         self._graph, self._context = graph, context
@@ -170,90 +150,14 @@ class Survey:
 
     def follows_from_result(self, graph: Graph, node: Node | None) -> bool:
         """Whether the derivative of `node` may be taken from a copy of its result."""
-        is_kind = node is not None and isinstance(node.op, FromResult)
-        return is_kind and self._allows_copy(graph, node, self.demands)  # type: ignore[arg-type]
+        if node is None or not isinstance(node.op, FromResult):
+            return False
+        return self.allows_copy(graph, node, self.demands)
 
-    def _allows_copy(self, graph: Graph, node: Node, demands: Demands) -> bool:
-        op = node.op
-        is_pattern = isinstance(op, Pattern) and not is_narrow(node.result)
-        return is_pattern and op.can_save_narrow(graph, node, demands[node.result])
-
-    def offers(
-        self,
-        graph: Graph,
-        var: Var,
-        for_checkpoint: bool,
-        demands: Demands,
-        is_transient: bool = False,
-    ) -> list[Offer]:
-        """Returns the ways to save `var`, the smallest first. Its readers have yet to bear them.
-
-        It may be saved `for_checkpoint`, or be `is_transient`, which is to be made by one.
-        """
-        if dtype_of(var) == np.bool_ and is_large(var) and "budget" in self._context.policy.options:
-            shape = shape_of(var)
-            is_plain = not (is_transient or var.aval.sharding.mesh.explicit_axes)  # type: ignore
-            can_pack = is_plain and isinstance(shape[-1], int) and shape[-1] % 8 == 0
-            return [Offer(Copy(shape, (), False, BITS))] * can_pack + [Offer(None)]
-        copies = self._copies(graph, var, for_checkpoint, demands, is_transient)
-        return [*(copies if is_float(var) and shape_of(var) else ()), Offer(None)]
-
-    def _copies(
-        self, graph: Graph, var: Var, for_checkpoint: bool, demands: Demands, is_transient: bool
-    ) -> Iterator[Offer]:
-        found = reached(graph.users[var], lambda n: graph.readers(n) * (n.name in kinds.PLACEMENTS))
-        users, maker = [n for n in found if n.name not in kinds.PLACEMENTS], graph.producer(var)
-        norms = [n for n in users if isinstance(n.op, Norm) and size(n.inputs[0]) == size(var)]
-        norms = [n for n in norms if self._allows_copy(graph, n, demands)]
-        savings = [self.saving(node) for node in norms or users]
-        if not (norms or self.is_activation(var)):
-            return
-        if not savings or None in savings or self.follows_head[var] & LARGE_HEAD:
-            return
-        saving: Any = savings[0]
-        dtype = saving.dtype if len({each.dtype for each in savings if each}) == 1 else None
-        matmuls = [n for n in users if n.name in kinds.MATMULS and self.bears_rounding(n)]
-        is_result = self.follows_from_result(graph, maker)
-        held = _dtype_that_holds(graph, var)
-        is_served = may_be_rounded(demands[var])
-        is_rounded = held is not None or var in self._states
-        layer = graph.producer(source(graph, var, kinds.MOVES | kinds.PLACEMENTS))
-        is_rounded |= bool(saving.by_storage and is_served and layer and self.bears_rounding(layer))
-        if not (
-            norms
-            or is_result
-            or matmuls
-            or is_rounded
-            or (is_served and (for_checkpoint or saving.is_lean))
-        ):
-            return
-        if is_transient and not (norms or (is_result and dtype != F16)):
-            return
-        shape, last = shape_of(var), (len(shape_of(var)) - 1,)
-        is_centred = Demand.SUMMED in demands[var] and not (is_rounded or is_result or matmuls)
-        form = (shape, last, is_centred)
-        if norms:
-            form = norms[0].op.shape, norms[0].op.axes, norms[0].op.is_centred
-        # A row's mean and scale must not come from values that its readers drop, such as markers.
-        is_read_whole = norms or is_rounded or is_result or matmuls
-        is_read_whole = is_read_whole or any(map(kinds.is_narrowing, users))
-        is_read_whole = is_read_whole or (not is_centred and all(map(_drops_nothing, users)))
-        is_int8 = all(each and each.is_int8 for each in savings) and not is_transient
-        is_int8 &= not (maker and isinstance(maker.op, Softmax))
-        is_int8 &= all(self.weight_of(node) is not None for node in matmuls)
-        is_long = len(form[0]) > 1 and isinstance(form[0][-1], int) and form[0][-1] >= _SHORTEST_ROW
-        if is_int8 and is_read_whole and is_long and size(var) >= thresholds.INT8_ELEMENTS:
-            yield Offer(Copy(*form, INT8), False, is_rounded)
-        if dtype is None or dtype.itemsize >= dtype_of(var).itemsize:
-            return
-        if dtype == F16 and not (norms or is_centred):
-            form = shape, _token_axes(graph, var), False
-        if held == dtype and not norms:
-            yield from [Offer(Copy(*form, dtype))] * (is_large(var) and not is_transient)
-        elif is_read_whole and (norms or is_large(var) or (is_result and dtype != F16)):
-            yield Offer(Copy(*form, dtype), False, is_rounded)
-        if dtype == jnp.bfloat16 and is_large(var) and (form[2] or not is_read_whole):
-            yield Offer(Copy(shape, last, False, dtype), False, is_rounded)
+    def allows_copy(self, graph: Graph, node: Node, demands: Demands) -> bool:
+        """Whether 16 bits serve the derivative of this pattern."""
+        op: Pattern = node.op
+        return not is_narrow(node.result) and op.can_save_narrow(graph, node, demands[node.result])
 
     @functools.cached_property
     def follows_head(self) -> flow.Facts[int]:
@@ -267,20 +171,22 @@ class Survey:
         return flow.forward(self._graph, [0] * len(self._graph.inputs), 0, step)
 
     @functools.cached_property
-    def _states(self) -> set[Atom]:
+    def states(self) -> set[Atom]:
         """The carries that start in the storage dtype, which shows that they bear its rounding."""
         found: set[Atom] = set()
         for node, around in retypable(self._graph):
-            saving, links = self.saving(node), CONTROL[node.name].links(node)
+            if not ((saving := self.saving(node)) and saving.by_storage):
+                continue
+            links = CONTROL[node.name].links(node)
             carried = {var for _, var in links.repeating}
-            for atom, var in links.entering if saving and saving.by_storage else ():
-                is_stored = var in carried and _dtype_that_holds(around, atom) == saving.dtype  # type: ignore
+            for atom, var in links.entering:
+                is_stored = var in carried and dtype_that_holds(around, atom) == saving.dtype
                 if is_stored or (isinstance(atom, Var) and atom in found):
                     found.add(var)
         return found
 
 
-def _dtype_that_holds(graph: Graph, atom: Atom) -> Any:
+def dtype_that_holds(graph: Graph, atom: Atom) -> Any:
     """Returns the 16-bit dtype of which a copy of `atom` is exact, if there is one."""
     atom = source(graph, atom, kinds.MOVES | kinds.PLACEMENTS)
     if steps := widening_steps(graph, atom):
@@ -289,22 +195,3 @@ def _dtype_that_holds(graph: Graph, atom: Atom) -> Any:
     if matmul and matmul.op.spec.rounded[RESULT]:
         return F16
     return dtype_of(atom) if is_narrow(atom) else None
-
-
-def _drops_nothing(node: Node) -> bool:
-    is_activation = len(node.inputs) == 1 and shape_of(node.inputs[0]) == shape_of(node.outputs[0])
-    return (is_activation and is_inexact(node.result)) or node.name == "add"
-
-
-def _token_axes(graph: Graph, var: Var) -> tuple[int, ...]:
-    """Returns the axes that an f16 layer beside `var` writes or sums over, or else its last."""
-    for node in filter(None, (graph.producer(var), *graph.users[var])):
-        spec, atoms = kinds.matmul_spec(node), [*node.inputs[:2], *node.outputs]
-        ranks = [len(shape_of(atom)) for atom in atoms]
-        if spec and var in atoms and (axes := spec.features(atoms.index(var), ranks)):
-            return axes
-    shape = shape_of(var)
-    first = len(shape) - 1
-    while first > 1 and isinstance(row := math.prod(shape[first:]), int) and row < _SHORTEST_ROW:
-        first -= 1
-    return tuple(range(first, len(shape)))

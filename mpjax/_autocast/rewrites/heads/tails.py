@@ -17,7 +17,7 @@ from mpjax._autocast.rewrites.heads.region import MOST_PARTS, as_head, is_head, 
 from mpjax._autocast.rewrites.heads.spellings import convolutions_as_dots
 from mpjax._jaxpr import compat, kinds
 from mpjax._jaxpr.control import has_rule, read
-from mpjax._jaxpr.graph import Graph, Node, Op, map_bodies, size, variables
+from mpjax._jaxpr.graph import Graph, Node, Op, Var, map_bodies, size, variables
 from mpjax._jaxpr.inlining import extract, free_variables, inline, is_plain_call
 from mpjax._jaxpr.matching import reached
 from mpjax._jaxpr.record import BLANK, Role
@@ -172,17 +172,20 @@ def _wrapped(
 
 def _tail_wrapped(graph: Graph, head: Node, policy: PrecisionPolicy, checkpoints: bool) -> Graph:
     logits = part = size(head.result)
-    while True:  # If its results are slices of the logits, it takes in what reduces those.
+    while True:  # It grows while slices of the logits, or their labels, cross its edge.
         on_logits = _on_logits(graph, head, part)
         needed = set(reached(on_logits, lambda node: map(graph.producer, node.inputs)))
         tail = needed.intersection(reached(on_logits, graph.readers))
         nodes = [node for node in graph.nodes if node in tail]
         outputs = [var for n in nodes for var in n.outputs if not tail.issuperset(graph.users[var])]
-        if 2 * sum(map(size, outputs)) < logits:
+        read = {var for node in nodes for var in _beside_logits(node, head)}
+        labels = (var for var in read if (maker := graph.producer(var)) and maker not in tail)
+        edge = [size(var) for var in (*outputs, *labels)]
+        if 2 * sum(edge) < logits or not logits / MOST_PARTS <= max(edge) < part / 2:
             break
-        if not logits / MOST_PARTS <= (largest := max(map(size, outputs))) < part / 2:
-            return graph
-        part = largest
+        part = max(edge)
+    if 2 * sum(map(size, outputs)) >= logits:
+        return graph
     start = min(map(graph.positions.__getitem__, tail))
     if any(node.has_effects and node in needed for node in graph.nodes[start:]):
         return graph
@@ -200,18 +203,19 @@ def _tail_wrapped(graph: Graph, head: Node, policy: PrecisionPolicy, checkpoints
     return graph.replace(nodes=(*graph.nodes[:start], *before, call, *after))
 
 
-def _is_inner_product(matmul: Node) -> bool:
-    """Whether it may sum logits against labels of their size."""
-    return size(matmul.inputs[0]) == size(matmul.inputs[1]) > size(matmul.result)
+def _beside_logits(node: Node, head: Node) -> list[Var]:
+    """The operands of `node`, unless it is a matmul that does not sum logits against labels."""
+    is_layer = node.name in kinds.MATMULS and not (
+        size(node.inputs[0]) == size(node.inputs[1]) > size(node.result)
+    )
+    return [] if is_layer or node is head else variables(node.inputs)
 
 
 def _on_logits(graph: Graph, head: Node, elements: float) -> set[Node]:
     """The nodes that values of about this size link to `head`, one-hot labels among them."""
 
     def neighbours(node: Node) -> Iterable[Node | None]:
-        is_layer = node is head or (node.name in kinds.MATMULS and not _is_inner_product(node))
-        operands = () if is_layer else variables(node.inputs)
-        for var in (*operands, *node.outputs):
+        for var in (*_beside_logits(node, head), *node.outputs):
             if 2 * size(var) >= elements and (maker := graph.producer(var)):
                 yield from (maker, *graph.users[var])
 

@@ -60,8 +60,6 @@ def round_step(
 @jax.jit
 def sparing_infinite(weight: jax.Array, update: jax.Array) -> jax.Array:
     """Keeps an infinite weight, such as a forbidden transition's, as it is under weight decay."""
-    if grid.is_16_bit(weight.dtype):
-        return jnp.where(jnp.isinf(weight), 0, update)
     # A constant zero would let a compiler move the update's last product into the choice.
     zeros = 1 / jax.lax.stop_gradient(weight).real.astype(update.dtype)
     return jnp.where(jnp.isinf(weight), zeros, update)

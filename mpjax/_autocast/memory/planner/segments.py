@@ -168,8 +168,9 @@ class _Segments:
             chosen = [len(places) - 1]
             while chosen[0]:
                 chosen.insert(0, earlier[chosen[0]])
-            # A segment's backward pass holds its values, and as many cotangents.
-            best = min(best, (totals[-1] + 2 * np.diff(ends[chosen]).max(), chosen))
+            # A backward pass holds values and cotangents, and behind a barrier wide ones too.
+            transient = (2 if repeats > 1 else 3) * np.diff(ends[chosen]).max()
+            best = min(best, (totals[-1] + transient, chosen))
         return [places[number] for number in best[1]]
 
     def _crossing(self, graph: Graph, run: Sequence[Node], layers: list[int]) -> np.ndarray:

@@ -36,8 +36,8 @@ STEP_PASSES = (
     widen_outside,
     narrow_inside,
     mark_exact_weights,
-    widen_apart,
     chunk_heads,
+    widen_apart,
     share_codes,
     stack_codes,
 )

@@ -20,8 +20,8 @@ PACKAGE = Path(mpjax.__file__).parent
 PUBLIC = {
     "mpjax": """
         Field Fields Format LossScale PerformanceWarning Precision PrecisionPolicy autocast config
-        convert fields get_format get_policy grad inspect loss_scaling master_weights optimizer
-        stats tune unwrap value_and_grad wrap
+        convert fields fit_memory get_format get_policy grad inspect loss_scaling master_weights
+        optimizer stats tune unwrap value_and_grad wrap
     """,
     "mpjax.config": """
         DEFINE_policy load parse_bool parse_format parse_formats parse_policies parse_policy
@@ -36,7 +36,7 @@ MAY_IMPORT = {
     "_policy": {"_formats", "_jaxpr"},
     "_ops": {"_formats", "_jaxpr"},
     "_autocast": {"_formats", "_policy", "_jaxpr", "_ops"},
-    "_optimizer": {"_formats", "_policy", "_jaxpr"},
+    "_optimizer": {"_formats", "_policy", "_jaxpr", "_ops"},
     "_modules": {"_formats", "_policy", "_jaxpr", "_autocast"},
     "_training": {"_policy", "_jaxpr", "_ops", "_autocast", "_optimizer", "_modules"},
     "_tools": {

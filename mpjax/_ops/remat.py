@@ -121,7 +121,7 @@ class Checkpoint(Op):
             return [x if moves[var] else None for x, var in pairs], results
 
         def derivative(saved: list[Any], moved: list[Any]) -> Any:
-            return structure.unflatten(saved)(*moved)
+            return jax.tree.unflatten(structure, saved)(*moved)
 
         _, linear, results = jax.linearize(of_moving, *(primals[i] for i in given), has_aux=True)
         saved, structure = jax.tree.flatten(linear)

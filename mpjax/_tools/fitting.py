@@ -53,44 +53,61 @@ def fit_memory(
             "Write mpjax.fit_memory(compile_step, policy), where compile_step(policy) returns "
             f"jax.jit(step).lower(*args).compile(). Got a {type(compile_step).__name__} first."
         )
-    policy, limit = get_policy(policy), None if memory is None else _read_bytes(memory)
-    peaks: dict[float, float] = {}
-
-    def fits(budget: float) -> bool:
-        nonlocal limit
-        print(f"fit_memory: compiling {_with(policy, budget)}", end="", file=sys.stderr, flush=True)
-        try:
-            compiled = _compiled(compile_step, _with(policy, budget))
-        finally:
-            print(file=sys.stderr)
-        limit = limit or (compiled and _offered(compiled))
-        peaks[budget] = math.inf if compiled is None else _peak(compiled)
-        # A step that is too large for its device, XLA squeezes by itself, and far more slowly.
-        is_squeezed = (
-            budget and compiled and re.search(r"\.remat[\d.]* = ", compiled.as_text() or "")
-        )
-        is_within = compiled is not None and peaks[budget] <= limit and not is_squeezed  # type: ignore
-        verdict = "fits" if is_within else "does not fit"
-        room = f" in {_spelt(limit)}" if limit else ""
-        print(f"fit_memory: a peak of {_spelt(peaks[budget])} {verdict}{room}", file=sys.stderr)
-        return is_within
-
+    search = _Search(
+        compile_step, get_policy(policy), None if memory is None else _read_bytes(memory)
+    )
     low, high = 0.0, 1.0
-    if fits(high):
-        return _with(policy, high)
-    if not fits(low):
-        raise ValueError(_why_nothing_fits(policy, peaks, limit))
-    while len(peaks) < _MOST_COMPILATIONS:
-        span = peaks[high] - peaks[low]
-        share = (limit - peaks[low]) / span if 0 < span < math.inf else 0.5  # type: ignore[operator]
+    if search.fits(high):
+        return search.under(high)
+    if not search.fits(low):
+        raise ValueError(search.why_nothing_fits())
+    while len(search.peaks) < _MOST_COMPILATIONS:
+        span = search.peaks[high] - search.peaks[low]
+        share = (search.limit - search.peaks[low]) / span if 0 < span < math.inf else 0.5
         # The peak rises in steps, so each guess keeps clear of both ends.
         budget = round(low + (high - low) * min(max(share, 0.25), 0.75), 3)
-        low, high = (budget, high) if fits(budget) else (low, budget)
-    return _with(policy, low)
+        low, high = (budget, high) if search.fits(budget) else (low, budget)
+    return search.under(low)
 
 
-def _with(policy: PrecisionPolicy, budget: float) -> PrecisionPolicy:
-    return variant_of(policy, budget=str(budget))
+class _Search:
+    """The peak of each budget that was compiled. `limit` is zero until the device is known."""
+
+    def __init__(self, compile_step: Callable, policy: PrecisionPolicy, limit: int | None) -> None:
+        self._compile_step, self._policy, self.limit = compile_step, policy, limit or 0
+        self.peaks: dict[float, float] = {}
+
+    def under(self, budget: float) -> PrecisionPolicy:
+        return variant_of(self._policy, budget=str(budget))
+
+    def fits(self, budget: float) -> bool:
+        print(f"fit_memory: compiling {self.under(budget)}", file=sys.stderr, flush=True)
+        if (compiled := _compiled(self._compile_step, self.under(budget))) is None:
+            self.peaks[budget], is_within = math.inf, False
+        else:
+            self.peaks[budget], self.limit = _peak(compiled), self.limit or _offered(compiled)
+            is_within = self.peaks[budget] <= self.limit and not (budget and _is_squeezed(compiled))
+        verdict = f"{'fits' if is_within else 'does not fit'}{self._room}"
+        print(f"fit_memory: a peak of {_spelt(self.peaks[budget])} {verdict}", file=sys.stderr)
+        return is_within
+
+    @property
+    def _room(self) -> str:
+        return f" in {_spelt(self.limit)}" if self.limit else ""
+
+    def why_nothing_fits(self) -> str:
+        is_unmoved = self.peaks[0] == self.peaks[1] < math.inf
+        return (
+            f"No budget fits{self._room}: the least peak of '{self._policy}' is "
+            f"{_spelt(min(self.peaks.values()))}. To lower it, {'; '.join(_cures(self._policy))}."
+            + " No budget changed it: does compile_step wrap the model under its policy?"
+            * is_unmoved
+        )
+
+
+def _is_squeezed(compiled: Any) -> bool:
+    """Whether XLA recomputes by itself, as it does to fit a device. That is far slower."""
+    return bool(re.search(r"\.remat[\d.]* = ", compiled.as_text() or ""))
 
 
 def _compiled(compile_step: Callable[..., Any], policy: PrecisionPolicy) -> Any:
@@ -123,14 +140,14 @@ def _offered(compiled: Any) -> int:
     devices = {device for each in shardings for device in each.device_set} & {*jax.local_devices()}
     if devices and all(device.platform == "cpu" for device in devices) and hasattr(os, "sysconf"):
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices)
-    limits = [(device.memory_stats() or {}).get("bytes_limit") for device in devices]
-    if not limits or None in limits:
+    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in devices]
+    if not (limits and all(limits)):
         raise ValueError("The step's device does not say what it offers. Pass memory='70GiB'.")
     return int(min(limits))
 
 
 def _read_bytes(memory: Any) -> int:
-    count = memory if isinstance(memory, numbers.Real) else math.nan
+    count = float(memory) if isinstance(memory, numbers.Real) else math.nan
     pattern = rf"\s*(\d[\d_]*\.?\d*(?:e\+?\d+)?)\s*(?:([{_PREFIXES}])(i?)b|b?)\s*"
     if isinstance(memory, str) and (match := re.fullmatch(pattern, memory.lower())):
         power = _PREFIXES.index(match[2]) + 1 if match[2] else 0
@@ -149,7 +166,7 @@ def _spelt(count: float) -> str:
     return f"{count / 1024**power:.2f}{_PREFIXES[power - 1].upper()}iB"
 
 
-def _why_nothing_fits(policy: PrecisionPolicy, peaks: dict[float, float], limit: Any) -> str:
+def _cures(policy: PrecisionPolicy) -> list[str]:
     options = [f"{k}={v}" for k, v in _LEANER.items() if policy.options.get(k) != v]
     if policy.param_dtype.itemsize == 2 and "rounding" not in policy.options:
         options.append("rounding=stochastic")
@@ -158,11 +175,4 @@ def _why_nothing_fits(policy: PrecisionPolicy, peaks: dict[float, float], limit:
         cures.append("remove fuse=off")
     if policy.param_dtype.itemsize > 2:
         cures.append(f"store the weights in 16 bits, as '{policy.compute_precision}/bf16' does")
-    cures += ["donate the step's state", "take a smaller batch", "or shard over more devices"]
-    is_unmoved = peaks[0] == peaks[1] < math.inf
-    return (
-        f"No budget fits{f' in {_spelt(limit)}' if limit else ''}: the least peak of '{policy}' is "
-        f"{_spelt(min(peaks.values()))}. To lower it, {'; '.join(cures)}."
-        + " No budget changed it: does compile_step wrap the model under its policy?"
-        * is_unmoved
-    )
+    return [*cures, "donate the step's state", "take a smaller batch", "or shard over more devices"]

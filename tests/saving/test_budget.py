@@ -215,8 +215,9 @@ def test_forward_mode_and_a_second_derivative():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_a_sharded_batch_is_not_gathered(axis_type):
-    x, plain = normal(4, 4096, 32, seed=1), network(layer)
+@pytest.mark.parametrize("shape", [(4, 4096), (16384,)])
+def test_a_sharded_batch_is_not_gathered(axis_type, shape):
+    x, plain = normal(*shape, 32, seed=1), network(layer)
     gradient = strict(jax.grad(mpjax.autocast(plain, "bf16/f32,budget=0")))
     expected = jax.grad(plain)(LAYERS[:1], x)
     with jax.set_mesh(make_mesh((4,), ("data",), axis_types=(axis_type,))):

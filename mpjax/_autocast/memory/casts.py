@@ -207,8 +207,8 @@ class _Copies:
             if kinds.is_widening(node) and dtype_of(node.inputs[0]) == dtype:
                 self._copies[var, dtype] = renamed(node.inputs, self._names)[0]
             elif isinstance(node.op, FromResult):  # Its derivative reads this copy too.
-                self._copies[var, dtype] = like(var, dtype)
-                self._add(node.cast(var, self._copies[var, dtype]))
+                self._copies[var, dtype] = rounded = like(var, dtype)
+                self._add(node.cast(var, rounded))
             elif node.name in kinds.MOVES and isinstance(var := node.inputs[0], Var):
                 moves.append(node)
             else:

@@ -135,24 +135,10 @@ def _written_out(graph: Graph, survey: Survey, reads: dict[Node, list[Var]], pla
     add_copies([*graph.consts, *graph.inputs])
     for node in (node for node in graph.nodes if node not in moved):
         steps = [node]
-        if isinstance(node.op, Pattern) and not (
-            node.result in saved and node.result in reads.get(node, ())
-        ):
-            steps = (
-                [node]
-                if isinstance(node.op, Relu) or node not in reads
-                else in_place(node.op.steps, node.inputs, node)
-            )
-            reads.update(
-                (step, survey.reads(node) if step is node else _operands(step)) for step in steps
-            )
+        if isinstance(node.op, Pattern) and node in reads:
+            steps = _opened(node, graph, survey, reads, plan)
             for step in steps[:-1]:
                 (saved if step.name == "reduce_sum" else recomputed).update(step.outputs)
-        elif isinstance(node.op, Relu) and not cast_for(
-            graph, node.result, plan.saved[node.result]
-        ):
-            steps = [node.replace(op=dataclasses.replace(node.op, ends_block=False))]
-            reads[steps[0]] = reads[node]
         nodes += steps
         for step in steps:
             for var in (var for var in step.outputs if var not in saved):
@@ -162,8 +148,25 @@ def _written_out(graph: Graph, survey: Survey, reads: dict[Node, list[Var]], pla
     return Body(graph.replace(nodes=tuple(nodes)), reads, saved, makers)
 
 
-def _operands(step: Node) -> list[Var]:
-    return [] if step.name in kinds.LINEAR else variables(step.inputs)
+def _opened(
+    pattern: Node, graph: Graph, survey: Survey, reads: dict[Node, list[Var]], plan: Plan
+) -> list[Node]:
+    """Returns the steps of a pattern, so that its sums can be saved, and notes what they read.
+
+    One whose derivative follows from a result that is saved stays whole.
+    """
+    op, result = pattern.op, pattern.result
+    follows = result in plan.saved and result in reads[pattern]
+    if isinstance(op, Relu):  # Only beside a rounded result is its cotangent rounded.
+        is_rounded = follows and cast_for(graph, result, plan.saved[result]) is not None
+        whole = pattern.replace(op=dataclasses.replace(op, ends_block=op.ends_block and is_rounded))
+        reads[whole] = [result] if follows else survey.reads(pattern)
+        return [whole]
+    if follows:
+        return [pattern]
+    steps = in_place(op.steps, pattern.inputs, pattern)
+    reads.update((n, [] if n.name in kinds.LINEAR else variables(n.inputs)) for n in steps)
+    return steps
 
 
 def _is_copy_of_weight(graph: Graph, node: Node, survey: Survey) -> bool:

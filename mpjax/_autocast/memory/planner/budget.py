@@ -42,7 +42,7 @@ def within_budget(graph: Graph, context: Context) -> Graph:
         return graph
     survey, budget = Survey(graph, context), float(context.policy.options["budget"])
     prices: dict[Hashable, list[tuple[int, float, float]]] = {}
-    items = []
+    items: list[_Item] = []
     for node, around in segments.items():
         repeats = math.prod(map(rounds, around))
         if (key := Structure(node.bodies[0], has_records=False).key) not in prices:

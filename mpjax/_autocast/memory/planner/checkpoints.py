@@ -65,12 +65,20 @@ def _copies(
                 saved[inner.result] = graph, Mark(level, verdict)
     demands = survey.demands_within(body)
     for var, (graph, mark) in saved.items():
-        offers = Value(survey, graph, var, demands).offers(for_checkpoint=True)
-        for offer in offers if survey.is_activation(var) else ():
-            bounds = offer.is_rounded, saved.keys() - {var}, needs_exact
-            if offer.is_exact or tolerates_copy(body, var, offer.copy, *bounds):  # type: ignore[arg-type]
-                yield from [(var, (offer.copy, mark))] * bool(offer.copy or var not in body.inputs)
-                break
+        if not survey.is_activation(var):
+            continue
+        others = saved.keys() - {var}
+        copy = next(
+            copy
+            for copy, is_exact, is_rounded in Value(survey, graph, var, demands).offers(
+                for_checkpoint=True
+            )
+            if copy is None
+            or is_exact
+            or tolerates_copy(body, var, copy, is_rounded, others, needs_exact)
+        )
+        if copy or var not in body.inputs:
+            yield var, (copy, mark)
 
 
 def _bodies(graph: Graph) -> Iterator[Graph]:

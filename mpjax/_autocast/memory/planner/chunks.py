@@ -1,6 +1,7 @@
 """Running a wide layer a chunk of tokens at a time, so that its hidden values never exist whole."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from mpjax._autocast.memory.planner.survey import Survey, elements
 from mpjax._jaxpr import compat, kinds
@@ -21,6 +23,7 @@ from mpjax._jaxpr.graph import (
     is_float,
     renamed,
     shape_of,
+    size,
     variables,
 )
 from mpjax._jaxpr.inlining import free_variables
@@ -47,11 +50,13 @@ class _InChunks(Op):
     """Runs its body, under a checkpoint, on `count` parts of each operand that has an axis.
 
     Attributes:
+        shards: Each chunk takes as many tokens from each of so many blocks, which devices may hold.
         dtypes: For each operand with no axis, the dtype in which the body takes it, and that to
             which it is rounded before the loop. Its gradient is summed wide.
     """
 
     count: int
+    shards: int
     axes: tuple[int | None, ...]
     dtypes: tuple[Any, ...]
     result_axis: int
@@ -59,15 +64,10 @@ class _InChunks(Op):
 
     def __call__(self, body: Any, *operands: Any) -> Sequence[Any]:  # type: ignore[override]
         parts, wholes = {}, {}
-        arrays = dict(enumerate(map(jnp.asarray, operands)))
-        # Its transpose makes a GPU round the weights' gradients at once, and free their wide sums.
-        arrays |= lax.optimization_barrier(
-            {i: x for i, x in arrays.items() if x.dtype == jnp.bfloat16}
-        )
-        for (i, x), axis in zip(arrays.items(), self.axes, strict=True):
+        arrays = _with_joint_gradients(list(map(jnp.asarray, operands)))
+        for i, (x, axis) in enumerate(zip(arrays, self.axes, strict=True)):
             if axis is not None:
-                shape = (*x.shape[:axis], self.count, -1, *x.shape[axis + 1 :])
-                parts[i] = jnp.moveaxis(x.reshape(shape), axis, 0)
+                parts[i] = self._cut(x, axis)
             elif self.dtypes[i]:
                 wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
                 wholes[i] = lax.stop_gradient(x).astype(self.dtypes[i][1]), wide
@@ -77,10 +77,31 @@ class _InChunks(Op):
                 parts[i] = with_gradient_of(rounded.astype(self.dtypes[i][0]), wide)
             return body(*(parts.get(i, x) for i, x in enumerate(operands)))[0]
 
-        y = jnp.moveaxis(
-            lax.map(compat.checkpoint(one, prevent_cse=False), parts), 0, self.result_axis
-        )
-        return [y.reshape(*y.shape[: self.result_axis], -1, *y.shape[self.result_axis + 2 :])]
+        return [self._joined(lax.map(compat.checkpoint(one, prevent_cse=False), parts))]
+
+    def _cut(self, x: jax.Array, axis: int) -> jax.Array:
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        x = jnp.moveaxis(x.reshape(*before, self.shards, self.count, -1, *after), axis + 1, 0)
+        return x.reshape(self.count, *before, -1, *after)
+
+    def _joined(self, y: jax.Array) -> jax.Array:
+        axis = self.result_axis
+        before, after = y.shape[1 : axis + 1], y.shape[axis + 2 :]
+        y = jnp.moveaxis(y.reshape(self.count, *before, self.shards, -1, *after), 0, axis + 1)
+        return y.reshape(*before, -1, *after)
+
+
+@jax.custom_jvp
+def _with_joint_gradients(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Makes a GPU round the weights' gradients before it goes on, and so free their wide sums."""
+    return arrays
+
+
+@functools.partial(_with_joint_gradients.defjvp, symbolic_zeros=True)
+def _behind_one_barrier(primals: Any, tangents: Any) -> Any:
+    moving = {i: t for i, t in enumerate(tangents[0]) if not isinstance(t, SymbolicZero)}
+    held = lax.optimization_barrier({i: t for i, t in moving.items() if t.dtype == jnp.bfloat16})
+    return primals[0], [held.get(i, t) for i, t in enumerate(tangents[0])]
 
 
 def with_chunks(body: Graph, saved: Collection[Var], survey: Survey) -> Graph:
@@ -89,8 +110,8 @@ def with_chunks(body: Graph, saved: Collection[Var], survey: Survey) -> Graph:
         if last in body.positions and (found := _wide_layer(body, last, survey)):
             nodes, axes, tokens = found
             is_saved = any(var in saved for node in nodes[:-1] for var in node.outputs)
-            if not is_saved and (count := _count(last, axes[last.result], tokens)):
-                new, dropped = _in_chunks(_on_one_copy(body, nodes), axes, count), set(nodes[:-1])
+            if not is_saved and (counts := _counts(last, axes[last.result], tokens)):
+                new, dropped = _in_chunks(_on_one_copy(body, nodes), axes, *counts), set(nodes[:-1])
                 kept = (new if node is last else node for node in body.nodes if node not in dropped)
                 body = body.replace(nodes=tuple(kept))
     return body
@@ -127,10 +148,11 @@ def _wide_layer(
     weight = int(survey.weight_of(last) is last.inputs[1])
     places = [(_places(last, axis), axis) for axis in range(len(shape_of(last.result)))]
     tokens = [axis for found, axis in places if found and found[weight] is None]
-    if not tokens or not all(isinstance(n, int) for n in shape_of(last.result)):
+    if not tokens or not 0 < size(last.result) < math.inf:
         return None
-    axes = {last.result: max(tokens, key=shape_of(last.result).__getitem__)}
-    hidden, nodes = {last.result}, []
+    axes: dict[Var, Any] = {last.result: max(tokens, key=shape_of(last.result).__getitem__)}
+    hidden = {last.result}
+    nodes: list[Node] = []
     for node in reversed(body.nodes[: body.positions[last] + 1]):
         made = hidden.intersection(node.outputs)
         if not (made and survey.is_differentiated.union(node.outputs)):
@@ -146,9 +168,8 @@ def _wide_layer(
         for atom, place in zip(node.inputs, found, strict=True):
             if isinstance(atom, Var) and axes.setdefault(atom, place) != place:
                 return None
-            hidden.update(
-                [atom] if isinstance(atom, Var) and place is not None and not is_first else []
-            )
+            if isinstance(atom, Var) and place is not None and not is_first:
+                hidden.add(atom)
         nodes.insert(0, node)
     is_wide = elements(last.inputs[1 - weight]) >= 2 * elements(last.result)
     has_first = any(node.name in kinds.MATMULS for node in nodes[:-1])
@@ -156,15 +177,16 @@ def _wide_layer(
     return (nodes, axes, count) if is_wide and has_first else None
 
 
-def _count(last: Node, axis: int, tokens: int) -> int | None:
-    """Returns how many chunks to make, if a device has enough tokens to gain by them."""
+def _counts(last: Node, axis: int, tokens: int) -> tuple[int, int] | None:
+    """Returns the numbers of chunks and shards, if a device has enough tokens to gain."""
     aval: Any = last.result.aval
     mesh, fewest = aval.sharding.mesh, thresholds.LAYER_CHUNK
-    own = tokens // (1 if mesh.empty or mesh.manual_axes else mesh.size)
+    devices = 1 if mesh.empty or mesh.manual_axes else mesh.size
+    own, shards = tokens // devices, math.gcd(devices, aval.shape[axis])
     if own < fewest.for_each_output * aval.size // tokens or aval.sharding.spec[axis] is not None:
         return None
     counts = range(min(own // fewest.tokens, _MOST_CHUNKS), 1, -1)
-    return next((count for count in counts if aval.shape[axis] % count == 0), None)
+    return next(((n, shards) for n in counts if aval.shape[axis] % (n * shards) == 0), None)
 
 
 def _on_one_copy(body: Graph, nodes: list[Node]) -> list[Node]:
@@ -177,7 +199,7 @@ def _on_one_copy(body: Graph, nodes: list[Node]) -> list[Node]:
     return [node.replace(inputs=renamed(node.inputs, names)) for node in nodes]
 
 
-def _in_chunks(nodes: list[Node], axes: dict[Var, Any], count: int) -> Node:
+def _in_chunks(nodes: list[Node], axes: dict[Var, Any], count: int, shards: int) -> Node:
     last, inputs = nodes[-1], free_variables(nodes)
     dtypes = [
         _dtypes(var, nodes) if axes[var] is None and is_float(var) else None for var in inputs
@@ -200,7 +222,9 @@ def _in_chunks(nodes: list[Node], axes: dict[Var, Any], count: int) -> Node:
         return node.replace(inputs=inputs, outputs=outputs, params=params)
 
     body = Graph(renamed(inputs, names), tuple(map(on_a_part, nodes)), (names[last.result],))
-    op = _InChunks(count, tuple(axes[var] for var in inputs), tuple(dtypes), axes[last.result])
+    op = _InChunks(
+        count, shards, tuple(axes[var] for var in inputs), tuple(dtypes), axes[last.result]
+    )
     return last.beside(op, inputs, last.outputs).replace(record=BLANK, bodies=(body,))
 
 

@@ -1,5 +1,6 @@
 """The forms in which a value may be saved. `tolerance.py` says whether its readers bear one."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -100,7 +101,9 @@ class Value:
         last = (len(shape) - 1,)
         is_centred = Demand.SUMMED in self._demand and not (is_rounded or self._is_read_by_layer)
         norm = self._norm and self._norm.op
-        form = (norm.shape, norm.axes, norm.is_centred) if norm else (shape, last, is_centred)
+        form = Copy(shape, last, is_centred, dtype)
+        if norm:
+            form = Copy(norm.shape, norm.axes, norm.is_centred, dtype)
         # A row's mean and scale must not come from values that its readers drop, such as markers.
         is_read_whole = (
             is_rounded
@@ -108,16 +111,16 @@ class Value:
             or any(map(kinds.is_narrowing, self._users))
             or (not is_centred and all(map(_drops_nothing, self._users)))
         )
-        if is_read_whole and not is_transient and self._suits_int8(form[0]):
-            yield Offer(Copy(*form, INT8), False, is_rounded)
+        if is_read_whole and not is_transient and self._suits_int8(form.shape):
+            yield Offer(dataclasses.replace(form, dtype=INT8), False, is_rounded)
         if dtype is None or dtype.itemsize >= dtype_of(var).itemsize:
             return
         if dtype == F16 and not (norm or is_centred):
-            form = shape, self._token_axes(), False
+            form = dataclasses.replace(form, axes=self._token_axes())
         is_exact = not norm and dtype_that_holds(self._graph, var) == dtype
         if is_read_whole and (norm or is_large(var) or (self._is_result and dtype != F16)):
-            yield Offer(Copy(*form, dtype), is_exact, is_rounded)
-        if dtype == jnp.bfloat16 and is_large(var) and (form[2] or not is_read_whole):
+            yield Offer(form, is_exact, is_rounded)
+        if dtype == jnp.bfloat16 and is_large(var) and (form.is_centred or not is_read_whole):
             yield Offer(Copy(shape, last, False, dtype), False, is_rounded)
 
     def _suits_int8(self, shape: tuple[Any, ...]) -> bool:

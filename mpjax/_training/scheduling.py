@@ -37,10 +37,11 @@ def _widening_late(node: Node, graph: Graph) -> list[Node] | None:
         steps = widening_steps(graph, operands[place])
         if steps and _is_given(graph, steps[0].inputs[0]):
             weight = unwidened(steps, operands[place], nodes)
-            late, operands[place] = Var(weight.aval), Var(operands[place].aval)
+            late, wide = Var(weight.aval), Var(operands[place].aval)
             awaited = node.inputs[1 - place]
             nodes.append(node.beside(Wait(on=("cpu", *GPUS)), [weight, awaited], [late]))
-            nodes.append(node.cast(late, operands[place]))
+            nodes.append(node.cast(late, wide))
+            operands[place] = wide
     return [*nodes, node.replace(inputs=tuple(operands))]
 
 

@@ -14,7 +14,7 @@ import mpjax
 from examples import gpt2, harness, language_model, sweep
 
 COMPUTES = ("f32", "bf16", "f16")
-BATCH, LENGTH, VOCABULARY = 4, 64, language_model.VOCABULARY
+BATCH, LENGTH, VOCABULARY = 16, 64, language_model.VOCABULARY
 
 
 class Transformer(nn.Module):
@@ -36,6 +36,7 @@ class Outcome(NamedTuple):
     loss: float  # The mean over the last quarter of the steps.
     step_seconds: float
     bytes_a_parameter: float
+    saved_bytes: int  # Of the activations that wait for the backward pass.
     peak_bytes: int
 
 
@@ -62,13 +63,14 @@ def train(model, initial, training, precision):
     params, _ = mpjax.convert(initial, precision)  # Every run starts from the same weights.
     opt_state = jax.jit(tx.init)(params)
 
-    def loss_fn(params, passages):
+    def loss_fn(model, params, passages):
         logits = model.apply({"params": params}, passages[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, passages[:, 1:]).mean()
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params, opt_state, passages):
-        differentiate = mpjax.value_and_grad(loss_fn, opt_state)  # 3. Scale the loss.
+        # 3. Take the gradient with mpjax.
+        differentiate = mpjax.value_and_grad(functools.partial(loss_fn, model), opt_state)
         loss, grads = differentiate(params, passages)
         updates, opt_state = tx.update(grads, opt_state, params)
         return optax.apply_updates(params, updates), opt_state, loss
@@ -79,13 +81,15 @@ def train(model, initial, training, precision):
         params, opt_state, loss = compiled(params, opt_state, passages)
         log.record(loss)
     result = log.result(np.mean(log.curve[-len(training) // 4 :]), params, opt_state)
-    peak_bytes = harness.peak_bytes(compiled)
-    return Outcome(result.loss, result.step_seconds, result.bytes_a_parameter, peak_bytes)
+    shapes = jax.eval_shape(lambda: params)  # Given shapes, `inspect` runs nothing.
+    saved = mpjax.inspect(loss_fn, model, shapes, training[0]).memory.saved
+    peak = harness.peak_bytes(compiled)
+    return Outcome(result.loss, result.step_seconds, result.bytes_a_parameter, saved, peak)
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", type=sweep.count, default=512, help="a multiple of 64")
+    parser.add_argument("--width", type=sweep.count, default=256, help="a multiple of 64")
     parser.add_argument("--depth", type=sweep.count, default=2)
     parser.add_argument("--steps", type=sweep.count, default=40)
     args = parser.parse_args(argv)
@@ -104,7 +108,7 @@ def main(argv=None):
 
     compute = fastest_compute(args.width)
     fastest = f"{compute}/f32"
-    leanest = f"{compute}/{'f16' if compute == 'f32' else compute},state=int8,rounding=stochastic"
+    leanest = f"{compute}/{'f16' if compute == 'f32' else compute},lean"
     outcomes = {
         precision: train(model, initial, training, precision)
         for precision in dict.fromkeys(["f32/f32", "f32/f16", leanest, fastest])
@@ -115,10 +119,15 @@ def main(argv=None):
             "loss": lambda outcome: f"{outcome.loss:.3f}",
             "step, ms": lambda outcome: f"{1000 * outcome.step_seconds:.0f}",
             "bytes each": lambda outcome: f"{outcome.bytes_a_parameter:.1f}",
+            "saved, MiB": lambda outcome: f"{outcome.saved_bytes / 2**20:.0f}",
             "peak, MiB": lambda outcome: f"{outcome.peak_bytes / 2**20:.0f}",
         },
     )
-    print("Bytes are a parameter's, with Adam's state. The peak is the compiled step's.")
+    print("Bytes are a parameter's, with Adam's state. Saved activations are counted before the")
+    print("compiler fuses any away. The peak is the compiled step's.")
+    f32, halved = outcomes["f32/f32"], outcomes["f32/f16"]
+    share = halved.peak_bytes / f32.peak_bytes
+    print(f"f32/f16 computes in f32 and saves in f16, for {share:.2f} of f32's peak.")
     print(f"Leanest here: {min(outcomes, key=lambda name: outcomes[name].peak_bytes)}")
     print(f"Fastest here: {min(outcomes, key=lambda name: outcomes[name].step_seconds)}")
     return outcomes

@@ -84,6 +84,7 @@ def test_the_demo_learns_alike_under_each_string_and_the_leanest_saves(capsys):
     assert f32.loss < np.log(language_model.VOCABULARY) - 1.5
     for name, outcome in outcomes.items():
         assert outcome.loss == pytest.approx(f32.loss, rel=0.01), name
+    assert outcomes["f32/f16"].saved_bytes < 0.5 * f32.saved_bytes
     leanest = outcomes[re.search(r"Leanest here: (\S+)", capsys.readouterr().out)[1]]
     assert leanest.bytes_a_parameter <= 4.2
     assert leanest.peak_bytes < 0.8 * f32.peak_bytes

@@ -6,30 +6,22 @@ exclude_docs: |
   __pycache__/
 
 nav:
-  - Start:
-      - index.md
-      - choosing.md
-      - migrating.md
-      - examples.md
+  - index.md
   - Guides:
       - models.md
-      - libraries.md
       - optimizer.md
-      - attention.md
       - memory.md
-      - storage.md
-      - eight-bit.md
-      - inspect.md
+      - checkpoints.md
       - recipes.md
       - troubleshooting.md
+  - Results:
+      - examples.md
+      - benchmarks.md
   - Reference:
       - policies.md
       - autocast.md
-      - configuration.md
-      - formats.md
+      - stored-formats.md
       - api.md
-      - benchmarks.md
-      - convergence.md
   - Contributing:
       - architecture.md
 

@@ -176,8 +176,8 @@ def draw_pictures() -> None:
 
     docs, names = Path(__file__).parents[1] / "docs", {"__name__": __name__}
     (docs / "images").mkdir(exist_ok=True)
-    example = (docs / "inspect.md").read_text().split("```python")[1].split("```")[0]
-    exec(compile(example, "inspect.md", "exec", dont_inherit=True), names)
+    example = (docs / "troubleshooting.md").read_text().split("```python")[1].split("```")[0]
+    exec(compile(example, "troubleshooting.md", "exec", dont_inherit=True), names)
     found: Any = names["report"]
     found.plot().savefig(docs / "images/inspect-plot.png", dpi=110)
 

@@ -19,4 +19,5 @@ ATOMISTIC = Fields(
     M2=Field(target=True, rank=1),
     M2a=Field(target=True, per_atom=True, rank=1),
 )
-"""Counts and pair indices, atomic numbers, positions, energy, charge, spin, forces and dipoles."""
+"""Counts and pair indices (`N`, `N_pair`, `idx_i`, `idx_j`), atomic numbers (`Za`), positions
+(`Ra`), energy (`E`), charges (`Q`, `Qa`), spin (`S`), forces (`Fa`) and dipoles (`M2`, `M2a`)."""

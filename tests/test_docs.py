@@ -23,12 +23,8 @@ from mpjax._tools import cli
 ROOT = Path(__file__).parent.parent
 README, MANUAL = ROOT / "README.md", ROOT / "docs"
 PAGES = [README, *sorted(MANUAL.glob("*.md"))]
-SLOW_PAGES = ("recipes", "libraries", "inspect", "storage")
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 SHELLS = ("sh", "bash", "console")
-OPTIONAL = re.compile(
-    r"^(?:from|import) (transformers|diffrax|keras|maxtext|levanter|big_vision)\b", re.MULTILINE
-)
 
 
 def blocks(page, *languages):
@@ -43,8 +39,6 @@ def blocks(page, *languages):
 
 def run_python(page, namespace):
     for offset, code in blocks(page, "python"):
-        if OPTIONAL.search(code):  # tests/libraries/test_recipes.py runs it.
-            continue
         # Padded, so that a traceback points at the page's own line.
         exec(compile("\n" * offset + code, str(page), "exec"), namespace)
 
@@ -69,6 +63,7 @@ def docstrings():
 def sandbox(tmp_path, monkeypatch):
     """Gives each example an empty directory, and undoes what it sets in JAX's config."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))  # Keras writes its settings there.
     before = dict(jax.config.values)
     yield
     for name, value in before.items():
@@ -77,13 +72,9 @@ def sandbox(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.name, marks=pytest.mark.slow if page.stem in SLOW_PAGES else ())
-        for page in PAGES
-        if blocks(page, "python")
-    ],
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")  # Its use of JAX's old names.
 def test_python_blocks_run(page, monkeypatch):
     # Dataclasses and pickle look a class's module up by name.
     module = types.ModuleType("page")
@@ -103,7 +94,7 @@ def test_no_block_escapes_by_its_spelling(page):
     text = page.read_text(encoding="utf-8")
     languages = [match[2] for match in FENCE.finditer(text)]
     assert 2 * len(languages) == len(re.findall(r"^\W*(?:```|~~~)", text, re.MULTILINE))
-    assert set(languages) <= {"python", *SHELLS, "text", "yaml", "json", "toml", ""}
+    assert set(languages) <= {"python", *SHELLS, "diff", "text", "yaml", "json", "toml", ""}
 
 
 @pytest.mark.parametrize("test", docstrings())

@@ -1,4 +1,4 @@
-"""A frozen matrix as codes and scales. This is a stored format: docs/storage.md specifies it.
+"""A frozen matrix as codes and scales. It is a stored format: see docs/stored-formats.md.
 
 Both arrays have the matrix's rank, and each scale covers one tile of it. So the shapes say all
 that decoding needs, and slicing or sharding both arrays alike does the same to the matrix.

@@ -48,6 +48,11 @@ def autocast(
     lies between them is computed wide, so masks, norms and sums behave as in f32. The function
     is traced as by `jax.jit`, except that arguments and results may be any Python values.
 
+    Each effect, such as a callback or a write to a ref or an NNX module, happens once and in order.
+    All rounds of a loop are rounded alike, so if the last one's result is returned, none is. Arrays
+    that `fn` closes over keep their dtypes. So do its inputs, where code that fixes a dtype clashes
+    with wide ones. `checkify` reports a narrow matmul's NaN at the `mul` that follows it.
+
     Example:
         >>> import jax.numpy as jnp
         >>> layer = autocast(lambda w, x: jnp.tanh(x @ w), "bf16/f32")

@@ -19,7 +19,13 @@ def wrap(
     The copy is an instance of the same class, with the same variable paths and metadata, and
     serves wherever the original did. Its results are wide, unless the policy has a third part.
     State other than parameters keeps its dtype, and a running statistic keeps its old value
-    where the new one is not finite. Wrapping again replaces the policy and the rules.
+    where the new one is not finite. Wrapping again replaces the policy and the rules, but a
+    submodule that was wrapped by itself keeps its own.
+
+    linen's `init` runs wide. A new KV cache starts in bf16 if linen shows that the call only copies
+    and rounds it, or elsewhere if it is a key beside a value, all zeros. It is weakly typed, and
+    comes back in f32 from a call that does arithmetic on it, so a running sum does not stall.
+    Equinox layers that a method stacks or swaps as pytrees need the same rules.
 
     Example:
         >>> import flax.linen as nn, jax, jax.numpy as jnp

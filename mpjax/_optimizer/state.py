@@ -1,6 +1,6 @@
 """The optimizer's state, and how it is found inside whatever holds it.
 
-It is a stored format: docs/optimizer.md is its specification, and pickles name this file.
+It is a stored format: docs/stored-formats.md specifies it, and pickles name this file.
 No field shares a name with one of optax's scalars (`count`, `scale`, `step`, `value`), because
 `optax.tree.get` refuses a name that it finds twice.
 """

@@ -44,6 +44,10 @@ def optimizer(
     lost. A step whose gradient or update is not finite is skipped, which `stats` shows.
     Apply the result with `optax.apply_updates`. In a chain it goes last.
 
+    `state` narrows only the first moment of AMSGrad, NovoGrad, SM3 and Sophia. It leaves wide
+    centred RMSProp's moments, Adagrad's sums, Adafactor's factors, `MultiSteps`' buffer,
+    `optax.ema`, averaged weights, and any state that is not optax's.
+
     Example:
         >>> import jax.numpy as jnp, mpjax, optax
         >>> params = {"w": jnp.ones(3, jnp.float16)}

@@ -1,4 +1,4 @@
-"""A NumPy reader of frozen matrices that follows docs/storage.md, and shares no code with mpjax."""
+"""A NumPy reader of frozen matrices that follows docs/stored-formats.md and uses no mpjax."""
 
 import statistics
 from collections.abc import Mapping

@@ -37,6 +37,11 @@ def inspect(
     It runs the forward and backward pass under the policy, and once more with nothing rounded,
     which shows the values that the policy loses. The model and the arguments stay as they were.
 
+    Only matmuls, casts to f16 and f16 storage have ranges, and none is taken in a linear solver, a
+    kernel or a `while_loop` under `vmap`. Under f16's scales, a value underflows if it is 2**40
+    times smaller than another of its token. Work counts a loop of unknown length and each branch
+    once. Memory is counted from the trace, without a compiler's temporaries, padding or sharding.
+
     Example:
         >>> import flax.linen as nn, jax, jax.numpy as jnp, mpjax
         >>> layers = [nn.Dense(32), nn.Dense(8, dtype=jnp.float16)]  # The second casts to f16.

@@ -39,7 +39,11 @@ class Report:
     Attributes:
         policy: The model's policy.
         modules: Each module with parameters, matmuls or casts to f16 of its own, by path. The model
-            itself is `""`, and what the loss function multiplies is `"(loss)"`.
+            itself is `""`, and what the loss function multiplies is `"(loss)"`. Each has `.storage`
+            and `.work` by dtype, `.gradient_error`, and the notes `.narrow_reasons`,
+            `.wide_reasons`, `.honoured`, `.overridden`, `.attention`, `.head` and `.kernels`. Its
+            `.activations`, `.weights` and `.gradients` each have `.format`, `.exponents`,
+            `.histogram`, `.overflow` and `.underflow`.
         loss: The loss under the policy.
         reference_loss: The loss in f32.
         gradient_error: The whole gradient's relative L2 error against f32's. It is infinite if

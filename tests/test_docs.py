@@ -93,7 +93,7 @@ def test_the_architecture_page_shows_what_the_passes_write():
 def test_no_block_escapes_by_its_spelling(page):
     text = page.read_text(encoding="utf-8")
     languages = [match[2] for match in FENCE.finditer(text)]
-    assert 2 * len(languages) == len(re.findall(r"^\W*(?:```|~~~)", text, re.MULTILINE))
+    assert 2 * len(languages) == len(re.findall(r"^[^\w\n]*(?:```|~~~)", text, re.MULTILINE))
     assert set(languages) <= {"python", *SHELLS, "diff", "text", "yaml", "json", "toml", ""}
 
 

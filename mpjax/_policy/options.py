@@ -23,7 +23,7 @@ CHOICES = types.MappingProxyType(
     }
 )
 LEAN = "lean"
-_OF_LEAN = {
+OF_LEAN = {
     **{"saved": "int8", "grads": "bf16", "stream": "bf16"},
     **{"state": "int8", "rounding": "stochastic"},
 }
@@ -48,7 +48,7 @@ def read_options(items: Iterable[str]) -> Options:
     given: dict[str, str] = {}
     for item in items:
         if item == LEAN:
-            implied = _OF_LEAN
+            implied = OF_LEAN
             continue
         name, _, value = (word.strip() for word in item.partition("="))
         if name not in CHOICES:

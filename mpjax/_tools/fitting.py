@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 
+from mpjax._policy.options import OF_LEAN
 from mpjax._policy.policy import PolicyLike, PrecisionPolicy, get_policy, variant_of
 
 _MOST_COMPILATIONS = 6
 _PREFIXES = "kmgt"
-_LEANER = {"saved": "int8", "grads": "bf16", "stream": "bf16", "state": "int8"}
 
 
 def fit_memory(
@@ -100,7 +100,7 @@ class _Search:
         return (
             f"No budget fits{self._room}: the least peak of '{self._policy}' is "
             f"{_spelt(min(self.peaks.values()))}. To lower it, {'; '.join(_cures(self._policy))}."
-            + " No budget changed it: does compile_step wrap the model under its policy?"
+            + " No budget changed it: does compile_step wrap the model under it?"
             * is_unmoved
         )
 
@@ -167,9 +167,9 @@ def _spelt(count: float) -> str:
 
 
 def _cures(policy: PrecisionPolicy) -> list[str]:
-    options = [f"{k}={v}" for k, v in _LEANER.items() if policy.options.get(k) != v]
-    if policy.param_dtype.itemsize == 2 and "rounding" not in policy.options:
-        options.append("rounding=stochastic")
+    lacking = {k: v for k, v in OF_LEAN.items() if policy.options.get(k) != v}
+    is_rounded = policy.param_dtype.itemsize == 2
+    options = [f"{k}={v}" for k, v in lacking.items() if k != "rounding" or is_rounded]
     cures = [f"add {', '.join(options)} (the word lean stands for all five)"] if options else []
     if policy.options.get("fuse") == "off":
         cures.append("remove fuse=off")

@@ -113,6 +113,38 @@ def test_an_authors_checkpoint_stands_if_no_segment_could_cover_it():
     assert least <= default
 
 
+def in_blocks(layer):
+    def run(x, up, down):
+        block = jax.checkpoint(lambda x, _: (lax.scan(step, x, length=4)[0], None))
+        step = lambda x, _: (layer(x, up, down), None)  # noqa: E731
+        return lax.scan(block, x, length=4)[0]
+
+    return run
+
+
+def with_a_rule(x, up, down):
+    activation = jax.custom_vjp(jnp.tanh)
+    activation.defvjp(lambda h: (jnp.tanh(h), h), lambda h, g: (g / jnp.cosh(h) ** 2,))
+    return x + activation(x @ up) @ down
+
+
+def pairwise(x, up, down):
+    return layer(x, up, down) + jax.checkpoint(
+        lambda x: jnp.sort(x[:, :, None] * x[:, None]).mean(-1)
+    )(x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "share"), [(in_blocks(layer), 1), (pairwise, 1), (with_a_rule, 0.3)]
+)
+def test_zero_saves_no_more_than_no_budget(layer, share):
+    least, default = (
+        total(kept(mpjax.autocast(network(layer), f"bf16/f32{option}"), LAYERS, TOKENS))
+        for option in (",budget=0", "")
+    )
+    assert least <= share * default
+
+
 def test_frozen_matrices_stay_codes_inside_a_segment():
     plain = nn.Sequential([nn.Dense(64), nn.gelu] * 6)
     x, frozen = normal(512, 64), mpjax.wrap(plain, "bf16/int8")
@@ -142,7 +174,7 @@ def test_random_bits_are_drawn_once_and_their_mask_is_saved_in_bits():
     assert error(strict(jax.grad(loss))(LAYERS, TOKENS), jax.grad(plain)(LAYERS, TOKENS)) < 0.02
 
 
-@pytest.mark.parametrize("kind", ["io_callback", "debug", "pure_callback"])
+@pytest.mark.parametrize("kind", ["io_callback", "debug", "pure_callback", "in a rule"])
 def test_a_callback_runs_once(kind):
     calls = []
 
@@ -155,6 +187,10 @@ def test_a_callback_runs_once(kind):
         seen = lax.stop_gradient(hidden[0, 0])
         if kind == "debug":
             jax.debug.callback(note, seen)
+        elif kind == "in a rule":
+            noted = jax.custom_vjp(lambda h: h)
+            noted.defvjp(lambda h: (h * io_callback(note, one, h[0, 0]), None), lambda _, g: (g,))
+            hidden = noted(hidden)
         else:
             hidden *= (io_callback if kind == "io_callback" else jax.pure_callback)(note, one, seen)
         return x + jax.nn.gelu(hidden) @ down

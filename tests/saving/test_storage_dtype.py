@@ -85,3 +85,45 @@ def test_the_adjoint_of_a_simulation_saves_one_narrow_state_a_step(is_inside):
         lattice_boltzmann.step, np.float32(start)
     )
     assert error(strict(jax.grad(ours))(start), expected) < 2e-3
+
+
+def decaying(w, x):
+    def step(x, _):
+        return x * jnp.exp(-6 * abs(w[0])), jnp.log(x).sum()
+
+    return lax.scan(step, abs(x) + 0.1, length=8)[1].sum()
+
+
+def springs(w, x):
+    def step(x, _):
+        stretch = x - jnp.roll(x, 1, -1)
+        return x - 0.1 * w[0] * stretch**3 + 0.01 * w[1], None
+
+    return lax.scan(step, x, length=8)[0].std()
+
+
+def regression(w, x):
+    def predicted(w):
+        return jnp.tanh(jnp.tanh(x @ w) @ w) @ w
+
+    return jax.checkpoint(
+        lambda h: ((jnp.tanh(h @ w) @ w - lax.stop_gradient(predicted(w)) - 1e-4) ** 2).sum()
+    )(jnp.tanh(x @ w))
+
+
+def rectified(w, x):
+    x = x @ w
+    for _ in range(3):
+        x = jax.checkpoint(lambda h: h + jax.nn.relu(h @ w) @ w)(x)
+    return (x**2).sum()
+
+
+@pytest.mark.parametrize("loss", [decaying, springs, regression, rectified])
+def test_no_copy_reaches_a_step_that_the_forward_pass_took_wide(loss):
+    w, x = normal(32, 32, scale=0.2), normal(256, 32, seed=1)
+    args = np.float16(w), np.float16(100 + x / 8 if loss is springs else x)
+    found, expected = (
+        strict(jax.grad(mpjax.autocast(loss, policy)))(np.float32(args[0]), args[1])
+        for policy in ("f32/f16/f32,budget=0.5", "f32/f32")
+    )
+    assert error(found, expected) < 1e-3

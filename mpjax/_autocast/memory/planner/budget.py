@@ -15,7 +15,7 @@ from mpjax._autocast.memory.planner.checkpoints import marked, operands_of_score
 from mpjax._autocast.memory.planner.chunks import with_chunks
 from mpjax._autocast.memory.planner.cut import Cut, Plan
 from mpjax._autocast.memory.planner.offers import Value
-from mpjax._autocast.memory.planner.segments import HEAVY, is_unread, residuals, rounds
+from mpjax._autocast.memory.planner.segments import HEAVY, has_authors_rule, residuals, rounds
 from mpjax._autocast.memory.planner.survey import RANDOM, Survey, elements
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, Node, Var
@@ -134,7 +134,7 @@ def _planned(segment: Node, positions: set[int], survey: Survey) -> Any:
         var: (copy, mark) for var, copy in plan.saved.items() if copy or var not in body.inputs
     }
     # An author's rule may hold a `custom_vjp`, whose linear form JAX cannot batch.
-    has_rules = any(is_unread(node) for node, _ in body.walk())
+    has_rules = any(has_authors_rule(node) for node, _ in body.walk())
     is_delayed = segment.op.is_apart and not (has_rules or segment.has_effects)
     is_weight = tuple(not survey.is_activation(var) for var in body.inputs)
     op = dataclasses.replace(segment.op, delayed=body if is_delayed else None, is_weight=is_weight)

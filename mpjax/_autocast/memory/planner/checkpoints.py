@@ -11,7 +11,7 @@ from jax.extend.core import primitives
 from mpjax._autocast.context import Context
 from mpjax._autocast.memory.planner.offers import Value
 from mpjax._autocast.memory.planner.survey import Survey
-from mpjax._autocast.memory.planner.tolerance import tolerates_copy
+from mpjax._autocast.memory.planner.tolerance import tolerates
 from mpjax._autocast.normalize import Finished
 from mpjax._jaxpr.graph import Graph, Node, Op, Var, renamed
 from mpjax._ops.copies import Copy, saved_as
@@ -67,16 +67,9 @@ def _copies(
     for var, (graph, mark) in saved.items():
         if not survey.is_activation(var):
             continue
+        offers = Value(survey, graph, var, demands).offers(for_checkpoint=True)
         others = saved.keys() - {var}
-        copy = next(
-            copy
-            for copy, is_exact, is_rounded in Value(survey, graph, var, demands).offers(
-                for_checkpoint=True
-            )
-            if copy is None
-            or is_exact
-            or tolerates_copy(body, var, copy, is_rounded, others, needs_exact)
-        )
+        copy = next(each.copy for each in offers if tolerates(body, var, each, others, needs_exact))
         if copy or var not in body.inputs:
             yield var, (copy, mark)
 

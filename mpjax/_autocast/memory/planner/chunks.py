@@ -182,7 +182,9 @@ def _counts(last: Node, axis: int, tokens: int) -> tuple[int, int] | None:
     aval: Any = last.result.aval
     mesh, fewest = aval.sharding.mesh, thresholds.LAYER_CHUNK
     devices = 1 if mesh.empty or mesh.manual_axes else mesh.size
-    own, shards = tokens // devices, math.gcd(devices, aval.shape[axis])
+    # A `jit`'s own shardings show in no type.
+    shards = math.gcd(jax.device_count() if mesh.empty else devices, aval.shape[axis])
+    own = tokens // devices
     if own < fewest.for_each_output * aval.size // tokens or aval.sharding.spec[axis] is not None:
         return None
     counts = range(min(own // fewest.tokens, _MOST_CHUNKS), 1, -1)

@@ -14,7 +14,7 @@ from scipy.sparse import csgraph
 
 from mpjax._autocast.memory.planner.offers import Offer
 from mpjax._autocast.memory.planner.survey import elements
-from mpjax._autocast.memory.planner.tolerance import tolerates_copy
+from mpjax._autocast.memory.planner.tolerance import tolerates
 from mpjax._jaxpr.graph import Graph, Node, Var, dtype_of, variables
 from mpjax._jaxpr.inlining import free_variables
 from mpjax._jaxpr.matching import reached
@@ -109,7 +109,7 @@ class Cut:
         nodes = sorted(reached(readers(var), onward), key=self.graph.positions.__getitem__)
         exact = {out for node in nodes for out in node.outputs if out not in recomputed}
         steps = Graph(tuple(free_variables(nodes)), tuple(nodes), ())
-        return tolerates_copy(steps, var, offer.copy, offer.is_rounded, exact, self.needs_exact)
+        return tolerates(steps, var, offer, exact, self.needs_exact)
 
 
 def cast_for(graph: Graph, var: Var, copy: Copy | None) -> Node | None:

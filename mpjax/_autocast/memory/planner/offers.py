@@ -31,11 +31,13 @@ class Offer(NamedTuple):
     Attributes:
         is_exact: Whether it loses nothing.
         is_rounded: Whether the value is worth only 16 bits' digits, whatever its dtype.
+        demands: Those of the whole program, if its forward pass rounds nothing.
     """
 
     copy: Copy | None
     is_exact: bool = True
     is_rounded: bool = False
+    demands: Demands | None = None
 
 
 class Value:
@@ -72,7 +74,12 @@ class Value:
         else:
             is_allowed = self._is_read_by_layer or is_rounded
             is_allowed = is_allowed or (is_wanted and may_be_rounded(self._demand))
-        return [*(self._copies(is_rounded, is_transient) if is_allowed else ()), Offer(None)]
+        copies = self._copies(is_rounded, is_transient) if is_allowed else ()
+        demands = self._survey.demands if saving.is_wide else None
+        return [
+            *(Offer(copy, is_exact, is_rounded, demands) for copy, is_exact in copies),
+            Offer(None),
+        ]
 
     @property
     def _is_read_by_layer(self) -> bool:
@@ -81,12 +88,13 @@ class Value:
 
     @property
     def _is_rounded(self) -> bool:
-        """Whether it has 16 bits' digits, or would have them under 16-bit compute or storage."""
+        """Whether it has 16 bits' digits, or would have them under 16-bit compute."""
         survey, graph, var = self._survey, self._graph, self._var
         layer = graph.producer(source(graph, var, kinds.MOVES | kinds.PLACEMENTS))
         is_result = layer and survey.bears_rounding(layer) and may_be_rounded(self._demand)
-        is_stored = self._saving.by_storage and (is_result or var in survey.states)
-        return bool(is_stored) or dtype_that_holds(graph, var) is not None
+        return (
+            bool(self._saving.by_storage and is_result) or dtype_that_holds(graph, var) is not None
+        )
 
     def _in_bits(self) -> Iterator[Offer]:
         aval: Any = self._var.aval
@@ -96,7 +104,8 @@ class Value:
         if is_mask and isinstance(aval.shape[-1], int) and aval.shape[-1] % 8 == 0:
             yield Offer(Copy(aval.shape, (), False, BITS))
 
-    def _copies(self, is_rounded: bool, is_transient: bool) -> Iterator[Offer]:
+    def _copies(self, is_rounded: bool, is_transient: bool) -> Iterator[tuple[Copy, bool]]:
+        """Yields each copy, and whether it is exact."""
         var, dtype, shape = self._var, self._saving.dtype, shape_of(self._var)
         last = (len(shape) - 1,)
         is_centred = Demand.SUMMED in self._demand and not (is_rounded or self._is_read_by_layer)
@@ -112,16 +121,16 @@ class Value:
             or (not is_centred and all(map(_drops_nothing, self._users)))
         )
         if is_read_whole and not is_transient and self._suits_int8(form.shape):
-            yield Offer(dataclasses.replace(form, dtype=INT8), False, is_rounded)
+            yield dataclasses.replace(form, dtype=INT8), False
         if dtype is None or dtype.itemsize >= dtype_of(var).itemsize:
             return
         if dtype == F16 and not (norm or is_centred):
             form = dataclasses.replace(form, axes=self._token_axes())
         is_exact = not norm and dtype_that_holds(self._graph, var) == dtype
         if is_read_whole and (norm or is_large(var) or (self._is_result and dtype != F16)):
-            yield Offer(form, is_exact, is_rounded)
+            yield form, is_exact
         if dtype == jnp.bfloat16 and is_large(var) and (form.is_centred or not is_read_whole):
-            yield Offer(Copy(shape, last, False, dtype), False, is_rounded)
+            yield Copy(shape, last, False, dtype), False
 
     def _suits_int8(self, shape: tuple[Any, ...]) -> bool:
         """Attention's weights, and a product's operands of which none is a weight, need 16 bits."""

@@ -6,6 +6,7 @@ the least memory, as in Chen et al., "Training Deep Nets with Sublinear Memory C
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,36 +21,40 @@ from mpjax._autocast.rewrites.dequantization.deferral import placeholder_p
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.compat import scan_layout
 from mpjax._jaxpr.control import CONTROL, has_rule, runs_of_body
-from mpjax._jaxpr.graph import Graph, Node, Var, is_float, is_ref
+from mpjax._jaxpr.graph import Graph, Node, is_float, is_inexact, is_ref
 from mpjax._jaxpr.inlining import extract, free_variables, inline
 from mpjax._jaxpr.record import BLANK
+from mpjax._jaxpr.replay import apply
+from mpjax._jaxpr.tracing import trace_in_place_of, varying
 from mpjax._ops.remat import Checkpoint
 
 HEAVY = kinds.MATMULS | {"attention"}
 _COLLECTIVES = kinds.SUMS | kinds.EXCHANGES | kinds.names("pvary pmax pmin axis_index")
+_LOOPS = kinds.names("scan while")
 _LONGEST_SKIP = 16  # In layers. What lives longer, such as a mask, is saved wherever a cut is.
 
 
 def in_segments(graph: Graph, context: Context) -> Graph:
     if (budget := context.policy.options.get("budget")) is None:
         return graph
-    plain = {node.result: node for node in _plain_checkpoints(graph, float(budget) == 1)}
-    inside = {var for node in plain.values() for each in _within(node) for var in each.outputs}
-    graph = inline(graph, lambda node: node.bodies[0] if plain.keys() & node.outputs else None)
-    if float(budget) == 1:
-        return graph
-    return _Segments(Survey(graph, context), inside).around(graph, 1, False)
+    plain = {node.result for node in _plain_checkpoints(graph, float(budget) == 1)}
+    graph = inline(graph, lambda node: node.bodies[0] if plain.intersection(node.outputs) else None)
+    return (
+        graph if float(budget) == 1 else _Segments(Survey(graph, context)).around(graph, 1, False)
+    )
 
 
 def _plain_checkpoints(graph: Graph, opens_all: bool) -> Iterator[Node]:
-    """Yields those with no policy, if segments can cover all that they do.
+    """Yields those with no policy, if segments would cover all that they do.
 
-    One around a large head always stands, since it keeps the logits out of memory.
+    They would not cover a loop, whose rounds a checkpoint around it keeps out of memory. One around
+    a large head always stands, since it does so for the logits.
     """
     for node in graph.nodes:
-        if _is_plain(node):
-            bounds = (each for each in _within(node) if _is_a_bound(each) and not _is_plain(each))
-            if not _holds_a_head(node) and (opens_all or next(bounds, None) is None):
+        if _is_plain(node) and not _holds_a_head(node):
+            inside = (each for each in _within(node) if not _is_plain(each))
+            is_covered = kinds.holds(node, HEAVY) and not kinds.holds(node, _LOOPS)
+            if opens_all or (is_covered and not any(map(_is_a_bound, inside))):
                 yield from (node, *_plain_checkpoints(node.bodies[0], opens_all))
         elif node.name in CALLS_AND_LOOPS:
             yield from (n for body in node.bodies for n in _plain_checkpoints(body, opens_all))
@@ -65,14 +70,31 @@ def _is_a_bound(node: Node) -> bool:
     """Whether `node` must run only once, or has a plan of its own that no segment may override."""
     if node.name in ("scan", "while", "cond") and kinds.holds(node, RANDOM):
         return True
-    has_effects = node.has_effects and not node.bodies and node.name not in _COLLECTIVES
     is_closed = node.name in ("finished", "remat2") or node.op is placeholder_p
-    return has_effects or is_closed or any(map(is_ref, node.inputs))
+    return is_closed or _has_effects(node) or (has_authors_rule(node) and _rule_has_effects(node))
 
 
-def is_unread(node: Node) -> bool:
-    """Whether it runs code that no graph shows: a kernel, or a rule that is not JAX's own."""
-    return kinds.is_kernel(node) or (has_rule(node) and not any(kinds.jax_function(node)))
+def has_authors_rule(node: Node) -> bool:
+    return has_rule(node) and not any(kinds.jax_function(node))
+
+
+def _has_effects(node: Node) -> bool:
+    is_declared = node.has_effects and not node.bodies and node.name not in _COLLECTIVES
+    return is_declared or node.name == "pure_callback" or any(map(is_ref, node.inputs))
+
+
+def _rule_has_effects(node: Node) -> bool:
+    """Whether what runs in place of `node` in a forward pass has any, or cannot be traced here."""
+    floats = [place for place, atom in enumerate(node.inputs) if is_inexact(atom)]
+
+    def forward(*args: Any) -> Any:
+        of_floats = varying(lambda *args: apply(node, list(args)), args, floats)
+        return jax.vjp(of_floats, *(args[place] for place in floats))
+
+    try:
+        return any(_has_effects(each) for each, _ in trace_in_place_of(node, forward).walk())
+    except Exception:  # A rule may refuse an operand that its real caller does not differentiate.
+        return True
 
 
 def _within(node: Node) -> list[Node]:
@@ -100,8 +122,8 @@ def residuals(node: Node, survey: Survey) -> int:
 
 
 class _Segments:
-    def __init__(self, survey: Survey, were_checkpointed: set[Var]) -> None:
-        self._survey, self._were_checkpointed = survey, were_checkpointed
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
 
     def around(self, graph: Graph, repeats: int, in_loop: bool) -> Graph:
         weights = {node: residuals(node, self._survey) for node in graph.nodes}
@@ -137,14 +159,10 @@ class _Segments:
         return any(survey.is_differentiated[x] and not survey.is_activation(x) for x in scanned)
 
     def _may_run_again(self, node: Node) -> bool:
-        """Code that cannot be read may have effects, unless its author put it in a checkpoint."""
-        if _holds_a_head(node) or self._survey.follows_head.union(node.outputs) & LARGE_HEAD:
-            return False
-        known = self._were_checkpointed
-        return not any(
-            _is_a_bound(each) or (is_unread(each) and known.isdisjoint(each.outputs))
-            for each in _within(node)
+        is_logits = (
+            _holds_a_head(node) or self._survey.follows_head.union(node.outputs) & LARGE_HEAD
         )
+        return not (is_logits or any(map(_is_a_bound, _within(node))))
 
     def _boundaries(
         self, graph: Graph, run: Sequence[Node], weights: dict[Node, int], repeats: int

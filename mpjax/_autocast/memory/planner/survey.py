@@ -11,7 +11,6 @@ from mpjax._autocast.precision.facts import Demand
 from mpjax._autocast.precision.origins import find_activations
 from mpjax._autocast.precision.patterns import Pattern
 from mpjax._jaxpr import flow, kinds
-from mpjax._jaxpr.control import CONTROL
 from mpjax._jaxpr.graph import (
     Atom,
     Graph,
@@ -24,7 +23,7 @@ from mpjax._jaxpr.graph import (
     variables,
 )
 from mpjax._jaxpr.matching import source
-from mpjax._jaxpr.retype import retypable, widening_steps
+from mpjax._jaxpr.retype import widening_steps
 from mpjax._ops import thresholds
 from mpjax._ops.copies import F16
 from mpjax._ops.matmul import RESULT
@@ -46,11 +45,13 @@ class Saving(NamedTuple):
     Attributes:
         dtype: That of narrow copies, if it allows any.
         by_storage: Whether only the storage dtype is that narrow.
+        is_wide: Whether the forward pass rounds nothing.
         is_lean: Whether it spends traffic to save memory, and so recomputes a matmul's operand.
     """
 
     dtype: Any
     by_storage: bool
+    is_wide: bool
     is_int8: bool
     is_lean: bool
 
@@ -66,7 +67,8 @@ def _saving(policy: PrecisionPolicy, of_model: PrecisionPolicy) -> Saving | None
     by_storage = dtype.itemsize < policy.compute_dtype.itemsize
     is_lean = by_storage or is_int8 or "budget" in of_model.options
     narrow = dtype if by_storage or dtype.itemsize < 4 else None
-    return Saving(narrow, by_storage, is_int8, is_lean) if is_lean or narrow is not None else None
+    is_wide = policy.compute_dtype.itemsize >= 4
+    return Saving(narrow, by_storage, is_wide, is_int8, is_lean) if is_lean or not is_wide else None
 
 
 def elements(atom: Atom) -> int:
@@ -119,9 +121,8 @@ class Survey:
         saving, decision = self.saving(node), node.record.decision
         if node.name not in (*kinds.MATMULS, "attention") or not saving:
             return False
-        is_narrow_policy = self._context.policy_at(node).compute_dtype.itemsize < 4
         is_allowed = saving.dtype is not None or saving.is_int8
-        if is_narrow_policy or node.name == "attention":
+        if not saving.is_wide or node.name == "attention":
             return is_allowed and node.name in ("matmul", "attention")
         return is_allowed and decision is not None and decision.could_go_narrow
 
@@ -169,21 +170,6 @@ class Survey:
             return follows.union(node.inputs)
 
         return flow.forward(self._graph, [0] * len(self._graph.inputs), 0, step)
-
-    @functools.cached_property
-    def states(self) -> set[Atom]:
-        """The carries that start in the storage dtype, which shows that they bear its rounding."""
-        found: set[Atom] = set()
-        for node, around in retypable(self._graph):
-            if not ((saving := self.saving(node)) and saving.by_storage):
-                continue
-            links = CONTROL[node.name].links(node)
-            carried = {var for _, var in links.repeating}
-            for atom, var in links.entering:
-                is_stored = var in carried and dtype_that_holds(around, atom) == saving.dtype
-                if is_stored or (isinstance(atom, Var) and atom in found):
-                    found.add(var)
-        return found
 
 
 def dtype_that_holds(graph: Graph, atom: Atom) -> Any:

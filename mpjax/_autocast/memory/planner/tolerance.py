@@ -7,14 +7,17 @@ forward pass saw. So must all that reads a wide value with an offset taken from 
 
 import enum
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
+from mpjax._autocast.memory.planner.offers import Offer
+from mpjax._autocast.precision.facts import Demand
 from mpjax._jaxpr import flow, kinds
 from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import Graph, Node, Var, dtype_of, is_float
 from mpjax._jaxpr.matching import constant
-from mpjax._ops.copies import INT8, Copy
+from mpjax._ops.copies import F16, INT8
 
 
 class _Error(enum.Flag):
@@ -40,23 +43,19 @@ _KINKED = {"abs", "sign", "relu", "max", "min", "lt", "le", "gt", "ge"}  # At ze
 _CONTINUOUS = kinds.EXPONENTIALS | {"expm1", "log1p", "softmax", "clamp", "is_finite", "max", "min"}
 
 
-def tolerates_copy(
-    graph: Graph,
-    var: Var,
-    copy: Copy,
-    is_rounded: bool,
-    exact: Collection[Var] = (),
-    needs_exact: Collection[Var] = (),
+def tolerates(
+    graph: Graph, var: Var, offer: Offer, exact: Collection[Var], needs_exact: Collection[Var]
 ) -> bool:
-    """Whether all that `graph` computes from `var` bears this copy of it.
+    """Whether all that `graph` computes from `var` bears this way to save it.
 
-    `is_rounded` says that `var` is worth only 16 bits' digits, whatever its dtype. The `exact`
-    values are not computed from the copy, and those that are `needs_exact` must not be.
+    The `exact` values are not computed from the copy, and those that are `needs_exact` must not be.
     """
-    first, is_int8 = _Error.ABSOLUTE if copy.is_centred else _Error.RELATIVE, copy.dtype == INT8
+    if offer.copy is None or offer.is_exact:
+        return True
+    first = _Error.ABSOLUTE if offer.copy.is_centred else _Error.RELATIVE
 
     def step(node: Node, errors: flow.Facts[_Error]) -> list[_Error]:
-        error = _error_of_result(not is_rounded, node, errors)
+        error = _error_of_result(offer, node, errors)
         return [first if x is var else _Error.NONE if x in exact else error for x in node.outputs]
 
     seeds = [first if each is var else _Error.NONE for each in graph.inputs]
@@ -71,7 +70,7 @@ def tolerates_copy(
             elif node.bodies:
                 is_safe = node.name != "while" and all(map(bears, node.bodies))
             else:
-                is_safe = _is_safe(graph, node, errors, is_int8)
+                is_safe = _is_safe(graph, node, errors, offer)
             if not is_safe:
                 return False
         return True
@@ -79,13 +78,20 @@ def tolerates_copy(
     return not errors.union(needs_exact) and bears(graph)
 
 
-def _error_of_result(is_of_wide: bool, node: Node, errors: flow.Facts[_Error]) -> _Error:
+def _error_of_result(offer: Offer, node: Node, errors: flow.Facts[_Error]) -> _Error:
     error = _Error.NONE if node.name == "amax" else errors.union(node.inputs)  # It is saved.
     if not error or _Error.CANCELLED in error:
         return error
     # A layer's result that cancels the value has an error of the copy's size already.
     has_layer = _Error.MIXED in errors.of(node.inputs)
-    if is_of_wide and node.name in _CANCELLING and not has_layer:
+    if not offer.is_rounded and node.name in _CANCELLING and not has_layer:
+        return _Error.CANCELLED
+    # Under wide compute it has not, and a loss may take a small difference from a target.
+    if (
+        offer.demands
+        and node.name in kinds.ADDITIONS
+        and Demand.MATMUL not in offer.demands[node.result]
+    ):
         return _Error.CANCELLED
     if node.name in _MIXING:
         return _Error.MIXED
@@ -94,8 +100,8 @@ def _error_of_result(is_of_wide: bool, node: Node, errors: flow.Facts[_Error]) -
     return error
 
 
-def _is_safe(graph: Graph, node: Node, errors: flow.Facts[_Error], is_int8: bool) -> bool:
-    name, error = node.name, errors.union(node.inputs)
+def _is_safe(graph: Graph, node: Node, errors: flow.Facts[_Error], offer: Any) -> bool:
+    name, error, is_int8 = node.name, errors.union(node.inputs), offer.copy.dtype == INT8
     if not all(is_float(var) or dtype_of(var) == np.bool_ for var in node.outputs):
         return False
     if name == "convert_element_type" and not is_float(node.result):
@@ -106,14 +112,19 @@ def _is_safe(graph: Graph, node: Node, errors: flow.Facts[_Error], is_int8: bool
         return errors.union(node.inputs[0 if is_int8 else 3 :]) in _Error.MIXED
     divisors = node.inputs[1:] if name == "div" else node.inputs * (node.params.get("y", 0) < 0)
     if near_zero := error if name in kinds.STEEP_AT_ZERO else errors.union(divisors):
-        return near_zero in (_Error.MIXED if is_int8 else _Error.MIXED | _Error.RELATIVE)
+        has_scale = offer.copy.dtype in (
+            INT8,
+            F16,
+        )  # Under it, a row's small values lose their digits.
+        return near_zero in (_Error.MIXED if has_scale else _Error.MIXED | _Error.RELATIVE)
     if name in _SCALING or name in _SHIFTING or name in _MIXING:
         return True
     is_at_zero = len(node.inputs) == 1 or any(constant(graph, x) == 0 for x in node.inputs)
     if name in ("eq", "ne"):
         return is_at_zero and error == _Error.RELATIVE
-    if name in _KINKED and is_at_zero:
-        return _Error.ABSOLUTE not in error
+    if name in _KINKED and is_at_zero:  # A wide forward pass has put no value on the wrong side.
+        return error == _Error.RELATIVE if offer.demands else _Error.ABSOLUTE not in error
     is_extreme = name in kinds.EXTREMES or name in kinds.POOLS
     # Eight bits make many ties, and the gradient would go to another element than was chosen.
-    return error == _Error.MIXED and (name in _CONTINUOUS or (is_extreme and not is_int8))
+    bears_ties = not (is_int8 or offer.demands)
+    return error == _Error.MIXED and (name in _CONTINUOUS or (is_extreme and bears_ties))

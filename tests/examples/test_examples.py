@@ -79,7 +79,7 @@ def test_a_missing_config_is_named(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_the_demo_learns_alike_under_each_string_and_the_leanest_saves(capsys):
-    outcomes = demo.main(["--width", "256", "--depth", "1"])
+    outcomes = demo.main([])
     f32 = outcomes["f32/f32"]
     assert f32.loss < np.log(language_model.VOCABULARY) - 1.5
     for name, outcome in outcomes.items():

@@ -22,7 +22,7 @@ def evaluate(folder: pathlib.Path, passages: torch.Tensor) -> dict:
     return {"loss": loss.item(), "faults": [str(key) for kind in FAULTS for key in notes[kind]]}
 
 
-def main(folder: pathlib.Path, exports: list[str]) -> None:
+def load_all(folder: pathlib.Path, exports: list[str]) -> None:
     if importlib.util.find_spec("mpjax"):
         sys.exit("This environment has mpjax, so it cannot show that an export needs none.")
     passages = torch.from_numpy(np.load(folder / "passages.npy")).long()
@@ -33,4 +33,4 @@ def main(folder: pathlib.Path, exports: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(pathlib.Path(sys.argv[1]), sys.argv[2:])
+    load_all(pathlib.Path(sys.argv[1]), sys.argv[2:])

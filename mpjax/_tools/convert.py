@@ -37,8 +37,10 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
 
     Matrices are frozen and dequantized one at a time. A policy narrows only weights: statistics,
     rotary tables, the scales of quantized tensors and an optimizer's moments keep their dtypes. It
-    freezes nothing that has the usual name or shape of a head, a tied embedding or a router. An
-    NNX or Equinox module comes back as `wrap` would give it, and so computes by the new policy.
+    freezes nothing that has the usual name or shape of a head, a tied embedding or a router.
+
+    A wrapped NNX or Equinox module computes by the new policy. A plain one stays plain, unless the
+    policy freezes matrices, which only a wrapped one can read.
 
     Example:
         >>> import jax.numpy as jnp, mpjax, optax
@@ -68,7 +70,7 @@ def convert(params: Tree, to: Any, tx: Any = None, opt_state: Tree = None) -> tu
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, opt_state))):
         raise TypeError("mpjax.convert checks values, so it cannot be traced. Call it outside jit.")
     if (isinstance(params, nnx.Module) or is_equinox(params)) and not _holds_arrays(to):
-        to = _template(params, get_policy(to))
+        to = _target_for(params, get_policy(to))
     if isinstance(params, nnx.Module):
         return _convert_nnx(params, to, tx, opt_state)
     if nodes_in(params, _is_state):
@@ -87,10 +89,11 @@ def _holds_arrays(tree: Tree) -> bool:
     return any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(tree))
 
 
-def _template(model: Any, policy: PrecisionPolicy) -> Any:
-    """The abstract model that `policy` alone gives, with no rule and no policy of a submodule's."""
+def _target_for(model: Any, policy: PrecisionPolicy) -> Any:
+    """The abstract model that `policy` alone gives, or `policy` for a model that stays plain."""
     adapter = adapter_named("equinox" if is_equinox(model) else "nnx")
-    return wrap(adapter.template(model), policy)
+    needs_mpjax = adapter.has_policy(model) or policy.store_precision.is_scaled
+    return wrap(adapter.template(model), policy) if needs_mpjax else policy
 
 
 def _is_state(node: object) -> bool:

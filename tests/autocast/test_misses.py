@@ -151,7 +151,9 @@ def test_a_filter_makes_it_an_error():
 
 
 @pytest.mark.parametrize("around", [AROUND["scan"], in_shard_map], ids=["scan", "shard_map"])
-def test_inspect_lists_every_attention_and_head_and_no_projection(around):
+def test_inspect_lists_every_attention_and_head_and_no_projection(around, monkeypatch):
+    monkeypatch.setattr("mpjax._tools.inspection.memory._LEANER", ())  # Each takes a trace.
+
     def loss_with(of_logits):
         return lambda model, p, x: around(lambda x: of_logits(model.apply(p, x)))(x).mean()
 

@@ -78,7 +78,8 @@ def loss_of(model):
 @pytest.mark.parametrize(
     ("policy", "budget"),
     [
-        ("f32/nf4", 1e-4),
+        ("f32/nf4,saved=wide", 1e-4),
+        ("f32/nf4", 0.01),  # Activations are saved in bf16, as all that is not frozen is.
         pytest.param("bf16/int8", 0.05, marks=pytest.mark.slow),
         pytest.param("int8/int8", 0.1, marks=pytest.mark.slow),
     ],

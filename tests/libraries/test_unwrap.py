@@ -108,10 +108,19 @@ def test_a_converted_model_computes_by_its_new_policy(library):
         assert is_frozen(values_of(narrow)["second"]["kernel"])
 
 
+@pytest.mark.parametrize("library", ["nnx", "equinox"])
+def test_a_plain_model_stays_plain_unless_it_is_frozen(library):
+    plain = mpjax.unwrap(objects.wrapped(library)[0])
+    narrow, _ = mpjax.convert(plain, "bf16/bf16")
+    assert type(narrow) is type(plain)
+    assert values_of(narrow)["second"]["kernel"].dtype == "bfloat16"
+
+
 def test_a_part_that_was_wrapped_by_itself_is_converted_too():
-    part = mpjax.wrap(objects.NnxLayer(0, 64), "bf16/f32")
-    wide, _ = mpjax.convert(mpjax.wrap(nnx.Sequential(part), "f16/f32"), "f32")
-    assert matmuls(lambda x: wide(x), X) == ["f32"]
+    plain = nnx.Sequential(mpjax.wrap(objects.NnxLayer(0, 64), "bf16/f32"))
+    for model in (plain, mpjax.wrap(plain, "f16/f32")):
+        wide, _ = mpjax.convert(model, "f32")
+        assert matmuls(lambda x, wide=wide: wide(x), X) == ["f32"]
 
 
 @pytest.mark.slow

@@ -133,6 +133,11 @@ def unwrap(module: eqx.Module) -> eqx.Module:
     return _without_tags(storage.unshared(_widened(module) if is_wrapped else module, module))
 
 
+def has_policy(module: eqx.Module) -> bool:
+    """Whether it, or any module in it, is wrapped."""
+    return any(map(tag_of, _modules_in(module)))
+
+
 def template(module: eqx.Module) -> eqx.Module:
     """A copy with abstract arrays and no policy."""
     return _without_tags(probing.abstract(module))

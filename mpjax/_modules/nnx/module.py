@@ -109,6 +109,11 @@ def unwrap(module: nnx.Module) -> nnx.Module:
     return model
 
 
+def has_policy(module: nnx.Module) -> bool:
+    """Whether it, or any module in it, is wrapped."""
+    return any(tag_of(node) for _, node in nnx.iter_graph(module, graph=True))
+
+
 def template(module: nnx.Module) -> nnx.Module:
     """A copy with abstract arrays and no policy."""
     graph, state = nnx.split(module, graph=True)

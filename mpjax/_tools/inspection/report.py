@@ -19,6 +19,7 @@ from mpjax._tools.inspection.memory import Memory
 from mpjax._tools.inspection.rows import KINDS, ModuleReport, amount, label, percent, power
 from mpjax._tools.inspection.rule_writing import any_number
 
+_WORTH_A_LINE = 0.001  # Of the step's memory.
 _MOST_SAVERS = 5
 _COSTS = {
     "fuse=on": "at no cost",
@@ -167,12 +168,15 @@ def _memory(report: Report) -> Iterator[Text]:
     share = percent(sum(memory.recomputed.values()))
     matmuls = f"matmuls that are {share} of the work, in {names}" if again else "no matmul"
     yield Text(f"The plan keeps {', '.join(widths) or 'nothing'}, and recomputes {matmuls}.")
+    least = _WORTH_A_LINE * memory.total
     for option, saving in memory.savings.items():
-        yield Text(f"{option} would save {amount(saving, 'B')}, {_COSTS[option]}.")
+        if saving >= least:
+            yield Text(f"{option} would save {amount(saving, 'B')}, {_COSTS[option]}.")
     for option, (saving, work) in memory.budgets.items():
         size = f"{'save' if saving >= 0 else 'add'} {amount(abs(saving), 'B')}"
         change = f"{percent(abs(work))} {'more' if work > 0 else 'less'}" if work else "the same"
-        yield Text(f"{option} would {size}, for {change} work.")
+        if work or abs(saving) >= least:
+            yield Text(f"{option} would {size}, for {change} work.")
 
 
 def _in_bytes(amounts: Iterable[tuple[str, int]]) -> str:

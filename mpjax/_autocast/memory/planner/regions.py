@@ -125,8 +125,10 @@ class _Writer:
         for node in graph.nodes:
             if node.inputs[0] in waiting if node in copies else is_grouped(node, self._survey):
                 waiting.update(dict.fromkeys(node.outputs, node))
-            else:  # A weight is no part of its activation's region.
-                yield from (*ready([self._survey.weight_of(node)]), *ready(node.inputs), [node])
+            else:  # A weight is no part of its activation's region. An amax goes with its matmul.
+                reader = next(iter(graph.users[node.result]), node) if node.name == "amax" else node
+                yield from ready([self._survey.weight_of(reader)])
+                yield from (*ready(reader.inputs), *ready(node.inputs), [node])
         yield from ready(graph.outputs)
 
     def _derivative(self, group: list[Node]) -> _Derivative | None:

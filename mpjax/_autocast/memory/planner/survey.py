@@ -109,7 +109,7 @@ class Survey:
     def is_free(self, atom: Atom) -> bool:
         """Whether it costs nothing to read. A plain function's argument may be no weight."""
         may_be_data = not self._context.knows_parameters and self.is_differentiated[atom]
-        return not (self.is_activation(atom) or (may_be_data and is_large(atom)))
+        return not (self.is_activation(atom) or may_be_data)
 
     def _computes(self, node: Node, is_computed: flow.Facts[bool]) -> bool:
         is_new = not self._context.knows_parameters and node.name not in COPYING

@@ -86,7 +86,7 @@ STUDIES = {
     ),
     "sharded": Study(Step("bf16/f32", cards=4), Step("fp8/f32", cards=4), {"gathered": 0.6}),
     "storage": Study(
-        Step("f32/f32", "small batch"), Step("f32/f16", "small batch"), {"time": 1.35, "peak": 1.02}
+        Step("f32/f32", "small batch"), Step("f32/f16", "small batch"), {"time": 0.52, "peak": 1.02}
     ),
 }
 

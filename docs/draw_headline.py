@@ -21,7 +21,7 @@ experts = re.findall(rf"^\| {EXPERT}, (.+?) \| (\d+) \| \d+ \| (\d+) \|$", text,
 for number, (name, time, peak) in enumerate(experts):
     place = int(peak) / 1024, int(time)
     axes.plot(*place, "ks", label=None if number else "expert, by hand")
-    axes.annotate(name, place, (6, 5), textcoords="offset points", fontsize=8)
+    axes.annotate(name, place, (0, -14), textcoords="offset points", ha="center", fontsize=8)
 axes.set(xlabel="peak memory, GiB", ylabel="estimated step time, ms", xmargin=0.12)
 axes.set_title("One unedited decoder on an H100's compiler, from budget=0 to budget=1", loc="left")
 axes.spines[["top", "right"]].set_visible(False)

@@ -5,43 +5,41 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import at_scale, compilers
+from benchmarks import at_scale, budgets, compilers
 
 ROOT = Path(__file__).parents[2]
 ALLOWED_GROWTH = 1.03
-# For each study of the large decoder, its row in the README's table.
-README_ROWS = {
-    "bf16": "mpjax `bf16/f32,H`",
-    "fp8": "mpjax `fp8/f32,H`",
-    "leanest": "mpjax's leanest fp8 string, no remat",
-}
 MATRIX = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
+README, MANUAL = ((ROOT / name).read_text("utf-8") for name in ("README.md", "docs/benchmarks.md"))
+# Each policy with its estimated time in ms, and its peak in MiB.
+HEADLINES = re.findall(r"^\| mpjax `(\S+)` \| (\d+) \| (\d+) \|$", README, re.M)
+# The temporary memory stands between the two.
+UNBUDGETED = re.findall(r"^\| `(\S+)` \| (\d+) \| (\d+) \| (\d+) \|$", MANUAL, re.M)
+PROMISED = {
+    **{policy: {"time": time, "peak": peak} for policy, time, peak in HEADLINES},
+    **{p: dict(zip(("time", "temporary", "peak"), row, strict=True)) for p, *row in UNBUDGETED},
+}
 
 
-def promised(study):
-    """The README's estimated time in ms, and its temporary and peak memory in MiB."""
-    row = rf"^\| {re.escape(README_ROWS[study])} \| (\d+) \| (\d+) \| (\d+) \|$"
-    figures = re.search(row, (ROOT / "README.md").read_text(encoding="utf-8"), re.M).groups()
-    return dict(zip(("time", "temporary", "peak"), map(int, figures), strict=True))
-
-
-@pytest.mark.parametrize("study", README_ROWS)
-def test_the_manual_has_the_readmes_figures(study):
-    cells = "| {time} | {temporary} | {peak} |".format(**promised(study))
-    assert cells in (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
+def test_the_manual_has_the_readmes_figures():
+    assert (len(HEADLINES), len(UNBUDGETED)) == (3, 2)
+    for policy, time, peak in HEADLINES:
+        unbudgeted, budget = policy.split(",budget=")
+        row = re.search(rf"^\| `{re.escape(unbudgeted)}` \| (\d+, .*) \|$", MANUAL, re.M)[1]
+        assert row.split(" | ")[budgets.BUDGETS.index(float(budget))] == f"{time}, {peak}"
 
 
 @pytest.mark.usefixtures("h100")
-@pytest.mark.parametrize("study", README_ROWS)
-def test_the_large_decoder_costs_what_the_readme_says(study):
-    cost = at_scale.measure(at_scale.STUDIES[study].ours)
+@pytest.mark.parametrize("policy", PROMISED)
+def test_the_large_decoder_costs_what_the_manual_says(policy):
+    cost = at_scale.measure(at_scale.Step(policy.replace("H", at_scale.LEAN)))
     found = {
         "time": 1e3 * cost.time,
         "temporary": cost.temporary / 2**20,
         "peak": cost.peak / 2**20,
     }
-    for name, figure in promised(study).items():
-        assert found[name] < ALLOWED_GROWTH * figure, f"{found} against {promised(study)}"
+    for name, figure in PROMISED[policy].items():
+        assert found[name] < ALLOWED_GROWTH * int(figure), f"{found} against {PROMISED[policy]}"
 
 
 def test_h100_traffic_is_a_matmuls_operands_and_result(h100):

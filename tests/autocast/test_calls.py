@@ -143,6 +143,19 @@ def test_an_eager_call_keeps_no_closed_over_array_alive(transform):
     assert table() is None
 
 
+@pytest.mark.parametrize("policy", ["bf16/f32", "f32/f16"])
+def test_an_eager_call_lets_go_of_its_arrays_with_no_collection(policy):
+    def call(table):
+        mpjax.autocast(lambda x: jax.nn.gelu(x @ table) @ table, policy)(X)
+        return weakref.ref(table)
+
+    gc.disable()
+    try:
+        assert call(jnp.array(W))() is None
+    finally:
+        gc.enable()
+
+
 def test_an_eager_call_sees_a_closure_that_changed():
     factor = 1.0
     fn = mpjax.autocast(

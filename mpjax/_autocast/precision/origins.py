@@ -1,6 +1,8 @@
 """What each value of a program derives from, and what it holds."""
 
 import collections
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,13 +65,8 @@ class Origins:
         self._arrays = None if context.knows_parameters else _find_arrays(graph)
         self.forms: dict[Node, Form] = {}
         seeds = list(map(_with_contents, graph.inputs, context.origins))
-        self.facts = flow.forward(graph, seeds, Origin.CONSTANT, self._step, self._of_constant)
-
-    def _of_constant(self, array: Any) -> Origin:
-        if not np.ndim(array):
-            is_zero = not isinstance(array, jax.Array | jax.Ref) and array == 0
-            return Origin.CONSTANT if is_zero else Origin.OFFSET
-        return contents_of_constant(array, may_be_weight=not self._context.knows_parameters)
+        of_constant = functools.partial(_of_constant, not context.knows_parameters)
+        self.facts = flow.forward(graph, seeds, Origin.CONSTANT, self._step, of_constant)
 
     def _step(self, node: Node, origins: flow.Facts[Origin]) -> Origin:
         each, joined = origins.of(node.inputs), origins.union(node.inputs)
@@ -145,9 +142,17 @@ def _of_copies(node: Node, origins: flow.Facts[Origin]) -> Origin:
     return origins.union(copied) & _OF_COPIES if node.name in _COPYING else Origin.CONSTANT
 
 
+def _of_constant(may_be_weight: bool, array: Any) -> Origin:
+    if not np.ndim(array):
+        is_zero = not isinstance(array, jax.Array | jax.Ref) and array == 0
+        return Origin.CONSTANT if is_zero else Origin.OFFSET
+    return contents_of_constant(array, may_be_weight=may_be_weight)
+
+
 def _find_arrays(graph: Graph) -> flow.Facts[int]:
     """Returns the arguments and closed-over arrays that each value holds, with a bit for each."""
-    bits: dict[int, int] = collections.defaultdict(lambda: 1 << len(graph.inputs) + len(bits))
+    positions = itertools.count(len(graph.inputs))
+    bits: dict[int, int] = collections.defaultdict(lambda: 1 << next(positions))
 
     def step(node: Node, arrays: flow.Facts[int]) -> int:
         if node.name not in kinds.MATMULS:

@@ -89,15 +89,18 @@ class Survey:
         self._is_frozen = find_frozen(graph)
         self._of_batch = find_activations(graph, context.origins, context.knows_parameters)
         self._is_computed = flow.forward(graph, [False] * len(graph.inputs), False, self._computes)
-        self.demands_within = functools.cache(self._find_demands_within)
+        self._demands_within: dict[Graph, Demands] = {}
 
     @functools.cached_property
     def demands(self) -> Demands:
         return written_demands(self._graph, self._context.demands, self.bears_rounding)
 
-    def _find_demands_within(self, body: Graph) -> Demands:
+    def demands_within(self, body: Graph) -> Demands:
         """What comes after a checkpoint reads the forward pass's values, and asks nothing of it."""
-        return written_demands(body, [Demand.NONE] * len(body.outputs), self.bears_rounding)
+        if body not in self._demands_within:
+            nothing = [Demand.NONE] * len(body.outputs)
+            self._demands_within[body] = written_demands(body, nothing, self.bears_rounding)
+        return self._demands_within[body]
 
     def saving(self, node: Node) -> Saving | None:
         return saving_at(node, self._context)

@@ -60,22 +60,22 @@ def tolerates(
 
     seeds = [first if each is var else _Error.NONE for each in graph.inputs]
     errors = flow.forward(graph, seeds, _Error.NONE, step)
+    return not errors.union(needs_exact) and _bears(graph, errors, offer)
 
-    def bears(graph: Graph) -> bool:
-        for node in graph.nodes:
-            if not (error := errors.union(node.inputs)):
-                continue
-            if has_rule(node):  # JAX's own are activations. An author's rule may do anything.
-                is_safe = error == _Error.MIXED and any(kinds.jax_function(node))
-            elif node.bodies:
-                is_safe = node.name != "while" and all(map(bears, node.bodies))
-            else:
-                is_safe = _is_safe(graph, node, errors, offer)
-            if not is_safe:
-                return False
-        return True
 
-    return not errors.union(needs_exact) and bears(graph)
+def _bears(graph: Graph, errors: flow.Facts[_Error], offer: Offer) -> bool:
+    for node in graph.nodes:
+        if not (error := errors.union(node.inputs)):
+            continue
+        if has_rule(node):  # JAX's own are activations. An author's rule may do anything.
+            is_safe = error == _Error.MIXED and any(kinds.jax_function(node))
+        elif node.bodies:
+            is_safe = node.name != "while" and all(_bears(x, errors, offer) for x in node.bodies)
+        else:
+            is_safe = _is_safe(graph, node, errors, offer)
+        if not is_safe:
+            return False
+    return True
 
 
 def _error_of_result(offer: Offer, node: Node, errors: flow.Facts[_Error]) -> _Error:
@@ -112,10 +112,7 @@ def _is_safe(graph: Graph, node: Node, errors: flow.Facts[_Error], offer: Any) -
         return errors.union(node.inputs[0 if is_int8 else 3 :]) in _Error.MIXED
     divisors = node.inputs[1:] if name == "div" else node.inputs * (node.params.get("y", 0) < 0)
     if near_zero := error if name in kinds.STEEP_AT_ZERO else errors.union(divisors):
-        has_scale = offer.copy.dtype in (
-            INT8,
-            F16,
-        )  # Under it, a row's small values lose their digits.
+        has_scale = offer.copy.dtype in (INT8, F16)  # Under one, a row's small values lose digits.
         return near_zero in (_Error.MIXED if has_scale else _Error.MIXED | _Error.RELATIVE)
     if name in _SCALING or name in _SHIFTING or name in _MIXING:
         return True

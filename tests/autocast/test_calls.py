@@ -151,7 +151,8 @@ def test_an_eager_call_lets_go_of_its_arrays_with_no_collection(policy):
 
     gc.disable()
     try:
-        assert call(jnp.array(W))() is None
+        table = call(jnp.array(W))
+        assert table() is None
     finally:
         gc.enable()
 

@@ -75,15 +75,25 @@ class Wait(Lifted):
 
 
 def materialize(x: jax.Array) -> jax.Array:
-    """Returns `x`, which an accelerator must write to memory. Its derivative is left free.
+    """Returns `x`, which a compiler must write to memory. Its derivative is left free.
 
     A compiler would compute a 16-bit copy again from its f32 source, and so keep the source.
     """
     return _materialize_p.bind(x)
 
 
+def _scattered_into(x: jax.Array) -> jax.Array:
+    """A scatter that writes nothing. A CPU fuses none, and JAX 0.10 would drop a barrier."""
+    if not (x.ndim and has_a_first_element(jax.typeof(x))):
+        return x
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+    outside = tuple(jnp.full(2, n) for n in x.shape)  # One index would make it a slice's update.
+    return lax.bitcast_convert_type(bits.at[outside].set(0, mode="drop"), x.dtype)
+
+
 _materialize_p = identity(
-    "mpjax_materialize", dict.fromkeys(ACCELERATORS, lax.optimization_barrier)
+    "mpjax_materialize",
+    {**dict.fromkeys(ACCELERATORS, lax.optimization_barrier), "cpu": _scattered_into},
 )
 ad.defjvp(_materialize_p, lambda tangent, _: tangent)
 

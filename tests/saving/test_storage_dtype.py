@@ -1,5 +1,6 @@
 """Where storage is narrower than compute, activations are saved in it."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,6 +52,20 @@ def test_it_saves_at_most_what_bf16_compute_does_and_int8_less(name):
     policies = "f32/f16,saved=int8", "f32/f16", "bf16/f32"
     codes, narrow, peer = (saved_bytes(MODELS[name], each, variables) for each in policies)
     assert codes < narrow < 1.1 * peer
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("policy", ["f32/f16", "f32/bf16"])
+def test_a_cpu_keeps_the_copies_and_not_their_sources(policy):
+    plain = nn.Sequential([x for _ in range(8) for x in (nn.Dense(64), nn.relu)])
+    x = jax.ShapeDtypeStruct((4096, 64), jnp.float32)
+
+    def temporary(model):
+        step = jax.jit(jax.grad(lambda params, x: jnp.square(model.apply(params, x)).sum()))
+        params = jax.eval_shape(model.init, jax.random.key(0), x)
+        return step.lower(params, x).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary(mpjax.wrap(plain, policy)) < temporary(plain) / 2
 
 
 @pytest.mark.parametrize("size", [1e-60, 1e60])

@@ -126,7 +126,7 @@ class _Writer:
             if node.inputs[0] in waiting if node in copies else is_grouped(node, self._survey):
                 waiting.update(dict.fromkeys(node.outputs, node))
             else:  # A weight is no part of its activation's region. An amax goes with its matmul.
-                reader = next(iter(graph.readers(node)), node) if node.name == "amax" else node
+                reader = next(filter(None, graph.readers(node) * (node.name == "amax")), node)
                 yield from ready([self._survey.weight_of(reader)])
                 yield from (*ready(reader.inputs), *ready(node.inputs), [node])
         yield from ready(graph.outputs)

@@ -14,7 +14,8 @@ X = jax.ShapeDtypeStruct((1500, 32), "float32")
 
 def compile_step(policy):
     step = jax.jit(jax.grad(mpjax.autocast(network(layer), policy)))
-    return step.lower(LAYERS * 2, X).compile()
+    # In fewer layers, what a CPU recomputes at once outweighs all that it would save.
+    return step.lower(LAYERS * 4, X).compile()
 
 
 def peak(compiled):

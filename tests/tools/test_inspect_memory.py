@@ -77,7 +77,10 @@ def test_each_budget_saves_and_costs_what_the_report_says(name):
             assert other.memory.total == report.memory.total - saving
             assert work(other) / work(report) - 1 == pytest.approx(added)
             assert bool(other.memory.recomputed) == (option != "budget=1")
-    assert len(report.memory.budgets) == 3 and "budget=0 would " in str(report)
+    assert len(report.memory.budgets) == 3
+    # A budget that changes nothing gets no line.
+    assert ("budget=0 would save" in str(report)) == (name == "gelu")
+    assert ("budget=1 would add" in str(report)) == (name != "gelu")
 
 
 def test_an_nnx_model_is_counted_too():

@@ -135,9 +135,13 @@ def split_like(stand_in: StandIn, copy_of: CopyOf = lambda _: None) -> Callable[
     return functools.partial(_split, stand_in, copy_of)
 
 
-def always_saved(_: Any, *args: Any) -> tuple:
-    """The rule for a result that is small and takes a pass over memory, whatever the policy."""
-    return _split(lambda eqn: (eqn.primitive, (), {}), lambda _: None, lambda _: True, *args)
+def saved_by_any_policy(policy: Any, *args: Any) -> tuple:
+    """The rule for a result that is small and takes a pass over memory.
+
+    `nothing_saveable` is obeyed, since JAX splits a `while` loop by it, and that can save nothing.
+    """
+    is_saved = policy is not jax.checkpoint_policies.nothing_saveable
+    return _split(lambda eqn: (eqn.primitive, (), {}), lambda _: None, lambda _: is_saved, *args)
 
 
 def _split(

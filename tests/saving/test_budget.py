@@ -201,6 +201,41 @@ def test_a_callback_runs_once(kind):
     assert len(calls) == len(LAYERS)
 
 
+def test_a_callback_in_a_backward_rule_runs_no_more_often_in_a_second_derivative():
+    def calls_under(policy):
+        calls, noted = [], jax.custom_vjp(lambda h: h)
+        noted.defvjp(
+            lambda h: (h, None), lambda _, g: (jax.debug.callback(calls.append, g[0, 0]), (g,))[1]
+        )
+        plain = network(lambda x, up, down: x + jax.nn.gelu(noted(x @ up)) @ down)
+        slope = jax.grad(mpjax.autocast(plain, policy), 1)
+        penalty = jax.grad(lambda layers: jnp.square(slope(layers, TOKENS)).sum())
+        jax.block_until_ready(jax.jit(penalty)(LAYERS[:2]))
+        jax.effects_barrier()
+        return len(calls)
+
+    assert calls_under("bf16/f32,budget=0") == calls_under("f32/f32")
+
+
+@pytest.mark.parametrize("policy", ["fp8/f32", "int8/f32", "f16/f32,budget=0"])
+@pytest.mark.parametrize("inside", ["both", "the loop", "neither"])
+def test_a_while_loop_of_scaled_matmuls_runs_in_a_checkpoint(policy, inside):
+    def loss_under(policy):
+        def cast(fn, when):
+            return mpjax.autocast(fn, policy) if inside == when else fn
+
+        def settling(x, up, down):  # Only its last round is differentiated.
+            start, *weights = lax.stop_gradient((x, up, down))
+            once = cast(lambda *args: layer(*args) / 2, "neither")
+            rounds = lambda s: (s[0] + 1, once(s[1], *weights))  # noqa: E731
+            return once(lax.while_loop(lambda s: s[0] < 2, rounds, (0, start))[1] + x, up, down)
+
+        return cast(network(jax.checkpoint(cast(settling, "the loop"))), "both")
+
+    found, expected = (strict(jax.grad(loss_under(p)))(LAYERS[:1], TOKENS) for p in (policy, "f32"))
+    assert error(found, expected) < (0.005 if policy.startswith("f16") else 0.15)
+
+
 @pytest.mark.parametrize("options", ["bf16/f32,grads=bf16", "f16/f32", "f32/f32"])
 def test_at_zero_a_wide_layer_runs_in_chunks_of_tokens(options):
     x, plain = normal(2, 4096, 32, seed=1), network(layer)

@@ -23,7 +23,7 @@ from mpjax._jaxpr import compat
 from mpjax._jaxpr.graph import Lifted
 from mpjax._ops import primitives, taylor
 from mpjax._ops.quantized.support import quantizers_of
-from mpjax._ops.remat import always_saved
+from mpjax._ops.remat import saved_by_any_policy
 from mpjax._ops.xla_workarounds import GPUS
 
 _amax_p = core.Primitive("mpjax_amax")
@@ -137,7 +137,7 @@ ad.defjvp(_amax_p, None)
 # A `custom_jvp` rule may multiply a tangent. Its amax only sets how it is rounded.
 ad.primitive_transposes[_amax_p] = lambda *_, **__: [None]
 batching.primitive_batchers[_amax_p] = _batch_amax
-pe.partial_eval_jaxpr_custom_rules[_amax_p] = always_saved
+pe.partial_eval_jaxpr_custom_rules[_amax_p] = saved_by_any_policy
 taylor.define_constant(_amax_p)
 
 _encode_p.def_abstract_eval(

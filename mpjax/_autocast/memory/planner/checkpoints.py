@@ -13,9 +13,13 @@ from mpjax._autocast.memory.planner.offers import Value
 from mpjax._autocast.memory.planner.survey import Survey
 from mpjax._autocast.memory.planner.tolerance import tolerates
 from mpjax._autocast.normalize import Finished
+from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, Node, Op, Var, renamed
 from mpjax._ops.copies import Copy, saved_as
 from mpjax._ops.remat import ForRecomputation, Mark, verdict_on, with_marks
+
+
+_AMAX = kinds.names("amax")  # It is saved under any policy, but not under none.
 
 
 def with_copies(graph: Graph, context: Context) -> Graph:
@@ -29,7 +33,7 @@ def with_copies(graph: Graph, context: Context) -> Graph:
 
     def narrowed(node: Node) -> Node:
         copies = dict(_copies(node, survey, graph.inputs)) if _is_authors(node) else {}
-        if copies:
+        if copies or (_is_authors(node) and kinds.holds(node, _AMAX)):
             policy = with_marks(node.params["policy"], level_of(node.bodies[0]))
             body = marked(node.bodies[0], copies, node.unnamed())
             node = node.replace(bodies=(body,), params={**node.params, "policy": policy})

@@ -84,15 +84,21 @@ def _has_effects(node: Node) -> bool:
 
 
 def _rule_has_effects(node: Node) -> bool:
-    """Whether what runs in place of `node` in a forward pass has any, or cannot be traced here."""
+    """Whether its derivative has any, or cannot be traced here.
+
+    A second derivative would run a checkpoint's backward pass again too.
+    """
     floats = [place for place, atom in enumerate(node.inputs) if is_inexact(atom)]
 
-    def forward(*args: Any) -> Any:
-        of_floats = varying(lambda *args: apply(node, list(args)), args, floats)
-        return jax.vjp(of_floats, *(args[place] for place in floats))
+    def floats_of(*args: Any) -> list[Any]:
+        return list(itertools.compress(apply(node, list(args)), map(is_inexact, node.outputs)))
+
+    def both(*args: Any) -> Any:
+        results, backward = jax.vjp(varying(floats_of, args, floats), *(args[i] for i in floats))
+        return backward(results)
 
     try:
-        return any(_has_effects(each) for each, _ in trace_in_place_of(node, forward).walk())
+        return any(_has_effects(each) for each, _ in trace_in_place_of(node, both).walk())
     except Exception:  # A rule may refuse an operand that its real caller does not differentiate.
         return True
 

@@ -177,7 +177,10 @@ CHOICES = {
 def choice(draw):
     order = draw.rng.random((BATCH, draw.length, WIDTH)).argsort(-1)
     name, w = draw.input(np.float32(1 + order / 1024)), draw.weight(WIDTH, WIDTH)
-    fn, is_multiplied = draw.choice("choice", CHOICES), draw.chance("multiplied")
+    # With no mpjax too, JAX 0.10 aborts on a sort's gradient where devices split one example.
+    aborts = {"a mesh", "map"} <= draw.traits and jax.__version_info__ < (0, 12)
+    choices = {name: fn for name, fn in CHOICES.items() if not (aborts and name == "sort")}
+    fn, is_multiplied = draw.choice("choice", choices), draw.chance("multiplied")
 
     def run(h, a):
         chosen = jnp.broadcast_to(fn(h), h.shape)

@@ -12,6 +12,7 @@ import pytest
 import mpjax
 from mpjax._formats import tiles
 from mpjax._ops import thresholds
+from mpjax._ops.matmul import lowering
 from tests import cuda_lowering
 from tests.attention import kernel
 from tests.frozen.reference import decoded, is_frozen
@@ -56,6 +57,19 @@ def small_thresholds(blocks, shapes):
         yield
 
 
+@contextlib.contextmanager
+def split_as_on_a_gpu():
+    """JAX 0.10 would fold a transpose into a GPU's bf16 dot, and then have no CPU kernel for it."""
+    native, hold = lowering._native, jax.lax.optimization_barrier
+
+    def apart(spec, *operands, platform):
+        return hold(native(spec, *hold(operands), platform=platform))
+
+    with cuda_lowering.gpu_matmuls(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lowering, "_native", apart)
+        yield
+
+
 def faults(program):
     """What is wrong with mpjax's answer, as a line for each leaf."""
     policy = mpjax.get_policy(program.policy)
@@ -82,7 +96,7 @@ def faults(program):
             step, stored, first_state = subject.under_mpjax(program)
             with (
                 kernel.on_the_cpu() if program.takes_cudnn else contextlib.nullcontext(),
-                cuda_lowering.gpu_matmuls() if program.splits_layers else contextlib.nullcontext(),
+                split_as_on_a_gpu() if program.splits_layers else contextlib.nullcontext(),
             ):
                 actual = run(step, stored, first_state)
             if found := list(_of_respelling(program, step, (stored, x, first_state, inputs))):

@@ -18,7 +18,6 @@ from mpjax._jaxpr.graph import Graph, Node, Op, Var, renamed
 from mpjax._ops.copies import Copy, saved_as
 from mpjax._ops.remat import ForRecomputation, Mark, verdict_on, with_marks
 
-
 _AMAX = kinds.names("amax")  # It is saved under any policy, but not under none.
 
 

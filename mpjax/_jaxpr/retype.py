@@ -66,7 +66,7 @@ def _retyped(graph: Graph, names: Mapping[Var, Var], owner: Any, results: Sequen
         targets = zip(node.inputs, _targets(node), strict=True)
         inputs = tuple(passed(atom, target, node) for atom, target in targets)
         bodies = tuple(
-            _retyped(body, names, node.unnamed(), node.outputs if _gives(node, body) else ())
+            _retyped(body, names, _within(node, body), node.outputs if _gives(node, body) else ())
             for body in node.bodies
         )
         outputs = renamed(node.outputs, names)
@@ -81,6 +81,12 @@ def _retyped(graph: Graph, names: Mapping[Var, Var], owner: Any, results: Sequen
         nodes=tuple(nodes),
         outputs=tuple(given) or graph.outputs,
     ).pruned()
+
+
+def _within(node: Node, body: Graph) -> Node:
+    """`node`, as a pattern for new steps in `body`. Those of a `shard_map` have another mesh."""
+    has_own = node.name == "shard_map" and body.nodes
+    return node.unnamed().replace(context=(body.nodes[0] if has_own else node).context)
 
 
 def _targets(node: Node) -> Sequence[Var | None]:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,15 +32,21 @@ StandIn = Callable[[core.JaxprEqn], tuple[core.Primitive, Sequence[Any], dict[st
 CopyOf = Callable[[core.JaxprEqn], Copy | None]
 
 
-class Mark(NamedTuple):
-    """The name of a value that a checkpoint saves, or offloads.
+class Mark(str):
+    """The name of a value that a checkpoint saves, or offloads. JAX prints a name as a string.
 
     Attributes:
         level: How many checkpoints that one holds, which tells it from those around it.
     """
 
     level: int
-    verdict: Any = ad_checkpoint.Saveable
+    verdict: Any
+
+    def __new__(cls, level: int, verdict: Any = ad_checkpoint.Saveable) -> "Mark":
+        places = verdict if isinstance(verdict, ad_checkpoint.Offloadable) else ()
+        mark = super().__new__(cls, "_".join(["mpjax", str(level), *places]))
+        mark.level, mark.verdict = level, verdict
+        return mark
 
 
 @functools.lru_cache(maxsize=256)  # JAX tells policies apart by their identity.

@@ -139,20 +139,24 @@ def _of_respelling(program, step, args):
     other = generate(program.seed, spelling=1)
     if str(other) != str(program):
         steps = step, subject.under_mpjax(other)[0]
-        ours, theirs = (Counter(_narrow_matmuls(each.trace(*args).jaxpr.jaxpr)) for each in steps)
+        traces = (each.trace(*args).jaxpr.jaxpr for each in steps)
+        # What a budget recomputes goes by bytes, which a spelling may change.
+        ours, theirs = (Counter(_narrow_matmuls(x, "budget" in program.policy)) for x in traces)
         if ours != theirs:
             yield f"its next spelling narrows {theirs - ours}, and not {ours - theirs}"
 
 
-def _narrow_matmuls(jaxpr):
+def _narrow_matmuls(jaxpr, skips_recomputed):
     for eqn in jaxpr.eqns:
+        if skips_recomputed and "rematted_computation" in str(eqn.source_info.name_stack):
+            continue
         is_default = eqn.primitive.name == "dot_general" and eqn.params["precision"] is None
         if eqn.primitive.name == "mpjax_matmul" or (
             is_default and eqn.invars[0].aval.dtype.itemsize < 4
         ):
             yield tuple(sorted(var.aval.size for var in (*eqn.invars, *eqn.outvars)))
-    for inner in jax.extend.core.subjaxprs(jaxpr):
-        yield from _narrow_matmuls(inner)
+        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+            yield from _narrow_matmuls(inner, skips_recomputed)
 
 
 def _in_f64(x):

@@ -201,6 +201,40 @@ def test_a_callback_runs_once(kind):
     assert len(calls) == len(LAYERS)
 
 
+@pytest.mark.parametrize("budget", [0, 1])
+def test_a_checkpoint_with_effects_has_those_that_jax_gives_it(budget):
+    def count_under(policy):
+        counter = jax.new_ref(jnp.zeros(()))
+
+        def counting(*args):
+            counter[...] += 1
+            return layer(*args)
+
+        jax.jit(jax.grad(mpjax.autocast(network(jax.checkpoint(counting)), policy)))(LAYERS, TOKENS)
+        return counter[...]
+
+    assert count_under(f"bf16/f32,budget={budget}") == count_under("f32/f32")
+
+
+@pytest.mark.parametrize("options", ["", ",saved=int8", ",budget=0.5"])
+def test_jax_prints_a_step_with_checkpoints_and_what_it_saves(options, capsys):
+    plain = network(jax.checkpoint(layer, policy=POLICIES.dots_saveable if not options else None))
+    loss = mpjax.autocast(plain, f"bf16/f32{options}")
+    assert "name=mpjax_0" in str(jax.make_jaxpr(loss)(LAYERS, TOKENS))
+    assert "mpjax_matmul" in str(jax.make_jaxpr(jax.grad(loss))(LAYERS, TOKENS))
+    jax.ad_checkpoint.print_saved_residuals(loss, LAYERS, TOKENS)
+    assert "[512," in capsys.readouterr().out
+
+
+def test_a_bf16_stream_is_saved_in_int8_inside_a_shard_map():
+    mesh = make_mesh((2,), ("batch",), axis_types=(AxisType.Auto,))
+    plain = network(
+        jax.shard_map(layer, mesh=mesh, in_specs=(P("batch"), P(), P()), out_specs=P("batch"))
+    )
+    loss = mpjax.autocast(plain, "bf16/f32,saved=int8,stream=bf16")
+    assert error(strict(jax.grad(loss))(LAYERS, TOKENS), jax.grad(plain)(LAYERS, TOKENS)) < 0.04
+
+
 def test_a_callback_in_a_backward_rule_runs_no_more_often_in_a_second_derivative():
     def calls_under(policy):
         calls, noted = [], jax.custom_vjp(lambda h: h)

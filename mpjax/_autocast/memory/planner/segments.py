@@ -48,10 +48,10 @@ def _plain_checkpoints(graph: Graph, opens_all: bool) -> Iterator[Node]:
     """Yields those with no policy, if segments would cover all that they do.
 
     They would not cover a loop, whose rounds a checkpoint around it keeps out of memory. One around
-    a large head always stands, since it does so for the logits.
+    a large head always stands, since it does so for the logits. So does one with effects.
     """
     for node in graph.nodes:
-        if _is_plain(node) and not _holds_a_head(node):
+        if _is_plain(node) and not (_holds_a_head(node) or any(map(_has_effects, _within(node)))):
             inside = (each for each in _within(node) if not _is_plain(each))
             is_covered = kinds.holds(node, HEAVY) and not kinds.holds(node, _LOOPS)
             if opens_all or (is_covered and not any(map(_is_a_bound, inside))):

@@ -17,7 +17,7 @@ from jax.extend import core
 
 import mpjax
 from tests.random_programs import containers, entries, subject
-from tests.random_programs.drawing import EXACT, WIDTH
+from tests.random_programs.drawing import EXACT, HIDDEN, WIDTH
 
 
 class Rounding(NamedTuple):
@@ -150,6 +150,8 @@ def _interpret(closed, args, round, is_within_exact=False):
             is_wide = is_exact or eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
             results = _apply(eqn, [round("wide" if is_wide else "operand", x) for x in operands])
             results = [round("wide" if is_wide else "product", np.asarray(results[0]))]
+        elif name == "gather" and operands[0].shape == (HIDDEN, WIDTH):  # An embedding's rows.
+            results = [round("product", np.asarray(_apply(eqn, operands)[0]))]
         else:
             results = _apply(eqn, operands)
         if name in ("add", "mul", "reduce_sum"):

@@ -1,12 +1,16 @@
 """A backward pass starts from a rounded copy only if every step that reads it can bear that."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.ad_checkpoint import checkpoint_name
 
 import mpjax
-from tests.autocast.checks import W, error, normal, strict
+from mpjax._ops import thresholds
+from tests.autocast.checks import AROUND, W, error, normal, strict
 from tests.devices import make_mesh
 
 X, TARGET = normal(128, 32, seed=1), normal(128, 32, seed=2)
@@ -63,6 +67,24 @@ def test_a_copy_varies_over_the_axes_of_a_shard_map(policy):
         out_specs=rows,
     )
     assert error(*gradients(lambda w: (layer(X + X @ w, w) * TARGET).sum(), policy, W)) < 0.04
+
+
+def covariance(x, w):
+    moments = checkpoint_name(x.T @ x / len(x), "saved")
+    return jnp.tile(moments + -x.mean(0)[:, None] * x.mean(0), (4, 1)) @ w
+
+
+@pytest.mark.parametrize("around", ["scan", "cond"])
+@pytest.mark.parametrize("policy", ["bf16/f32", "f32/f16,saved=int8"])
+def test_what_a_policy_saves_from_inside_a_body_is_judged_there(around, policy):
+    saved = jax.checkpoint_policies.save_only_these_names("saved")
+
+    def loss(w, x):
+        inside = AROUND[around](lambda x: covariance(x, w))
+        return (jax.checkpoint(inside, policy=saved)(x) * TARGET).sum()
+
+    with mock.patch.multiple(thresholds, RECOMPUTED_ELEMENTS=1, INT8_ELEMENTS=1):
+        assert error(*gradients(loss, policy, W, X + 20)) < 0.02
 
 
 def test_a_comparison_after_a_norm_sees_what_the_forward_pass_saw():

@@ -65,14 +65,15 @@ def tolerates(
 
 def _bears(graph: Graph, errors: flow.Facts[_Error], offer: Offer) -> bool:
     for node in graph.nodes:
-        if not (error := errors.union(node.inputs)):
-            continue
+        error = errors.union(node.inputs)
         if has_rule(node):  # JAX's own are activations. An author's rule may do anything.
-            is_safe = error == _Error.MIXED and any(kinds.jax_function(node))
-        elif node.bodies:
-            is_safe = node.name != "while" and all(_bears(x, errors, offer) for x in node.bodies)
+            is_safe = not error or (error == _Error.MIXED and any(kinds.jax_function(node)))
+        elif node.name == "while":
+            is_safe = not error
+        elif node.bodies:  # The copy may be of a value that is made in one.
+            is_safe = all(_bears(body, errors, offer) for body in node.bodies)
         else:
-            is_safe = _is_safe(graph, node, errors, offer)
+            is_safe = not error or _is_safe(graph, node, errors, offer)
         if not is_safe:
             return False
     return True

@@ -155,7 +155,10 @@ def _narrow_matmuls(jaxpr, skips_recomputed):
             is_default and eqn.invars[0].aval.dtype.itemsize < 4
         ):
             yield tuple(sorted(var.aval.size for var in (*eqn.invars, *eqn.outvars)))
-        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+        bodies = jax.extend.core.jaxprs_in_params(eqn.params)
+        if eqn.primitive.name == "mpjax_delayed":  # It holds its steps as a function.
+            bodies = [jax.make_jaxpr(eqn.params["call"])(*(x.aval for x in eqn.invars)).jaxpr]
+        for inner in bodies:
             yield from _narrow_matmuls(inner, skips_recomputed)
 
 

@@ -74,7 +74,7 @@ def _kept_wide(node: Node) -> Node:
 
 def _is_jaxs_softmax(node: Node) -> bool:
     """With `jax_softmax_custom_jvp`, JAX gives its softmax a rule, which is just the derivative."""
-    return node.name == "custom_jvp_call" and kinds.jax_function(node)[1] == "_softmax"
+    return kinds.jax_rule(node) == "_softmax"
 
 
 def _with_fixed_maximum(node: Node, _: Graph) -> list[Node] | None:

@@ -179,5 +179,19 @@ def jax_function(node: Node) -> tuple[str, str]:
     return "", ""
 
 
+def jax_rule(node: Node) -> str:
+    """The name of the function whose derivative rule `node` has, if JAX wrote that rule too.
+
+    An author may give a rule to a function of JAX's, as in `jax.custom_jvp(jnp.round)`.
+    """
+    file, name = jax_function(node)
+    if node.name not in ("custom_jvp_call", "custom_vjp_call") or not name:
+        return ""
+    is_private = name.startswith("_") or file == "other.py"  # That has `logaddexp`'s rule.
+    public = (getattr(module, name, None) for module in (jax.nn, jax.scipy.special))
+    has_one = is_private or any(hasattr(each, "defjvp") for each in public)
+    return name if has_one and name not in map(jax_rule, node.bodies[0].nodes) else ""
+
+
 def is_in_jax(filename: str) -> bool:
     return filename.startswith(jax.__file__.removesuffix("__init__.py"))

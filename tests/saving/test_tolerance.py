@@ -87,6 +87,36 @@ def test_what_a_policy_saves_from_inside_a_body_is_judged_there(around, policy):
         assert error(*gradients(loss, policy, W, X + 20)) < 0.02
 
 
+@pytest.mark.parametrize("policy", ["bf16/f32", "f32/f16"])
+def test_a_second_derivative_follows_what_an_authors_rule_computes(policy):
+    spike = jax.custom_jvp(jnp.tanh)
+    spike.defjvp(lambda xs, ts: (jnp.tanh(xs[0]), 5 * ts[0]))
+
+    def layer(w, x):
+        h = jnp.tanh(x @ w)
+        return (h @ w * spike(h - 0.1) * x).sum()
+
+    def penalty(layer):
+        return strict(jax.grad(lambda x: jnp.square(jax.grad(layer, 1)(W, x)).sum()))
+
+    with mock.patch.object(thresholds, "RECOMPUTED_ELEMENTS", 1):
+        assert error(penalty(mpjax.autocast(layer, policy))(X), penalty(layer)(X)) < 0.01
+
+
+@pytest.mark.parametrize("policy", ["bf16/f32", "f32/f16"])
+@pytest.mark.parametrize("name", ["relu", "sigmoid"])
+def test_a_rule_that_an_author_gives_to_a_function_of_jaxs_holds(name, policy):
+    plain = getattr(jax.nn, name)
+    surrogate = jax.custom_jvp(plain)
+    surrogate.defjvp(lambda xs, ts: (plain(xs[0]), ts[0] / (1 + xs[0] ** 2)))
+
+    def loss(w, x):
+        return (surrogate(x @ w) @ W * TARGET).sum()
+
+    with mock.patch.object(thresholds, "RECOMPUTED_ELEMENTS", 1):
+        assert error(*gradients(loss, policy, W, X)) < 0.02
+
+
 def test_a_comparison_after_a_norm_sees_what_the_forward_pass_saw():
     def loss(x, w):
         normed = centred_norm(x)

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 
 from mpjax._autocast.memory.planner.cut import Cut, Plan, cast_for
 from mpjax._autocast.memory.planner.offers import Value
-from mpjax._autocast.memory.planner.survey import COPYING, PASSING, Survey, elements
+from mpjax._autocast.memory.planner.survey import (
+    COPYING,
+    PASSING,
+    Survey,
+    elements,
+    has_authors_rule,
+)
 from mpjax._autocast.precision.patterns import Pattern, Relu
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, Node, Var, is_narrow, variables
@@ -35,8 +41,11 @@ class Body(NamedTuple):
 
 
 def is_grouped(node: Node, survey: Survey) -> bool:
-    """Whether `node` is a cheap step that may join a region."""
-    is_cheap = isinstance(node.op, Pattern) or kinds.is_cheap(node)
+    """Whether `node` is a cheap step that may join a region.
+
+    An author's rule may not. A second derivative would follow it again, and not what it computed.
+    """
+    is_cheap = isinstance(node.op, Pattern) or (kinds.is_cheap(node) and not has_authors_rule(node))
     return is_cheap and survey.saving(node) is not None
 
 

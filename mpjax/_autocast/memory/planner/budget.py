@@ -15,8 +15,8 @@ from mpjax._autocast.memory.planner.checkpoints import marked, operands_of_score
 from mpjax._autocast.memory.planner.chunks import with_chunks
 from mpjax._autocast.memory.planner.cut import Cut, Plan
 from mpjax._autocast.memory.planner.offers import Value
-from mpjax._autocast.memory.planner.segments import HEAVY, has_authors_rule, residuals, rounds
-from mpjax._autocast.memory.planner.survey import RANDOM, Survey, elements
+from mpjax._autocast.memory.planner.segments import HEAVY, residuals, rounds
+from mpjax._autocast.memory.planner.survey import RANDOM, Survey, elements, has_authors_rule
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.graph import Graph, Node, Var
 from mpjax._jaxpr.inlining import inline

@@ -15,12 +15,19 @@ from mpjax._autocast.context import Context
 from mpjax._autocast.memory.amax import may_be_cut
 from mpjax._autocast.memory.planner.checkpoints import level_of
 from mpjax._autocast.memory.planner.regions import CALLS_AND_LOOPS, is_a_loop
-from mpjax._autocast.memory.planner.survey import LARGE_HEAD, RANDOM, Survey, elements, is_large
+from mpjax._autocast.memory.planner.survey import (
+    LARGE_HEAD,
+    RANDOM,
+    Survey,
+    elements,
+    has_authors_rule,
+    is_large,
+)
 from mpjax._autocast.precision.patterns import Pattern
 from mpjax._autocast.rewrites.dequantization.deferral import placeholder_p
 from mpjax._jaxpr import kinds
 from mpjax._jaxpr.compat import scan_layout
-from mpjax._jaxpr.control import CONTROL, has_rule, runs_of_body
+from mpjax._jaxpr.control import CONTROL, runs_of_body
 from mpjax._jaxpr.graph import Graph, Node, is_float, is_inexact, is_ref
 from mpjax._jaxpr.inlining import extract, free_variables, inline
 from mpjax._jaxpr.record import BLANK
@@ -72,10 +79,6 @@ def _is_a_bound(node: Node) -> bool:
         return True
     is_closed = node.name in ("finished", "remat2") or node.op is placeholder_p
     return is_closed or _has_effects(node) or (has_authors_rule(node) and _rule_has_effects(node))
-
-
-def has_authors_rule(node: Node) -> bool:
-    return has_rule(node) and not any(kinds.jax_function(node))
 
 
 def _has_effects(node: Node) -> bool:

@@ -11,6 +11,7 @@ from mpjax._autocast.precision.facts import Demand
 from mpjax._autocast.precision.origins import find_activations
 from mpjax._autocast.precision.patterns import Pattern
 from mpjax._jaxpr import flow, kinds
+from mpjax._jaxpr.control import has_rule
 from mpjax._jaxpr.graph import (
     Atom,
     Graph,
@@ -78,6 +79,10 @@ def elements(atom: Atom) -> int:
 
 def is_large(atom: Atom) -> bool:
     return size(atom) >= thresholds.RECOMPUTED_ELEMENTS
+
+
+def has_authors_rule(node: Node) -> bool:
+    return has_rule(node) and not kinds.jax_rule(node)
 
 
 class Survey:

@@ -67,7 +67,7 @@ def _bears(graph: Graph, errors: flow.Facts[_Error], offer: Offer) -> bool:
     for node in graph.nodes:
         error = errors.union(node.inputs)
         if has_rule(node):  # JAX's own are activations. An author's rule may do anything.
-            is_safe = not error or (error == _Error.MIXED and any(kinds.jax_function(node)))
+            is_safe = not error or (error == _Error.MIXED and bool(kinds.jax_rule(node)))
         elif node.name == "while":
             is_safe = not error
         elif node.bodies:  # The copy may be of a value that is made in one.

@@ -40,7 +40,7 @@ class Relu(Pattern, FromResult):
     @classmethod
     def match(cls, graph: Graph, last: Node) -> Node | None:
         """It is known by name, since only its rule says that its slope at zero is zero."""
-        if last.name != "custom_jvp_call" or kinds.jax_function(last)[1] != "relu":
+        if kinds.jax_rule(last) != "relu":
             return None
         # An author's own rule around JAX's ReLU takes its name too.
         is_plain = [node.name for node in last.bodies[0].nodes] == ["max"]

@@ -154,7 +154,7 @@ def _shared_region(graph: Graph, group: list[Head], others: list[Head]) -> Regio
 def _opened(keeps_rules: bool, node: Node) -> Graph | None:
     # A checkpoint that prevents CSE is the author's. Opened, it would save all that it computes.
     is_open = is_plain_call(node) or (node.name == "remat2" and node.params["prevent_cse"] is False)
-    is_open |= node.name in _RULES and (not keeps_rules or kinds.jax_function(node)[0] != "")
+    is_open |= node.name in _RULES and (not keeps_rules or kinds.jax_rule(node) != "")
     if not is_open or (node.has_effects and not is_plain_call(node)):  # As a `psum` has.
         return None
     (body,) = node.bodies

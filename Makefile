@@ -22,7 +22,7 @@ packages-tpu := -e '.[test]' 'jax[tpu]$(PIN)'
 # It has no mpjax, and loads what `mpjax convert` wrote.
 packages-loader := --no-compile torch==2.13.0 transformers compressed-tensors accelerate
 
-.PHONY: help demo test test-env test-all random-programs lint docs bench export-check h100-env test-h100 attention-sweep compilers tpu-compiler gpu gpu-as-installed gpu-in-a-venv clean
+.PHONY: help demo test test-thorough test-env test-all random-programs lint docs bench export-check h100-env test-h100 attention-sweep compilers tpu-compiler gpu gpu-as-installed gpu-in-a-venv clean
 
 help: ## List the targets.
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -33,8 +33,11 @@ demo: $(ENVS)/demo/installed ## Train a transformer in f32, and in the leanest a
 # Much of the tests' time is LLVM's. XLA's own passes, which move roundings, run all the same.
 QUICK_COMPILES := XLA_FLAGS="--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
 
-test: $(ENVS)/test/installed ## Run the tests, except the slow ones.
-	$(QUICK_COMPILES) $(<D)/bin/python -m pytest -q -n 2 -m "not slow" $(ARGS)
+test: $(ENVS)/test/installed ## Run the quick tests.
+	$(QUICK_COMPILES) $(<D)/bin/python -m pytest -q -n 2 -m "not slow and not thorough" $(ARGS)
+
+test-thorough: $(ENVS)/test/installed ## Run the other tests, except the slow ones.
+	$(QUICK_COMPILES) $(<D)/bin/python -m pytest -q -n 2 -m "not slow and thorough" $(ARGS)
 
 test-env: $(ENVS)/test/installed ## Only install what the tests need.
 

@@ -113,6 +113,7 @@ def test_the_scan_sees_each_way_to_reach_a_name(source, name):
     assert is_private(name)
 
 
+@pytest.mark.thorough
 def test_no_private_name_of_a_dependency_is_used(uses):
     foreign = [(path, name) for path, name in uses if not name.startswith("mpjax.")]
     assert [(path, name) for path, name in foreign if is_private(name)] == []
@@ -154,6 +155,7 @@ def test_nothing_else_looks_public():
     assert visible == set(mpjax.__all__)
 
 
+@pytest.mark.thorough
 def test_import_starts_no_back_end_and_needs_no_extra():
     # With no such platform, whatever starts a back end raises. The last lines show that it does.
     script = f"""
@@ -178,6 +180,7 @@ except RuntimeError as error:
     assert "absent" in result.stdout
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("flax_version", ["0.12.9", "0.12.10"])
 def test_a_flax_that_jax_cannot_import_is_refused_with_the_cure(flax_version, tmp_path):
     (metadata := tmp_path / f"flax-{flax_version}.dist-info").mkdir()

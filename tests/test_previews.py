@@ -59,6 +59,7 @@ def reference():
     return params, strict(jax.grad(loss_of(Transformer())))(params)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("flag", FLAGS, indirect=True)
 def test_a_transformer_trains_narrow_fused_and_chunked(reference, flag, monkeypatch):
     monkeypatch.setattr(thresholds, "CHUNKED_LOGITS", 2**13)

@@ -58,6 +58,7 @@ def narrow_shares(architecture, compute, **precision):
     }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("compute", ["f16", pytest.param("bf16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "architecture",

@@ -57,11 +57,13 @@ def test_each_form_is_fused_with_its_band(name):
         assert all(atom.aval.shape[-2:] != (48, 48) for atom in node.inputs), "a dense mask"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", slow_but(QUICK_IN_BLOCKS, FORMS))
 def test_blocks_give_f32s_values_and_gradients(name, in_blocks):
     assert_as_close_as_unfused(FORMS[name][0], operands(47))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "lengths", "policy"),
     [
@@ -81,6 +83,7 @@ NOT_FOR_CUDNN = {"gemma", "temperature", "dropout", "a mild fill", "a cap after 
 NOT_FOR_CUDNN |= {"a reciprocal after dropout"}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", slow_but(QUICK_FOR_CUDNN, FORMS))
 def test_cudnns_arguments_give_f32s_values_and_gradients(name, request):
     # Rows that an added mask leaves no key have a gradient that only the blocks know.
@@ -197,6 +200,7 @@ AROUND = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", AROUND)
 def test_transformations(name, in_blocks):
     args = operands()[:3]
@@ -214,6 +218,7 @@ def test_a_checkpoints_policy_saves_attention_as_it_would_a_dot():
     assert count(None) == count(POLICIES.dots_saveable) + 2
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
 def test_sharded_over_batch_and_heads_with_no_gather(how, in_blocks):
     kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
@@ -235,6 +240,7 @@ def test_sharded_over_batch_and_heads_with_no_gather(how, in_blocks):
         assert error(step(*args), exact) < 4e-3
 
 
+@pytest.mark.thorough
 def test_export_with_a_symbolic_batch():
     q = operands()[0]
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 48, 2, 16"), q.dtype)
@@ -244,12 +250,14 @@ def test_export_with_a_symbolic_batch():
     assert error(exported.call(q, q, q), jax.grad(total(CAUSAL))(q, q, q)) < 4e-3
 
 
+@pytest.mark.thorough
 def test_an_eager_call_and_its_gradient():
     args = operands()[:3]
     ours, exact = (jax.grad(total(f))(*args) for f in (mpjax.autocast(CAUSAL, "f16/f32"), CAUSAL))
     assert error(ours, exact) < 4e-3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
 def test_flaxs_layers_are_fused_and_inspect_says_how(dtype):
     x = operands()[0].reshape(2, 48, 32)

@@ -50,12 +50,14 @@ CASES = list(itertools.product(MASKS, [np.nan, np.inf, 2.0**17, 2.0**60], ["bf16
 QUICK = [("documents", 2.0**60, "bf16/f32"), ("window", np.nan, "f16/f32")]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", slow_but(QUICK, CASES), ids=str)
 def test_a_masked_key_does_what_it_does_in_f32(case, like_cudnn):
     name, value, policy = case
     assert_same(*both_ways(masked(name), spoilt(1, value), policy), 0.02)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("policy", slow_but(["f16/f32"], ["bf16/f32", "f16/f32"]))
 def test_a_fault_in_one_head_changes_no_bit_of_another(policy, like_cudnn):
     step = strict(with_gradients(mpjax.autocast(masked("documents"), policy)))
@@ -65,6 +67,7 @@ def test_a_fault_in_one_head_changes_no_bit_of_another(policy, like_cudnn):
         np.testing.assert_array_equal(x[0, :, 1], y[0, :, 1])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("is_added", [False, True])
 def test_large_scores_do_not_outweigh_a_mask_in_f16(is_added, like_cudnn):
     def attend(q, k, v, mask):
@@ -81,6 +84,7 @@ def test_large_scores_do_not_outweigh_a_mask_in_f16(is_added, like_cudnn):
     assert not strict(mpjax.autocast(attend, "f16/f32"))(q, k, v, mask)[:, :24].any()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "lengths"), [("vit", (64, 64)), ("vit", (40, 191)), ("causal", (80, 64))]
 )

@@ -88,6 +88,7 @@ CASES = {
 QUICK = {"infinite padding", "mild, beside large scores", "two fills", "a term on the weights"}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("back_end", ["in_blocks", "like_cudnn"])
 @pytest.mark.parametrize("name", slow_but(QUICK, CASES))
 def test_each_back_end_gives_what_f32_does(name, back_end, request):
@@ -122,6 +123,7 @@ def test_cudnn_gets_causality_as_a_flag(fn, expected, like_cudnn):
     assert like_cudnn[-1].options == {"causal", *expected}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["t5", "flax, padded"])
 def test_what_is_not_trained_counts_in_the_backward_pass_and_gets_no_gradient(name, like_cudnn):
     fn, args = FORMS[name][0], operands()
@@ -133,6 +135,7 @@ def test_what_is_not_trained_counts_in_the_backward_pass_and_gets_no_gradient(na
     assert like_cudnn[-1].options - {"causal"} == {"bias"}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("name", "most"), [("t5", 1), ("grouped", 1), ("lengths", 3)])
 def test_too_many_examples_or_heads_are_split(name, most, like_cudnn, monkeypatch):
     monkeypatch.setattr(mpjax._ops.thresholds, "CUDNN_BATCH", most)

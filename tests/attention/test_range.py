@@ -92,6 +92,7 @@ def name_of(case):
     return f"{case[0].__name__}-{case[1]}"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", slow_but(QUICK, BACK_ENDS), ids=name_of)
 def test_operands_and_cotangents_of_any_size(case, request):
     request.getfixturevalue(case[1])
@@ -99,6 +100,7 @@ def test_operands_and_cotangents_of_any_size(case, request):
         assert_right(steps(*case), arguments(*factors, part=part))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("back_end", ["in_blocks", "like_cudnn"])
 def test_scores_that_no_static_factor_holds(back_end, request):
     request.getfixturevalue(back_end)
@@ -118,18 +120,21 @@ def test_one_documents_size_does_not_reach_another(back_end, request):
         assert_right(steps(packed, back_end), args, parts=[PARTS[0], *PARTS[2:]])
 
 
+@pytest.mark.thorough
 def test_the_kernel_takes_cotangents_of_many_sizes_in_bands(only_cudnn):
     for size in (1e-20, 1e-5, 1e-3, 1e20):
         args = arguments(1, 1, 1, size, part=PARTS[1])
         assert_right(steps(packed, "only_cudnn"), args)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("derivative", [forward_mode, second_derivatives])
 def test_other_derivatives(derivative, in_blocks):
     for factors in [(1e15, 1e-15, 1e-20, 1e20), (1, 1, 1e20, 1e-10), (1e-20, 1, 1, 1)]:
         assert_right(steps(causal, "in_blocks", derivative), arguments(*factors), 4 * BUDGET)
 
 
+@pytest.mark.thorough
 def test_a_small_static_factor_beside_large_scores(only_cudnn):
     def attend(q, k, v, bias):
         return mix(scores(q, k) * 1e-12, v)
@@ -137,6 +142,7 @@ def test_a_small_static_factor_beside_large_scores(only_cudnn):
     assert_right(steps(attend, "only_cudnn"), arguments(1e6, 1e6, 1, 1))
 
 
+@pytest.mark.thorough
 def test_a_sink_that_takes_nearly_all_weight(like_cudnn):
     def attend(q, k, v, bias):
         return FORMS["a sink as a column"][0](q, k, v, bias + 30, None)
@@ -144,6 +150,7 @@ def test_a_sink_that_takes_nearly_all_weight(like_cudnn):
     assert_right(steps(attend, "like_cudnn"), arguments(1, 1, 1, 1), 2 * BUDGET)
 
 
+@pytest.mark.thorough
 def test_the_authors_own_f16_keys_and_values(only_cudnn):
     q, k, v, bias, _ = arguments(1, 1, 1e-3, 1)
     args = q, k.astype(np.float16), v.astype(np.float16), bias

@@ -30,6 +30,7 @@ def assert_right(case):
     assert_same(*(step(*case.arrays()) for step in steps), 0.03)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", slow_but(QUICK, CHOSEN))
 def test_each_way_to_share_attention(name, like_cudnn):
     assert_right(CHOSEN[name])
@@ -37,6 +38,7 @@ def test_each_way_to_share_attention(name, like_cudnn):
         assert SHARES[name] * np.prod(like_cudnn[-1].queries) == CHOSEN[name].arrays()[0].size
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", slow_but(["an explicit mesh that is set"], CHOSEN))
 def test_each_way_with_f16s_scales(name, like_cudnn):
     assert_right(dataclasses.replace(CHOSEN[name], policy="f16/f32"))
@@ -48,6 +50,7 @@ def test_the_sweep(seed, like_cudnn):
     assert_right(Case.draw(seed))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("name", "rows"), [("vit", 8), ("causal", 32)])
 def test_a_sequence_that_no_head_can_take_over_is_cut_if_it_has_no_band(name, rows, like_cudnn):
     along = NamedSharding(Mesh(jax.devices(), "x"), P(None, "x"))

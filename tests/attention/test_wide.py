@@ -42,6 +42,7 @@ def test_asking_for_true_f32_stops_it_only_under_less(policy, count):
     assert len(fused(flaxs(precision="highest"), *operands(), policy=policy)) == count
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "policy", slow_but(["f64/f32"], ["f32/f16", "tf32/bf16", "f64/f32", "f32/f32,saved=int8"])
 )
@@ -71,6 +72,7 @@ def test_a_gpu_is_asked_for_true_f32():
     assert len(dots) > 8 and all("HIGHEST, HIGHEST" in line for line in dots)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", slow_but(["flax, padded"], FORMS))
 def test_blocks_give_f32s_values_and_gradients(name, in_blocks):
     fn, args = FORMS[name][0], operands(47)
@@ -131,6 +133,7 @@ def test_a_large_bias_of_the_keys_and_values_costs_the_gradient_no_digits():
     assert max(map(error, ours, exact)) < 1e-3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", slow_but(["bert"], ["bert", "a sink in the denominator"]))
 def test_f64_keeps_its_digits_in_blocks(name, in_blocks, x64):
     *floats, is_real = operands(47)

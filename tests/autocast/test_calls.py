@@ -86,6 +86,7 @@ def test_an_argument_whose_dtype_the_function_fixes_keeps_it():
     assert error(result, fn(X, cache)) < 5e-3
 
 
+@pytest.mark.thorough
 def test_a_stock_lstm_runs_under_f64(x64):
     model, x = linen.RNN(linen.LSTMCell(4)), X[None, :3]
     variables = jax.jit(model.init)(jax.random.key(0), x)
@@ -129,6 +130,7 @@ def test_an_eager_gradient_of_a_jitted_scan_compiles_once(activation):
     assert not seen
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("transform", [lambda f: f, jax.grad])
 def test_an_eager_call_keeps_no_closed_over_array_alive(transform):
     def call(table):

@@ -138,6 +138,7 @@ def two_steps(policy, model, compile=strict):
     return [(step(W, ref), ref[...]) for _ in range(2)]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("policy", slow_but(["f16/f32"], BUDGET))
 @pytest.mark.parametrize("place", slow_but(["scan"], PLACES))
 @pytest.mark.parametrize("use", USES)
@@ -152,6 +153,7 @@ def test_a_ref_holds_what_it_would_without_a_policy(use, place, policy):
     assert_as_without(lambda policy: two_steps(policy, under(policy, model)), policy)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("use", ["average", "stream", "stash_in_a_matmuls_rule"])
 def test_refs_work_outside_jit(use):
     program = lambda policy: two_steps(policy, under(policy, USES[use]), lambda fn: fn)  # noqa: E731
@@ -245,6 +247,7 @@ def in_haiku(fn, wrap):
 LIBRARIES = [in_linen, in_nnx, in_equinox, in_haiku]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("use", ["average", "stash_in_a_matmuls_rule"])
 def test_a_wrapped_model_may_be_given_a_ref(use, library):
@@ -278,6 +281,7 @@ def test_a_closed_over_ref_is_written_once_by_each_call(policy):
         np.testing.assert_array_equal(calls[...], count)
 
 
+@pytest.mark.thorough
 def test_inspect_leaves_the_callers_refs_as_they_were():
     closed_over, given = (jax.new_ref(jnp.ones_like(X)) for _ in range(2))
 
@@ -299,6 +303,7 @@ CALLBACKS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("place", ["by itself", "scan"])
 @pytest.mark.parametrize("kind", CALLBACKS)
 def test_callbacks_see_true_values_once_and_in_order(kind, place):

@@ -78,6 +78,7 @@ def assert_right_for_any_routing(run, budget):
     assert_right(run(x, w, g, np.int32(sizes)), x, w, g, sizes, budget)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("policy", "way"),
     [

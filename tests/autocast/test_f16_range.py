@@ -104,6 +104,7 @@ def test_one_example_does_not_reach_another(name, under):
             assert np.isfinite(ours[:4]).all() == np.isfinite(bad)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["dot", "convolution"])
 def test_features_in_units_of_their_own(name):
     units = np.logspace(-4, 4, 32, dtype=np.float32)
@@ -169,6 +170,7 @@ def test_a_row_of_zeros_with_a_constant_factor(under):
     assert error(found, jax.grad(loss, 2)(fn, x, W)) < LIMIT
 
 
+@pytest.mark.thorough
 def test_the_largest_result_that_operands_can_give_fits():
     fn = two_of(jnp.matmul)
     for size in 2.0 ** np.linspace(0, 1, 9):
@@ -223,6 +225,7 @@ def in_a_shard_map(fn):
     return jax.shard_map(fn, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("around", [*AROUND.values(), in_a_shard_map])
 def test_inside_any_container(around):
     def loss(x, w):
@@ -231,6 +234,7 @@ def test_inside_any_container(around):
     assert error(strict(jax.grad(wrapped(loss), 1))(X, W), jax.grad(loss, 1)(X, W)) < LIMIT
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("size", [1e-12, 1e12])
 def test_a_second_derivative_through_what_is_saved(size):
     def penalty(fn):
@@ -240,6 +244,7 @@ def test_a_second_derivative_through_what_is_saved(size):
     assert error(found, jax.grad(penalty(gated))(W)) < LIMIT
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "checkpoint", [jax.checkpoint, pytest.param(lambda fn: fn, marks=pytest.mark.slow)]
 )
@@ -261,6 +266,7 @@ def test_a_step_with_its_scales_placed_apart_has_the_gradient_and_its_derivative
         assert error(ours, theirs) < 3 * LIMIT
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("growth", [1e-12, 1e12])
 def test_a_chunked_heads_gradient_from_chunks_of_any_size(growth):
     # A chunk takes every eighth token, so each is far larger, or smaller, than the one before.

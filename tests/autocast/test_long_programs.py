@@ -37,6 +37,7 @@ POLICIES = [
 ]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("chain", CHAINS)
 def test_a_long_chain_between_layers_can_be_trained(chain, policy):

@@ -134,6 +134,7 @@ def test_a_scan_stacks_only_narrow_tensors():
     assert tensors == [(3 * TOKENS * 32, "bfloat16")] * 3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("is_inside", [True, False])
 @pytest.mark.parametrize(
     "policy",

@@ -150,6 +150,7 @@ def test_a_filter_makes_it_an_error():
         jax.eval_shape(model.apply, params, x)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("around", [AROUND["scan"], in_shard_map], ids=["scan", "shard_map"])
 def test_inspect_lists_every_attention_and_head_and_no_projection(around, monkeypatch):
     monkeypatch.setattr("mpjax._tools.inspection.memory._LEANER", ())  # Each takes a trace.

@@ -56,6 +56,7 @@ def training_step(last):
     return text, mpjax.inspect(loss, model, params, tokens)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", NAMES[:3])
 def test_a_layer_is_quantized_and_chunked_whatever_its_name(name):
     found, report = training_step(name)
@@ -76,6 +77,7 @@ def test_a_cast_counts_whatever_its_helper_is_called(name, staged):
     assert matmuls(fn, jnp.ones((64, 64)), jnp.ones((8, 64))) == ["bf16", "f32"]
 
 
+@pytest.mark.thorough
 def test_a_profile_names_each_operation_briefly_and_after_one_layer():
     def names_in(model):
         gradient = jax.jit(jax.grad(lambda p, x: (model.apply(p, x) ** 2).sum()))

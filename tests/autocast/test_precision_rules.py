@@ -121,6 +121,7 @@ def block(x, w):
     return jax.nn.gelu(h @ w + 0.5) @ w
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rows", [1, 31])
 def test_a_row_and_its_gradient_do_not_depend_on_the_batch_size(rows):
     fn = mpjax.autocast(block, "bf16/f32")
@@ -141,6 +142,7 @@ def test_a_container_at_any_step_changes_no_rounding(around):
     assert error(chain(AROUND[around]), chain(lambda f: f)) < 1e-6
 
 
+@pytest.mark.thorough
 def test_an_eager_call_rounds_what_a_compiled_one_does():
     assert error(mpjax.autocast(block, "bf16/f32")(X, W), narrow(block)(X, W)) < 3e-4
 

@@ -146,6 +146,7 @@ def test_a_function_with_a_loop_and_derivative_rules():
     assert precisions(gradient, w).count(B) == 3
 
 
+@pytest.mark.thorough
 def test_inspect_gives_the_reasons():
     model = mpjax.wrap(Scoped(lambda net, x: dense(lora(x), name="out")), "int8/f32")
     variables = jax.tree.map(

@@ -36,6 +36,7 @@ def written_softmax(x):
     return e / e.sum(-1, keepdims=True)
 
 
+@pytest.mark.thorough
 @both
 @pytest.mark.parametrize("softmax", [jax.nn.softmax, written_softmax])
 @pytest.mark.parametrize("fill", [-1e9, np.finfo(np.float32).min])
@@ -67,6 +68,7 @@ def test_a_written_norm_of_a_zero_row():
     assert_follows_f32(lambda x, w: rms_norm(x @ w) @ w, "f16/f32", x, W, budget=1e-2)
 
 
+@pytest.mark.thorough
 @both
 @pytest.mark.parametrize(
     ("norm", "offset", "scale"), [(layer_norm, 300, 1), (rms_norm, 0, 1e6), (rms_norm, 0, 0)]
@@ -135,6 +137,7 @@ def test_a_squared_error_of_f16_values_is_wide():
     assert (loss.dtype, loss) == (jnp.float32, 90000)
 
 
+@pytest.mark.thorough
 @both
 def test_a_loss_that_holds_an_input_gradient(policy):
     def energy(x, w):

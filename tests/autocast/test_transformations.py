@@ -114,6 +114,7 @@ def squared(fn):
     return lambda x, w: (fn(x, w) ** 2).sum()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", INSIDE)
 def test_inside(name):
     step = jax.grad(squared(mpjax.autocast(INSIDE[name], "f16/f32")), (0, 1))
@@ -143,6 +144,7 @@ AROUND = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", AROUND)
 def test_around(name):
     x = np.concatenate([X, -X])
@@ -233,6 +235,7 @@ def test_callbacks_get_wide_values_in_order():
     assert error(result, fn(X, W)) < 3e-3
 
 
+@pytest.mark.thorough
 def test_a_pallas_kernel_is_untouched():
     def kernel(x, w, out):
         out[...] = x[...] @ w[...]
@@ -241,6 +244,7 @@ def test_a_pallas_kernel_is_untouched():
     assert error(jax.jit(mpjax.autocast(call, "bf16/f32"))(X, W), X @ W) < 1e-6
 
 
+@pytest.mark.thorough
 def test_an_equinox_model():
     model = equinox.nn.MLP(32, 4, 64, 2, activation=jnp.tanh, key=jax.random.key(0))
 

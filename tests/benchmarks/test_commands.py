@@ -112,6 +112,7 @@ def test_a_bad_flag_says_what_to_write(flag, value, hint, capsys):
     assert hint in capsys.readouterr().err.splitlines()[-1]
 
 
+@pytest.mark.thorough
 def test_steps_prints_the_machine_ratios_and_targets(capsys):
     steps.main([*TINY_MLP, "--variants", "hand-bf16,bf16/f32"])
     output = capsys.readouterr().out
@@ -147,6 +148,7 @@ def test_a_part_that_runs_out_of_time_fails(monkeypatch):
     assert not sound and "ran out of time" in text
 
 
+@pytest.mark.thorough
 def test_importing_the_compilers_leaves_the_platform_alone():
     script = "import benchmarks.compilers, jax; print(jax.config.jax_platforms)"
     environment = {**os.environ, "JAX_PLATFORMS": "cuda"}

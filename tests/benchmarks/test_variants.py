@@ -36,6 +36,7 @@ def test_the_experts_chunked_loss_is_the_plain_one():
         assert error(found, wanted) < 1e-5
 
 
+@pytest.mark.thorough
 def test_the_hand_tuned_gpt2_is_the_examples_in_bf16():
     sizes, tokens = (50, 32, 32, 2, 2, 1e-5), np.arange(64).reshape(2, 32) % 50
     plain, tuned = GPT2(*sizes), HandTunedGPT2(*sizes)

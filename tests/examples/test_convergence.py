@@ -5,6 +5,7 @@ from benchmarks import convergence, digits
 QUICK = ("linen", "f16/f16")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("family", "setting"),
     [

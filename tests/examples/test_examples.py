@@ -16,6 +16,7 @@ def row(output, name):
     return [float(number) for number in re.findall(r"\d[\d.]*", line.replace(",", ""))[:2]]
 
 
+@pytest.mark.thorough
 def test_the_digits_train_beside_f32(capsys):
     digits.main(["--quick", "--precision", "f32/f16", "--rounding", "stochastic"])
     output = capsys.readouterr().out
@@ -25,6 +26,7 @@ def test_the_digits_train_beside_f32(capsys):
     assert row(output, "bytes a parameter") == [10, 12]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("depth", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_language_model_takes_its_precision_from_yaml(depth, tmp_path, capsys):
     config = tmp_path / "experiment.yaml"

@@ -12,6 +12,7 @@ def distances_from_f64(outcomes):
     }
 
 
+@pytest.mark.thorough
 def test_quick_mode_follows_the_analytic_decay_in_f16(tmp_path, quick_compiler):
     picture = tmp_path / "vortex.png"
     flags = ["--quick", "--precision", "f32/f16", "--picture", str(picture)]

@@ -147,6 +147,7 @@ def test_pretrained_weights_go_into_a_template_and_through_orbax(storage, tmp_pa
     assert_close(mpjax.master_weights(variables), decoded(variables))
 
 
+@pytest.mark.thorough
 def test_a_template_shards_codes_and_scales_and_a_run_carries_over():
     mesh = make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
     sharding = jax.NamedSharding(mesh, jax.P(None, "x"))

@@ -75,6 +75,7 @@ def loss_of(model):
     return loss
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("policy", "budget"),
     [
@@ -164,6 +165,7 @@ def test_int8_codes_go_straight_into_an_int8_matmul():
     assert "128x96xf32" not in text and "128x96xbf16" not in text
 
 
+@pytest.mark.thorough
 def test_transformations_around_a_frozen_model():
     plain, x = nn.Sequential([nn.Dense(65), jnp.tanh, nn.Dense(64)]), np.ones((3, 64), np.float32)
     model = mpjax.wrap(plain, "f32/nf4")
@@ -213,6 +215,7 @@ def nnx_original():
     return nnx.jit(lambda: NnxLanguage(nnx.Rngs(0)))()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("storage", "wrt"),
     [pytest.param("int8", nnx.Param, marks=pytest.mark.slow), ("nf4", nnx.LoRAParam)],
@@ -258,6 +261,7 @@ def test_nnx_wraps_again_and_takes_an_adapter_later():
     assert np.asarray(grads["lora_b"][...]).any()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("storage", "kind"),
     [

@@ -77,6 +77,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", slow_but(["lstm", "shared"], LAYERS))
 def test_equinoxs_layers_go_narrow_and_keep_their_values(name):
     make, call = LAYERS[name]
@@ -267,6 +268,7 @@ def test_quantized_policies_reach_a_layer_of_one_example(policy):
     assert 5e-3 < error(found[0], exact[0]) < 0.06 and error(found[1], exact[1]) < 0.15
 
 
+@pytest.mark.thorough
 def test_autocast_keeps_a_modules_parameters_visible():
     plain = mlp()
     model = mpjax.autocast(plain, "f16/f32")
@@ -281,6 +283,7 @@ class Counted(eqx.Module):
     name: str
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("keeps", slow_but([eqx.is_array], [eqx.is_array, eqx.is_inexact_array]))
 @pytest.mark.parametrize("policy", slow_but(["f16/f16"], ["f16/f16", "bf16/int8"]))
 def test_a_step_on_a_whole_model(keeps, policy):
@@ -303,6 +306,7 @@ def test_a_step_on_a_whole_model(keeps, policy):
     assert eqx.filter_jit(loss_fn)(new) < eqx.filter_jit(loss_fn)(model)
 
 
+@pytest.mark.thorough
 def test_value_and_grad_gives_what_equinoxs_does():
     def loss_fn(extras, model):
         return (model(X[0], key=KEY) ** 2).mean() * extras["factor"] * extras["count"]

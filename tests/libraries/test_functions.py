@@ -131,6 +131,7 @@ def test_bad_rules(fn, rules, kind, words):
         mpjax.autocast(fn, "bf16/f32", rules=rules)(PARAMS, X)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("fn", "path"), [pytest.param(*PLANTED[0], marks=pytest.mark.slow), PLANTED[1]]
 )
@@ -145,6 +146,7 @@ def test_inspect_names_a_planted_underflow_and_its_line_cures_it(fn, path):
     assert found < BUDGET["f16/f32"] and cured.gradient_error == pytest.approx(found, rel=0.3)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("fn", "path"), [PLANTED[0], pytest.param(*PLANTED[1], marks=pytest.mark.slow)]
 )
@@ -178,6 +180,7 @@ def test_a_parameter_belongs_to_the_scope_that_uses_it():
     assert report.modules["head"].work == {"bf16": 3 * 2 * 16 * 64 * 64}
 
 
+@pytest.mark.thorough
 def test_inspect_keeps_a_functions_fields():
     def fn(params, batch):
         return (unscoped(params, batch["y"]) * SIZES) @ (params["c"]["w"] / SIZES[:, None])

@@ -63,6 +63,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", slow_but(["layer_stack", "no_module"], FUNCTIONS))
 def test_haikus_layers_go_narrow_and_keep_their_values(name):
     plain = hk.transform_with_state(FUNCTIONS[name])
@@ -206,6 +207,7 @@ def test_a_running_mean_arrives_and_outlives_an_overflow(policy, by_autocast):
     assert error(found, run(plain.apply, batches)) < 1e-3
 
 
+@pytest.mark.thorough
 def test_a_kv_cache_is_held_in_16_bits_and_changes_no_value():
     def decode(x, position):
         q, k, v = (hk.Linear(64, name=name)(x) for name in "qkv")

@@ -58,6 +58,7 @@ def convolution(weights, x):
     return jax.lax.conv(h, jnp.stack(weights, -1)[:, :48], (1,), "SAME")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("fn", "policy"),
     [
@@ -86,6 +87,7 @@ AROUND = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fn", [pinn, pytest.param(attention, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", slow_but(["vmap"], AROUND))
 def test_with_a_transformation_between(name, fn):

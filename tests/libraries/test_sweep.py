@@ -81,6 +81,7 @@ def floats(tree):
     return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("policy", POLICIES)
 def test_training_follows_f32(family, policy):
     found, (gradient, losses) = trained(family, policy), trained_in_f32()
@@ -118,6 +119,7 @@ def test_batch_norm_comes_through_an_overflow(family, policy):
     assert np.isfinite(loss) and 0 < error(floats(state), floats(after[1])) < np.inf
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("policy", POLICIES)
 def test_a_checkpoint_continues_bit_for_bit(family, policy):
     found, file = trained(family, policy), io.BytesIO()
@@ -155,6 +157,7 @@ def raw(monkeypatch):
     return X * sizes
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("policy", POLICIES)
 def test_tune_finds_and_cures_a_planted_underflow(family, policy, raw):
     plain, x = FAMILIES[family](None), raw
@@ -170,6 +173,7 @@ def test_tune_finds_and_cures_a_planted_underflow(family, policy, raw):
     assert error(y, reference(WEIGHTS, x)) < budget(policy)
 
 
+@pytest.mark.thorough
 def test_inspect_names_the_underflow(family, raw):
     run = FAMILIES[family]("f16/bf16")
     report = mpjax.inspect(run.loss_fn, run.model, *run.variables, raw)

@@ -57,6 +57,7 @@ def test_16_bit_weights_are_widened_and_nothing_is_shared():
     assert not model.bias.is_deleted()
 
 
+@pytest.mark.thorough
 def test_a_wrapped_part_of_a_plain_nnx_model_is_unwrapped_with_its_ties_and_cache():
     rngs = nnx.Rngs(0)
     attention = nnx.MultiHeadAttention(2, 16, decode=True, rngs=rngs)

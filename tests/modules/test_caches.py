@@ -50,6 +50,7 @@ def widened(tree):
     return jax.tree.map(lambda x: x.astype("float32") if x.dtype.itemsize == 2 else x, tree)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("module", "x", "policy"),
     [
@@ -76,6 +77,7 @@ def test_linen_decodes_as_from_an_f32_cache(module, x, policy):
     assert f"{LENGTH}x2x8xf32" not in text
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("module", [Layer(), stack(Layer)], ids=["flax", "scanned"])
 def test_a_cache_that_is_given_in_f16_has_no_wide_copy(module):
     model = mpjax.wrap(module, "f16/f32")
@@ -97,6 +99,7 @@ def test_a_cache_that_is_given_in_f16_has_no_wide_copy(module):
     assert f"{LENGTH}x2x8xf32" not in text
 
 
+@pytest.mark.thorough
 def test_a_new_cache_has_f32s_range_under_f16():
     plain = nn.MultiHeadAttention(2, decode=True)
     variables = init(model := mpjax.wrap(plain, "f16/f32"), WHOLE)

@@ -36,6 +36,7 @@ def test_the_original_is_left_as_it_was():
     assert matmuls(original.apply, variables, X) == ["f32"] * 2
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("policy", "tolerance"),
     [("bf16/f32", 0.04), pytest.param("f16/f32", 0.01, marks=pytest.mark.slow)],
@@ -126,6 +127,7 @@ def test_submodules_in_fields_are_covered_on_their_own():
     assert matmuls(calls, abstract_init(model, X)) == ["bf16", "bf16", "bf16", "f32"]
 
 
+@pytest.mark.thorough
 def test_init_with_output_gives_what_apply_gives():
     model = mpjax.wrap(Block(), "bf16/bf16")
     y, variables = jax.jit(model.init_with_output)(KEY, X)
@@ -138,6 +140,7 @@ def test_lazy_init():
     assert dtypes(model.lazy_init(KEY, jax.ShapeDtypeStruct((1, 2), jnp.float32))) == {"float16"}
 
 
+@pytest.mark.thorough
 def test_dropout_statistics_and_intermediates_match_the_original():
     def run(model):
         variables = model.init({"params": KEY, **RNGS}, X)
@@ -155,6 +158,7 @@ def test_immutable_state_stays_immutable():
         jax.eval_shape(lambda v: model.apply(v, X, rngs=RNGS), abstract_init(model, X, False))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
 def test_decode_cache(dtype):
     attention = nn.MultiHeadDotProductAttention(2, decode=True, dtype=dtype)

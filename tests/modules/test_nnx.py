@@ -37,6 +37,7 @@ def test_the_original_is_left_as_it_was_even_by_donation():
     assert_close(nnx.state(original), before, 0)
 
 
+@pytest.mark.thorough
 def test_gradients_are_narrow_and_close():
     gradient = nnx.grad(lambda model: jnp.mean(model(X) ** 2))
     original = concrete(Stack)
@@ -116,6 +117,7 @@ class Picklable(nnx.Module):
         return x @ self.kernel[...]
 
 
+@pytest.mark.thorough
 def test_state_rngs_and_modes_match_the_original():
     def run(model):
         rngs = nnx.Rngs(dropout=1)
@@ -137,6 +139,7 @@ def test_eager_calls_change_state_in_place():
     assert model.linear.kernel[...] is kernel and model.dropout.rngs.count[...] == 1
 
 
+@pytest.mark.thorough
 def test_a_model_that_jit_closes_over_keeps_no_tracer():
     model = mpjax.wrap(concrete(Noisy), "bf16/bf16")
     model.eval()

@@ -145,6 +145,7 @@ def regression(w):
     return ((X @ w.astype(jnp.float32) - Y) ** 2).mean()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("inner", "rounding"),
     [(contrib.mechanize(optax.adam(1.0)), "stochastic"), (contrib.dog(), "nearest")],
@@ -176,6 +177,7 @@ def test_schedule_free_is_evaluated_at_the_master_weights():
     )
 
 
+@pytest.mark.thorough
 def test_lbfgs_reuses_its_gradient_at_the_master_weights():
     tx = mpjax.optimizer(optax.lbfgs(), "bf16/bf16")
 

@@ -140,11 +140,13 @@ def error_against_f32(name, **options):
     return (np.linalg.norm(moved - expected) - rounding) / np.linalg.norm(expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", cases(QUICK))
 def test_each_optimizer_follows_its_f32_run(name):
     assert error_against_f32(name) < 0.01
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", cases(QUICK_LEAN))
 @pytest.mark.filterwarnings("ignore:state='int8' saves nothing")
 def test_each_optimizer_follows_its_f32_run_in_8_bits(name):

@@ -49,6 +49,7 @@ def test_a_plain_run_passes_through_bf16_and_back_unchanged(plain_run):
     assert_same_bits(convert(params, "f32", optax.chain(CLIP, ADAM), state), plain_run)
 
 
+@pytest.mark.thorough
 def test_a_plain_run_continues_in_8_bits(plain_run):
     plain = optax.chain(CLIP, ADAM)
     tx = mpjax.optimizer(plain, "f16/f16", state="int8")
@@ -100,6 +101,7 @@ def test_a_template_gives_each_leaf_its_dtype_and_sharding():
     assert np.asarray(state.residual["body"]).all()
 
 
+@pytest.mark.thorough
 def test_nnx_objects_come_back_new():
     def build():
         rngs = nnx.Rngs(0)

@@ -41,6 +41,7 @@ def in_haiku(policy):
     return params, lambda params: mpjax.wrap(plain, policy).apply(params, None, X)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("build", "policy"),
     [
@@ -68,6 +69,7 @@ def test_a_fine_tune_gains_what_f32_gains(build, policy):
     np.testing.assert_allclose(gains(policy, rate), gains("f32", rate), rtol=0.1)
 
 
+@pytest.mark.thorough
 @each_storage
 def test_the_start_is_unbiased_and_moves_no_weight_by_itself(dtype):
     params = {"w": normal(0, 2**14, dtype=dtype).at[0].set(0), "ones": full(64, 1, dtype)}

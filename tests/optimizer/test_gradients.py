@@ -130,6 +130,7 @@ def test_f64_policies_give_f64_gradients_and_state(x64, policy):
     np.testing.assert_allclose(new, 0.875, rtol=1e-6)
 
 
+@pytest.mark.thorough
 def test_a_linen_train_state_trains():
     model, x = nn.Dense(1, param_dtype=jnp.float16), normal(0, 32, 4)
     tx = mpjax.optimizer(optax.adam(0.05), "f32/f16")
@@ -162,6 +163,7 @@ class Net(nnx.Module):
         return x @ self.kernel[...] * self.adapter[...]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("options", [pytest.param({}, marks=pytest.mark.slow), {"state": "int8"}])
 def test_an_nnx_optimizer_trains_and_the_module_keeps_its_changes(options):
     model, x = Net(512), normal(1, 32, 4)

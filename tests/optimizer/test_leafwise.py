@@ -50,6 +50,7 @@ def test_cutting_changes_no_result(go, in_turn, moments):
         assert_same_bits(compiled(leaves, old, go), (zeros, old))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("gradient", [0.5, np.inf])
 @pytest.mark.cpu
 def test_the_tpus_barriers_change_no_bit(monkeypatch, gradient):
@@ -64,6 +65,7 @@ def test_the_tpus_barriers_change_no_bit(monkeypatch, gradient):
     assert_same_bits(step(*arguments), expected)
 
 
+@pytest.mark.thorough
 def test_leaves_of_one_shape_share_a_trace_and_not_their_random_bits():
     tx = mpjax.optimizer(optax.adamw(1e-3), "f32/f16,state=int8,rounding=stochastic")
 
@@ -100,6 +102,7 @@ def test_a_callback_in_the_inner_optimizer_runs_once():
     assert seen == [1]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("policy", "options"),
     [

@@ -44,6 +44,7 @@ def test_a_second_moment_is_zero_only_if_it_was_and_never_infinite():
     assert np.isfinite(decoded).all()
 
 
+@pytest.mark.thorough
 @given(st.lists(st.tuples(st.integers(1, 300), st.integers(1, 6)), min_size=1, max_size=4))
 def test_blocks_tile_every_shard(axes):
     shard, shape = tuple(n for n, _ in axes), tuple(n * shards for n, shards in axes)
@@ -69,6 +70,7 @@ def test_the_block_grid_is_part_of_the_stored_format(shape, grid):
     assert blocks.block_grid(shape, shape) == grid
 
 
+@pytest.mark.thorough
 @each_kind
 def test_narrow_moments_grow_and_decay_by_small_steps(kind):
     """A thousandth a step is far under either format's last place. One value pins each block."""
@@ -169,6 +171,7 @@ def f32_loss():
     return bigram_loss_after_training(optax.adamw(1e-3), np.float32)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("policy", "options"), LEAN, ids=str)
 def test_the_lean_settings_track_f32(f32_loss, policy, options):
     tx = mpjax.optimizer(optax.adamw(1e-3), policy, **options)
@@ -184,6 +187,7 @@ def test_init_leaves_the_compiler_no_large_constant_to_fold():
     assert " reduce(" in compiled.as_text()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("spike", "clip", "least", "most"),
     [(1e6, 1e9, 0.85, 1), (1e7, 1e9, 0.1, 0.3), (1e7, 64, 0.9, 1)],

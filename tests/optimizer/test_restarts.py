@@ -18,6 +18,7 @@ def start(dtype):
     return {"w": normal(0, 128, 128, dtype=dtype), "b": normal(1, 5, dtype=dtype)}
 
 
+@pytest.mark.thorough
 def test_orbax_restores_in_the_middle_of_a_growth_interval(tmp_path):
     options = {"state": "int8", "loss_scale": SCALE, "trainable": {"w": True, "b": False}}
     tx = optax.chain(optax.clip(1.0), mpjax.optimizer(optax.adamw(1e-3), "f16/f16", **options))
@@ -37,6 +38,7 @@ def test_orbax_restores_in_the_middle_of_a_growth_interval(tmp_path):
     assert mpjax.stats(advance(restored, 3)).scale == 2**16
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("policy", "options"),
     [

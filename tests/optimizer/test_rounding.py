@@ -105,6 +105,7 @@ def test_stochastic_rounding_is_unbiased(policy, dtype):
         assert abs(row.mean() - target) < 4 * standard_error
 
 
+@pytest.mark.thorough
 def test_the_random_bits_repeat_and_differ_by_seed_step_leaf_and_neighbour():
     zeros = full((64, 64), 0, np.float16)
     params = {"a": zeros, "b": zeros}

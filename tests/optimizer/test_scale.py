@@ -158,6 +158,7 @@ def test_a_scale_that_nothing_stops_keeps_a_large_gradient():
     assert -end == (~skipped).sum() > 20  # From 2**28 on, the scaled gradient overflows f32.
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("size", [2048, 2**14], ids=["selected", "leaf by leaf"])
 @pytest.mark.parametrize("options", [{}, {"state": "int8"}], ids=str)
 def test_an_overflow_during_warm_up_moves_nothing(options, size):
@@ -197,6 +198,7 @@ def test_loss_scaling_zeroes_an_overflow_and_momentum_moves_on():
     assert jax.device_get(mpjax.stats(state)) == (2**14, True, 1, False, False)
 
 
+@pytest.mark.thorough
 def test_it_works_without_jit_and_stats_outlive_donation():
     tx, params = mpjax.optimizer(optax.sgd(0.5), "f16/f16"), full(2, 1, np.float16)
     params, state = apply(tx, params, tx.init(params), full(2, NAN))

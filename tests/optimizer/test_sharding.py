@@ -36,6 +36,7 @@ def tree(seed, dtype, mesh=None, names=tuple(LAYOUT)):
     return jax.device_put(leaves, {name: NamedSharding(mesh, LAYOUT[name][1]) for name in names})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("kind", "state"),
     [
@@ -85,6 +86,7 @@ def batches():
     return good, good * np.array([[1], [1], [1e5], [1]], np.float32).clip(0, 6e4).astype(np.float16)
 
 
+@pytest.mark.thorough
 @pytest.mark.cpu
 def test_pmap_replicas_round_alike_and_skip_together():
     tx = mpjax.optimizer(optax.sgd(1.0), "f16/f16", rounding="stochastic")
@@ -113,6 +115,7 @@ def test_shard_map_gives_the_gradient_that_jax_gives():
     np.testing.assert_allclose(step(params, init(tx, params), batches()[0])[0], -2.5e-4, rtol=1e-3)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("check_vma", "axis_name"), [(True, None), (False, None), (False, "x")])
 def test_all_shards_skip_when_one_overflows(check_vma, axis_name):
     mesh = mesh_of((4,), ("x",))

@@ -156,6 +156,7 @@ def test_loss_scaling_zeroes_a_bad_gradient_with_scaling_off():
     assert not updates.any() and mpjax.stats(state)[:3] == (1, True, 1)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["f32_unscaled", "bf16_compensated"])
 def test_a_stored_state_with_no_field_for_skips_restores_by_orbax_and_counts(tmp_path, kind):
     tx, fresh = stored.template(kind)

@@ -65,6 +65,7 @@ def test_an_optimizer_goes_on_from_its_state(release):
     assert abs(moved).max() > 5e-3
 
 
+@pytest.mark.thorough
 def test_a_pickle_may_be_the_first_to_import_mpjax():
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).__name__)"
     run = subprocess.run(

@@ -213,6 +213,7 @@ def test_a_jmp_key_set_twice_raises():
 WORDS = ["f32", "bf16", "fp8", "f16", "16", "mixed", "p", "c", "half", "x", *"/=,-_ \\"]
 
 
+@pytest.mark.thorough
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from(WORDS), max_size=7).map("".join))
 def test_any_text_parses_or_raises_and_a_suggestion_always_parses(text):

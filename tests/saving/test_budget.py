@@ -62,6 +62,7 @@ def total(arrays):
     return sum(x.size * x.dtype.itemsize for x in arrays)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", MODELS)
 def test_a_smaller_budget_saves_no_more_and_zero_much_less(name):
     variables = jax.eval_shape(MODELS[name].init, KEY, X)
@@ -71,6 +72,7 @@ def test_a_smaller_budget_saves_no_more_and_zero_much_less(name):
     assert saved[0] <= saved_bytes(MODELS[name], "bf16/f32", variables)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "case",
     slow_but(
@@ -145,6 +147,7 @@ def test_zero_saves_no_more_than_no_budget(layer, share):
     assert least <= share * default
 
 
+@pytest.mark.thorough
 def test_frozen_matrices_stay_codes_inside_a_segment():
     plain = nn.Sequential([nn.Dense(64), nn.gelu] * 6)
     x, frozen = normal(512, 64), mpjax.wrap(plain, "bf16/int8")
@@ -156,12 +159,14 @@ def test_frozen_matrices_stay_codes_inside_a_segment():
     assert error(found, expected) < 0.02
 
 
+@pytest.mark.thorough
 def test_under_f32_it_rounds_nothing():
     loss = network(layer)
     found = strict(jax.grad(mpjax.autocast(loss, "f32/f32,budget=0")))(LAYERS, TOKENS)
     assert error(found, jax.grad(loss)(LAYERS, TOKENS)) < 1e-6
 
 
+@pytest.mark.thorough
 def test_random_bits_are_drawn_once_and_their_mask_is_saved_in_bits():
     def dropping(x, up, down):
         mask = jax.random.bernoulli(KEY, 0.5, (len(x), 128))
@@ -201,6 +206,7 @@ def test_a_callback_runs_once(kind):
     assert len(calls) == len(LAYERS)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("budget", [0, 1])
 def test_a_checkpoint_with_effects_has_those_that_jax_gives_it(budget):
     def count_under(policy):
@@ -226,6 +232,7 @@ def test_jax_prints_a_step_with_checkpoints_and_what_it_saves(options, capsys):
     assert "[512," in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_a_bf16_stream_is_saved_in_int8_inside_a_shard_map():
     mesh = make_mesh((2,), ("batch",), axis_types=(AxisType.Auto,))
     plain = network(
@@ -235,6 +242,7 @@ def test_a_bf16_stream_is_saved_in_int8_inside_a_shard_map():
     assert error(strict(jax.grad(loss))(LAYERS, TOKENS), jax.grad(plain)(LAYERS, TOKENS)) < 0.04
 
 
+@pytest.mark.thorough
 def test_a_callback_in_a_backward_rule_runs_no_more_often_in_a_second_derivative():
     def calls_under(policy):
         calls, noted = [], jax.custom_vjp(lambda h: h)
@@ -251,6 +259,7 @@ def test_a_callback_in_a_backward_rule_runs_no_more_often_in_a_second_derivative
     assert calls_under("bf16/f32,budget=0") == calls_under("f32/f32")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("policy", ["fp8/f32", "int8/f32", "f16/f32,budget=0"])
 @pytest.mark.parametrize("inside", ["both", "the loop", "neither"])
 def test_a_while_loop_of_scaled_matmuls_runs_in_a_checkpoint(policy, inside):
@@ -270,6 +279,7 @@ def test_a_while_loop_of_scaled_matmuls_runs_in_a_checkpoint(policy, inside):
     assert error(found, expected) < (0.005 if policy.startswith("f16") else 0.15)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("options", ["bf16/f32,grads=bf16", "f16/f32", "f32/f32"])
 def test_at_zero_a_wide_layer_runs_in_chunks_of_tokens(options):
     x, plain = normal(2, 4096, 32, seed=1), network(layer)
@@ -286,6 +296,7 @@ def test_a_layer_with_one_scale_for_all_its_tokens_is_not_cut():
     assert not loops(loss, LAYERS, normal(2, 4096, 32))
 
 
+@pytest.mark.thorough
 @pytest.mark.cpu
 def test_a_cpu_needs_less_memory_under_plain_grad():
     def temporary(option):
@@ -296,6 +307,7 @@ def test_a_cpu_needs_less_memory_under_plain_grad():
     assert temporary(",budget=0") < 0.5 * temporary("")
 
 
+@pytest.mark.thorough
 def test_vmap_inside_and_outside_of_the_gradient():
     plain, batch = network(layer), np.stack([TOKENS, 3 * TOKENS[::-1]])
 
@@ -307,6 +319,7 @@ def test_vmap_inside_and_outside_of_the_gradient():
     assert error(strict(lambda: both(loss))(), jax.jit(lambda: both(plain))()) < 0.02
 
 
+@pytest.mark.thorough
 def test_forward_mode_and_a_second_derivative():
     def derivatives(loss):
         penalty = jax.grad(lambda w: (jax.grad(loss, 1)(w, TOKENS) ** 2).sum())
@@ -319,6 +332,7 @@ def test_forward_mode_and_a_second_derivative():
     assert max(map(error, found, expected)) < 1e-4
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("shape", [(4, 4096), (16384,)])
 def test_a_sharded_batch_is_not_gathered(axis_type, shape):
@@ -356,6 +370,7 @@ def test_each_library_saves_less_at_zero(build):
     assert least < 0.7 * most
 
 
+@pytest.mark.thorough
 def test_attention_is_kept_only_with_the_very_scores_that_it_normalized():
     """Beside statistics from other scores, logits of this size would overflow."""
 
@@ -396,6 +411,7 @@ def offloading(*names):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("policy", "width"), [("bf16/f32", 2), ("f32/f16", 2), ("bf16/f32,saved=int8", 1)]
 )

@@ -28,6 +28,7 @@ def variables_of(name):
     return jax.jit(MODELS[name].init)(KEY, X)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", slow_but(["attention", "relu"], MODELS))
 def test_the_loss_is_the_same_and_the_gradients_nearly_as_good_in_less_memory(name):
     model, variables = MODELS[name], variables_of(name)
@@ -74,6 +75,7 @@ def test_a_cpu_decodes_late_enough_to_need_less_memory():
     assert temporary_bytes(LEAN) < temporary_bytes("bf16/f32")
 
 
+@pytest.mark.thorough
 def test_outlier_channels_and_zero_rows_keep_the_other_gradients():
     model, variables, x = MODELS["gated"], variables_of("gated"), X.copy()
     x[..., 3] *= 1000
@@ -82,6 +84,7 @@ def test_outlier_channels_and_zero_rows_keep_the_other_gradients():
     assert error(lean[4:], exact[4:]) < 0.05
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["gelu", "relu"])
 def test_an_overflow_in_f16_reaches_the_loss_scale(name):
     policy, params = "f16/f32,saved=int8", variables_of(name)["params"]
@@ -99,6 +102,7 @@ def test_an_overflow_in_f16_reaches_the_loss_scale(name):
     assert overflowed.skipped and overflowed.scale == calm.scale / 2
 
 
+@pytest.mark.thorough
 def test_nnx_and_a_plain_function_get_it_too():
     def gradient(policy):
         rngs = nnx.Rngs(0)
@@ -116,6 +120,7 @@ def test_nnx_and_a_plain_function_get_it_too():
         assert error(lean(TARGET), exact(TARGET)) < 0.015
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "axis_type", slow_but([AxisType.Explicit], [AxisType.Auto, AxisType.Explicit])
 )
@@ -129,6 +134,7 @@ def test_a_sharded_batch_is_not_gathered(axis_type):
     assert "all-gather" not in compiled.as_text()
 
 
+@pytest.mark.thorough
 def test_under_vmap_each_example_gets_its_own_gradient():
     gradient = jax.grad(loss_of(MODELS["relu"], LEAN, {}))
     params, batches = variables_of("relu")["params"], np.stack([X, 100 * X[::-1]])
@@ -143,6 +149,7 @@ def test_a_second_derivative_is_refused():
         jax.eval_shape(penalty, params)
 
 
+@pytest.mark.thorough
 def test_a_small_model_is_left_as_it_is():
     model, x = nn.Sequential([nn.Dense(8), nn.gelu, nn.Dense(2)]), X[0, :4]
     variables = model.init(KEY, x)

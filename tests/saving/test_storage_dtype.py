@@ -22,6 +22,7 @@ def stored(name, policy):
     return jax.tree.map(lambda x: x.astype(np.float32), variables)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "case",
     slow_but(
@@ -37,6 +38,7 @@ def test_the_loss_is_f32s_and_the_gradient_errs_as_the_storage_dtype_does(case):
     assert 1e-5 < error(found, expected) < BUDGET[policy]
 
 
+@pytest.mark.thorough
 def test_saved_wide_keeps_f32s_gradient():
     variables = stored("attention", "f32/f16")
     found, expected = (
@@ -79,6 +81,7 @@ def test_a_copy_of_f64_keeps_its_range(size):
         assert 1e-6 < error(found, jax.grad(loss)(*args)) < 1e-3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("is_inside", [True, False])
 def test_the_adjoint_of_a_simulation_saves_one_narrow_state_a_step(is_inside):
     steps, policy = 6, "f32/f16"

@@ -43,6 +43,7 @@ def linen_stack(policy):
     return loss_of(model, policy, {}), jax.jit(mpjax.wrap(model, policy).init)(KEY, X)["params"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("stack", [linen_stack, nnx_stack])
 @pytest.mark.parametrize("policy", ["bf16/f32", "f16/f32"])
 def test_a_checkpointed_layer_keeps_its_input_in_16_bits(stack, policy):
@@ -52,6 +53,7 @@ def test_a_checkpointed_layer_keeps_its_input_in_16_bits(stack, policy):
     assert error(*gradients) < BUDGET[policy]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("change", [lambda x: x + 300, lambda x: 1e6 * x], ids=["offset", "large"])
 def test_the_copy_of_a_stream_neither_cancels_nor_overflows(change):
     @jax.checkpoint
@@ -76,6 +78,7 @@ def test_a_checkpoint_that_routes_chooses_the_same_experts_twice():
     assert "float32" in kept_dtypes(fn, w)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("stack", [linen_stack, nnx_stack])
 def test_a_stack_of_16_bit_weights_crosses_its_scan_unwidened(stack):
     loss, params = stack("bf16/bf16")
@@ -100,6 +103,7 @@ def test_a_weight_that_a_scan_reuses_has_its_gradient_summed_wide():
     np.testing.assert_array_equal(gradient, 16_000)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["gelu", "conv", "scanned"])
 def test_grads_bf16_narrows_large_matrices_alone_and_costs_one_rounding(name):
     variables = jax.jit(MODELS[name].init)(KEY, X)

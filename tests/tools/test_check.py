@@ -81,6 +81,7 @@ def test_a_sound_back_end_passes(run_only, name):
     assert f"jax {jax.__version__}" in output and "All checks passed" in output
 
 
+@pytest.mark.thorough
 def test_a_split_layer_is_measured_against_f64(run_only, gpu_matmuls, monkeypatch):
     status, output = run_only("f32/f16 layer")
     assert status == 0 and float(re.search(r"\| f16, (.*)x f32's error", output)[1]) < 2

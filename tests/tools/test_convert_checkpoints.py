@@ -199,6 +199,7 @@ def test_a_managers_step_restores_into_an_nnx_model(tmp_path, capsys):
     assert "not empty" in capsys.readouterr().err
 
 
+@pytest.mark.thorough
 def test_orbax_is_converted_in_small_batches_from_any_mesh(tmp_path):
     mesh = jax.make_mesh((4,), ("x",))
     tree = [

@@ -41,6 +41,7 @@ def rising(budget):
     return (10 + 20 * budget**2) * GIB
 
 
+@pytest.mark.thorough
 @pytest.mark.cpu
 def test_the_policy_fits_by_the_compilers_figure():
     least, most = (peak(compile_step(f"bf16/f32,budget={n}")) for n in (0, 1))
@@ -48,6 +49,7 @@ def test_the_policy_fits_by_the_compilers_figure():
     assert least < peak(compile_step(fitted)) <= limit < most
 
 
+@pytest.mark.thorough
 @pytest.mark.cpu
 def test_by_default_it_fits_the_device(capsys):
     assert str(mpjax.fit_memory(compile_step, "bf16/f32,budget=0")) == "bf16/f32,budget=1"

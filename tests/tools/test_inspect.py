@@ -47,6 +47,7 @@ def overflowing(request):
     return mpjax.inspect(loss_fn, model, *args), (loss_fn, model, args, path)
 
 
+@pytest.mark.thorough
 def test_names_the_layer_that_overflows(overflowing):
     report, (_, _, _, path) = overflowing
     assert report.first_overflow == path
@@ -57,6 +58,7 @@ def test_names_the_layer_that_overflows(overflowing):
     assert f"No rule widens {path!r}. Remove the cast to f16" in report.advice.text[1]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("size", "factor", "loss_scale"), [(1e9, 1e9, None), (1e-9, 1e-12, False), (1, 1e12, 2**15)]
 )
@@ -86,6 +88,7 @@ def with_raw_feature(variables, x, name):
     return variables, x * sizes
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rules", [{}, {nn.LayerNorm: "f32/f32"}])
 def test_pasted_advice_cures_values_flushed_beside_a_larger_one(rules, monkeypatch):
     monkeypatch.setenv("COLUMNS", "60")
@@ -104,6 +107,7 @@ def test_pasted_advice_cures_values_flushed_beside_a_larger_one(rules, monkeypat
     assert row.wide_reasons == {"its policy is wide": row.work["f32"]}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("layer", "shape"), [(nn.Dense(16), (4, 4096, 32)), (nn.Conv(16, (3,)), (256, 64, 32))]
 )
@@ -122,6 +126,7 @@ def test_estimates_what_is_flushed_in_a_large_activation(layer, shape):
     assert row.gradients.underflow == 0
 
 
+@pytest.mark.thorough
 def test_names_the_weights_that_overflowed_their_f16_storage():
     plain = nn.Sequential([nn.Dense(16), nn.Dense(4)])
     variables = jax.tree.map(np.float16, variables_of(plain, X))
@@ -132,6 +137,7 @@ def test_names_the_weights_that_overflowed_their_f16_storage():
     assert report.advice.rules == {"layers_1": "f32/f32"}
 
 
+@pytest.mark.thorough
 def test_finds_an_overflow_in_a_cast_that_no_matmul_reads():
     class Squeeze(nn.Module):
         def __call__(self, x):
@@ -204,6 +210,7 @@ def test_ranges_and_shares_match_numpy():
     assert (report.first_overflow, report.loss_scale) == ("", 1000)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("policy", ["bf16/f32", "f16/f32", "f16/f32,saved=int8"])
 def test_errors_match_plain_gradients(policy):
     plain = nn.Sequential([nn.Dense(64), nn.gelu, nn.Dense(4)])
@@ -228,6 +235,7 @@ def test_errors_match_plain_gradients(policy):
     assert report.loss_scale == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("factor", "given", "finding"),
     [(2.0**-24, False, "Raise it"), (2.0**10, 2**15, "Lower it"), (2.0**10, None, "Start lower")],
@@ -285,6 +293,7 @@ def test_abstract_arguments_give_storage_and_work_without_compiling():
     assert re.search(r"exact .* \(\w\) \d+% f32", str(report))
 
 
+@pytest.mark.thorough
 def test_a_long_table_folds_all_but_what_overflows():
     loss_fn, model, args, _ = planted("nnx", depth=12, layer=0)
     abstract = nnx.eval_shape(
@@ -296,6 +305,7 @@ def test_a_long_table_folds_all_but_what_overflows():
     assert len(report.modules) == 36
 
 
+@pytest.mark.thorough
 def test_blames_no_policy_for_what_is_not_finite_in_f32():
     plain = nn.Sequential([nn.Dense(4), lambda x: jnp.log(x - 100), nn.Dense(4)])
     report = mpjax.inspect(mean_square, mpjax.wrap(plain, "f16/f32"), variables_of(plain, X), X)
@@ -303,6 +313,7 @@ def test_blames_no_policy_for_what_is_not_finite_in_f32():
     assert re.search("not finite in f32 either.*'layers_2'", report.advice.text[0])
 
 
+@pytest.mark.thorough
 def test_finds_activations_too_small_for_an_authors_f16():
     first = nn.Dense(4, use_bias=False, dtype=jnp.float16)
     plain = nn.Sequential([first, lambda x: x.astype(jnp.float32) * 1e8, nn.LayerNorm()])

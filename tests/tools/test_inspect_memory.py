@@ -34,6 +34,7 @@ def report_of(model, policy, loss_fn=mean_square, x=X):
     return mpjax.inspect(loss_fn, model, variables, x), variables
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["gelu", "scanned", "checkpointed"])
 @pytest.mark.parametrize("policy", ["bf16/bf16", "f16/f16"])
 def test_the_parts_are_what_a_step_holds(name, policy):
@@ -45,6 +46,7 @@ def test_the_parts_are_what_a_step_holds(name, policy):
     assert memory.total == memory.weights + memory.state + memory.gradients + memory.saved
 
 
+@pytest.mark.thorough
 def test_each_option_saves_what_the_report_says():
     memory = report_of(MODELS["gelu"], "bf16/bf16")[0].memory
     assert set(memory.savings) == {"saved=int8", "grads=bf16", "state=int8", "rounding=stochastic"}
@@ -53,6 +55,7 @@ def test_each_option_saves_what_the_report_says():
         assert leaner.total == memory.total - saving and option not in leaner.savings
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["gelu", "scanned"])
 @pytest.mark.parametrize("policy", ["bf16/f32", "f16/f32"])
 def test_saved_activations_go_to_the_module_that_makes_them(name, policy):
@@ -63,6 +66,7 @@ def test_saved_activations_go_to_the_module_that_makes_them(name, policy):
     assert saved["(loss)"] == pytest.approx(8 * 128 * 16 * 4, abs=16)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["gelu", "scanned and checkpointed"])
 def test_each_budget_saves_and_costs_what_the_report_says(name):
     def work(report):
@@ -83,6 +87,7 @@ def test_each_budget_saves_and_costs_what_the_report_says(name):
     assert ("budget=1 would add" in str(report)) == (name != "gelu")
 
 
+@pytest.mark.thorough
 def test_an_nnx_model_is_counted_too():
     def build():
         rngs = nnx.Rngs(0)
@@ -93,6 +98,7 @@ def test_an_nnx_model_is_counted_too():
     assert memory.savings["saved=int8"] > memory.saved / 2 > 8 * 128 * 256
 
 
+@pytest.mark.thorough
 def test_it_says_whether_a_head_is_chunked_and_what_that_saves():
     model, logits = Transformer(64, 2, 1, 4096), 8 * 512 * 4096
     fused, plain = (
@@ -106,6 +112,7 @@ def test_it_says_whether_a_head_is_chunked_and_what_that_saves():
     assert fused.to_dict()["memory/saved"] == fused.memory.saved
 
 
+@pytest.mark.thorough
 def test_it_finds_attention_inside_a_checkpointed_scan():
     report, _ = report_of(ScannedDecoder(64, 2, 2, 64), "bf16/f32", cross_entropy, TOKENS)
     (attention,) = [row.attention for row in report.modules.values() if row.attention]
@@ -120,6 +127,7 @@ def test_a_loss_that_holds_a_gradient_is_not_offered_8_bits():
     assert "saved=int8" not in report_of(model, "bf16/f32", penalty)[0].memory.savings
 
 
+@pytest.mark.thorough
 def test_a_large_head_saves_its_weight_once_and_no_logits():
     layers = [nn.Embed(32768, 256), nn.Dense(1024), nn.gelu, nn.Dense(256), nn.Dense(32768)]
     model, tokens = mpjax.wrap(nn.Sequential(layers), "bf16/f32"), jnp.zeros((8, 512), jnp.int32)

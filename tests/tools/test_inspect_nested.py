@@ -63,6 +63,7 @@ FORMS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", FORMS)
 def test_sees_every_matmul_and_gives_it_to_its_module(form):
     first = weighted(lambda w, x: FORMS[form][0](x, w), (16, 16))
@@ -76,6 +77,7 @@ def test_sees_every_matmul_and_gives_it_to_its_module(form):
     assert 1e-5 < report.gradient_error < 0.005
 
 
+@pytest.mark.thorough
 def test_first_overflow_in_a_scan_goes_by_round_and_then_by_order():
     """Values grow 16-fold in `late`, which overflows in round 3, before `early` does in round 4."""
 
@@ -100,6 +102,7 @@ def test_first_overflow_in_a_scan_goes_by_round_and_then_by_order():
     assert report.modules["layers_0/late"].work == {"f16": 6 * 3 * 2 * 16**3}
 
 
+@pytest.mark.thorough
 def test_takes_a_batch_that_an_explicit_mesh_shards():
     plain = nn.Sequential([nn.Dense(4)])
     variables = variables_of(plain, X)
@@ -110,6 +113,7 @@ def test_takes_a_batch_that_an_explicit_mesh_shards():
     assert report.gradient_error < 0.005
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", ["transformer", *(pytest.param(n, marks=pytest.mark.slow) for n in ("decoder", "cnn"))]
 )
@@ -128,6 +132,7 @@ def test_the_reference_is_the_plain_models_gradient(name, policy):
     assert np.linalg.norm(found - exact) < 1e-5 * np.linalg.norm(exact)
 
 
+@pytest.mark.thorough
 def test_no_value_of_a_transformer_has_only_f16s_range():
     workload = WORKLOADS["tiny"]["transformer"]
     batch = workload.batch(jax.random.key(0))
@@ -165,6 +170,7 @@ def test_measures_gradients_of_any_size_and_blames_a_nan_on_the_policy(size):
     np.testing.assert_allclose(outcome.squares[:, 1], exact.size * size**2, rtol=1e-4)
 
 
+@pytest.mark.thorough
 def test_memory_for_statistics_does_not_grow_with_the_batch():
     model = mpjax.wrap(nn.Sequential([nn.Dense(256), nn.tanh, nn.Dense(256)]), "f16/f32")
     extra = []

@@ -38,6 +38,7 @@ def true_error(loss_fn, plain, wrapped, args):
     return np.linalg.norm(found - exact) / np.linalg.norm(exact)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("family", "depth"),
     [("nnx", 2), *(pytest.param(name, 24, marks=pytest.mark.slow) for name in ("linen", "nnx"))],
@@ -56,6 +57,7 @@ def test_cures_a_planted_overflow_in_few_compilations(family, depth, capsys):
     assert true_error(loss_fn, model, wrapped, args) < 0.01
 
 
+@pytest.mark.thorough
 def test_cures_values_flushed_beside_a_larger_one_and_leaves_large_ones_narrow():
     model = nn.Sequential([nn.Dense(16), lambda x: 1e9 * x, nn.Dense(16), nn.LayerNorm()])
     args = with_raw_feature(variables_of(model, X), X, "layers_0")
@@ -64,6 +66,7 @@ def test_cures_values_flushed_beside_a_larger_one_and_leaves_large_ones_narrow()
     assert true_error(mean_square, model, mpjax.wrap(model, "f16/f32", tuned.rules), args) < 0.01
 
 
+@pytest.mark.thorough
 def test_counts_the_rounding_of_activations_saved_in_8_bits():
     model = nn.Sequential([nn.Dense(64), nn.gelu, nn.Dense(4)])
     args = variables_of(model, X), np.random.default_rng(0).standard_normal((1024, 16), np.float32)
@@ -72,6 +75,7 @@ def test_counts_the_rounding_of_activations_saved_in_8_bits():
     assert tuned.error == pytest.approx(true_error(mean_square, model, wrapped, args), rel=0.02)
 
 
+@pytest.mark.thorough
 def test_refuses_to_give_rules_under_which_the_gradient_is_not_finite():
     model = nn.Sequential([nn.Dense(4), nn.Dense(4, dtype=jnp.float16), nn.LayerNorm()])
     with pytest.raises(ValueError, match="not finite even with every module in f32"):
@@ -88,6 +92,7 @@ def test_gives_no_rules_where_none_are_needed(capsys):
     assert capsys.readouterr() == ("", "")
 
 
+@pytest.mark.thorough
 def test_counts_the_rounding_of_stored_parameters():
     """The phase is near 1000, where bf16 has steps of 4."""
 
@@ -120,6 +125,7 @@ def test_leaves_the_children_of_a_wide_module_narrow():
     assert true_error(mean_square, model, mpjax.wrap(model, "f16/f32", tuned.rules), args) < 0.01
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dtype", "warning"),
     [

@@ -86,6 +86,7 @@ def assert_reported(step, case):
     return checked
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("run", [training, scoring])
 @pytest.mark.parametrize("case", slow_but(["clipped label", "division"], CASES))
 def test_each_check(case, run):

@@ -112,6 +112,7 @@ def with_a_ref(loss, ref):
     return counted
 
 
+@pytest.mark.thorough
 def test_a_ref_in_the_loss_leaves_the_codes_and_keeps_its_order():
     plain, ref = loss_of("scan", "fp8/f32"), jax.new_ref(jnp.float32(1))
     step = gradient(with_a_ref(plain, ref))
@@ -162,6 +163,7 @@ def test_a_scanned_checkpoint_gives_the_documented_gradients(kind):
     assert max(map(error, found, (of_x, of_w))) < 2**-8
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "stack", ["scan", *(pytest.param(s, marks=pytest.mark.slow) for s in STACKS if s != "scan")]
 )

@@ -150,6 +150,7 @@ def assert_as_unchunked(loss, policy, form="dense"):
     assert error(ours[1], jax.jit(exact)(*args)[1]) < 0.02
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name",
     slow_but(["shifted and masked", "z-loss and metrics", "its own rule", "preference"], LOSSES),
@@ -160,6 +161,7 @@ def test_each_loss(name):
     assert_as_unchunked(loss, "bf16/f32")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("form", "policy"), [("tied", "f16/f32"), ("weight first", "bf16/f32"), ("tied", "f32/f16")]
 )
@@ -173,6 +175,7 @@ def test_policies_that_leave_the_head_alone(policy):
     assert loops_and_wholes(step_of(shifted, policy), parameters(), TOKENS) == (0, True)
 
 
+@pytest.mark.thorough
 def test_a_teachers_logits_are_chunked_with_its_students():
     teacher = mpjax.wrap(Model("tied"), "bf16/f32")
 
@@ -185,6 +188,7 @@ def test_a_teachers_logits_are_chunked_with_its_students():
     assert_as_unchunked(loss, "bf16/f32")
 
 
+@pytest.mark.thorough
 def test_an_overflow_in_one_chunk_reaches_the_loss_scale():
     def loss(logits, y):
         return (integer_loss(logits, y) * jnp.ones(70).at[40].set(np.inf)).sum(), ()
@@ -208,6 +212,7 @@ def test_a_second_derivative_keeps_custom_rules_and_vmap_works():
         assert error(ours, whole) < 1e-3
 
 
+@pytest.mark.thorough
 def test_nnx_with_state_and_effects_in_order():
     class Net(nnx.Module):
         def __init__(self, rngs):
@@ -236,6 +241,7 @@ def test_nnx_with_state_and_effects_in_order():
     assert error(*found) < 1e-3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
 def test_batch_and_vocabulary_stay_sharded(how):
     kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
@@ -263,6 +269,7 @@ def test_batch_and_vocabulary_stay_sharded(how):
         assert error(compiled(*args), exact) < 5e-3
 
 
+@pytest.mark.thorough
 @pytest.mark.cpu
 def test_at_real_size_the_step_needs_less_memory_than_the_logits_alone():
     def memory(policy, classes):
@@ -281,6 +288,7 @@ def test_at_real_size_the_step_needs_less_memory_than_the_logits_alone():
     assert not memory("bf16/f32", 512)[1]
 
 
+@pytest.mark.thorough
 def test_a_loss_of_many_steps_is_chunked():
     def loss(logits, y):
         return integer_loss(sum([logits] * 600) / 600, y).mean(), ()
@@ -288,6 +296,7 @@ def test_a_loss_of_many_steps_is_chunked():
     assert "mpjax_chunked" in str(jax.make_jaxpr(step_of(loss, "bf16/f32"))(parameters(), TOKENS))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "of_logits",
     [

@@ -163,6 +163,7 @@ def test_it_multiplies_as_the_model_does(name):
     assert precisions(step, mpjax.wrap(MODEL, "bf16/f32")) == {"bf16"}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("policy", slow_but(["bf16/f32"], ["bf16/f32", "f16/f32"]))
 @pytest.mark.parametrize("name", slow_but(["with a rule"], LOSSES))
 def test_its_gradients_are_near_those_in_f32(name, policy):
@@ -182,6 +183,7 @@ def test_a_quantized_format_spares_it():
     assert "it is a head, which stays bf16" in report.modules["(loss)"].narrow_reasons
 
 
+@pytest.mark.thorough
 def test_it_is_chunked_and_reported(monkeypatch):
     monkeypatch.setattr(thresholds, "CHUNKED_LOGITS", 2**12)
     monkeypatch.setattr(thresholds, "CHUNKED_CLASSES", 100)
@@ -227,6 +229,7 @@ def test_a_wide_model_keeps_it_wide():
     assert precisions(step_of(outside(whole), "f32/f32"), mpjax.wrap(MODEL, "f32/f32")) == {None}
 
 
+@pytest.mark.thorough
 def test_an_nnx_model_with_a_tied_head_updates_its_state_once():
     class Net(nnx.Module):
         def __init__(self, rngs):

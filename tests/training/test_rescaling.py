@@ -61,6 +61,7 @@ def test_inside_any_container(around):
     check(around(with_rule(lambda g: RULES["clip"](g) + 1e-4)))
 
 
+@pytest.mark.thorough
 def test_a_loop_inside_a_rule():
     def halve_until_small(g):
         return jax.lax.while_loop(lambda g: abs(g).max() > 1e-4, lambda g: g / 2, g)
@@ -89,6 +90,7 @@ def test_an_eager_nnx_model_and_a_rule_outside_it():
     np.testing.assert_allclose(grads["w"][...], 1.25)
 
 
+@pytest.mark.thorough
 def test_jaxs_own_backward_pass_is_left_as_it_is(monkeypatch):
     def layer(x, w):
         x = x + jax.nn.softmax(x @ x.T) @ jax.nn.standardize(x) @ w

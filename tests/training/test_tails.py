@@ -67,6 +67,7 @@ def test_scoring_keeps_no_whole_logits(around):
     np.testing.assert_allclose(strict(ours)(*args), strict(whole)(*args), rtol=1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("around", slow_but(["a loop", "a shard_map"], list(AROUND)[1:]))
 def test_training_keeps_no_whole_logits(around):
     args, step = (parameters(), TOKENS), scores_of(mpjax.wrap(Model(), "bf16/f32"), around)
@@ -75,6 +76,7 @@ def test_training_keeps_no_whole_logits(around):
     assert error(strict(gradient_of(step, "bf16/f32"))(*args), jax.jit(exact)(*args)) < 0.02
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("staged", [pytest.param(lambda fn: fn, marks=pytest.mark.slow), jax.jit])
 def test_a_scoring_function_keeps_its_derivative_rules(staged):
     def doubled(logits, y):  # Its rule gives twice the true gradient.
@@ -96,6 +98,7 @@ def test_no_option_brings_the_logits_back(policy):
     assert not loops_and_wholes(gradient_of(scores, policy), *args)[1]
 
 
+@pytest.mark.thorough
 def test_scoring_under_vmap_and_under_another_autocast():
     plain, batches = scores_of(Model(), "nothing"), np.stack([TOKENS, TOKENS[::-1]])
     scores = mpjax.autocast(plain, "bf16/f32")
@@ -104,6 +107,7 @@ def test_scoring_under_vmap_and_under_another_autocast():
     assert loops_and_wholes(mpjax.autocast(scores, "f16/f32"), parameters(), TOKENS) == (1, False)
 
 
+@pytest.mark.thorough
 def test_an_nnx_model_changes_once_although_its_loss_is_traced_twice():
     class Net(nnx.Module):
         def __init__(self):
@@ -126,6 +130,7 @@ def test_an_nnx_model_changes_once_although_its_loss_is_traced_twice():
     assert model.calls[...] == 1
 
 
+@pytest.mark.thorough
 def test_a_constant_beside_the_logits_in_a_shard_map():
     def of_allowed(logits, y):
         return picked(jnp.where(np.arange(CLASSES) < 190, logits, -1e9), y % 190)

@@ -49,6 +49,7 @@ class Split:
         return key
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("compile", COMPILES)
 @pytest.mark.parametrize("sequence", [Counted, Split, hk.PRNGSequence])
 def test_a_loss_may_advance_a_sequence_of_keys(sequence, compile):
@@ -158,6 +159,7 @@ def test_a_rewritten_step_leaks_no_tracer(policy):
         jax.jit(step).lower(variables, mpjax.optimizer(optax.sgd(1.0), policy).init(W), X)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("effect", ["pmean", "a callback", "an io_callback", "a ref", "a stash"])
 @small_thresholds(2, 2)
 def test_a_chunked_head_beside_an_effect_has_a_second_derivative(effect):
@@ -196,6 +198,7 @@ def test_a_chunked_head_beside_an_effect_has_a_second_derivative(effect):
     assert_as_without(program, "bf16/f32")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("policy", ["bf16/bf16", "f16/f32", "f16/f32,saved=int8"])
 @pytest.mark.parametrize("over", ["examples", "layers"])
 def test_a_step_with_a_scan_of_symbolic_length_exports(over, policy):

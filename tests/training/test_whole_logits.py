@@ -141,6 +141,7 @@ def test_a_step_holds_no_whole_logits(name):
     assert largest(step_of(*FORMS[name], "bf16/f32"), PARAMS, X) < 0.6 * ONE_HEAD
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("policy", slow_but(["bf16/f32"], ["bf16/f32", "f16/f32"]))
 @pytest.mark.parametrize("name", slow_but(["rows of a smoothed identity", "channels first"], FORMS))
 def test_chunks_change_no_gradient(name, policy):
@@ -151,6 +152,7 @@ def test_chunks_change_no_gradient(name, policy):
         assert error(ours, wanted) < (0.02 if policy.startswith("bf16") else 0.003)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", slow_but(["checkpointed", "a slice for each codebook"], FORMS))
 def test_a_scoring_pass_holds_no_whole_logits(name):
     head, terms = FORMS[name]
@@ -175,6 +177,7 @@ def test_a_scoring_pass_counts_the_tokens_of_a_vmap_around_it(depth):
     assert error(strict(mapped)(PARAMS, X, Y), jax.jit(score)(PARAMS, X, Y)) < 0.01
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", slow_but(["a 1x1 convolution"], ["a 1x1 convolution", "stacked"]))
 def test_an_explicit_mesh(name):
     step = step_of(*FORMS[name], "bf16/f32")
